@@ -1,0 +1,1 @@
+"""The role worker and the attempts that it runs."""

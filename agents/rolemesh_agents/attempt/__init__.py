@@ -1,0 +1,1 @@
+"""One attempt at one task. Imports neither Celery nor Redis."""

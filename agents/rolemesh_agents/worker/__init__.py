@@ -1,0 +1,1 @@
+"""One role's worker: claims, leases, replies and draining."""

@@ -1,0 +1,1 @@
+"""All that talks to Redis, Celery or kombu."""

@@ -1,0 +1,1 @@
+"""What every long-lived process needs: settings, logs and its mesh file."""

@@ -1,0 +1,1 @@
+"""Celery's queues. They only deliver: a lost or duplicated message does no harm."""

@@ -1,0 +1,1 @@
+"""The orchestrator: a pure engine inside a thin service."""

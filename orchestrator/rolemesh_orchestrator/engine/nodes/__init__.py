@@ -1,0 +1,1 @@
+"""The kinds of node that a step compiles to."""

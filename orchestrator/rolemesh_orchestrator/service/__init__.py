@@ -1,0 +1,1 @@
+"""The process around the engine: inbox, dispatch, timers and commits."""

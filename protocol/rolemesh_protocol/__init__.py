@@ -1,0 +1,1 @@
+"""What every process agrees on: messages, mesh.yaml and expressions. No I/O."""

@@ -1,0 +1,34 @@
+"""Every fixed bound on size, in one place. docs/guarantees.md lists them for users."""
+
+KIB = 1024
+MIB = 1024 * KIB
+
+MAX_PAYLOAD_BYTES = 16 * MIB
+"""One input or output, as JSON."""
+
+INLINE_BYTES = 64 * KIB
+"""A larger payload is stored once and passed by reference."""
+
+MAX_METADATA_BYTES = 16 * KIB
+"""A run's metadata, which travels in each of its envelopes."""
+
+MAX_RUN_BYTES = 512 * MIB
+"""All distinct inputs and outputs of one run together."""
+
+MAX_NESTING = 100
+"""Lists and objects inside one another."""
+
+MAX_TASKS = 100_000
+"""Tasks and child runs of one run; also the items of one for_each."""
+
+MAX_CHILD_RUNS = 100_000
+"""Child runs at all depths under one submitted run."""
+
+MAX_DEPTH = 10
+"""Child runs inside one another."""
+
+MAX_ERROR_CHARS = 2_000
+MAX_TRACEBACK_CHARS = 16_000
+
+MAX_MESSAGE_LETTERS = 10_000
+"""Dead letters that hold a stray message rather than a task. The oldest make way."""

@@ -1,0 +1,108 @@
+"""Errors with stable codes."""
+
+from enum import StrEnum
+
+
+class Code(StrEnum):
+    """Why something failed. Users' programs and alerts depend on these strings."""
+
+    INVALID_INPUT = "invalid_input"
+    INVALID_OUTPUT = "invalid_output"
+    INVALID_MESH = "invalid_mesh"
+    INVALID_MESSAGE = "invalid_message"
+    EXPRESSION_ERROR = "expression_error"
+    HANDLER_ERROR = "handler_error"
+    TIMEOUT = "timeout"
+    QUEUE_TIMEOUT = "queue_timeout"
+    DEADLINE_EXCEEDED = "deadline_exceeded"
+    WORKER_LOST = "worker_lost"
+    DEPTH_EXCEEDED = "depth_exceeded"
+    TOO_LARGE = "too_large"
+    TOO_MANY_FAILURES = "too_many_failures"
+    LIMIT_TOO_SMALL = "limit_too_small"
+    UNKNOWN_WORKFLOW = "unknown_workflow"
+    UNKNOWN_ROLE = "unknown_role"
+    CANCELLED = "cancelled"
+    INTERNAL_ERROR = "internal_error"
+    NOT_FOUND = "not_found"
+    CONFLICT = "conflict"
+    OVERLOADED = "overloaded"
+    UNAVAILABLE = "unavailable"
+    MISCONFIGURED = "misconfigured"
+
+
+class RolemeshError(Exception):
+    """The base of all that Rolemesh raises. The message says what was wrong and what to do."""
+
+    code: str = Code.INTERNAL_ERROR
+
+    def __init__(self, message: str, *, code: str | None = None) -> None:
+        super().__init__(message)
+        if code is not None:
+            self.code = code
+
+
+class InvalidInput(RolemeshError):
+    """An argument or a value that cannot be accepted."""
+
+    code = Code.INVALID_INPUT
+
+
+class TooLarge(InvalidInput):
+    """A value is past one of the stated bounds."""
+
+    code = Code.TOO_LARGE
+
+
+class InvalidMesh(RolemeshError):
+    """mesh.yaml, or a handler that it names, has a mistake."""
+
+    code = Code.INVALID_MESH
+
+
+class ExpressionError(RolemeshError):
+    """An expression does not parse, or cannot be evaluated on this data."""
+
+    code = Code.EXPRESSION_ERROR
+
+
+class NotFound(RolemeshError):
+    """No such run, workflow, role or dead letter."""
+
+    code = Code.NOT_FOUND
+
+
+class Conflict(RolemeshError):
+    """The request contradicts what is already stored."""
+
+    code = Code.CONFLICT
+
+
+class Overloaded(RolemeshError):
+    """The backlog or the store is full. The run was not accepted."""
+
+    code = Code.OVERLOADED
+
+
+class Unavailable(RolemeshError):
+    """The store, the broker or the orchestrator cannot be reached."""
+
+    code = Code.UNAVAILABLE
+
+
+class Misconfigured(RolemeshError):
+    """A setting, or the store's own configuration, is unusable."""
+
+    code = Code.MISCONFIGURED
+
+
+class PermanentError(Exception):
+    """Raised by a handler: the task fails now, with no retry."""
+
+
+class RetryableError(Exception):
+    """Raised by a handler: try again, no sooner than `after` seconds if that is given."""
+
+    def __init__(self, *args: object, after: float | None = None) -> None:
+        super().__init__(*args)
+        self.after = after

@@ -1,0 +1,77 @@
+"""JSON that gives back every value exactly: integers of any width, empty lists, lone surrogates.
+
+Pydantic's and Lua's JSON each lose some of those, so users' data passes only through here.
+"""
+
+import hashlib
+import json
+from typing import Any, NoReturn
+
+from rolemesh_protocol.bounds import MAX_NESTING, MAX_PAYLOAD_BYTES, MIB
+from rolemesh_protocol.errors import InvalidInput, TooLarge
+
+_TOO_DEEP = f"the value is nested more than {MAX_NESTING} levels deep"
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a JSON value")
+
+
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+_decode = json.JSONDecoder(parse_constant=_refuse_constant).decode
+
+
+def dumps(value: Any) -> bytes:
+    """Encode with no bound on size. A lone surrogate becomes its JSON escape."""
+    try:
+        return _encode(value).encode("utf-8", "backslashreplace")
+    except RecursionError:
+        raise TooLarge(_TOO_DEEP) from None
+    except (TypeError, ValueError) as error:
+        raise InvalidInput(f"JSON cannot hold this value: {error}") from None
+
+
+def loads(data: bytes | str) -> Any:
+    try:
+        return _decode(data.decode() if isinstance(data, bytes) else data)
+    except RecursionError:
+        raise TooLarge(_TOO_DEEP) from None
+    except ValueError as error:
+        raise InvalidInput(f"not valid JSON: {error}") from None
+
+
+def encode_payload(value: Any) -> bytes:
+    """Encode an input or output, within the bounds on size and nesting."""
+    data = dumps(value)
+    if len(data) > MAX_PAYLOAD_BYTES:
+        raise TooLarge(
+            f"the value is {len(data) / MIB:.1f} MiB as JSON, and the limit is "
+            f"{MAX_PAYLOAD_BYTES // MIB} MiB. Store it elsewhere and pass its address"
+        )
+    if data.count(b"[") + data.count(b"{") > MAX_NESTING and _too_deep(value):
+        raise TooLarge(_TOO_DEEP)
+    return data
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value] if isinstance(value, dict | list | tuple) else []
+    for _ in range(MAX_NESTING):
+        level = [
+            inner
+            for outer in level
+            for inner in (outer.values() if isinstance(outer, dict) else outer)
+            if isinstance(inner, dict | list | tuple)
+        ]
+        if not level:
+            return False
+    return True
+
+
+def digest(data: bytes) -> str:
+    """The name under which these bytes are stored."""
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def fingerprint(value: Any) -> str:
+    """A digest that is the same for equal values, whatever the order of their keys."""
+    return digest(json.dumps(value, sort_keys=True).encode())

@@ -1,0 +1,1 @@
+"""mesh.yaml: its model, parser and checks."""

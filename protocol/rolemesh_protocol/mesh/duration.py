@@ -1,0 +1,40 @@
+"""Durations as people write them: 500ms, 15s, 5m, 1h30m, 7d, or a number of seconds."""
+
+import re
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field, WithJsonSchema
+
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_PART = r"(\d+(?:\.\d+)?) *(ms|s|m|h|d) *"
+_TEN_YEARS = 3650 * 86400
+
+
+def parse_duration(value: object) -> float:
+    """The duration in seconds."""
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return value
+    text = str(value).strip()
+    if re.fullmatch(r"\d+(\.\d+)?", text):
+        return float(text)
+    if not re.fullmatch(f"(?:{_PART})+", text):
+        raise ValueError(f"{value!r} is not a duration. Write it like 500ms, 15s, 5m, 1h30m or 7d")
+    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_PART, text))
+
+
+def format_duration(seconds: float) -> str:
+    for unit in ("d", "h", "m", "s"):
+        if seconds >= _SECONDS[unit]:
+            return f"{round(seconds / _SECONDS[unit], 1):g}{unit}"
+    return f"{seconds * 1000:.0f}ms"
+
+
+Duration = Annotated[
+    float,
+    Field(gt=0, le=_TEN_YEARS),
+    BeforeValidator(parse_duration),
+    WithJsonSchema(
+        {"anyOf": [{"type": "number", "exclusiveMinimum": 0}, {"type": "string", "pattern": f"^(?:{_PART})+$"}]}
+    ),
+]
+"""Seconds."""

@@ -1,0 +1,1 @@
+"""The messages that travel between processes, and the records that they leave."""

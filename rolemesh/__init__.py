@@ -1,0 +1,1 @@
+"""Teams of agents as a distributed system."""

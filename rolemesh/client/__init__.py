@@ -1,0 +1,1 @@
+"""Submit and inspect runs."""
