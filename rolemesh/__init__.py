@@ -1,1 +1,63 @@
-"""Teams of agents as a distributed system."""
+"""Teams of agents as a distributed system.
+
+Names load on first use, so that a handler which imports `Context` does not pay for the client.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rolemesh.client.asynchronous import AsyncClient as AsyncClient
+    from rolemesh.client.asynchronous import AsyncRun as AsyncRun
+    from rolemesh.client.blocking import Client as Client
+    from rolemesh.client.blocking import Run as Run
+    from rolemesh.client.views import RunFailed as RunFailed
+    from rolemesh.client.views import RunInfo as RunInfo
+    from rolemesh.rows import read_rows as read_rows
+    from rolemesh_agents.attempt.context import Context as Context
+    from rolemesh_protocol.errors import Conflict as Conflict
+    from rolemesh_protocol.errors import InvalidInput as InvalidInput
+    from rolemesh_protocol.errors import NotFound as NotFound
+    from rolemesh_protocol.errors import Overloaded as Overloaded
+    from rolemesh_protocol.errors import PermanentError as PermanentError
+    from rolemesh_protocol.errors import RetryableError as RetryableError
+    from rolemesh_protocol.errors import RolemeshError as RolemeshError
+    from rolemesh_protocol.errors import TooLarge as TooLarge
+    from rolemesh_protocol.errors import Unavailable as Unavailable
+    from rolemesh_protocol.messages.envelope import Envelope as Envelope
+    from rolemesh_protocol.messages.result import Result as Result
+    from rolemesh_protocol.messages.result import Usage as Usage
+
+_EXPORTS = {
+    "rolemesh.client.asynchronous": ["AsyncClient", "AsyncRun"],
+    "rolemesh.client.blocking": ["Client", "Run"],
+    "rolemesh.client.views": ["RunFailed", "RunInfo"],
+    "rolemesh.rows": ["read_rows"],
+    "rolemesh_agents.attempt.context": ["Context"],
+    "rolemesh_protocol.errors": [
+        "Conflict",
+        "InvalidInput",
+        "NotFound",
+        "Overloaded",
+        "PermanentError",
+        "RetryableError",
+        "RolemeshError",
+        "TooLarge",
+        "Unavailable",
+    ],
+    "rolemesh_protocol.messages.envelope": ["Envelope"],
+    "rolemesh_protocol.messages.result": ["Result", "Usage"],
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+
+def __dir__() -> list[str]:
+    return sorted(_HOMES)
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'rolemesh' has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,42 @@
+"""Read mesh.yaml from disk, with the variables that this process needs."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from rolemesh_protocol.errors import InvalidMesh
+from rolemesh_protocol.mesh.model import RolePolicy
+from rolemesh_protocol.mesh.parse import MeshDocument, parse_mesh
+
+Needs = Callable[[tuple[str | int, ...]], bool]
+
+
+def everything(_path: tuple[str | int, ...]) -> bool:
+    return True
+
+
+def for_client(path: tuple[str | int, ...]) -> bool:
+    return path == ("name",)
+
+
+def for_orchestrator(path: tuple[str | int, ...]) -> bool:
+    return path[0] != "roles" or path[2] in (*RolePolicy.model_fields, "breaker")
+
+
+def for_worker(role: str) -> Needs:
+    return lambda path: for_client(path) or (path[:2] == ("roles", role) and not for_orchestrator(path))
+
+
+def read_mesh(path: Path, needs: Needs = everything) -> MeshDocument:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except FileNotFoundError:
+        raise InvalidMesh(
+            f"{path} does not exist. Name the file with --mesh, or start a project with `rolemesh init`"
+        ) from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InvalidMesh(f"{path}:{line}: the file is not UTF-8 text. Save it as UTF-8") from None
+    except OSError as error:
+        raise InvalidMesh(f"{path} cannot be read: {error.strerror}") from None
+    return parse_mesh(text, filename=str(path), environ=os.environ, needs=needs)

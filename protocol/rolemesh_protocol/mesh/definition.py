@@ -1,0 +1,24 @@
+"""The part of a mesh that is pinned to each run, so that it ends under the graph that it began with."""
+
+from typing import Self
+
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.mesh.model import Mesh, RolePolicy, Section, Workflow
+
+
+class Definition(Section):
+    roles: dict[str, RolePolicy]
+    workflows: dict[str, Workflow]
+
+    @classmethod
+    def of(cls, mesh: Mesh) -> Self:
+        policy = set(RolePolicy.model_fields)
+        roles = {name: RolePolicy(**role.model_dump(include=policy)) for name, role in mesh.roles.items()}
+        return cls(roles=roles, workflows=mesh.workflows)
+
+    def encode(self) -> bytes:
+        return jsonvalue.dumps(self.model_dump(exclude_unset=True))
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        return cls.model_validate(jsonvalue.loads(data))

@@ -1,0 +1,112 @@
+"""The envelope: the only thing that travels between the orchestrator and roles."""
+
+from typing import Any, Literal, Self
+
+from pydantic import ValidationError
+
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import Code, InvalidInput
+from rolemesh_protocol.messages.result import Message
+
+VERSION = 1
+ORCHESTRATOR = "orchestrator"
+
+
+class Envelope(Message):
+    """A request to a role, or its answer. Times are seconds since the epoch, on the store's clock."""
+
+    version: int = VERSION
+    """Raised only for a change that older readers would get wrong."""
+    msg_id: str
+    """A request's id is also the fence of its lease."""
+    sender: str
+    receiver: str
+    msg_type: Literal["request", "response", "event", "error"]
+    run_id: str
+    task_id: str
+    attempt: int
+    """Counts from 1."""
+    step: str
+    payload: Any = None
+    """A request's input, a response's result, or an error."""
+    payload_ref: str | None = None
+    """Instead of a large payload: the digest under which the run stores it."""
+    timestamp: float
+    deadline: float | None = None
+    priority: int = 5
+    depth: int = 0
+    """How many runs stand above this one."""
+    traceparent: str
+    reply_to: str | None = None
+    """In an answer: the request's msg_id."""
+    revision: str | None = None
+    """In an answer: the digest of the definition and code of the role that gave it."""
+    timeout: float | None = None
+    """Seconds that the attempt may run."""
+    idempotency_key: str | None = None
+    """The same for every attempt at a task."""
+    metadata: Any = None
+    """What the submitter attached to the run."""
+    isolate: bool = False
+    """Run in a child process, as this task has been on several workers that died."""
+    undoable: bool = False
+    """The step has an `undo`, so the outcome of a handler that cannot be interrupted is awaited."""
+
+    def encode(self, payload: bytes | None = None) -> bytes:
+        """One JSON text. `payload` is JSON that is already encoded, and is spliced in as it is."""
+        head = self.__pydantic_serializer__.to_json(self, exclude=_USER_DATA, exclude_none=True)
+        metadata = b"" if self.metadata is None else b',"metadata":' + jsonvalue.dumps(self.metadata)
+        return b'%b%b,"payload":%b}' % (head[:-1], metadata, payload or jsonvalue.dumps(self.payload))
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        fields = jsonvalue.loads(data)
+        match fields:
+            case {"version": int(version), "msg_id": str(msg_id)} if version > VERSION:
+                raise NewerEnvelope(msg_id, version)
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise InvalidInput(f"not an envelope: {explain(error)}") from None
+
+    def answer(self, msg_type: Literal["response", "error"], now: float, revision: str) -> "Envelope":
+        """The header of this request's answer."""
+        return Envelope(
+            msg_id=f"{self.msg_id}.{msg_type}",
+            sender=self.receiver,
+            receiver=ORCHESTRATOR,
+            msg_type=msg_type,
+            run_id=self.run_id,
+            task_id=self.task_id,
+            attempt=self.attempt,
+            step=self.step,
+            timestamp=now,
+            deadline=self.deadline,
+            priority=self.priority,
+            depth=self.depth,
+            traceparent=self.traceparent,
+            reply_to=self.msg_id,
+            revision=revision,
+        )
+
+
+_USER_DATA = {"payload", "metadata"}
+
+
+class NewerEnvelope(InvalidInput):
+    """An envelope from a later release, which a newer worker should get."""
+
+    code = Code.INVALID_MESSAGE
+
+    def __init__(self, msg_id: str, version: int) -> None:
+        super().__init__(f"the envelope has version {version}, and this process reads version {VERSION}")
+        self.msg_id = msg_id
+
+
+def explain(error: ValidationError) -> str:
+    """A validation error on one line. It leaves out the values, which may be private."""
+    found = error.errors(include_url=False, include_input=False)
+    parts = [
+        f"{'.'.join(map(str, item['loc']))}: {item['msg']}" if item["loc"] else item["msg"] for item in found[:5]
+    ]
+    return "; ".join(parts) + (f"; and {len(found) - 5} more" if len(found) > 5 else "")

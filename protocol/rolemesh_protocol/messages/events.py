@@ -1,0 +1,167 @@
+"""What the orchestrator finds in its inbox.
+
+Every offer of a task ends in exactly one of Replied, Returned and Lost.
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field, ValidationError
+
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import InvalidInput
+from rolemesh_protocol.messages.envelope import ORCHESTRATOR, Envelope, explain
+from rolemesh_protocol.messages.records import Parent, RunStatus
+from rolemesh_protocol.messages.result import NO_USAGE, RESULT, AttemptError, Failure, Message, Result, Usage
+
+
+class Posted(Message):
+    """An event that is not an envelope."""
+
+    kind: ClassVar[str]
+
+    def encode(self) -> bytes:
+        return jsonvalue.dumps(self.model_dump())
+
+
+class Submitted(Posted):
+    kind = "submitted"
+    run_id: str
+
+
+class Started(Posted):
+    """A worker claimed the offer."""
+
+    kind = "started"
+    offer: str
+    worker: str
+
+
+class Returned(Posted):
+    """The offer came back without using an attempt."""
+
+    kind = "returned"
+    offer: str
+    reason: Literal["withdrawn", "refused", "limited", "newer", "draining"]
+
+
+class Lost(Posted):
+    """The lease was revoked."""
+
+    kind = "lost"
+    offer: str
+    worker: str
+    died: bool
+    """Otherwise the worker lives, but did not answer in time."""
+    alone: bool = False
+    """The worker held no other task."""
+
+
+class ChildEnded(Posted):
+    kind = "child_ended"
+    parent: Parent
+    child: str
+    status: RunStatus
+    output: Any = None
+    error: Failure | None = None
+    usage: Usage = NO_USAGE
+    warnings: tuple[str, ...] = ()
+
+
+class Request(Posted):
+    """An event whose sender may wait for an Answer."""
+
+    request_id: str | None = None
+
+
+class Cancel(Request):
+    kind = "cancel"
+    run_id: str
+    gently: bool = False
+    """Let running tasks finish."""
+
+
+class Redrive(Message):
+    """One dead letter to try again."""
+
+    corrected: bool = False
+    input: Any = None
+
+
+class Resume(Request):
+    kind = "resume"
+    run_id: str
+    tasks: dict[str, Redrive] = Field(default_factory=dict)
+    fork_id: str | None = None
+    """The id for a fork: of a run that has succeeded, or of a child whose parent is a fork."""
+    parent: Parent | None = None
+    deadline: float | None = None
+    """The parent's."""
+
+
+class Discard(Request):
+    kind = "discard"
+    letters: tuple[str, ...]
+
+
+class Rejected(Posted):
+    """A worker was sent something that it cannot use."""
+
+    kind = "rejected"
+    role: str
+    cause: str
+    text: str
+
+
+class Nudge(Posted):
+    """Workers or pauses have changed."""
+
+    kind = "nudge"
+
+
+@dataclass(frozen=True, slots=True)
+class Replied:
+    """A response or error envelope."""
+
+    kind: ClassVar[str] = "replied"
+    offer: str
+    sender: str
+    revision: str | None
+    outcome: Result[Any] | AttemptError
+
+
+class Answer(Message):
+    """What became of a Request."""
+
+    run_id: str | None = None
+    """The run that goes on."""
+    error: Failure | None = None
+
+
+Event = Submitted | Started | Replied | Returned | Lost | ChildEnded | Cancel | Resume | Discard | Rejected | Nudge
+
+_POSTED: dict[str, Any] = {
+    model.kind: model
+    for model in (Submitted, Started, Returned, Lost, ChildEnded, Cancel, Resume, Discard, Rejected, Nudge)
+}
+
+
+def decode_event(kind: str, body: bytes) -> Event:
+    try:
+        if kind == Replied.kind:
+            return _reply(Envelope.decode(body))
+        if kind not in _POSTED:
+            raise InvalidInput(f"unknown kind of event {kind!r:.40}")
+        event: Event = _POSTED[kind].model_validate(jsonvalue.loads(body))
+    except ValidationError as error:
+        raise InvalidInput(f"not a valid {kind} event: {explain(error)}") from None
+    return event
+
+
+def _reply(envelope: Envelope) -> Replied:
+    if envelope.receiver != ORCHESTRATOR:
+        raise InvalidInput(f"the envelope is addressed to {envelope.receiver!r:.80}, not to the orchestrator")
+    if envelope.reply_to is None or envelope.msg_type not in ("response", "error"):
+        raise InvalidInput(f"this {envelope.msg_type} envelope answers no request")
+    read = RESULT.validate_python if envelope.msg_type == "response" else AttemptError.model_validate
+    return Replied(envelope.reply_to, envelope.sender, envelope.revision, read(envelope.payload))

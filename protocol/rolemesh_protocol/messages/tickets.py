@@ -1,0 +1,41 @@
+"""A task's place in line, as dispatch and the store's limits see it."""
+
+from dataclasses import dataclass
+
+from pydantic import TypeAdapter
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    """What one attempt takes from one limit."""
+
+    limit: str
+    key: str = ""
+    """The digest of the limit's key, if it has one."""
+    tokens: int = 0
+
+    @property
+    def bucket(self) -> str:
+        return f"{self.limit}:{self.key}"
+
+
+@dataclass(slots=True)
+class Ticket:
+    """Exists from when a task is ready until its offer has ended."""
+
+    task: str
+    role: str
+    rank: tuple[int, float, int]
+    """Lowest goes first: priority reversed, the run's age, the task's number."""
+    needs: tuple[Need, ...] = ()
+    failures: int = 0
+    suspect: bool = False
+    """It has been on several workers that died, so it runs in a child process."""
+    alone: bool = False
+    """Even that did not protect the worker, so nothing else of its role runs beside it."""
+    cache_input: str | None = None
+    cache_age: float = 0
+    offer: str | None = None
+
+
+TICKET = TypeAdapter(Ticket)
