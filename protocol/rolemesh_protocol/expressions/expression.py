@@ -1,0 +1,17 @@
+"""One compiled string."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+Scope = Mapping[str, Any]
+Render = Callable[[Scope], Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Expression:
+    render: Render
+    keeps_type: bool
+    names: frozenset[str]
+    steps: frozenset[str]
+    step_fields: frozenset[tuple[str, str]]

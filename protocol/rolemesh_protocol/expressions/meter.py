@@ -1,0 +1,46 @@
+"""Bounds on what one expression may cost, since it runs inside the orchestrator.
+
+Work is counted and never timed, so the same data always gives the same result or the same error.
+"""
+
+from contextvars import ContextVar
+
+from rolemesh_protocol.bounds import MAX_PAYLOAD_BYTES, MIB
+from rolemesh_protocol.errors import TooLarge
+
+MAX_WORK = 20_000_000
+"""Units of work for one expression. A unit is about the cost of copying eight characters."""
+
+MAX_DIGITS = 4_000
+"""Digits of an integer that an expression computes."""
+
+ITEM = 4
+"""The work of visiting one item of a list or object."""
+
+CALL = 16
+"""The work of calling a filter, test or method, apart from that on its arguments."""
+
+work_left: ContextVar[list[int]] = ContextVar("work_left")
+
+
+def spend(work: int) -> None:
+    left = work_left.get()
+    left[0] -= work
+    if left[0] < 0:
+        raise TooLarge("it is too much work for an expression. Do it in a role instead")
+
+
+def check_size(size: int) -> None:
+    if size > MAX_PAYLOAD_BYTES:
+        raise TooLarge(f"it makes a value larger than {MAX_PAYLOAD_BYTES // MIB} MiB")
+
+
+def allocate(size: int) -> None:
+    """Account for a value of this many characters, before making it."""
+    check_size(size)
+    spend(max(size, 0) // 8)
+
+
+def check_bits(bits: float) -> None:
+    if bits > MAX_DIGITS * 3.322:
+        raise TooLarge(f"it makes a number of more than {MAX_DIGITS:,} digits")

@@ -1,0 +1,59 @@
+"""The fast way for the commonest expression: a plain path such as {{ steps.a.output[index] }}."""
+
+import re
+from typing import Any
+
+from rolemesh_protocol.expressions.expression import Expression, Render, Scope
+
+_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+_KEY = re.compile(
+    rf"\.(?P<attribute>{_NAME})"
+    r"|\[(?P<quote>['\"])(?P<text>[\w .-]*)(?P=quote)\]"
+    r"|\[(?P<number>0|-?[1-9][0-9]{0,9})\]"
+    r"|\[(?P<variable>index|item)\]"
+)
+_PATH = re.compile(
+    rf"\s*\{{\{{\s*(?P<root>input|steps|item|index|output|error)(?P<keys>(?:{_KEY.pattern})*)\s*\}}\}}\s*"
+)
+
+
+class _Variable(str):
+    """A key that is itself looked up in the scope."""
+
+
+def compile_path(source: str, on_miss: Render) -> Expression | None:
+    """None unless the source is a plain path. `on_miss` renders it when the data lacks that path."""
+    match = _PATH.fullmatch(source)
+    if match is None:
+        return None
+    root = match["root"]
+    keys = [_key(each) for each in _KEY.finditer(match["keys"])]
+    step = keys[:2] if root == "steps" else []
+    if root == "steps" and (not step or any(type(key) is not str for key in step)):
+        return None
+    path = (root, *keys)
+
+    def render(scope: Scope) -> Any:
+        value: Any = scope
+        try:
+            for key in path:
+                value = value[scope[key] if type(key) is _Variable else key]
+        except (LookupError, TypeError):
+            return on_miss(scope)
+        return value
+
+    return Expression(
+        render,
+        keeps_type=True,
+        names=frozenset([root, *(str(key) for key in keys if type(key) is _Variable)]),
+        steps=frozenset(step[:1]),
+        step_fields=frozenset([(step[0], step[1])] if len(step) == 2 else []),
+    )
+
+
+def _key(match: re.Match[str]) -> Any:
+    if match["number"]:
+        return int(match["number"])
+    if match["variable"]:
+        return _Variable(match["variable"])
+    return match["attribute"] or match["text"]

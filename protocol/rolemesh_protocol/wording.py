@@ -1,0 +1,35 @@
+"""Phrases that messages about expressions and mesh.yaml share."""
+
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+from itertools import islice
+
+
+def shorten(text: str, most: int = 60) -> str:
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def listing(names: Collection[str], *, most: int = 20, total: int | None = None) -> str:
+    """The first few names, and how many more there are."""
+    more = (total or len(names)) - most
+    return ", ".join(map(shorten, islice(names, most))) + (f" and {more:,} more" if more > 0 else "")
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A question that offers the closest known name, or nothing if none is close."""
+    by_lower = {each.lower(): each for each in known if len(each) <= 100}
+    close = get_close_matches(name[:100].lower(), by_lower, n=1, cutoff=0.65)
+    return f"Did you mean {by_lower[close[0]]!r}?" if close else ""
+
+
+def kind_of(value: object) -> str:
+    """A JSON value's type, as a reader who knows no Python would say it."""
+    if value is None:
+        return "null"
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, int | float):
+        return "a number"
+    if isinstance(value, str):
+        return "text"
+    return "a list" if isinstance(value, list | tuple) else "an object"
