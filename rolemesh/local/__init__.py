@@ -1,0 +1,1 @@
+"""A whole mesh on one machine: an embedded store and supervised processes."""
