@@ -1,0 +1,10 @@
+"""Reads a file of inputs: JSON Lines, a JSON array, CSV or TSV.
+
+A bad row carries its own error and harms no other. A file whose rows cannot be told apart with
+certainty is refused whole, with the line, the cause and the fix.
+"""
+
+from rolemesh.rows.file import MAX_FILE_BYTES, MAX_ROWS, read_rows
+from rolemesh.rows.row import Row
+
+__all__ = ["MAX_FILE_BYTES", "MAX_ROWS", "Row", "read_rows"]
