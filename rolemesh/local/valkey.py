@@ -107,8 +107,9 @@ class Valkey:
         if self._port is None:
             for _ in range(_PORT_TRIES):
                 with suppress(PortTaken):
-                    return self._start_on(secrets.choice(_PORTS))
-        return self._start_on(self._port or secrets.choice(_PORTS))
+                    self._start_on(secrets.choice(_PORTS))
+                    return
+        self._start_on(self._port or secrets.choice(_PORTS))
 
     def stop(self) -> None:
         if self._server is not None:

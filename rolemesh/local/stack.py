@@ -1,0 +1,136 @@
+"""A command's hold on the local stack.
+
+Commands in one folder share one stack, which runs for as long as any of them is attached. When the last
+one has left, no process remains.
+"""
+
+import os
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from rolemesh.local.channel import Channel, Failure, Goodbye, Program, Request, Welcome
+from rolemesh.local.connect import connect
+from rolemesh.local.folder import Folder
+from rolemesh.local.lock import try_lock, unlock
+from rolemesh.local.logs import Follower, LogLine, LogReader
+from rolemesh.local.needs import mesh_programs, request_for
+from rolemesh.local.tether import wait_until_gone
+from rolemesh.local.valkey import USE_YOUR_OWN, find_binary
+from rolemesh_protocol.errors import InvalidMesh, Misconfigured, RolemeshError, Unavailable
+
+
+class Stack:
+    url: str
+    """The store's URL, password included."""
+    joined: bool
+    """The stack was already running."""
+    stale: bool
+    """At the time of attaching, a running process had read an earlier version of the mesh file."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._lock = folder.open_commands_lock()
+        self._channel: Channel | None = None
+        self._supervisor: int | None = None
+        self._error: RolemeshError | None = None
+
+    def check(self) -> None:
+        """Raise if the supervisor has gone, or if something that this command needs will not run."""
+        if self._error is None and self._channel is not None:
+            if isinstance(message := self._channel.receive(wait=False), Failure):
+                self._error = _as_error(message)
+            elif self._channel.ended:
+                unlock(self._lock)  # or this command would keep the next stack alive
+                self._error = self._supervisor_gone()
+        if self._error is not None:
+            raise self._error.with_traceback(None)
+
+    def follow(self) -> list[LogLine]:
+        """The lines that the stack's processes have written since the last call, or since attaching."""
+        return self._follower.read()
+
+    def pids(self) -> dict[str, int]:
+        """The running processes by name: `supervisor`, `store`, `orchestrator`, `ROLE.1` and so on."""
+        return self._folder.read_record().pids
+
+    def _join(self, request: Request) -> None:
+        while not try_lock(self._lock, shared=True):
+            time.sleep(0.01)  # a stack is stopping
+        self._follower = Follower(self._folder.logs)
+        self._supervisor_log = LogReader(self._folder.logs / "supervisor.log")
+        while True:
+            self._channel, self.joined = connect(self._folder)
+            self._channel.send(request)
+            match self._channel.receive(wait=True):
+                case Welcome(url, supervisor, stale):
+                    self.url, self._supervisor, self.stale = url, supervisor, stale
+                    return
+                case Failure() as failure:
+                    raise _as_error(failure)
+                case Goodbye():
+                    raise Unavailable(
+                        f"Another version of Rolemesh is running in {self._folder.path}. Stop it first"
+                    )
+                case _ if not self.joined:
+                    raise self._supervisor_gone()
+            self._channel.socket.close()  # that supervisor was on its way out
+
+    def _leave(self) -> None:
+        unlock(self._lock)
+        os.close(self._lock)
+        if (channel := self._channel) is None:
+            return
+        self._channel = None
+        with channel.socket:
+            with suppress(OSError):
+                channel.socket.shutdown(socket.SHUT_WR)
+            while not channel.ended:
+                if isinstance(channel.receive(wait=True), Goodbye):
+                    return
+        if self._supervisor is not None:
+            wait_until_gone(self._supervisor)
+
+    def _supervisor_gone(self) -> Unavailable:
+        said = self._supervisor_log.last_words()
+        cause = f"Its log ends:\n{said}" if said else "It logged nothing, so it was probably killed"
+        return Unavailable(f"The local stack in {self._folder.path} has lost its supervisor. {cause}")
+
+
+def attach(
+    mesh_file: Path, *, orchestrator: bool = False, workers: Mapping[str, int] = {}
+) -> AbstractContextManager[Stack]:
+    """Start or join the stack beside `mesh_file`. Entering waits for the store, not for the processes.
+
+    `workers` gives a number for each role. The stack runs the most that any attached command asks for.
+    """
+    mesh_file = mesh_file.parent.resolve() / mesh_file.name
+    return attach_programs(mesh_file, mesh_programs(mesh_file, orchestrator=orchestrator, workers=workers))
+
+
+@contextmanager
+def attach_programs(mesh_file: Path, programs: Mapping[str, Program]) -> Iterator[Stack]:
+    """`attach`, given an absolute path and the children's command lines by name."""
+    find_binary()
+    folder = Folder(mesh_file.parent / ".rolemesh")
+    with ExitStack() as leaving:
+        try:
+            folder.prepare()
+            stack = Stack(folder)
+            leaving.callback(stack._leave)
+            stack._join(request_for(mesh_file, programs))
+        except OSError as error:
+            raise Misconfigured(
+                f"The local stack cannot run in {folder.path}: {error.strerror or error}. "
+                f"Move the project to a folder that you can write to, or {USE_YOUR_OWN}"
+            ) from None
+        yield stack
+
+
+def _as_error(failure: Failure) -> RolemeshError:
+    for kind in (InvalidMesh, Misconfigured):
+        if kind.code == failure.code:
+            return kind(failure.message)
+    return Unavailable(failure.message)

@@ -1,0 +1,63 @@
+"""The stack's Valkey, restarted when it dies and kept at one URL."""
+
+import time
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from rolemesh.local.channel import Failure
+from rolemesh.local.child import backoff
+from rolemesh.local.folder import Folder
+from rolemesh.local.logs import note
+from rolemesh.local.valkey import PortTaken, Valkey
+from rolemesh_protocol.errors import RolemeshError
+
+_RESTARTS = 4
+
+
+class Store:
+    def __init__(self, folder: Folder, owner_lock: int) -> None:
+        self.url = folder.read_record().url
+        self.failure: Failure | None = None
+        self._folder = folder
+        self._owner_lock = owner_lock
+        self._valkey: Valkey | None = None
+        self._failed_starts = 0
+        self._start_at = 0.0
+
+    @property
+    def pid(self) -> int | None:
+        return self._valkey.pid if self._valkey and self._valkey.running else None
+
+    def start_if_due(self) -> None:
+        if self.pid is not None or time.monotonic() < self._start_at:
+            return
+        try:
+            if self._valkey is None:
+                self._valkey = self._first_start()
+            else:
+                note("The store has exited; starting it again")
+                self._valkey.start()
+        except RolemeshError as error:
+            self._failed_starts += 1
+            if self._valkey is None or self._failed_starts >= _RESTARTS:
+                self.failure = Failure(error.code, str(error))
+        else:
+            self.url, self.failure, self._failed_starts = self._valkey.url, None, 0
+        self._start_at = time.monotonic() + backoff(self._failed_starts + 1)
+
+    def stop(self) -> None:
+        if self._valkey is not None:
+            self._valkey.stop()
+
+    def _first_start(self) -> Valkey:
+        """Use the last stack's URL if its port is free. If not, whoever has it may know the password too."""
+        with suppress(PortTaken, ValueError):
+            last = urlsplit(self.url or "")
+            return self._started(last.port, last.password)
+        return self._started(None, None)
+
+    def _started(self, port: int | None, password: str | None) -> Valkey:
+        log = self._folder.logs / "store.log"
+        valkey = Valkey(self._folder.store, port=port, password=password, log=log, inherit=[self._owner_lock])
+        valkey.start()
+        return valkey
