@@ -44,6 +44,7 @@ def _rotate(path: Path) -> None:
     with path.open("r+b", buffering=0) as live:
         if not try_lock(live.fileno()):
             return
+        draft.touch(0o600)
         with draft.open("wb") as older:
             for _ in range(3):  # each round has less to catch up with
                 older.write(live.read(path.stat().st_size - live.tell()))
