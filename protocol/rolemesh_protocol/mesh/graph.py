@@ -30,7 +30,7 @@ def mermaid(mesh: Mesh, workflow: str) -> str:
     """The workflow as a Mermaid flowchart."""
     if workflow not in mesh.workflows:
         advice = suggestion(workflow, mesh.workflows) or f"It has {listing(mesh.workflows) or 'none'}"
-        raise NotFound(f"mesh {mesh.name!r} has no workflow {workflow!r}. {advice}")
+        raise NotFound(f"the mesh has no workflow {workflow!r}. {advice}")
     steps = mesh.workflows[workflow].steps
     # Names such as `end` are Mermaid's keywords, so they appear only inside quoted labels.
     ids = {name: f"s{number}" for number, name in enumerate(steps)}

@@ -1,0 +1,98 @@
+"""The text of mesh.yaml to a checked Mesh, or to one error that lists its mistakes by line."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rolemesh_protocol.errors import InvalidMesh
+from rolemesh_protocol.mesh.check import check_mesh
+from rolemesh_protocol.mesh.mistakes import KeyPath, Mistake, spell, value_at
+from rolemesh_protocol.mesh.model import Mesh
+from rolemesh_protocol.mesh.shape import validate
+from rolemesh_protocol.mesh.source import read_yaml
+from rolemesh_protocol.mesh.variables import substitute
+
+MAX_MISTAKES_SHOWN = 50
+
+# A valid entry for each kind of place ("*" is any name). It takes the place of one with the wrong
+# shape, so that the rest of the file is still checked.
+_STAND_INS: dict[tuple[str, ...], dict[str, Any]] = {
+    ("limits", "*"): {},
+    ("roles", "*"): {"handler": ""},
+    ("workflows", "*", "steps", "*"): {"value": None},
+    ("workflows", "*"): {"steps": {"_": {"value": None}}},
+}
+
+
+@dataclass(frozen=True)
+class MeshDocument:
+    mesh: Mesh
+    filename: str
+    lines: Mapping[KeyPath, int] = field(repr=False)
+
+    def locate(self, *path: str | int) -> str:
+        """Like "mesh.yaml:12": where the key is written, or else the nearest key that holds it."""
+        return f"{self.filename}:{_line(self.lines, path)}"
+
+
+def everything(path: KeyPath) -> bool:
+    return True
+
+
+def parse_mesh(
+    text: str, *, filename: str, environ: Mapping[str, str], needs: Callable[[KeyPath], bool] = everything
+) -> MeshDocument:
+    """Raises InvalidMesh.
+
+    `needs` says whether this process uses the value at a key path. An unset variable is a mistake
+    only there. Elsewhere the key keeps its default, or stays as written if it has none.
+    """
+    source = read_yaml(text)
+    if source.mistakes:
+        raise _report(source.mistakes, filename, source.lines, {})
+    variables = substitute(source.data, environ, needs)
+    mesh, misshapen = validate(source.data)
+    unknown = set(variables.unresolved)
+    if mesh is None:
+        unknown |= _replace_entries(source.data, misshapen)
+        mesh, _ = validate(source.data)
+    mistakes = variables.mistakes + misshapen
+    if mesh is not None:
+        mistakes += [
+            mistake
+            for mistake in check_mesh(mesh, unknown)
+            if not any(mistake.path[:end] in unknown for end in range(len(mistake.path) + 1))
+        ]
+    if mesh is None or mistakes:
+        raise _report(mistakes, filename, source.lines, variables.from_environment)
+    return MeshDocument(variables.restore(mesh), filename, source.lines)
+
+
+def _replace_entries(data: Any, mistakes: list[Mistake]) -> set[KeyPath]:
+    entries: dict[KeyPath, Any] = {}
+    for mistake in mistakes:
+        general = tuple("*" if depth % 2 else key for depth, key in enumerate(mistake.path))
+        if place := next((place for place in _STAND_INS if general[: len(place)] == place), None):
+            entries[mistake.path[: len(place)]] = _STAND_INS[place]
+    for path in sorted(entries, key=len, reverse=True):
+        value_at(data, path[:-1])[path[-1]] = entries[path]
+    return set(entries)
+
+
+def _line(lines: Mapping[KeyPath, int], path: KeyPath) -> int:
+    return next((lines[path[:end]] for end in range(len(path), -1, -1) if path[:end] in lines), 1)
+
+
+def _report(
+    mistakes: list[Mistake], filename: str, lines: Mapping[KeyPath, int], secret: Mapping[KeyPath, str]
+) -> InvalidMesh:
+    by_text = {}
+    for mistake in mistakes:
+        line, problem = mistake.line or _line(lines, mistake.path), mistake.problem
+        if mistake.path in secret:
+            problem = f"{spell(mistake.path)} cannot use the value that it gets from {secret[mistake.path]}"
+        by_text[f"{filename}:{line}: {problem}. {mistake.fix}"] = line
+    shown = sorted(by_text, key=by_text.__getitem__)[:MAX_MISTAKES_SHOWN]
+    if len(by_text) > len(shown):
+        shown.append(f"{filename}: and {len(by_text) - len(shown):,} more mistakes")
+    return InvalidMesh("\n".join(shown))
