@@ -27,6 +27,9 @@ MAX_CHILD_RUNS = 100_000
 MAX_DEPTH = 10
 """Child runs inside one another."""
 
+DEFAULT_BACKLOG = 100_000
+"""Unfinished runs, unless mesh.yaml sets `max_backlog`."""
+
 MAX_ERROR_CHARS = 2_000
 MAX_TRACEBACK_CHARS = 16_000
 

@@ -35,6 +35,8 @@ class RolemeshError(Exception):
     """The base of all that Rolemesh raises. The message says what was wrong and what to do."""
 
     code: str = Code.INTERNAL_ERROR
+    accepted: tuple[str, ...] = ()
+    """From `submit_many`: the ids of the runs that were stored before the error."""
 
     def __init__(self, message: str, *, code: str | None = None) -> None:
         super().__init__(message)

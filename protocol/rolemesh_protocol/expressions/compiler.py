@@ -31,9 +31,7 @@ class _Environment(SandboxedEnvironment):
     intercepted_binops = frozenset(_OPERATORS)
 
     def __init__(self) -> None:
-        super().__init__(
-            undefined=StrictUndefined, finalize=_print, keep_trailing_newline=True, optimized=False
-        )
+        super().__init__(undefined=StrictUndefined, finalize=_print, keep_trailing_newline=True, optimized=False)
         self.globals = {}
         self.filters = FILTERS | INTERNAL_FILTERS
         self.tests = {**TESTS}
@@ -64,9 +62,7 @@ def compile_jinja(source: str) -> Expression:
     except (TemplateSyntaxError, ExpressionError) as error:
         raise ExpressionError(f"{quoted}: {_advise(error, source)}") from None
     except (RecursionError, SyntaxError, MemoryError, ValueError):
-        raise ExpressionError(
-            f"{quoted}: it is too deeply nested or too long, or repeats an argument"
-        ) from None
+        raise ExpressionError(f"{quoted}: it is too deeply nested or too long, or repeats an argument") from None
 
     def render(scope: Scope) -> Any:
         token = work_left.set([MAX_WORK])
@@ -107,11 +103,7 @@ def _only_expression(tree: nodes.Template) -> nodes.Expr | None:
     """The expression, if there is one and nothing but whitespace around it."""
     if len(tree.body) != 1 or not isinstance(tree.body[0], nodes.Output):
         return None
-    parts = [
-        part
-        for part in tree.body[0].nodes
-        if not (isinstance(part, nodes.TemplateData) and part.data.isspace())
-    ]
+    parts = [part for part in tree.body[0].nodes if not (isinstance(part, nodes.TemplateData) and part.data.isspace())]
     return parts[0] if len(parts) == 1 and not isinstance(parts[0], nodes.TemplateData) else None
 
 

@@ -134,8 +134,7 @@ def _items(value: Any) -> Any:
 _FILTERS_BY_INPUT: dict[Function, str] = {
     _as_is: "count first last length tojson urlencode",
     _number: "abs filesizeformat float int round",
-    _text: "capitalize center e escape forceescape format indent lower replace safe string trim "
-    "truncate upper",
+    _text: "capitalize center e escape forceescape format indent lower replace safe string trim truncate upper",
     _words: "striptags title wordcount wordwrap",
     _items: "batch dictsort groupby items join list map max min reject rejectattr reverse select selectattr "
     "slice sort sum unique",
@@ -223,7 +222,5 @@ TESTS: dict[str, Function] = {
     "lower": _test(lambda value: _text(value).islower()),
     "upper": _test(lambda value: _text(value).isupper()),
     # Whether two equal values are one object differs from run to run.
-    "sameas": _test(
-        lambda value, other: type(value) is type(other) and operators.compare("eq", value, other)
-    ),
+    "sameas": _test(lambda value, other: type(value) is type(other) and operators.compare("eq", value, other)),
 }

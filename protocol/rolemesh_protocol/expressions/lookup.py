@@ -42,8 +42,7 @@ class Missing(StrictUndefined):
 
 def _spell(root: str, keys: Sequence[Any]) -> str:
     return root + "".join(
-        f".{shorten(key)}" if isinstance(key, str) and key.isidentifier() else f"[{shorten(repr(key))}]"
-        for key in keys
+        f".{shorten(key)}" if isinstance(key, str) and key.isidentifier() else f"[{shorten(repr(key))}]" for key in keys
     )
 
 

@@ -111,9 +111,7 @@ class Rewrite(NodeTransformer):
         while isinstance(root, nodes.Getattr) or (
             isinstance(root, nodes.Getitem) and not isinstance(root.arg, nodes.Slice)
         ):
-            keys.insert(
-                0, nodes.Const(root.attr) if isinstance(root, nodes.Getattr) else self.visit(root.arg)
-            )
+            keys.insert(0, nodes.Const(root.attr) if isinstance(root, nodes.Getattr) else self.visit(root.arg))
             root = root.node
         label = root.name if isinstance(root, nodes.Name) else "(...)"
         if label == "steps" and (step := _text_at(keys, 0)) is not None:

@@ -37,15 +37,11 @@ def check_mesh(mesh: Mesh, unknown: Collection[KeyPath]) -> Iterator[Mistake]:
 
     def has_cap(limit: str, caps: tuple[str, ...]) -> bool:
         path = ("limits", limit)
-        return path in unknown or any(
-            getattr(mesh.limits[limit], cap) or (*path, cap) in unknown for cap in caps
-        )
+        return path in unknown or any(getattr(mesh.limits[limit], cap) or (*path, cap) in unknown for cap in caps)
 
     for name in mesh.limits:
         if not has_cap(name, _CAPS):
-            yield Mistake(
-                ("limits", name), f"limit {name!r} caps nothing", f"Give it one of {listing(_CAPS)}"
-            )
+            yield Mistake(("limits", name), f"limit {name!r} caps nothing", f"Give it one of {listing(_CAPS)}")
     for name, role in mesh.roles.items():
         yield from _check_handler(role.handler, ("roles", name, "handler"))
         yield from _check_limit_uses(mesh, role, ("roles", name, "limits"), has_cap, unknown)
@@ -83,9 +79,7 @@ def _check_limit_uses(
         yield from check_one_expression(use.tokens, (*at, "tokens"), visible, "{{ input.text | length }}")
         if use.tokens and use.name in mesh.limits and not has_cap(use.name, _TOKEN_CAPS):
             problem = f"{spell(at)} reserves tokens from a limit that does not count them"
-            yield Mistake(
-                (*at, "tokens"), problem, f"Give the limit {' or '.join(_TOKEN_CAPS)}, or remove `tokens`"
-            )
+            yield Mistake((*at, "tokens"), problem, f"Give the limit {' or '.join(_TOKEN_CAPS)}, or remove `tokens`")
         if (*at, "key") not in unknown:
             if (use.name, use.key) in seen:
                 yield Mistake(at, f"{spell(at)} repeats an earlier limit and key", "Name each once")
@@ -131,9 +125,7 @@ def _kind(place: _Place) -> Iterator[Mistake]:
     kinds = [kind for kind in _KEYS_BY_KIND if place.uses(kind)]
     if len(kinds) != 1:
         problem = f"has {' and '.join(kinds)}" if kinds else "does nothing"
-        yield Mistake(
-            place.path, f"step {place.name!r} {problem}", f"Give it exactly one of {listing(_KEYS_BY_KIND)}"
-        )
+        yield Mistake(place.path, f"step {place.name!r} {problem}", f"Give it exactly one of {listing(_KEYS_BY_KIND)}")
         return
     on_error = place.step.on_error
     used = [key for key in Step.model_fields if place.uses(key)]

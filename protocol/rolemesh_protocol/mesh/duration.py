@@ -34,7 +34,12 @@ Duration = Annotated[
     Field(gt=0, le=_TEN_YEARS),
     BeforeValidator(parse_duration),
     WithJsonSchema(
-        {"anyOf": [{"type": "number", "exclusiveMinimum": 0}, {"type": "string", "pattern": f"^(?:{_PART})+$"}]}
+        {
+            "anyOf": [
+                {"type": "number", "exclusiveMinimum": 0},
+                {"type": "string", "pattern": f"^(?:{_PART})+$"},
+            ]
+        }
     ),
 ]
 """Seconds."""

@@ -43,9 +43,7 @@ def input_checker(schema: dict[str, Any]) -> Callable[[Any], None]:
         try:
             error = best_match(islice(validator.iter_errors(value), 20))
         except Unresolvable as unresolvable:
-            raise InvalidInput(
-                f"the input schema refers to {unresolvable.ref!r}, which is not in it"
-            ) from None
+            raise InvalidInput(f"the input schema refers to {unresolvable.ref!r}, which is not in it") from None
         except RecursionError:
             raise InvalidInput("the input is nested too deeply, or its schema refers to itself") from None
         except OverflowError:
@@ -64,9 +62,7 @@ def check_schema(schema: dict[str, Any], path: KeyPath) -> Iterator[Mistake]:
         error = invalid.context[0] if invalid.context else invalid
         at = (*path, *error.absolute_path)
         choices: Any = error.validator_value if error.validator == "enum" else []
-        fix = (
-            suggestion(str(error.instance), choices) or "Write a schema like {type: object, required: [text]}"
-        )
+        fix = suggestion(str(error.instance), choices) or "Write a schema like {type: object, required: [text]}"
         yield Mistake(at, f"{spell(at)} is not valid JSON Schema: {_cause(error)}", fix)
         return
     # JSON Schema ignores unknown keywords, so `input: {text: string}` would check nothing.
@@ -74,9 +70,7 @@ def check_schema(schema: dict[str, Any], path: KeyPath) -> Iterator[Mistake]:
     for key in schema:
         if key not in keywords and not key.startswith(("$", "x-")):
             fix = suggestion(key, keywords) or "Describe the input's fields under `properties`"
-            yield Mistake(
-                (*path, key), f"{shorten(key)!r} in {spell(path)} is not a JSON Schema keyword", fix
-            )
+            yield Mistake((*path, key), f"{shorten(key)!r} in {spell(path)} is not a JSON Schema keyword", fix)
     yield from _check_references(schema, path)
 
 

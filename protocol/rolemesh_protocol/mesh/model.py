@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
-from rolemesh_protocol.bounds import MAX_TASKS
+from rolemesh_protocol.bounds import DEFAULT_BACKLOG, MAX_TASKS
 from rolemesh_protocol.mesh.duration import Duration
 
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max_length=64)]
@@ -183,5 +183,5 @@ class Mesh(Section):
     """The workflows, by name."""
     retention: Duration = 7 * 86400
     """How long a finished run is kept."""
-    max_backlog: Count = 100_000
+    max_backlog: Count = DEFAULT_BACKLOG
     """`submit` refuses new runs while this many are unfinished."""

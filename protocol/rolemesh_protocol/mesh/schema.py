@@ -52,9 +52,7 @@ def _allow_variables(part: dict[str, Any], unvisited: dict[str, Any]) -> None:
                 _allow_variables(each, unvisited)
     if any(map(_refuses_variables, options)):
         if "anyOf" not in part:
-            part["anyOf"] = [
-                {key: part.pop(key) for key in list(part) if key not in ("description", "default")}
-            ]
+            part["anyOf"] = [{key: part.pop(key) for key in list(part) if key not in ("description", "default")}]
         part["anyOf"].append({"$ref": "#/$defs/Variable"})
 
 

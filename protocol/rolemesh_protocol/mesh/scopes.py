@@ -67,9 +67,7 @@ def _check_mentions(template: Template, path: KeyPath, visible: Visible) -> Iter
         return
     for step in sorted(template.steps):
         if step not in visible.steps:
-            yield Mistake(
-                path, f"{spell(path)} mentions an unknown step {step!r}", choose(step, visible.steps)
-            )
+            yield Mistake(path, f"{spell(path)} mentions an unknown step {step!r}", choose(step, visible.steps))
     for step, field in sorted(template.step_fields):
         if field not in STEP_FIELDS:
             fix = suggestion(field, STEP_FIELDS) or (

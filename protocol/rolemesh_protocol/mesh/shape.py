@@ -70,9 +70,7 @@ def _explain(detail: ErrorDetails, data: Any) -> Mistake | None:
             name = str(path[-1])
             valid = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_")
             example = f". Try {valid!r}" if valid.isidentifier() and len(valid) <= 64 else ""
-            return Mistake(
-                path, f"{shorten(name)!r} in {spell(path[:-1])} is not a name", _NAME_RULE + example
-            )
+            return Mistake(path, f"{shorten(name)!r} in {spell(path[:-1])} is not a name", _NAME_RULE + example)
         if len(slot.options) > 1:  # then this part names the member of the union
             if section is None:
                 kind = kind if next(parts, None) is None else "union_type"
@@ -85,9 +83,7 @@ def _explain(detail: ErrorDetails, data: Any) -> Mistake | None:
         if section and kind in ("missing", "extra_forbidden"):
             keys = list(section.model_fields)
             if key not in value:
-                misspelt = any(
-                    _meant(each, keys) == suggestion(str(key), keys) for each in value.keys() - keys
-                )
+                misspelt = any(_meant(each, keys) == suggestion(str(key), keys) for each in value.keys() - keys)
                 return None if misspelt else Mistake((*path, key), f"{spell(path)} has no {key!r}", "Add it")
             if key not in keys:
                 fix = _meant(str(key), keys) or f"The keys here are {listing(keys, most=30)}"
@@ -106,9 +102,7 @@ def _wrong_value(path: KeyPath, slot: Slot, value: Any, kind: str, detail: Error
     problem = _is(path, value)
     if kind in _BOUNDS:
         (bound,) = detail["ctx"].values()
-        return Mistake(
-            path, problem, f"It must be {_BOUNDS[kind]} {float(bound):,.12g}".replace("1e+12", "10^12")
-        )
+        return Mistake(path, problem, f"It must be {_BOUNDS[kind]} {float(bound):,.12g}".replace("1e+12", "10^12"))
     if kind in ("string_pattern_mismatch", "string_too_long"):
         return Mistake(path, problem, _NAME_RULE)
     if kind == "string_unicode":

@@ -77,9 +77,7 @@ def _compose(yaml: YAML, text: str) -> Node:
     except (AssertionError, ValueError, OverflowError) as error:  # a bad %YAML directive or \U escape
         raise _Unreadable(1, f"not valid YAML: {error}", "Check its directives and escapes") from None
     if root is None or root.tag == _TAG + "null":
-        raise _Unreadable(
-            1, "the file is empty", "It needs at least a `name`. `rolemesh init` writes an example"
-        )
+        raise _Unreadable(1, "the file is empty", "It needs at least a `name`. `rolemesh init` writes an example")
     return root
 
 
@@ -128,9 +126,7 @@ class _Reader:
         if isinstance(node, ScalarNode) and tag in ("null", "bool", "int", "float"):
             return self._scalar(node, path)
         written = tag if tag.startswith("!") else f"!!{tag}"
-        self._refuse(
-            node, f"{spell(path)} has the tag {written}", "Remove it, or quote text that begins with !"
-        )
+        self._refuse(node, f"{spell(path)} has the tag {written}", "Remove it, or quote text that begins with !")
         return None
 
     def _scalar(self, node: ScalarNode, path: KeyPath) -> Any:
@@ -140,9 +136,7 @@ class _Reader:
                 return value
         except (ValueError, LookupError):
             pass
-        self._refuse(
-            node, f"{spell(path)} is {shorten(node.value)}, which JSON cannot hold", "Quote it if it is text"
-        )
+        self._refuse(node, f"{spell(path)} is {shorten(node.value)}, which JSON cannot hold", "Quote it if it is text")
         return None
 
     def _entries(self, node: MappingNode, depth: int) -> dict[str, tuple[Node, Node]]:
@@ -164,9 +158,7 @@ class _Reader:
                         self._refuse(key, "`<<` can only merge objects", "Write it like `<<: *defaults`")
             elif key.value in own:
                 first = _line(own[key.value][0])
-                self._refuse(
-                    key, f"the key {shorten(key.value)!r} is also on line {first}", "Rename or remove one"
-                )
+                self._refuse(key, f"the key {shorten(key.value)!r} is also on line {first}", "Rename or remove one")
             else:
                 own[key.value] = key, item
         return merged | own

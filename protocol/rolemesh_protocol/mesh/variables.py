@@ -47,9 +47,7 @@ def substitute(data: Any, environ: Mapping[str, str], needs: Callable[[KeyPath],
         if not slot.takes_scalar:
             continue
         matches = list(_VARIABLE.finditer(written))
-        unset = [
-            m["name"] for m in matches if m["name"] and m["default"] is None and m["name"] not in environ
-        ]
+        unset = [m["name"] for m in matches if m["name"] and m["default"] is None and m["name"] not in environ]
         malformed = any(match["malformed"] for match in matches)
         if malformed:
             problem = f"{spell(path)} has a malformed variable: {shorten(written)}"
@@ -68,9 +66,7 @@ def substitute(data: Any, environ: Mapping[str, str], needs: Callable[[KeyPath],
             continue
         if any(match["name"] and environ.get(match["name"]) for match in matches):
             result.from_environment[path] = written
-        text = _VARIABLE.sub(
-            lambda m: "${" if m["escaped"] else environ.get(m["name"]) or m["default"] or "", written
-        )
+        text = _VARIABLE.sub(lambda m: "${" if m["escaped"] else environ.get(m["name"]) or m["default"] or "", written)
         if not text and slot.has_default:
             del holder[path[-1]]
         else:

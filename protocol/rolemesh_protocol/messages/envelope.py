@@ -106,7 +106,5 @@ class NewerEnvelope(InvalidInput):
 def explain(error: ValidationError) -> str:
     """A validation error on one line. It leaves out the values, which may be private."""
     found = error.errors(include_url=False, include_input=False)
-    parts = [
-        f"{'.'.join(map(str, item['loc']))}: {item['msg']}" if item["loc"] else item["msg"] for item in found[:5]
-    ]
+    parts = [f"{'.'.join(map(str, item['loc']))}: {item['msg']}" if item["loc"] else item["msg"] for item in found[:5]]
     return "; ".join(parts) + (f"; and {len(found) - 5} more" if len(found) > 5 else "")

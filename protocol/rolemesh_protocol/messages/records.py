@@ -44,6 +44,8 @@ class RunHead(BaseModel):
     metadata: str | None = None
     traceparent: str
     submitted_at: float
+    root_submitted_at: float | None = None
+    """A child run's tasks are as old as the run that was submitted."""
     started_at: float | None = None
     ended_at: float | None = None
     deadline: float | None = None
@@ -97,6 +99,7 @@ class WorkerInfo(Message):
     role: str
     host: str
     pid: int
+    started_at: float
     capacity: int
     """Its concurrency less its stuck handlers. Nothing while it drains."""
     revision: str

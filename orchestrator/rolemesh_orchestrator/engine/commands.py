@@ -1,0 +1,111 @@
+"""What the engine asks the service to do. All of it is committed together with the run's changes."""
+
+from dataclasses import dataclass
+
+from rolemesh_protocol.messages.events import Posted
+from rolemesh_protocol.messages.records import DeadLetter, RunHead
+from rolemesh_protocol.messages.result import AttemptError
+from rolemesh_protocol.messages.tickets import Ticket
+
+
+@dataclass(frozen=True, slots=True)
+class Enqueue:
+    ticket: Ticket
+
+
+@dataclass(frozen=True, slots=True)
+class Dequeue:
+    task: str
+
+
+@dataclass(frozen=True, slots=True)
+class Withdraw:
+    """Take back an offer, unless a worker has claimed it. Answered by Returned, or overtaken by Started."""
+
+    role: str
+    offer: str
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """Ask a worker to end an attempt."""
+
+    worker: str
+    offer: str
+
+
+@dataclass(frozen=True, slots=True)
+class Revoke:
+    """End a lease, unless the reply has been posted. Answered by Lost, or overtaken by Replied."""
+
+    worker: str
+    offer: str
+
+
+@dataclass(frozen=True, slots=True)
+class Post:
+    """An event for another run."""
+
+    event: Posted
+
+
+@dataclass(frozen=True, slots=True)
+class StartChild:
+    head: RunHead
+    values: dict[str, bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class FileLetter:
+    letter: DeadLetter
+
+
+@dataclass(frozen=True, slots=True)
+class CloseLetter:
+    id: str
+    role: str
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """How an attempt went, for the role's circuit breaker."""
+
+    role: str
+    first: bool
+    error: AttemptError | None
+
+
+@dataclass(frozen=True, slots=True)
+class Remember:
+    """Put a result in the cache."""
+
+    role: str
+    revision: str
+    input: str
+    result: bytes
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Recall:
+    """Look up a result of any age. Answered within the same batch."""
+
+    path: str
+    role: str
+    input: str
+
+
+Command = (
+    Enqueue
+    | Dequeue
+    | Withdraw
+    | Stop
+    | Revoke
+    | Post
+    | StartChild
+    | FileLetter
+    | CloseLetter
+    | Report
+    | Remember
+    | Recall
+)

@@ -1,0 +1,126 @@
+"""Turn a pinned definition into recipes for nodes. Modifiers nest: `when`, `for_each`, `on_error`, the leaf."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from rolemesh_orchestrator.engine.nodes.base import Build
+from rolemesh_orchestrator.engine.nodes.child import Child, ChildSpec
+from rolemesh_orchestrator.engine.nodes.fanout import Map, MapSpec
+from rolemesh_orchestrator.engine.nodes.graph import GraphStep
+from rolemesh_orchestrator.engine.nodes.recover import Recover, Stale
+from rolemesh_orchestrator.engine.nodes.task import Task
+from rolemesh_orchestrator.engine.nodes.value import Value
+from rolemesh_orchestrator.engine.taskspec import LimitSpec, TaskSpec
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import Code, RolemeshError
+from rolemesh_protocol.expressions import Template
+from rolemesh_protocol.mesh.definition import Definition
+from rolemesh_protocol.mesh.graph import dependencies
+from rolemesh_protocol.mesh.inputs import input_checker
+from rolemesh_protocol.mesh.model import Step, UseRole, UseValue, Workflow
+
+
+@dataclass(frozen=True)
+class WorkflowPlan:
+    steps: dict[str, GraphStep]
+    output: Template | None
+    undo: dict[str, TaskSpec]
+    deadline: float | None
+    check_input: Callable[[Any], None] | None
+
+
+class Plan:
+    """One definition, shared by all the runs that are pinned to it."""
+
+    def __init__(self, encoded: bytes) -> None:
+        self.encoded = encoded
+        self.digest = jsonvalue.digest(encoded)
+        self._definition = Definition.decode(encoded)
+        self._compiled: dict[str, WorkflowPlan] = {}
+
+    def workflow(self, name: str) -> WorkflowPlan:
+        if name not in self._compiled:
+            workflows = self._definition.workflows
+            if name not in workflows:
+                message = f"the mesh has no workflow {name!r}. It has: {', '.join(workflows) or 'none'}"
+                raise RolemeshError(message, code=Code.UNKNOWN_WORKFLOW)
+            self._compiled[name] = self._workflow(workflows[name])
+        return self._compiled[name]
+
+    def _workflow(self, workflow: Workflow) -> WorkflowPlan:
+        needs = {name: dependencies(step, name) for name, step in workflow.steps.items()}
+        dependents: dict[str, list[str]] = {name: [] for name in needs}
+        for name, earlier in needs.items():
+            for need in earlier:
+                dependents[need].append(name)
+        steps = {
+            name: GraphStep(
+                self._step(step),
+                needs[name],
+                tuple(dependents[name]),
+                None if step.when is True else Template(step.when),
+                step.run_if,
+            )
+            for name, step in workflow.steps.items()
+        }
+        undo = {
+            name: replace(self._role(step.undo.role, Template(step.undo.input)), undoes=name)
+            for name, step in workflow.steps.items()
+            if step.undo
+        }
+        return WorkflowPlan(
+            steps,
+            Template(workflow.output) if workflow.has("output") else None,
+            undo,
+            workflow.deadline,
+            input_checker(workflow.input) if workflow.input else None,
+        )
+
+    def _step(self, step: Step) -> Build:
+        default = "{{ input }}" if step.for_each is None else "{{ item }}"
+        given = Template(step.input if step.has("input") else default)
+        build = self._leaf(step, given)
+        if step.on_error != "fail":
+            build = partial(Recover, build, self._fallback(step, given))
+        if step.for_each is not None:
+            spec = MapSpec(Template(step.for_each), build, step.max_parallel, step.batch_size, step.max_failures)
+            build = partial(Map, spec)
+        return build
+
+    def _leaf(self, step: Step, given: Template) -> Build:
+        if step.workflow:
+            return partial(Child, ChildSpec(step.workflow, given))
+        if step.role is None:
+            return partial(Value, Template(step.value))
+        spec = self._role(step.role, given)
+        spec = replace(
+            spec,
+            timeout=step.timeout or spec.timeout,
+            queue_timeout=step.queue_timeout or spec.queue_timeout,
+            retries=spec.retries if step.retries is None else step.retries,
+            cache=step.cache,
+            keep_stale=step.on_error == "cached",
+            undoable=step.undo is not None,
+        )
+        return partial(Task, spec)
+
+    def _fallback(self, step: Step, given: Template) -> Build | None:
+        match step.on_error:
+            case UseValue(use=value):
+                return partial(Value, Template(value))
+            case UseRole(role=role):
+                return partial(Task, replace(self._role(role, given), undoable=step.undo is not None))
+            case "cached":
+                return Stale
+            case _:
+                return None
+
+    def _role(self, name: str, given: Template) -> TaskSpec:
+        role = self._definition.roles[name]
+        limits = tuple(
+            LimitSpec(use.name, None if use.key is None else Template(use.key), Template(use.tokens))
+            for use in role.limit_uses
+        )
+        return TaskSpec(name, given, role.timeout, role.queue_timeout, role.retries, role.backoff, limits)

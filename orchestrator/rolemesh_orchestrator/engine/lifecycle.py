@@ -1,0 +1,230 @@
+"""A run from submission to its end: the engine's way in.
+
+An event costs time in proportion to what it unblocks. One that is late, repeated or from the wrong role
+changes nothing.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rolemesh_orchestrator.engine.commands import Dequeue, Post
+from rolemesh_orchestrator.engine.compile import Plan, WorkflowPlan
+from rolemesh_orchestrator.engine.nodes.base import Node
+from rolemesh_orchestrator.engine.nodes.child import Child
+from rolemesh_orchestrator.engine.nodes.graph import Graph, Unstarted
+from rolemesh_orchestrator.engine.nodes.recover import Stale
+from rolemesh_orchestrator.engine.nodes.task import Request, Task
+from rolemesh_orchestrator.engine.nodes.unwind import UNWIND, Unwind
+from rolemesh_orchestrator.engine.run import Run
+from rolemesh_orchestrator.engine.state import Halt, NodeState, Status
+from rolemesh_protocol.errors import Code, RolemeshError
+from rolemesh_protocol.messages import ids
+from rolemesh_protocol.messages.events import ChildEnded, Lost, Replied, Returned, Started
+from rolemesh_protocol.messages.records import RunHead, RunStatus
+from rolemesh_protocol.messages.result import AttemptError, Failure, Result
+
+_CANCELLED = Failure(code=Code.CANCELLED, message="the run was cancelled")
+
+
+class Execution:
+    """One run under its plan. Set `run.now` before each call, and collect `run.commands` after it."""
+
+    def __init__(self, head: RunHead, plan: Plan, values: dict[str, bytes], states: Mapping[str, NodeState]) -> None:
+        self.run = run = Run(head, values)
+        self.plan = plan
+        for path in sorted(states, key=lambda path: (bool(path), path.count("/"))):
+            self._restore(path, states[path])
+        for node in run.nodes.values():
+            node.restored()
+
+    def _restore(self, path: str, state: NodeState) -> None:
+        above, _, key = path.rpartition("/")
+        if path in ("", UNWIND):
+            (self.new_unwind() if path else self._new_graph()).place(self.run, None, key, state)
+        else:
+            parent = self.run.nodes[above]
+            (Unstarted() if state.kind == "unstarted" else parent.build(key)).place(self.run, parent, key, state)
+
+    @property
+    def workflow(self) -> WorkflowPlan:
+        return self.plan.workflow(self.run.head.workflow)
+
+    @property
+    def graph(self) -> Graph:
+        graph = self.run.nodes[""]
+        assert isinstance(graph, Graph)
+        return graph
+
+    def _new_graph(self) -> Node[Any]:
+        return Graph(self.workflow.steps, self.workflow.output)
+
+    def new_unwind(self) -> Unwind:
+        return Unwind(self.graph, self.workflow.undo)
+
+    def task(self, task_id: str) -> Task | None:
+        path = self.run.tasks.get(task_id)
+        node = None if path is None else self.run.nodes[path]
+        return node if isinstance(node, Task) else None
+
+    # Events.
+
+    def submitted(self, at: float) -> None:
+        run, head = self.run, self.run.head
+        if run.nodes or head.status.ended:
+            return
+        head.definition, head.submitted_at = self.plan.digest, at
+        run.record("run_submitted", workflow=head.workflow, at=at)
+        self.begin(at)
+
+    def begin(self, at: float) -> None:
+        """Start the graph, or start it again. The workflow's deadline runs from `at`."""
+        run, head = self.run, self.run.head
+        try:
+            workflow = self.workflow
+            if workflow.check_input:
+                workflow.check_input(run.values.get(head.input))
+        except RolemeshError as error:
+            self.finish(RunStatus.FAILED, Failure.of(error))
+            return
+        if workflow.deadline:
+            head.deadline = min(at + workflow.deadline, head.deadline or float("inf"))
+        if head.deadline is not None and run.now >= head.deadline:
+            message = "the run's deadline passed before an orchestrator could start it"
+            self.finish(RunStatus.FAILED, Failure(code=Code.DEADLINE_EXCEEDED, message=message))
+            return
+        if "" not in run.nodes:
+            self._new_graph().place(run, None, "")
+        self.graph.start()
+        self.settle()
+
+    def offer_event(self, event: Started | Replied | Returned | Lost) -> None:
+        task = self.task(ids.task_of(event.offer))
+        if task is None or task.offer_id != event.offer or task.state.status not in (Status.OFFERED, Status.RUNNING):
+            return
+        if isinstance(event, Started):
+            task.started(event.worker)
+        elif isinstance(event, Returned):
+            task.returned(event)
+        elif isinstance(event, Lost):
+            task.lost(event)
+        elif event.sender == task.state.role:
+            if self._met_deadline(event):
+                self.graph.timer()
+            task.replied(event)
+        self.settle()
+
+    def _met_deadline(self, reply: Replied) -> bool:
+        """A worker may see the deadline pass a moment before the orchestrator does."""
+        late = isinstance(reply.outcome, AttemptError) and reply.outcome.code == Code.DEADLINE_EXCEEDED
+        return late and self.run.head.deadline is not None
+
+    def child_ended(self, event: ChildEnded) -> None:
+        node = self.run.nodes.get(event.parent.path)
+        if isinstance(node, Child):
+            node.run_ended(event)
+            self.settle()
+
+    def cancel(self, *, gently: bool = False) -> None:
+        if self.run.head.status.ended:
+            return
+        if not self.run.nodes:
+            self.finish(RunStatus.CANCELLED, _CANCELLED)
+            return
+        how = Halt.DRAIN if gently else Halt.ABORT
+        if not self.graph.ended and self.graph.state.halt < how:
+            self.run.record("cancel_requested")
+            self.graph.halt(how)
+            self.settle()
+
+    def discard(self, task_id: str) -> None:
+        if (task := self.task(task_id)) and task.state.letter:
+            task.close_letter()
+            self.run.record("dead_letter_discarded", path=task.path, task=task_id)
+
+    def advance(self, until: float) -> None:
+        """Fire the timers that were due by then."""
+        while (timer := self.run.next_timer()) and timer[0] <= until:
+            timer[1].wake(None)
+            timer[1].timer()
+            self.settle()
+
+    # What dispatch decides about a ready task.
+
+    def offer(self, task_id: str) -> Request | None:
+        """The request to publish, unless the task is no longer ready."""
+        task = self.task(task_id)
+        return task.offer() if task and task.state.status is Status.READY else None
+
+    def cache_hit(self, task_id: str, result: Result[Any]) -> None:
+        self._if_ready(task_id, lambda task: task.cache_hit(result))
+
+    def refuse(self, task_id: str, error: RolemeshError) -> None:
+        self._if_ready(task_id, lambda task: task.fail(error))
+
+    def _if_ready(self, task_id: str, act: Callable[[Task], None]) -> None:
+        task = self.task(task_id)
+        if task and task.state.status is Status.READY:
+            act(task)
+            self.settle()
+
+    def recalled(self, path: str, result: Result[Any] | None, stored_at: float) -> None:
+        node = self.run.nodes.get(path)
+        if isinstance(node, Stale) and not node.ended:
+            node.recalled(result, stored_at)
+            self.settle()
+
+    # Ending.
+
+    def settle(self) -> None:
+        run = self.run
+        while run.ended:
+            node = run.ended.popleft()
+            if node.parent:
+                node.parent.child_ended(node)
+            elif node.path == UNWIND or node.state.status is Status.SUCCEEDED or not self._unwind():
+                self._conclude()
+
+    def _unwind(self) -> bool:
+        unwind = self.new_unwind()
+        unwind.state.targets = unwind.find_targets()
+        if unwind.state.targets:
+            unwind.place(self.run, None, UNWIND)
+            unwind.start()
+        return bool(unwind.state.targets)
+
+    def _conclude(self) -> None:
+        state = self.graph.state
+        self.run.head.output = state.output
+        self.finish(RunStatus(state.status), _CANCELLED if state.status is Status.CANCELLED else state.error)
+
+    def finish(self, status: RunStatus, error: Failure | None) -> None:
+        run, head = self.run, self.run.head
+        head.status, head.error, head.ended_at = status, error, run.now
+        run.record(f"run_{status}", **({"code": error.code, "message": error.message} if error else {}))
+        if head.parent:
+            ended = ChildEnded(
+                parent=head.parent,
+                child=run.id,
+                status=status,
+                output=run.values.get(head.output),
+                error=error,
+                usage=head.usage,
+                warnings=head.warnings,
+            )
+            run.commands.append(Post(ended))
+
+    def abandon(self, error: Failure) -> None:
+        """End the run at once, whatever state it is in. For when the engine itself has failed on it."""
+        run = self.run
+        run.ended.clear()
+        for node in run.nodes.values():
+            if node.ended:
+                continue
+            if isinstance(node, Task) and node.state.status is Status.READY:
+                run.commands.append(Dequeue(node.id))
+            elif isinstance(node, Task | Child):
+                node.halt(Halt.ABORT)
+            node.state.status, node.state.wake_at = Status.CANCELLED, None
+            node.touch()
+        run.ended.clear()
+        self.finish(RunStatus.FAILED, error)

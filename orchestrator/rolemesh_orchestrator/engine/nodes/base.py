@@ -1,0 +1,174 @@
+"""What all nodes share: a path, a stored state, and the four things that can happen to one."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+from rolemesh_orchestrator.engine.run import Run
+from rolemesh_orchestrator.engine.state import ENDED, Halt, NodeState, Status
+from rolemesh_protocol.errors import RolemeshError
+from rolemesh_protocol.messages.result import Failure
+
+S = TypeVar("S", bound=NodeState)
+Scope = dict[str, Any]
+"""The variables that expressions see."""
+
+Build = Callable[[], "Node[Any]"]
+"""Makes a node that has yet to be placed in a run."""
+
+
+class Node(ABC, Generic[S]):
+    run: Run
+    parent: Node[Any] | None
+    key: str
+    path: str
+
+    def __init__(self, state: S) -> None:
+        self.state = state
+        self.children: dict[str, Node[Any]] = {}
+
+    def place(self, run: Run, parent: Node[Any] | None, key: str, stored: Any = None) -> None:
+        """Take a place in the run's tree, as a new node or with the state that was stored."""
+        self.run, self.parent, self.key = run, parent, key
+        self.path = f"{parent.path}/{key}" if parent and parent.path else key
+        run.nodes[self.path] = self
+        if parent:
+            parent.children[key] = self
+        if stored is None:
+            self.touch()
+        else:
+            self.state = stored
+            if stored.wake_at is not None:
+                run.schedule(stored.wake_at, self.path)
+
+    # What can happen to a node.
+
+    @abstractmethod
+    def start(self) -> None:
+        """Begin; or begin again after a failure, keeping what succeeded."""
+
+    def child_ended(self, child: Node[Any]) -> None:
+        raise TypeError(f"{self.path} has no children")
+
+    def timer(self) -> None:
+        raise TypeError(f"{self.path} set no timer")
+
+    def halt(self, how: Halt) -> None:
+        """Stop, and end once all that is under way has ended."""
+        if self.ended or self.state.halt >= how:
+            return
+        self.state.halt = how
+        self.touch()
+        self.halted()
+
+    def halted(self) -> None:
+        for child in list(self.children.values()):
+            child.halt(self.state.halt)
+
+    # The tree.
+
+    def build(self, key: str) -> Node[Any]:
+        """The node that belongs under this key."""
+        raise TypeError(f"{self.path} has no children")
+
+    def launch(self, key: str) -> None:
+        if key not in self.children:
+            self.build(key).place(self.run, self, key)
+        self.children[key].start()
+
+    def restored(self) -> None:
+        """Work out again what is not stored. The children are in place."""
+
+    def drop(self) -> None:
+        """Leave the run, so that this work is done anew."""
+        for child in list(self.children.values()):
+            child.drop()
+        del self.run.nodes[self.path]
+        if self.parent:
+            del self.parent.children[self.key]
+        self.touch()
+
+    def walk(self) -> Iterator[Node[Any]]:
+        yield self
+        for child in self.children.values():
+            yield from child.walk()
+
+    def scope(self) -> Scope:
+        return self.parent.scope_of(self.key) if self.parent else {}
+
+    def scope_of(self, key: str) -> Scope:
+        return self.scope()
+
+    @property
+    def step(self) -> str:
+        return self.path.partition("/")[0]
+
+    # Its own state.
+
+    @property
+    def ended(self) -> bool:
+        return self.state.status in ENDED
+
+    def touch(self) -> None:
+        self.run.changes.paths.add(self.path)
+
+    def move(self, status: Status) -> None:
+        self.state.status = status
+        self.touch()
+
+    def wake(self, at: float | None) -> None:
+        if at is not None and at != self.state.wake_at:
+            self.run.schedule(at, self.path)
+        self.state.wake_at = at
+        self.touch()
+
+    def begin(self, status: Status = Status.RUNNING) -> None:
+        state = self.state
+        state.halt, state.output, state.notes, state.error, state.ended_at = Halt.NONE, None, None, None, None
+        state.started_at = state.started_at or self.run.now
+        self.move(status)
+
+    def end(self, status: Status) -> None:
+        self.move(status)
+        self.run.head.clock += 1
+        self.state.order, self.state.ended_at, self.state.wake_at = self.run.head.clock, self.run.now, None
+        self.run.ended.append(self)
+
+    def succeed(self, output: str | None, notes: str | None = None) -> None:
+        self.state.output, self.state.notes = output, notes
+        self.end(Status.SUCCEEDED)
+
+    def fail(self, error: Failure | RolemeshError) -> None:
+        self.state.error = error if isinstance(error, Failure) else Failure.of(error, self.step or None)
+        self.end(Status.FAILED)
+
+    def end_halted(self) -> None:
+        self.end(Status.FAILED if self.state.error else Status.CANCELLED)
+
+    def doom(self, error: Failure) -> None:
+        """This node will fail. Say so at once, so that nothing new starts while its tasks finish."""
+        if self.state.error is None:
+            self.state.error = error
+            self.touch()
+            self.halt(Halt.DRAIN)
+            if self.parent and not self.parent.handles(self):
+                self.parent.doom(error)
+
+    def handles(self, child: Node[Any]) -> bool:
+        """Whether this node has an answer to the child's failure."""
+        return False
+
+    def view(self) -> dict[str, Any]:
+        """What expressions see as `steps.NAME`."""
+        notes = self.run.values.get(self.state.notes) or {}
+        return {
+            "output": self.run.values.get(self.state.output),
+            "status": str(self.state.status),
+            "confidence": notes.get("confidence"),
+            "summary": notes.get("summary"),
+            "evidence": notes.get("evidence", []),
+            "stale": notes.get("stale", False),
+            "errors": [],
+        }

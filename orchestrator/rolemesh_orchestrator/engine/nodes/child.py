@@ -1,0 +1,111 @@
+"""A child run, inside its parent's deadline. It is a run of its own; the two talk through the inbox."""
+
+from dataclasses import dataclass
+
+from rolemesh_orchestrator.engine.commands import Post, StartChild
+from rolemesh_orchestrator.engine.nodes.base import Node
+from rolemesh_orchestrator.engine.state import ChildState, Halt, Status
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.bounds import MAX_DEPTH
+from rolemesh_protocol.errors import Code, RolemeshError
+from rolemesh_protocol.expressions import Template
+from rolemesh_protocol.messages import ids
+from rolemesh_protocol.messages.events import Cancel, ChildEnded, Redrive, Resume
+from rolemesh_protocol.messages.records import FORMAT, Parent, RunHead, RunStatus
+from rolemesh_protocol.messages.result import NO_USAGE, Failure, readable
+
+
+@dataclass(frozen=True)
+class ChildSpec:
+    workflow: str
+    input: Template
+
+
+class Child(Node[ChildState]):
+    def __init__(self, spec: ChildSpec) -> None:
+        super().__init__(ChildState(kind="child"))
+        self._spec = spec
+
+    def start(self) -> None:
+        self.begin()
+        try:
+            if self.state.child:
+                self._resume(self.state.child)
+            else:
+                self._submit()
+        except RolemeshError as error:
+            self.fail(error)
+        else:
+            self.run.mark_running()
+            self.run.record("child_started", path=self.path, child=self.state.child)
+
+    def _submit(self) -> None:
+        run, head, state = self.run, self.run.head, self.state
+        if head.depth >= MAX_DEPTH:
+            message = f"child runs are nested {MAX_DEPTH} deep, which is the limit"
+            raise RolemeshError(message, code=Code.DEPTH_EXCEEDED)
+        state.input = run.values.put(self._spec.input.render(self.scope()))
+        state.child = ids.child_id(run.id, run.next_number())
+        child = RunHead(
+            format=FORMAT,
+            id=state.child,
+            workflow=self._spec.workflow,
+            priority=head.priority,
+            input=state.input,
+            metadata=head.metadata,
+            traceparent=head.traceparent,
+            submitted_at=run.now,
+            root_submitted_at=head.root_submitted_at or head.submitted_at,
+            deadline=head.deadline,
+            definition=head.definition,
+            parent=Parent(run_id=run.id, path=self.path),
+            depth=head.depth + 1,
+        )
+        values = {digest: run.values.encoded[digest] for digest in (state.input, head.metadata) if digest}
+        run.commands.append(StartChild(child, values))
+
+    def _resume(self, child: str) -> None:
+        """A fork leaves the original's children alone, and forks them in turn."""
+        run, state = self.run, self.state
+        fork_id = None
+        if child.rpartition("~")[0] != run.id:
+            state.child = fork_id = ids.child_id(run.id, run.next_number())
+            state.usage = None
+        event = Resume(
+            run_id=child,
+            tasks=run.values.get(state.redrives) or {},
+            fork_id=fork_id,
+            parent=Parent(run_id=run.id, path=self.path),
+            deadline=run.head.deadline,
+        )
+        state.redrives = None
+        run.commands.append(Post(event))
+
+    def redrive(self, tasks: dict[str, Redrive]) -> None:
+        plain = {task: redrive.model_dump() for task, redrive in tasks.items()}
+        self.state.redrives = self.run.values.put_record(jsonvalue.dumps(plain))
+        self.touch()
+
+    def halted(self) -> None:
+        if self.state.child:
+            gently = self.state.halt is Halt.DRAIN
+            self.run.commands.append(Post(Cancel(run_id=self.state.child, gently=gently)))
+
+    def run_ended(self, event: ChildEnded) -> None:
+        run, state = self.run, self.state
+        if self.ended or event.child != state.child:
+            return
+        run.head.usage += event.usage - (state.usage or NO_USAGE)
+        state.usage = event.usage
+        for warning in event.warnings:
+            run.warn(readable(f"step {self.step}: {warning}"))
+        if event.error is None:
+            try:
+                self.succeed(run.values.put(event.output))
+            except RolemeshError as error:
+                self.fail(error)
+        elif state.halt is Halt.ABORT or (state.halt and event.status is RunStatus.CANCELLED):
+            self.end(Status.CANCELLED)
+        else:
+            where = f"child run {event.child}" + (f", step {event.error.step}" if event.error.step else "")
+            self.fail(Failure(code=event.error.code, message=f"{where}: {event.error.message}", step=self.step))

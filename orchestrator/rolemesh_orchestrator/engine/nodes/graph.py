@@ -1,0 +1,156 @@
+"""A workflow's steps. A step starts once, after all of its dependencies have ended."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rolemesh_orchestrator.engine.nodes.base import Build, Node, Scope
+from rolemesh_orchestrator.engine.state import DONE, Halt, PlainState, Status
+from rolemesh_protocol.errors import Code, RolemeshError
+from rolemesh_protocol.expressions import Template
+from rolemesh_protocol.messages.result import Failure
+
+
+@dataclass(frozen=True)
+class GraphStep:
+    build: Build
+    needs: frozenset[str]
+    dependents: tuple[str, ...]
+    when: Template | None
+    run_if: str
+
+
+class Unstarted(Node[PlainState]):
+    """A step that was skipped, whose `when` failed, or that a halted run never reached."""
+
+    def __init__(self) -> None:
+        super().__init__(PlainState(kind="unstarted"))
+
+    def start(self) -> None:
+        self.end(Status.SKIPPED)
+
+    def view(self) -> dict[str, Any]:
+        return {key: value for key, value in super().view().items() if key != "output"}
+
+
+class Graph(Node[PlainState]):
+    def __init__(self, steps: dict[str, GraphStep], output: Template | None) -> None:
+        super().__init__(PlainState(kind="graph"))
+        self.steps = steps
+        self._output = output
+        self._active: set[str] = set()
+        self._blockers: dict[str, int] = {}
+        self._views: dict[str, dict[str, Any]] = {}
+        self._scopes: dict[str, Scope] = {}
+
+    def build(self, key: str) -> Node[Any]:
+        return self.steps[key].build()
+
+    def restored(self) -> None:
+        done = {key for key, child in self.children.items() if child.state.status in DONE}
+        self._active = {key for key, child in self.children.items() if not child.ended}
+        self._blockers = {key: len(step.needs - done) for key, step in self.steps.items() if key not in done}
+        self._views, self._scopes = {}, {}
+
+    def start(self) -> None:
+        self.begin()
+        self.wake(self.run.head.deadline)
+        for child in list(self.children.values()):
+            if isinstance(child, Unstarted) and child.state.status is not Status.SKIPPED:
+                child.drop()
+        self.restored()
+        for key in [key for key, count in self._blockers.items() if count == 0]:
+            self._begin_step(key)
+        self._end_if_idle()
+
+    def _begin_step(self, key: str) -> None:
+        self._active.add(key)
+        try:
+            wanted = key in self.children or self._wanted(key)
+        except RolemeshError as error:
+            self._unstarted(key).fail(error)
+            return
+        if wanted:
+            self.launch(key)
+        else:
+            self._unstarted(key).start()
+
+    def _wanted(self, key: str) -> bool:
+        step = self.steps[key]
+        if step.needs and step.run_if != "always":
+            ran = (self.children[need].state.status is Status.SUCCEEDED for need in step.needs)
+            if not (all if step.run_if == "all_succeeded" else any)(ran):
+                return False
+        return step.when is None or bool(step.when.render(self.scope_of(key)))
+
+    def _unstarted(self, key: str) -> Unstarted:
+        node = Unstarted()
+        node.place(self.run, self, key)
+        return node
+
+    def child_ended(self, child: Node[Any]) -> None:
+        self._active.remove(child.key)
+        self.run.record(f"step_{child.state.status}", path=child.path)
+        if child.state.status is Status.FAILED:
+            self.doom(child.state.error)
+        elif not self.state.halt:
+            for key in self.steps[child.key].dependents:
+                self._blockers[key] -= 1
+                if self._blockers[key] == 0:
+                    self._begin_step(key)
+        self._end_if_idle()
+
+    def _end_if_idle(self) -> None:
+        if self._active:
+            return
+        if self.state.halt:
+            for key in self.steps.keys() - self.children.keys():
+                self._unstarted(key).move(Status.CANCELLED)
+            self.end_halted()
+            return
+        try:
+            self.succeed(self.run.values.put(self._render_output()))
+        except RolemeshError as error:
+            self.fail(Failure(code=error.code, message=f"the workflow's output: {error}"))
+
+    def _render_output(self) -> Any:
+        if self._output is not None:
+            return self._output.render(self._scope(self._output.steps))
+        return {key: self.view_of(key).get("output") for key, step in self.steps.items() if not step.dependents}
+
+    def timer(self) -> None:
+        """The run's deadline has passed."""
+        if self.ended or self.state.halt is Halt.ABORT:
+            return
+        unfinished = sorted(self._active)
+        error = Failure(
+            code=Code.DEADLINE_EXCEEDED,
+            message=f"the run's deadline passed with {', '.join(unfinished[:10])} unfinished",
+            step=unfinished[0],
+        )
+        self.halt(Halt.ABORT)
+        self.doom(error)
+
+    def view_of(self, key: str) -> dict[str, Any]:
+        if key not in self._views:
+            self._views[key] = self.children[key].view()
+        return self._views[key]
+
+    def _scope(self, steps: frozenset[str]) -> Scope:
+        return {
+            "input": self.run.values.get(self.run.head.input),
+            "steps": {key: self.view_of(key) for key in steps},
+        }
+
+    def scope_of(self, key: str) -> Scope:
+        if key not in self._scopes:
+            self._scopes[key] = self._scope(self.steps[key].needs)
+        return self._scopes[key]
+
+    def drop_after(self, key: str) -> None:
+        """Drop every step that depends on this one, directly or not."""
+        pending = list(self.steps[key].dependents)
+        while pending:
+            later = pending.pop()
+            if later in self.children:
+                self.children[later].drop()
+                pending.extend(self.steps[later].dependents)

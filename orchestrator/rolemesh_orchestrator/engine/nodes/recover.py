@@ -1,0 +1,106 @@
+"""`on_error`: try one node, and turn to another when it fails."""
+
+from typing import Any
+
+from rolemesh_orchestrator.engine.commands import Recall
+from rolemesh_orchestrator.engine.nodes.base import Build, Node, Scope
+from rolemesh_orchestrator.engine.nodes.task import Task, store_result
+from rolemesh_orchestrator.engine.state import PlainState, RecoverState, Status
+from rolemesh_protocol.errors import RolemeshError
+from rolemesh_protocol.mesh.duration import format_duration
+from rolemesh_protocol.messages.result import Result
+
+TRY, FALLBACK = "try", "fallback"
+
+
+class Recover(Node[RecoverState]):
+    """With no fallback this is `continue`: the output is null, and the failed task is a dead letter."""
+
+    def __init__(self, first: Build, fallback: Build | None) -> None:
+        super().__init__(RecoverState(kind="recover"))
+        self._first = first
+        self._fallback = fallback
+
+    def build(self, key: str) -> Node[Any]:
+        return self._fallback() if key == FALLBACK and self._fallback else self._first()
+
+    def handles(self, child: Node[Any]) -> bool:
+        return child.key == TRY and self._fallback is not None
+
+    def start(self) -> None:
+        self.begin()
+        self.state.handled = None
+        self.launch(TRY)
+
+    def child_ended(self, child: Node[Any]) -> None:
+        state = child.state
+        if state.status is Status.SUCCEEDED:
+            if child.key == TRY and FALLBACK in self.children:
+                self.children[FALLBACK].drop()
+            self.succeed(state.output, state.notes)
+        elif child.key == FALLBACK:
+            self._fallback_failed(child)
+        elif state.status is Status.CANCELLED or (self.state.halt and self._fallback):
+            self.end(Status.CANCELLED)
+        else:
+            self.state.handled = state.error
+            self.touch()
+            if self._fallback is None:
+                self.succeed(None)
+                return
+            if FALLBACK in self.children and self.children[FALLBACK].state.status is Status.SUCCEEDED:
+                self.children[FALLBACK].drop()
+            self.launch(FALLBACK)
+
+    def _fallback_failed(self, fallback: Node[Any]) -> None:
+        first = self.children[TRY]
+        if fallback.state.status is Status.CANCELLED and self.state.halt:
+            self.end(Status.CANCELLED)
+            return
+        if isinstance(first, Task) and not isinstance(fallback, Task):
+            first.give_up()
+        self.fail(fallback.state.error or first.state.error)
+
+    def scope_of(self, key: str) -> Scope:
+        error = self.state.handled
+        if key == TRY or error is None:
+            return self.scope()
+        return {**self.scope(), "error": {"code": error.code, "message": error.message}}
+
+    def view(self) -> dict[str, Any]:
+        view, error = super().view(), self.state.handled
+        if error:
+            view["errors"] = [{"code": error.code, "message": error.message}]
+            if self._fallback is None:
+                view["status"] = str(Status.FAILED)
+        return view
+
+
+class Stale(Node[PlainState]):
+    """`on_error: cached`: the last result for the failed task's input, however old."""
+
+    def __init__(self) -> None:
+        super().__init__(PlainState(kind="stale"))
+
+    def start(self) -> None:
+        self.begin()
+        task = self.parent and self.parent.children[TRY]
+        if isinstance(task, Task) and task.state.input:
+            self.run.commands.append(Recall(self.path, task.state.role, task.cache_input()))
+        else:
+            self.recalled(None, 0)
+
+    def recalled(self, result: Result[Any] | None, stored_at: float) -> None:
+        """With no result this ends without an error of its own, so the task's error stands."""
+        if result is None:
+            self.end(Status.CANCELLED)
+            return
+        try:
+            stored = store_result(self.run, result, stale=True)
+        except RolemeshError as error:
+            self.fail(error)
+            return
+        age = format_duration(max(0, self.run.now - stored_at))
+        self.run.warn(f"step {self.step} failed, and used a stale result from {age} earlier")
+        self.run.record("stale_result_used", path=self.path, stored_at=stored_at)
+        self.succeed(*stored)

@@ -1,0 +1,318 @@
+"""One request to one role, through all of its attempts.
+
+A result is committed once: only the current offer can answer, and only from the role that it was sent to.
+"""
+
+from typing import Any, NamedTuple
+
+from rolemesh_orchestrator.engine import commands, retry, transitions
+from rolemesh_orchestrator.engine.nodes.base import Node
+from rolemesh_orchestrator.engine.run import Run
+from rolemesh_orchestrator.engine.state import Halt, Status, TaskState
+from rolemesh_orchestrator.engine.taskspec import TaskSpec
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import Code, RolemeshError
+from rolemesh_protocol.mesh.duration import format_duration
+from rolemesh_protocol.messages import ids
+from rolemesh_protocol.messages.events import Lost, Replied, Returned
+from rolemesh_protocol.messages.records import DeadLetter, FailedAttempt
+from rolemesh_protocol.messages.result import NO_USAGE, AttemptError, Failure, Result, readable
+from rolemesh_protocol.messages.tickets import Ticket
+
+OVERRUN = 60.0
+"""Workers enforce timeouts. This long after one, the lease of a worker that has not is revoked."""
+
+STOP_GRACE = 3.0
+NEWER_PAUSE = 0.25
+_ERRORS_KEPT = 101
+
+
+class Request(NamedTuple):
+    offer: str
+    envelope: bytes
+    expires: float | None
+    """From then on it cannot be claimed."""
+
+
+def _notes(result: Result[Any]) -> dict[str, Any]:
+    notes = {name: getattr(result, name) for name in ("confidence", "evidence", "summary", "warnings")}
+    return {name: value for name, value in notes.items() if value not in (None, (), [])}
+
+
+def store_result(run: Run, result: Result[Any], **marks: Any) -> tuple[str, str | None]:
+    """The digests of the output and of the notes."""
+    notes = _notes(result) | marks
+    return run.values.put(result.output), run.values.put(notes) if notes else None
+
+
+class Task(Node[TaskState]):
+    def __init__(self, spec: TaskSpec) -> None:
+        super().__init__(TaskState(kind="task", role=spec.role))
+        self._spec = spec
+
+    @property
+    def id(self) -> str:
+        return ids.task_id(self.run.id, self.state.number)
+
+    @property
+    def offer_id(self) -> str:
+        return ids.offer_id(self.id, self.state.turn)
+
+    @property
+    def step(self) -> str:
+        return self._spec.undoes or super().step
+
+    def restored(self) -> None:
+        self.run.tasks[self.id] = self.path
+
+    def move(self, status: Status) -> None:
+        super().move(transitions.check(self.state.status, status))
+
+    def start(self) -> None:
+        state = self.state
+        self.close_letter()
+        self.begin(Status.NEW)
+        state.failures = state.losses = state.crashes = 0
+        state.queue_by = None
+        try:
+            if not state.number:
+                state.number = self.run.next_number()
+                state.key = jsonvalue.digest(f"{self.id} {self.run.head.traceparent}".encode())
+                self.restored()
+            state.input = state.input or self.run.values.put(self._spec.input.render(self.scope()))
+            self._enqueue()
+        except RolemeshError as error:
+            self.fail(error)
+        else:
+            self.run.record("task_ready", path=self.path, task=self.id, role=state.role, input=state.input)
+
+    def correct(self, value: Any) -> None:
+        """Another input is another request, so it gets another idempotency key."""
+        self.state.input = self.run.values.put(value)
+        self.state.key = jsonvalue.digest(f"{self.state.key} {self.state.input}".encode())
+        self.touch()
+
+    def cache_input(self) -> str:
+        return jsonvalue.fingerprint(self.run.values.get(self.state.input))
+
+    def _enqueue(self) -> None:
+        state, spec, head = self.state, self._spec, self.run.head
+        ticket = Ticket(
+            self.id,
+            spec.role,
+            (-head.priority, head.root_submitted_at or head.submitted_at, state.number),
+            spec.needs(self.run.values.get(state.input)) if spec.limits else (),
+            failures=state.failures,
+            suspect=state.losses >= retry.ISOLATE_AFTER_LOSSES,
+            alone=state.losses >= retry.ALONE_AFTER_LOSSES,
+            cache_input=self.cache_input() if spec.cache else None,
+            cache_age=spec.cache or 0,
+        )
+        if spec.queue_timeout and state.queue_by is None:
+            state.queue_by = self.run.now + spec.queue_timeout
+        self.move(Status.READY)
+        self.wake(state.queue_by)
+        self.run.commands.append(commands.Enqueue(ticket))
+
+    # What dispatch decides.
+
+    def offer(self) -> Request:
+        self.move(Status.OFFERED)
+        self.state.turn += 1
+        clocks = (self.state.queue_by, None if self._spec.undoes else self.run.head.deadline)
+        expires = min(filter(None, clocks), default=None)
+        return Request(self.offer_id, self._spec.request(self.run, self.state, self.step), expires)
+
+    def cache_hit(self, result: Result[Any]) -> None:
+        self.state.cached = True
+        self.run.mark_running()
+        self.run.record("cache_hit", path=self.path)
+        self._accept(result)
+
+    # What becomes of an offer.
+
+    def started(self, worker: str | None) -> None:
+        if self.state.status is not Status.OFFERED:
+            return
+        self.move(Status.RUNNING)
+        self.state.worker, self.state.queue_by = worker, None
+        self.run.mark_running()
+        self.run.record("attempt_started", path=self.path, attempt=self.state.attempt, worker=worker)
+        self.wake(self.run.now + self._spec.timeout + OVERRUN)
+        self.halted()
+
+    def replied(self, reply: Replied) -> None:
+        self.started(None)
+        outcome, spec = reply.outcome, self._spec
+        if outcome.usage:
+            self.state.usage = (self.state.usage or NO_USAGE) + outcome.usage
+            self.run.head.usage += outcome.usage
+        if isinstance(outcome, AttemptError):
+            if outcome.code == Code.WORKER_LOST:
+                self._lose(outcome, blamed=True)
+            else:
+                self._attempt_failed(outcome)
+            return
+        self.run.commands.append(commands.Report(spec.role, not self.state.failures, None))
+        self.run.record("attempt_succeeded", path=self.path, attempt=self.state.attempt)
+        self._accept(outcome)
+        if (spec.cache or spec.keep_stale) and reply.revision and self.state.status is Status.SUCCEEDED:
+            result = jsonvalue.dumps({"output": outcome.output, **_notes(outcome)})
+            key = (spec.role, reply.revision, self.cache_input())
+            self.run.commands.append(commands.Remember(*key, result, spec.cache or 0))
+
+    def _accept(self, result: Result[Any]) -> None:
+        try:
+            stored = store_result(self.run, result)
+        except RolemeshError as error:
+            self.fail(error)
+            return
+        for warning in result.warnings:
+            self.run.warn(readable(f"step {self.step}: {warning}"))
+        self.succeed(*stored)
+
+    def returned(self, event: Returned) -> None:
+        if self.state.status is Status.RUNNING:
+            self.run.record("attempt_handed_back", path=self.path, attempt=self.state.attempt)
+        if event.reason == "newer" and not self.state.halt:
+            self._pause(NEWER_PAUSE)
+        else:
+            self._requeue()
+
+    def lost(self, event: Lost) -> None:
+        self.started(event.worker)
+        if event.died:
+            message = f"worker {event.worker} died or fell silent while it held the task"
+            self._lose(AttemptError(code=Code.WORKER_LOST, message=message), blamed=event.alone)
+        else:
+            message = f"worker {event.worker} did not answer within {format_duration(self._spec.timeout)}"
+            self._attempt_failed(AttemptError(code=Code.TIMEOUT, message=message, retryable=True))
+
+    def timer(self) -> None:
+        state = self.state
+        if state.status is Status.OFFERED:
+            self.run.commands.append(commands.Withdraw(state.role, self.offer_id))
+        elif state.status is Status.RUNNING and state.worker:
+            self.run.commands.append(commands.Revoke(state.worker, self.offer_id))
+        elif state.status is Status.READY:
+            self.fail(self._queue_timeout())
+        else:
+            self._requeue()
+
+    def halted(self) -> None:
+        state = self.state
+        if not state.halt:
+            return
+        if state.status is Status.OFFERED:
+            self.run.commands.append(commands.Withdraw(state.role, self.offer_id))
+        elif state.status is not Status.RUNNING:
+            self.end(Status.CANCELLED)
+        elif state.halt is Halt.ABORT and state.worker:
+            self.run.commands.append(commands.Stop(state.worker, self.offer_id))
+            if not self._spec.undoable and state.wake_at is not None:
+                self.wake(min(state.wake_at, self.run.now + STOP_GRACE))
+
+    # Trying again, or giving up.
+
+    def _requeue(self) -> None:
+        if self.state.halt:
+            self.end(Status.CANCELLED)
+        elif self.state.queue_by is not None and self.run.now >= self.state.queue_by:
+            self.fail(self._queue_timeout())
+        else:
+            self._enqueue()
+
+    def _pause(self, seconds: float) -> None:
+        self.move(Status.BACKOFF)
+        self.wake(self.run.now + seconds)
+
+    def _queue_timeout(self) -> Failure:
+        waited = format_duration(self._spec.queue_timeout or 0)
+        message = f"the task waited {waited} for a worker of role {self.state.role}, or for its limits"
+        return self._failure(Code.QUEUE_TIMEOUT, message)
+
+    def _failure(self, code: str, message: str) -> Failure:
+        return Failure(code=code, message=message, step=self.step)
+
+    def _note(self, event: str, error: AttemptError) -> None:
+        state = self.state
+        failed = FailedAttempt(**dict(error), attempt=state.attempt, at=self.run.now, worker=state.worker)
+        stored = self.run.values.put_record(failed.model_dump_json(exclude_none=True).encode())
+        state.errors = (*state.errors, stored)[-_ERRORS_KEPT:]
+        self.run.record(event, path=self.path, attempt=state.attempt, code=error.code, message=error.message)
+        state.attempt += 1
+
+    def _lose(self, error: AttemptError, *, blamed: bool) -> None:
+        state = self.state
+        self._note("attempt_lost", error)
+        state.losses += 1
+        state.crashes += blamed
+        if state.halt is not Halt.ABORT and (state.crashes >= retry.MAX_CRASHES or state.losses >= retry.MAX_LOSSES):
+            message = f"{state.losses} processes died while they ran this task. The last: {error.message}"
+            self.fail(self._failure(Code.WORKER_LOST, message))
+        else:
+            self._requeue()
+
+    def _attempt_failed(self, error: AttemptError) -> None:
+        state, spec = self.state, self._spec
+        if state.halt is Halt.ABORT:
+            self._note("attempt_stopped", error)
+            self.end(Status.CANCELLED)
+            return
+        self._note("attempt_failed", error)
+        if error.retryable:
+            self.run.commands.append(commands.Report(spec.role, not state.failures, error))
+        state.failures += 1
+        delay = retry.backoff(spec.backoff, state.failures, state.key, error.after)
+        deadline = None if spec.undoes else self.run.head.deadline
+        if not error.retryable or state.failures > spec.retries:
+            self.fail(self._failure(error.code, error.message))
+        elif state.halt:
+            self.end(Status.CANCELLED)
+        elif deadline is not None and self.run.now + delay >= deadline:
+            message = f"a retry in {format_duration(delay)} could not start before the deadline. {error.message}"
+            self.fail(self._failure(Code.DEADLINE_EXCEEDED, message))
+        else:
+            self._pause(delay)
+
+    def end(self, status: Status) -> None:
+        if self.state.status is Status.READY:
+            self.run.commands.append(commands.Dequeue(self.id))
+        super().end(status)
+        if status is Status.FAILED and not (self.parent and self.parent.handles(self)):
+            self.give_up()
+
+    def give_up(self) -> None:
+        """File the failed task as a dead letter."""
+        state, run = self.state, self.run
+        if not state.number or state.error is None:
+            return
+        state.letter = True
+        self.touch()
+        letter = DeadLetter(
+            id=self.id,
+            kind="undo" if self._spec.undoes else "task",
+            at=run.now,
+            code=state.error.code,
+            message=state.error.message,
+            role=state.role,
+            run_id=run.id,
+            workflow=run.head.workflow,
+            step=self.step,
+            path=self.path,
+            attempts=tuple(FailedAttempt.model_validate(run.values.get(error)) for error in state.errors),
+            envelope=jsonvalue.loads(self._spec.request(run, state, self.step)),
+        )
+        run.commands.append(commands.FileLetter(letter))
+        run.record("dead_letter", path=self.path, task=self.id, code=letter.code, message=letter.message)
+
+    def close_letter(self) -> None:
+        if self.state.letter:
+            self.state.letter = False
+            self.touch()
+            self.run.commands.append(commands.CloseLetter(self.id, self.state.role))
+
+    def drop(self) -> None:
+        self.close_letter()
+        self.run.tasks.pop(self.id, None)
+        super().drop()

@@ -1,0 +1,77 @@
+"""`undo`: after a run fails or is cancelled, reverse what it did, latest first and one at a time."""
+
+from collections import deque
+from typing import Any
+
+from rolemesh_orchestrator.engine.nodes.base import Node, Scope
+from rolemesh_orchestrator.engine.nodes.child import Child
+from rolemesh_orchestrator.engine.nodes.graph import Graph
+from rolemesh_orchestrator.engine.nodes.task import Task
+from rolemesh_orchestrator.engine.state import Status, UnwindState
+from rolemesh_orchestrator.engine.taskspec import TaskSpec
+from rolemesh_protocol.messages.result import readable
+
+UNWIND = "!undo"
+
+
+class Unwind(Node[UnwindState]):
+    """It stands beside the graph, so halting the run does not halt it. One failed undo does not stop the rest."""
+
+    def __init__(self, graph: Graph, specs: dict[str, TaskSpec]) -> None:
+        super().__init__(UnwindState(kind="unwind"))
+        self._graph = graph
+        self._specs = specs
+        self._pending: deque[str] = deque()
+
+    def find_targets(self) -> tuple[str, ...]:
+        """The paths of the tasks and child runs that have something to undo."""
+        done = [
+            node
+            for step in self._specs.keys() & self._graph.children.keys()
+            for node in self._graph.children[step].walk()
+            if isinstance(node, Task | Child) and node.state.status is Status.SUCCEEDED
+        ]
+        return tuple(node.path for node in sorted(done, key=lambda node: -node.state.order))
+
+    def _target(self, key: str) -> Node[Any]:
+        return self.run.nodes[self.state.targets[int(key)]]
+
+    def build(self, key: str) -> Node[Any]:
+        return Task(self._specs[self.state.targets[int(key)].partition("/")[0]])
+
+    def restored(self) -> None:
+        keys = map(str, range(len(self.state.targets)))
+        self._pending = deque(key for key in keys if key not in self.children or key in self.state.redriven)
+
+    def start(self) -> None:
+        self.begin()
+        self.restored()
+        self._advance()
+
+    def child_ended(self, child: Node[Any]) -> None:
+        target = self._target(child.key)
+        if child.state.status is Status.SUCCEEDED:
+            target.state.undone = True
+            target.touch()
+            self.run.record("undone", path=target.path)
+        else:
+            self.run.warn(readable(f"undoing {target.path} failed: {child.state.error.message}"))
+        self._advance()
+
+    def _advance(self) -> None:
+        if not self._pending:
+            self.succeed(None)
+            return
+        key = self._pending.popleft()
+        if key in self.state.redriven:
+            self.state.redriven = tuple(other for other in self.state.redriven if other != key)
+            self.touch()
+        self.launch(key)
+
+    def scope_of(self, key: str) -> Scope:
+        target = self._target(key)
+        scope, graph = target.scope(), self._graph
+        # A for_each that failed has items to undo, but no output of its own.
+        whole = graph.children[target.step].state.status is Status.SUCCEEDED
+        own = {target.step: graph.view_of(target.step)} if whole else {}
+        return {**scope, "steps": scope["steps"] | own, "output": self.run.values.get(target.state.output)}

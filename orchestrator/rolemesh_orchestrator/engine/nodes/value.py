@@ -1,0 +1,19 @@
+"""A value computed from expressions, with no worker."""
+
+from rolemesh_orchestrator.engine.nodes.base import Node
+from rolemesh_orchestrator.engine.state import PlainState
+from rolemesh_protocol.errors import RolemeshError
+from rolemesh_protocol.expressions import Template
+
+
+class Value(Node[PlainState]):
+    def __init__(self, template: Template) -> None:
+        super().__init__(PlainState(kind="value"))
+        self._template = template
+
+    def start(self) -> None:
+        self.begin()
+        try:
+            self.succeed(self.run.values.put(self._template.render(self.scope())))
+        except RolemeshError as error:
+            self.fail(error)

@@ -1,0 +1,146 @@
+"""Resume a run, redrive its dead letters, or fork it. What succeeded is kept, unless it was undone."""
+
+from dataclasses import replace
+from typing import Any
+
+from rolemesh_orchestrator.engine.lifecycle import Execution
+from rolemesh_orchestrator.engine.nodes.base import Node
+from rolemesh_orchestrator.engine.nodes.child import Child
+from rolemesh_orchestrator.engine.nodes.task import Task
+from rolemesh_orchestrator.engine.nodes.unwind import UNWIND, Unwind
+from rolemesh_orchestrator.engine.state import NodeState, Status, TaskState
+from rolemesh_protocol.errors import Conflict
+from rolemesh_protocol.messages import ids
+from rolemesh_protocol.messages.events import Redrive, Resume
+from rolemesh_protocol.messages.records import RunStatus
+from rolemesh_protocol.messages.result import NO_USAGE
+
+
+def resume(source: Execution, event: Resume) -> Execution:
+    """The run that goes on: this one, or a fork of it. Raises Conflict, having changed nothing, if it cannot."""
+    head = source.run.head
+    if not head.status.ended:
+        raise Conflict(f"run {head.id} is still {head.status}. Try again when it has ended")
+    targets = _targets(source, event.tasks)
+    if undos := {path: tasks for path, tasks in targets.items() if path.startswith(UNWIND)}:
+        _retry_undos(source, undos)
+        return source
+    _check_resumable(source, event)
+    forks = event.fork_id and (event.parent or head.status is RunStatus.SUCCEEDED)
+    execution = _fork(source, event.fork_id) if forks and event.fork_id else source
+    run = execution.run
+    for path, tasks in targets.items():
+        if path in run.nodes:
+            _reopen(execution, run.nodes[path], tasks)
+    _drop_undone(execution)
+    _wake(execution)
+    run.head.parent, run.head.deadline, run.head.warnings = event.parent, event.deadline, ()
+    execution.begin(run.now)
+    if execution is not source:
+        for task in filter(None, map(source.task, event.tasks)):
+            task.close_letter()
+        source.run.record("run_forked", fork=run.id)
+    return execution
+
+
+def _check_resumable(source: Execution, event: Resume) -> None:
+    head, unwind = source.run.head, source.run.nodes.get(UNWIND)
+    if head.depth and event.parent is None:
+        raise Conflict(f"run {head.id} is a child run. Resume {ids.root_of(head.id)} instead")
+    if head.status is RunStatus.SUCCEEDED and not event.tasks and event.parent is None:
+        raise Conflict(f"run {head.id} has succeeded, so there is nothing to resume")
+    for undo in unwind.children.values() if unwind else ():
+        if isinstance(undo, Task) and undo.state.letter:
+            raise Conflict(f"undoing step {undo.step} failed. Redrive or discard dead letter {undo.id} first")
+
+
+def _targets(execution: Execution, tasks: dict[str, Redrive]) -> dict[str, dict[str, Redrive]]:
+    """The dead letters to redrive, by the path of their task or of the child run that holds them."""
+    children = {node.state.child: node for node in execution.run.nodes.values() if isinstance(node, Child)}
+    targets: dict[str, dict[str, Redrive]] = {}
+    for task_id, redrive in tasks.items():
+        node: Node[Any] | None = execution.task(task_id)
+        if node and not node.state.letter:
+            raise Conflict(f"{task_id} is no longer a dead letter")
+        run_id = ids.run_of(task_id)
+        while node is None and run_id:
+            node, run_id = children.get(run_id), run_id.rpartition("~")[0]
+        if node is None:
+            raise Conflict(f"the work of {task_id} has since been done anew. Discard this dead letter")
+        targets.setdefault(node.path, {})[task_id] = redrive
+    return targets
+
+
+def _redrive(task: Task, tasks: dict[str, Redrive]) -> None:
+    task.close_letter()
+    for redrive in tasks.values():
+        if redrive.corrected:
+            task.correct(redrive.input)
+
+
+def _reopen(execution: Execution, node: Node[Any], tasks: dict[str, Redrive]) -> None:
+    if isinstance(node, Task):
+        _redrive(node, tasks)
+    elif isinstance(node, Child):
+        node.redrive(tasks)
+        node.move(Status.CANCELLED)
+    _unsettle(execution, node)
+
+
+def _unsettle(execution: Execution, node: Node[Any]) -> None:
+    """The node's work is to be done again, so take back all that was built on its outcome."""
+    above = node.parent
+    while above:
+        if above.state.status is Status.SUCCEEDED:
+            above.move(Status.CANCELLED)
+        above = above.parent
+    execution.graph.drop_after(node.step)
+
+
+def _drop_undone(execution: Execution) -> None:
+    unwind = execution.run.nodes.get(UNWIND)
+    if not isinstance(unwind, Unwind):
+        return
+    unwind.drop()
+    for path in unwind.state.targets:
+        node = execution.run.nodes.get(path)
+        if node and node.state.undone:
+            node.drop()
+            _unsettle(execution, node)
+
+
+def _retry_undos(execution: Execution, undos: dict[str, dict[str, Redrive]]) -> None:
+    run = execution.run
+    unwind = run.nodes[UNWIND]
+    for path, tasks in undos.items():
+        task = run.nodes[path]
+        assert isinstance(task, Task)
+        _redrive(task, tasks)
+        unwind.state.redriven += (task.key,)
+    _wake(execution)
+    run.head.parent = None  # It has already heard how this run ended.
+    run.head.warnings = tuple(warning for warning in run.head.warnings if not warning.startswith("undoing "))
+    unwind.start()
+    execution.settle()
+
+
+def _wake(execution: Execution) -> None:
+    head = execution.run.head
+    head.status, head.error, head.output, head.ended_at = RunStatus.QUEUED, None, None, None
+    execution.run.record("run_resumed")
+
+
+def _fork(source: Execution, fork_id: str) -> Execution:
+    run = source.run
+    fresh = {"submitted_at": run.now, "started_at": None, "usage": NO_USAGE, "descendants": 0}
+    head = run.head.model_copy(update={"id": fork_id, "forked_from": run.id, **fresh})
+    states: dict[str, NodeState] = {
+        path: replace(node.state, letter=False) if isinstance(node.state, TaskState) else replace(node.state)
+        for path, node in run.nodes.items()
+    }
+    fork = Execution(head, source.plan, dict(run.values.encoded), states)
+    fork.run.now = run.now
+    fork.run.changes.paths.update(states)
+    fork.run.values.unsaved.extend(run.values.encoded)
+    fork.run.record("run_submitted", workflow=head.workflow, forked_from=run.id)
+    return fork

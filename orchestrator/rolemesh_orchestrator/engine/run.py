@@ -1,0 +1,80 @@
+"""A run in memory: its head, nodes and values, and what has changed since they were last committed."""
+
+from __future__ import annotations
+
+import heapq
+from collections import deque
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from rolemesh_orchestrator.engine.commands import Command
+from rolemesh_orchestrator.engine.values import Values
+from rolemesh_protocol.bounds import MAX_TASKS
+from rolemesh_protocol.errors import TooLarge
+from rolemesh_protocol.messages.records import RunHead, RunStatus
+
+if TYPE_CHECKING:
+    from rolemesh_orchestrator.engine.nodes.base import Node
+
+_MAX_WARNINGS = 20
+
+
+@dataclass(slots=True)
+class Changes:
+    paths: set[str] = field(default_factory=set)
+    """Nodes that were changed or dropped."""
+    history: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Run:
+    def __init__(self, head: RunHead, values: dict[str, bytes]) -> None:
+        self.head = head
+        self.id = head.id
+        self.values = Values(values)
+        self.nodes: dict[str, Node[Any]] = {}
+        self.tasks: dict[str, str] = {}
+        """The path of each task, by id."""
+        self.now = head.submitted_at
+        self.changes = Changes()
+        self.commands: list[Command] = []
+        self.ended: deque[Node[Any]] = deque()
+        """Nodes whose parents have yet to hear that they ended. A queue keeps long chains off the stack."""
+        self._timers: list[tuple[float, str]] = []
+
+    def record(self, type: str, **details: Any) -> None:
+        """Append to the history."""
+        self.changes.history.append({"at": round(self.now, 3), "type": type, **details})
+
+    def next_number(self) -> int:
+        if self.head.numbered >= MAX_TASKS:
+            raise TooLarge(f"a run may have {MAX_TASKS:,} tasks. Use batch_size, or split the work over several runs")
+        self.head.numbered += 1
+        return self.head.numbered
+
+    def mark_running(self) -> None:
+        if self.head.status is RunStatus.QUEUED:
+            self.head.status = RunStatus.RUNNING
+            self.head.started_at = self.head.started_at or self.now
+
+    def warn(self, warning: str) -> None:
+        if len(self.head.warnings) < _MAX_WARNINGS and warning not in self.head.warnings:
+            self.head.warnings += (warning,)
+
+    def schedule(self, at: float, path: str) -> None:
+        heapq.heappush(self._timers, (at, path))
+
+    def next_timer(self) -> tuple[float, Node[Any]] | None:
+        """The earliest timer that its node still wants."""
+        while self._timers:
+            at, path = self._timers[0]
+            node = self.nodes.get(path)
+            if node is not None and node.state.wake_at == at:
+                return at, node
+            heapq.heappop(self._timers)
+        return None
+
+    def release(self) -> None:
+        """Break the tree's cycles, so that its values are freed now and not at some later collection."""
+        for node in self.nodes.values():
+            node.children.clear()
+        self.nodes.clear()

@@ -1,0 +1,125 @@
+"""What is stored for each node. Inputs and outputs appear only as digests of the run's values."""
+
+from dataclasses import dataclass
+from enum import IntEnum, StrEnum
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from rolemesh_protocol.messages.result import Failure, Usage
+
+
+class Status(StrEnum):
+    NEW = "new"
+    READY = "ready"
+    OFFERED = "offered"
+    RUNNING = "running"
+    BACKOFF = "backoff"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    SKIPPED = "skipped"
+    CANCELLED = "cancelled"
+
+
+ENDED = frozenset({Status.SUCCEEDED, Status.FAILED, Status.SKIPPED, Status.CANCELLED})
+DONE = frozenset({Status.SUCCEEDED, Status.SKIPPED})
+"""Ended in a way that a resumed run keeps."""
+
+
+class Halt(IntEnum):
+    NONE = 0
+    DRAIN = 1
+    """Nothing new starts; running tasks finish."""
+    ABORT = 2
+    """Running tasks are stopped too."""
+
+
+@dataclass(slots=True)
+class BaseState:
+    status: Status = Status.NEW
+    halt: Halt = Halt.NONE
+    output: str | None = None
+    notes: str | None = None
+    """The rest of a result: confidence, evidence, summary and warnings."""
+    error: Failure | None = None
+    wake_at: float | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    order: int = 0
+    """The run's clock when the node ended."""
+    undone: bool = False
+
+
+@dataclass(slots=True, kw_only=True)
+class PlainState(BaseState):
+    kind: Literal["graph", "value", "stale", "unstarted"]
+
+
+@dataclass(slots=True, kw_only=True)
+class MapState(BaseState):
+    kind: Literal["map"]
+    items: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class RecoverState(BaseState):
+    kind: Literal["recover"]
+    handled: Failure | None = None
+    """The failure that `on_error` dealt with."""
+
+
+@dataclass(slots=True, kw_only=True)
+class TaskState(BaseState):
+    kind: Literal["task"]
+    role: str
+    number: int = 0
+    key: str = ""
+    """The idempotency key."""
+    input: str | None = None
+    attempt: int = 1
+    turn: int = 0
+    """Offers so far. An attempt takes several when an envelope is sent again."""
+    failures: int = 0
+    losses: int = 0
+    """Workers that died while they held the task."""
+    crashes: int = 0
+    """Processes that died while they held nothing else."""
+    errors: tuple[str, ...] = ()
+    worker: str | None = None
+    queue_by: float | None = None
+    usage: Usage | None = None
+    cached: bool = False
+    letter: bool = False
+    """Whether the task is an open dead letter."""
+
+
+@dataclass(slots=True, kw_only=True)
+class ChildState(BaseState):
+    kind: Literal["child"]
+    input: str | None = None
+    child: str | None = None
+    usage: Usage | None = None
+    redrives: str | None = None
+    """Dead letters below the child that wait for it to be resumed."""
+
+
+@dataclass(slots=True, kw_only=True)
+class UnwindState(BaseState):
+    kind: Literal["unwind"]
+    targets: tuple[str, ...] = ()
+    """The paths to undo, in order."""
+    redriven: tuple[str, ...] = ()
+    """Failed undos that wait for their turn to be tried again."""
+
+
+NodeState = PlainState | MapState | RecoverState | TaskState | ChildState | UnwindState
+
+_STATE: TypeAdapter[NodeState] = TypeAdapter(Annotated[NodeState, Field(discriminator="kind")])
+
+
+def encode_state(state: NodeState) -> bytes:
+    return _STATE.serializer.to_json(state, exclude_defaults=True)
+
+
+def decode_state(data: bytes) -> NodeState:
+    return _STATE.validate_json(data)

@@ -1,0 +1,44 @@
+"""A run's inputs and outputs. Each distinct value is stored once, under its digest."""
+
+from typing import Any
+
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.bounds import MAX_RUN_BYTES, MIB
+from rolemesh_protocol.errors import TooLarge
+
+
+class Values:
+    def __init__(self, stored: dict[str, bytes]) -> None:
+        self.encoded = stored
+        self.size = sum(map(len, stored.values()))
+        self.unsaved: list[str] = []
+        self._decoded: dict[str, Any] = {}
+
+    def put(self, value: Any) -> str:
+        data = jsonvalue.encode_payload(value)
+        digest = jsonvalue.digest(data)
+        if digest not in self.encoded and self.size + len(data) > MAX_RUN_BYTES:
+            raise TooLarge(
+                f"the run's inputs and outputs have passed {MAX_RUN_BYTES // MIB} MiB in all. "
+                "Split the work over several runs, or pass addresses instead of contents"
+            )
+        return self._add(digest, data)
+
+    def put_record(self, data: bytes) -> str:
+        """Store something of the engine's own. Recording a failure must not fail, so no bound applies."""
+        return self._add(jsonvalue.digest(data), data)
+
+    def _add(self, digest: str, data: bytes) -> str:
+        if digest not in self.encoded:
+            self.encoded[digest] = data
+            self.size += len(data)
+            self.unsaved.append(digest)
+        return digest
+
+    def get(self, digest: str | None) -> Any:
+        """The value, which is shared and must not be changed. No digest stands for null."""
+        if digest is None:
+            return None
+        if digest not in self._decoded:
+            self._decoded[digest] = jsonvalue.loads(self.encoded[digest])
+        return self._decoded[digest]
