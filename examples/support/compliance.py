@@ -82,9 +82,7 @@ def _citations(submission: Submission) -> Iterator[Finding]:
     for paragraph in text.split("\n\n"):
         cited = _CITATION.findall(paragraph)
         if not set(cited) <= retrieved.keys():
-            yield Finding(
-                rule="unknown_citation", message="the draft cites an article that was not retrieved"
-            )
+            yield Finding(rule="unknown_citation", message="the draft cites an article that was not retrieved")
         elif cited and not _taken_from(_CITATION.sub("", paragraph), [retrieved[name] for name in cited]):
             yield Finding(rule="unsupported", message=f"the draft says something that {cited[0]} does not")
 

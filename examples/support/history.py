@@ -34,16 +34,12 @@ def load_history() -> list[PastTicket]:
             cell = row.value.get(column) if isinstance(row.value, dict) else None
             if not isinstance(cell, str) or not cell.strip():
                 raise ValueError(
-                    f"SUPPORT_HISTORY: {path}, line {row.line}: the row has no {column}. "
-                    "Fill it in or remove the row"
+                    f"SUPPORT_HISTORY: {path}, line {row.line}: the row has no {column}. Fill it in or remove the row"
                 )
     if not any(words(row.value["text"]) for row in rows):
         raise ValueError(f"SUPPORT_HISTORY: {path}: no text holds a word. Give the tickets' own text")
     spelling = _usual_spellings([row.value["category"] for row in rows])
-    return [
-        PastTicket(row.value["text"], spelling[row.value["category"]], f"{path.name}:{row.line}")
-        for row in rows
-    ]
+    return [PastTicket(row.value["text"], spelling[row.value["category"]], f"{path.name}:{row.line}") for row in rows]
 
 
 def _usual_spellings(categories: list[str]) -> dict[str, str]:

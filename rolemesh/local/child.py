@@ -8,11 +8,10 @@ from pathlib import Path
 
 from rolemesh.local.channel import Failure, Request
 from rolemesh.local.logs import LogReader, note, open_log
-from rolemesh.local.tether import Tethered
+from rolemesh_broker.process.tether import Tethered
 from rolemesh_protocol.errors import Code
 
 _MISTAKE = 2
-_RECYCLE = 75
 _FALSE_STARTS = 4
 _SETTLED_SECONDS = 30
 
@@ -36,7 +35,7 @@ class _Life:
         with ExitStack() as files:
             files.callback(os.close, stdout := open_log(logs / f"{name}.out"))
             files.callback(os.close, stderr := open_log(logs / f"{name}.log"))
-            env = {**request.env, "ROLEMESH_REDIS_URL": url}
+            env = {"ROLEMESH_REDIS_URL": url, **request.env}
             self.group = Tethered(program.argv, cwd=Path(request.cwd), env=env, stdout=stdout, stderr=stderr)
 
     @property
@@ -107,14 +106,11 @@ class Child:
         if status == _MISTAKE:
             self.failure = Failure(Code.INVALID_MESH, life.stderr.last_words() or f"{self._title} {how}")
             return
-        if life.settled or (life.ready and status == _RECYCLE):
+        if life.settled:
             self._deaths = 0
         said = "" if life.ready else life.stderr.last_words()
         self._count_death(false_start=not life.ready, cause=f": it {how}. See {self._logs}\n{said}".rstrip())
-        if status == _RECYCLE:
-            self._start_at = 0
-        else:
-            note(f"{self._title} {how}")
+        note(f"{self._title} {how}")
 
     def _count_death(self, *, false_start: bool, cause: str) -> None:
         self._deaths += 1

@@ -22,18 +22,20 @@ def mesh_programs(mesh_file: Path, *, orchestrator: bool, workers: Mapping[str, 
     def argv(*words: str) -> list[str]:
         return [sys.executable, "-P", "-m", "rolemesh", *words, "--mesh", str(mesh_file)]
 
-    programs = (
-        {f"{prefix}orchestrator": Program("orchestrator", argv("orchestrator"))} if orchestrator else {}
-    )
+    programs = {f"{prefix}orchestrator": Program("orchestrator", argv("orchestrator"))} if orchestrator else {}
     for role, count in workers.items():
         for number in range(1, count + 1):
             programs[f"{prefix}{role}.{number}"] = Program("worker", argv("worker", role))
     return programs
 
 
-def request_for(mesh_file: Path, programs: Mapping[str, Program]) -> Request:
-    """Ask for the programs to run in this process's environment and working directory."""
-    env = {name: value for name, value in os.environ.items() if name not in _ELSEWHERE}
+def request_for(mesh_file: Path, programs: Mapping[str, Program], *, embedded: bool = True) -> Request:
+    """Ask for the programs to run in this process's environment and working directory.
+
+    Unless `embedded`, they use the store that the environment names.
+    """
+    dropped = _ELSEWHERE if embedded else ()
+    env = {name: value for name, value in os.environ.items() if name not in dropped}
     env["ROLEMESH_LOG_FORMAT"] = "json"
     env.setdefault("PYTHONUNBUFFERED", "1")  # or a handler's print() shows only when its worker exits
     drain = env.get("ROLEMESH_DRAIN")

@@ -17,8 +17,8 @@ from rolemesh.local.folder import Folder
 from rolemesh.local.lock import try_lock, unlock
 from rolemesh.local.logs import Follower, LogLine, LogReader
 from rolemesh.local.needs import mesh_programs, request_for
-from rolemesh.local.tether import wait_until_gone
 from rolemesh.local.valkey import USE_YOUR_OWN, find_binary
+from rolemesh_broker.process.tether import wait_until_gone
 from rolemesh_protocol.errors import InvalidMesh, Misconfigured, RolemeshError, Unavailable
 
 
@@ -71,9 +71,7 @@ class Stack:
                 case Failure() as failure:
                     raise _as_error(failure)
                 case Goodbye():
-                    raise Unavailable(
-                        f"Another version of Rolemesh is running in {self._folder.path}. Stop it first"
-                    )
+                    raise Unavailable(f"Another version of Rolemesh is running in {self._folder.path}. Stop it first")
                 case _ if not self.joined:
                     raise self._supervisor_gone()
             self._channel.socket.close()  # that supervisor was on its way out
@@ -100,18 +98,21 @@ class Stack:
 
 
 def attach(
-    mesh_file: Path, *, orchestrator: bool = False, workers: Mapping[str, int] = {}
+    mesh_file: Path, *, orchestrator: bool = False, workers: Mapping[str, int] = {}, embedded: bool = True
 ) -> AbstractContextManager[Stack]:
     """Start or join the stack beside `mesh_file`. Entering waits for the store, not for the processes.
 
     `workers` gives a number for each role. The stack runs the most that any attached command asks for.
     """
     mesh_file = mesh_file.parent.resolve() / mesh_file.name
-    return attach_programs(mesh_file, mesh_programs(mesh_file, orchestrator=orchestrator, workers=workers))
+    programs = mesh_programs(mesh_file, orchestrator=orchestrator, workers=workers)
+    if not embedded:
+        programs = {f"external:{name}": program for name, program in programs.items()}
+    return attach_programs(mesh_file, programs, embedded=embedded)
 
 
 @contextmanager
-def attach_programs(mesh_file: Path, programs: Mapping[str, Program]) -> Iterator[Stack]:
+def attach_programs(mesh_file: Path, programs: Mapping[str, Program], *, embedded: bool = True) -> Iterator[Stack]:
     """`attach`, given an absolute path and the children's command lines by name."""
     find_binary()
     folder = Folder(mesh_file.parent / ".rolemesh")
@@ -120,7 +121,7 @@ def attach_programs(mesh_file: Path, programs: Mapping[str, Program]) -> Iterato
             folder.prepare()
             stack = Stack(folder)
             leaving.callback(stack._leave)
-            stack._join(request_for(mesh_file, programs))
+            stack._join(request_for(mesh_file, programs, embedded=embedded))
         except OSError as error:
             raise Misconfigured(
                 f"The local stack cannot run in {folder.path}: {error.strerror or error}. "

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import quote
 
-from rolemesh.local.tether import Tethered
+from rolemesh_broker.process.tether import Tethered
 from rolemesh_protocol.errors import Misconfigured, Unavailable
 
 USE_YOUR_OWN = "set ROLEMESH_REDIS_URL to a Redis of your own, such as redis://localhost:6379/0"
@@ -182,7 +182,5 @@ class Valkey:
 
 def _quoted(value: str) -> str:
     plain = range(ord(" "), ord("~") + 1)
-    escaped = (
-        chr(byte) if byte in plain and byte not in b'"\\' else f"\\x{byte:02x}" for byte in value.encode()
-    )
+    escaped = (chr(byte) if byte in plain and byte not in b'"\\' else f"\\x{byte:02x}" for byte in value.encode())
     return f'"{"".join(escaped)}"'

@@ -30,8 +30,7 @@ def convert(cell: str, column: str, types: frozenset[str], delimiter: str) -> An
         # Spreadsheets separate cells with semicolons in the countries where a point marks thousands.
         if delimiter == ";" and _POINT_OR_THOUSANDS.fullmatch(cell):
             raise InvalidInput(
-                f"{where}, which is ambiguous in a file with semicolons. "
-                f"Write {cell.replace('.', '')} or {cell}0"
+                f"{where}, which is ambiguous in a file with semicolons. Write {cell.replace('.', '')} or {cell}0"
             )
         return float(cell)
     if "boolean" in types and cell.lower() in _BOOLEANS:

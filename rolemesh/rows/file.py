@@ -88,9 +88,7 @@ def _rows(text: str, suffix: str, shape: Shape) -> list[Row]:
     if not entries:
         raise Unusable("the file has no rows. Add at least one")
     if len(entries) > MAX_ROWS:
-        raise Unusable(
-            f"the file has more than the limit of {MAX_ROWS:,} rows. Split it", code=Code.TOO_LARGE
-        )
+        raise Unusable(f"the file has more than the limit of {MAX_ROWS:,} rows. Split it", code=Code.TOO_LARGE)
     return [_row(number, line, value) for number, (line, value) in enumerate(entries, 1)]
 
 

@@ -53,8 +53,7 @@ def _records(text: str, header: Header) -> Iterator[tuple[int, list[str] | Inval
 def _repeats_header(cells: list[str], header: Header, shape: Shape) -> bool:
     """Files that were joined end to end each bring their header."""
     return len(cells) >= len(header.names) > 1 and all(
-        shape.column_name(cell.lstrip("\ufeff")) == name
-        for cell, name in zip(cells, header.names, strict=False)
+        shape.column_name(cell.lstrip("\ufeff")) == name for cell, name in zip(cells, header.names, strict=False)
     )
 
 

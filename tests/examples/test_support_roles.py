@@ -78,9 +78,7 @@ def test_sample_tickets_get_their_intents(classifier_for: Call) -> None:
 
 
 @pytest.mark.parametrize("text", ["我的卡丢了", "???", "🙂", "Is it you?", "\ud800"], ids=ascii)
-def test_unfamiliar_text_is_not_guessed_at(
-    support: Any, classifier_for: Call, answer: Call, text: str
-) -> None:
+def test_unfamiliar_text_is_not_guessed_at(support: Any, classifier_for: Call, answer: Call, text: str) -> None:
     result = classifier_for()(text)
     assert (result.output.recognised, result.confidence) == (False, 0)
     assert answer(text).reply == support.contracts.HOLDING_REPLY

@@ -26,7 +26,7 @@ def record(line: str) -> None:
         stops.write(line + "\n")
 
 
-signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2})
+signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR2})
 log("starting")
 if behaviour == "mistaken" and not os.environ.get("FIXED"):
     print("a handler's own print")
@@ -40,9 +40,7 @@ shown = {name: value for name, value in os.environ.items() if name.startswith(("
 log(f"{kind} ready", env=shown, cwd=str(Path.cwd()))
 
 while True:
-    number = signal.sigwait({signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2})
-    if number == signal.SIGUSR1:
-        sys.exit(75)
+    number = signal.sigwait({signal.SIGTERM, signal.SIGUSR2})
     if number == signal.SIGUSR2:
         for _ in range(50_000):
             sys.stderr.write("x" * 199 + "\n")

@@ -12,8 +12,8 @@ import redis
 from rolemesh.local import attach
 from rolemesh.local.needs import mesh_programs
 from rolemesh_protocol.errors import Misconfigured, Unavailable
-from tests.local.processes import alive, family, until
 from tests.local.stacks import attached, events
+from tests.processes import alive, family, until
 
 
 def test_the_store_keeps_its_url_and_data_in_a_private_folder_however_deep(tmp_path):

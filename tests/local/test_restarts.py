@@ -7,8 +7,8 @@ import redis
 
 from rolemesh.local.logs import ROTATE_BYTES
 from rolemesh_protocol.errors import InvalidMesh
-from tests.local.processes import alive, family, until
 from tests.local.stacks import attached, events
+from tests.processes import alive, family, until
 
 
 def start_number(project, count):
@@ -27,14 +27,6 @@ def test_a_killed_worker_is_replaced_and_its_children_are_ended(project):
         stack.check()
 
 
-def test_a_worker_may_recycle_itself_any_number_of_times(project):
-    with attached(project, writer="plain") as stack:
-        for count in range(1, 7):
-            os.kill(start_number(project, count), signal.SIGUSR1)
-        assert alive(psutil.Process(start_number(project, 7)))
-        stack.check()
-
-
 def test_a_killed_store_comes_back_with_its_data(project):
     with attached(project, writer="plain") as stack:
         redis.from_url(stack.url).set("kept", "yes")
@@ -45,9 +37,7 @@ def test_a_killed_store_comes_back_with_its_data(project):
         assert stack.pids()["writer"] == before["writer"]
 
 
-def test_a_mistake_reaches_only_those_who_need_the_process_and_a_later_command_tries_again(
-    project, monkeypatch
-):
+def test_a_mistake_reaches_only_those_who_need_the_process_and_a_later_command_tries_again(project, monkeypatch):
     with attached(project) as bystander, attached(project, writer="mistaken") as stack:
         with pytest.raises(InvalidMesh) as raised:
             until(stack.check)

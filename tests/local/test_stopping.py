@@ -11,8 +11,8 @@ import redis
 
 from rolemesh_protocol.errors import Unavailable
 from tests.local import stacks
-from tests.local.processes import alive, family, until
 from tests.local.stacks import attached, events
+from tests.processes import alive, family, until
 
 
 @pytest.fixture

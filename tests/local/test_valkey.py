@@ -9,7 +9,7 @@ import redis
 
 from rolemesh.local.valkey import PortTaken, Valkey
 from rolemesh_protocol.errors import Unavailable
-from tests.local.processes import alive, until
+from tests.processes import alive, until
 
 
 def test_it_is_durable_and_private(tmp_path):

@@ -102,15 +102,9 @@ def test_renders_plain_json_and_leaves_the_data_alone(source: Any, expected: Any
 @pytest.mark.parametrize(
     "expression",
     [
-        *(
-            f"' a <b>B</b> ' | {name}"
-            for name in ("capitalize", "center(20)", "forceescape", "indent(2, true)")
-        ),
+        *(f"' a <b>B</b> ' | {name}" for name in ("capitalize", "center(20)", "forceescape", "indent(2, true)")),
         *(f"' a <b>B</b> ' | {name}" for name in ("lower", "replace('b', 1)", "safe", "string", "striptags")),
-        *(
-            f"'one two three' | {name}"
-            for name in ("title", "truncate(5)", "upper", "urlencode", "wordcount")
-        ),
+        *(f"'one two three' | {name}" for name in ("title", "truncate(5)", "upper", "urlencode", "wordcount")),
         *(f"'one two three' | {name}" for name in ("wordwrap(5, wrapstring='|')", "reverse", "list", "last")),
         *(f"[3, 1, 3] | {name}" for name in ("batch(2, 0)", "slice(2)", "max", "min", "unique", "reverse")),
         *(f"[3, 2, 0] | {name}" for name in ("reject('odd')", "select", "select('gt', 2)", "sort", "count")),
@@ -145,9 +139,7 @@ def test_filters_agree_with_stock_jinja(expression: str) -> None:
     ],
 )
 def test_a_missing_key_is_named_wherever_it_hides(expression: str) -> None:
-    with pytest.raises(
-        ExpressionError, match=r"input\.txet\.x is missing: .*it has text, digits.*mean 'text'"
-    ):
+    with pytest.raises(ExpressionError, match=r"input\.txet\.x is missing: .*it has text, digits.*mean 'text'"):
         render("{{ " + expression + " }}")
 
 
@@ -247,9 +239,7 @@ def test_stops_what_would_hold_up_the_orchestrator(source: str) -> None:
 
 def test_has_room_for_the_largest_fan_out() -> None:
     scope = {"input": [{"n": n, "label": "ab"} for n in range(100_000)]}
-    assert (
-        Template("{{ input | selectattr('n', 'odd') | map(attribute='n') | sum }}").render(scope) == 50_000**2
-    )
+    assert Template("{{ input | selectattr('n', 'odd') | map(attribute='n') | sum }}").render(scope) == 50_000**2
     lines = Template("{% for row in input %}{{ row.n }}: {{ row.label }}\n{% endfor %}").render(scope)
     assert lines.endswith("99999: ab\n")
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 from typing import Any
 
@@ -9,6 +10,7 @@ import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
 
 from rolemesh_broker.process.settings import Settings
+from rolemesh_protocol.secrets import Scrubber
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=repr, skipkeys=True).encode
 
@@ -31,7 +33,12 @@ def configure_logs(settings: Settings, **context: Any) -> None:
         add_context,
     ]
     text = settings.log_format == "text" or (settings.log_format == "auto" and sys.stderr.isatty())
-    render: Processor = text_renderer(colors=sys.stderr.isatty()) if text else _as_json
+    renderer: Processor = text_renderer(colors=sys.stderr.isatty()) if text else _as_json
+    scrub = Scrubber(os.environ)
+
+    def render(logger: WrappedLogger, method: str, event: EventDict) -> str:
+        return scrub(str(renderer(logger, method, event)))
+
     level = logging.getLevelNamesMapping()[settings.log_level.upper()]
     structlog.configure(
         processors=[*shared, render],

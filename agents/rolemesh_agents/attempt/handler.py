@@ -1,0 +1,180 @@
+"""Import a role's handler, and read its contract from its type hints."""
+
+import importlib
+import inspect
+import sys
+import traceback
+import typing
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pydantic import PydanticUserError, TypeAdapter
+
+from rolemesh_agents.attempt.context import Context
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import InvalidMesh
+from rolemesh_protocol.messages.records import RoleContract
+from rolemesh_protocol.messages.result import Result
+from rolemesh_protocol.wording import suggestion
+
+
+def find(reference: str, folder: Path) -> Any:
+    """What `module:name` names, looking beside mesh.yaml first."""
+    module_name, _, name = reference.partition(":")
+    if sys.path[:1] != [str(folder)]:
+        sys.path.insert(0, str(folder))
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if f"{module_name}.".startswith(f"{error.name}."):
+            nearby = suggestion(module_name, [path.stem for path in folder.glob("*.py")])
+            raise InvalidMesh(f"there is no module {module_name} in {folder}. {nearby}".strip()) from None
+        raise InvalidMesh(f"{describe(error, folder)}. Install it where the worker runs") from None
+    except (Exception, SystemExit) as error:  # noqa: BLE001 - importing runs the user's code
+        raise InvalidMesh(f"importing {module_name} failed: {describe(error, folder)}") from None
+    found: Any = module
+    for part in name.split("."):
+        if not hasattr(found, part):
+            own = folder / f"{module_name}.py"
+            if own.exists() and getattr(module, "__file__", None) != str(own):
+                raise InvalidMesh(f"{own.name} has the name of another module that Python loads first. Rename it")
+            nearby = suggestion(part, [known for known in dir(found) if not known.startswith("_")])
+            raise InvalidMesh(f"{module_name} has no {name}. {nearby}".strip())
+        found = getattr(found, part)
+    return found
+
+
+def describe(error: BaseException, folder: Path) -> str:
+    """An error in the user's code on one line, with the last place in their files that it passed."""
+    places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    text = str(error)
+    if isinstance(error, SyntaxError) and error.filename:
+        places, text = [*places, (error.filename, error.lineno)], error.msg
+    own = [f"{Path(file).relative_to(folder)}:{line}: " for file, line in places if _is_own(file, folder)]
+    return f"{own[-1] if own else ''}{type(error).__name__}: {text}"
+
+
+def _is_own(file: str, folder: Path) -> bool:
+    return Path(file).is_relative_to(folder) and "site-packages" not in Path(file).parts
+
+
+def _code_digest(module_name: str, folder: Path) -> list[str]:
+    """Of the handler's module, and of every module beside mesh.yaml that has been imported."""
+    prefix = f"{folder}/"
+    files = {
+        file
+        for name, module in list(sys.modules.items())
+        if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
+        and (name == module_name or (file.startswith(prefix) and _is_own(file, folder)))
+    }
+    return sorted(jsonvalue.digest(path.read_bytes()) for path in map(Path, files) if path.is_file())
+
+
+def _schema(adapter: TypeAdapter[Any] | None, mode: typing.Literal["validation", "serialization"]) -> dict[str, Any]:
+    try:
+        return adapter.json_schema(mode=mode) if adapter else {}
+    except PydanticUserError:
+        return {}  # A type that validates need not have a JSON Schema.
+
+
+def adapter_for(hint: Any, what: str) -> TypeAdapter[Any] | None:
+    """None stands for any JSON."""
+    if hint is Any or hint is object:
+        return None
+    try:
+        adapter: TypeAdapter[Any] = TypeAdapter(hint)
+        adapter.rebuild()
+    except (PydanticUserError, NameError) as error:
+        cause = str(error).partition("\n")[0].partition(". ")[0]
+        raise InvalidMesh(
+            f"the type of {what} cannot be checked: {cause}. Use a Pydantic model, a dataclass or JSON's types"
+        ) from None
+    return adapter
+
+
+def _output_hint(hint: Any) -> Any:
+    """`Result[T]` and `T | Result[T]` both promise T."""
+    if hint is Result or typing.get_origin(hint) is Result:
+        return next(iter(typing.get_args(hint)), Any)
+    if typing.get_origin(hint) in (typing.Union, type(int | str)):
+        return typing.Union[tuple(map(_output_hint, typing.get_args(hint)))]  # noqa: UP007
+    return hint
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A callable's parameters, with `ctx` set apart."""
+
+    parameters: list[inspect.Parameter]
+    context: str | None
+    context_first: bool
+    hints: dict[str, Any]
+    is_async: bool
+
+    @classmethod
+    def of(cls, target: Any) -> "Signature":
+        function: Any = target.func if isinstance(target, partial) else target
+        if not callable(target) or (inspect.isclass(target) and "__call__" not in dir(target)):
+            raise InvalidMesh("it must be a function, or a class with a __call__ method")
+        if not inspect.isroutine(function):
+            function = function.__call__
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise InvalidMesh("it is a generator. Return the whole output instead")
+        try:
+            hints = typing.get_type_hints(function, include_extras=True)
+        except NameError as error:
+            raise InvalidMesh(f"its type hints cannot be read: {error}. Import the type at run time") from None
+        unbound = inspect.isclass(target)
+        parameters = list(inspect.signature(function if unbound else target).parameters.values())[unbound:]
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        context = next((p.name for p in named if hints.get(p.name) is Context or p.name == "ctx"), None)
+        others, first = [p for p in named if p.name != context], bool(named) and named[0].name == context
+        return cls(others, context, first, hints, inspect.iscoroutinefunction(function))
+
+
+class Handler:
+    def __init__(self, reference: str, folder: Path, stand_in: Any = None) -> None:
+        self._folder = folder
+        self._target = find(reference, folder) if stand_in is None else stand_in
+        self.signature = signature = Signature.of(self._target)
+        if extra := [p.name for p in signature.parameters[1:] if p.default is p.empty]:
+            raise InvalidMesh(
+                f"a handler takes one input and optionally `ctx`, but this one also needs {', '.join(extra)}. "
+                "Gather them in one Pydantic model"
+            )
+        self._parameter = next(iter(signature.parameters), None)
+        self.input = adapter_for(
+            signature.hints.get(self._parameter.name, Any) if self._parameter else Any, "its input"
+        )
+        self.output = adapter_for(_output_hint(signature.hints.get("return", Any)), "its output")
+        schemas = _schema(self.input, "validation"), _schema(self.output, "serialization")
+        revision = jsonvalue.fingerprint([reference, _code_digest(reference.partition(":")[0], folder)])
+        self.contract = RoleContract(revision=revision[:16], input_schema=schemas[0], output_schema=schemas[1])
+
+    async def build(self, resources: AsyncExitStack) -> Callable[[Any, Context], Any]:
+        """The function to call with an input and a context. A class is made, and entered, once."""
+        target = self._target
+        try:
+            if inspect.isclass(target):
+                target = target()
+                if isinstance(target, AbstractAsyncContextManager):
+                    await resources.enter_async_context(target)
+                elif isinstance(target, AbstractContextManager):
+                    resources.enter_context(target)
+        except (Exception, SystemExit) as error:  # noqa: BLE001 - the user's code
+            raise InvalidMesh(f"it failed to start: {describe(error, self._folder)}") from None
+        parameter, context = self._parameter, self.signature.context
+        # By position where possible, as a decorator's wrapper may have renamed the parameter.
+        by_position = parameter and parameter.kind is not parameter.KEYWORD_ONLY and not self.signature.context_first
+
+        def call(value: Any, ctx: Context) -> Any:
+            keywords = {context: ctx} if context else {}
+            if by_position:
+                return target(value, **keywords)
+            return target(**({parameter.name: value} if parameter else {}), **keywords)
+
+        return call

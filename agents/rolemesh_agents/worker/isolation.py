@@ -1,0 +1,153 @@
+"""Attempts in child processes, one at a time in each. A child is reused until it dies or has to be killed."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from rolemesh_agents.attempt import outcome
+from rolemesh_agents.attempt.outcome import Outcome
+from rolemesh_agents.worker.attempt import Attempt
+from rolemesh_agents.worker.role import LoadedRole
+from rolemesh_broker.process.tether import Tethered
+from rolemesh_protocol.errors import Code, InvalidMesh
+from rolemesh_protocol.messages.result import AttemptError, Usage
+
+_IDLE_SECONDS = 60
+_CLOSE_SECONDS = 2
+
+
+class Pipe:
+    """Messages of any length over a socket."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+
+    async def send(self, *messages: bytes) -> None:
+        self._writer.write(b"".join(len(message).to_bytes(4) + message for message in messages))
+        await self._writer.drain()
+
+    async def receive(self) -> bytes:
+        return await self._reader.readexactly(int.from_bytes(await self._reader.readexactly(4)))
+
+    async def send_outcome(self, ended: Outcome) -> None:
+        usage = ended.usage.model_dump_json().encode() if ended.usage else b""
+        await self.send(b"error" if ended.error else b"result", usage, ended.payload)
+
+    async def receive_outcome(self) -> Outcome:
+        kind, usage, payload = await self.receive(), await self.receive(), await self.receive()
+        if kind == b"error":
+            return outcome.failed(AttemptError.model_validate_json(payload))
+        return Outcome(payload, Usage.model_validate_json(usage) if usage else None)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class _Child:
+    pipe: Pipe
+
+    def __init__(self, role: LoadedRole) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            module = "rolemesh_agents.worker.child"
+            command = [
+                sys.executable,
+                "-P",
+                "-m",
+                module,
+                str(role.mesh_file),
+                role.name,
+                str(theirs.fileno()),
+            ]
+            self._group = Tethered(
+                command, cwd=Path.cwd(), env=os.environ, stdout=1, stderr=2, pass_fds=[theirs.fileno()]
+            )
+        self.idle_since = 0.0
+
+    @property
+    def alive(self) -> bool:
+        return self._group.process.poll() is None
+
+    async def start(self) -> None:
+        self.pipe = Pipe(*await asyncio.open_connection(sock=self._socket))
+        try:
+            complaint = (await self.pipe.receive()).decode()
+        except (EOFError, OSError):
+            raise InvalidMesh(f"the handler's process {await self.kill()} as it started") from None
+        if complaint:
+            await self.kill()
+            raise InvalidMesh(complaint)
+
+    async def kill(self, grace: float = 0.2) -> str:
+        """How the process ended. One that sees its pipe close leaves by itself."""
+        self.pipe.close()
+        until = time.monotonic() + grace
+        while self.alive and time.monotonic() < until:  # noqa: ASYNC110 - not an asyncio subprocess
+            await asyncio.sleep(0.005)
+        await asyncio.to_thread(self._group.kill)
+        status = self._group.process.returncode
+        return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+
+
+class ChildPool:
+    def __init__(self, role: LoadedRole) -> None:
+        self._role = role
+        self._all: set[_Child] = set()
+        self._idle: list[_Child] = []
+        self._starting = asyncio.Semaphore(os.cpu_count() or 2)
+
+    async def warm(self) -> None:
+        """Start one child, which shows that the handler can be built."""
+        self._rest(await self._take())
+
+    async def _take(self) -> _Child:
+        while self._idle:
+            if (child := self._idle.pop()).alive:
+                return child
+            await self._kill(child)
+        async with self._starting:
+            if self._idle and self._idle[-1].alive:
+                return self._idle.pop()
+            child = _Child(self._role)
+            await child.start()
+        self._all.add(child)
+        return child
+
+    def _rest(self, child: _Child) -> None:
+        child.idle_since = time.monotonic()
+        self._idle.append(child)
+
+    async def _kill(self, child: _Child, grace: float = 0.2) -> str:
+        self._all.discard(child)
+        return await child.kill(grace)
+
+    async def run(self, attempt: Attempt) -> Outcome | None:
+        """Cancelling this kills the child, with all that it started."""
+        while self._idle and time.monotonic() - self._idle[0].idle_since > _IDLE_SECONDS and len(self._idle) > 1:
+            await self._kill(self._idle.pop(0), _CLOSE_SECONDS)
+        try:
+            child = await self._take()
+        except (InvalidMesh, OSError) as error:
+            return outcome.failed(AttemptError(code=Code.HANDLER_ERROR, message=str(error), retryable=True))
+        if attempt.ctx.cancelled:
+            self._rest(child)
+            return None
+        attempt.begun_at = time.monotonic()
+        try:
+            await child.pipe.send(attempt.request.encode(attempt.stored_payload))
+            ended = await child.pipe.receive_outcome()
+        except (EOFError, OSError, asyncio.CancelledError):
+            attempt.task = None  # Or a second cancellation would cut the killing short.
+            how = await self._kill(child, 0 if attempt.ctx.cancelled else 0.2)
+            return outcome.failed(AttemptError(code=Code.WORKER_LOST, message=f"the handler's process {how}"))
+        self._rest(child)
+        return ended
+
+    async def close(self) -> None:
+        with suppress(asyncio.CancelledError):
+            await asyncio.gather(*(child.kill(_CLOSE_SECONDS if child in self._idle else 0) for child in self._all))

@@ -1,0 +1,66 @@
+"""A role's worker as a process."""
+
+import gc
+import os
+import signal
+import sys
+import threading
+from itertools import chain, repeat
+from pathlib import Path
+from typing import NoReturn
+
+import structlog
+
+from rolemesh_agents.worker.role import LoadedRole
+from rolemesh_agents.worker.worker import Worker
+from rolemesh_broker.process.logs import configure_logs
+from rolemesh_broker.process.meshfile import for_worker, read_mesh
+from rolemesh_broker.process.settings import Settings
+from rolemesh_broker.queues.consumer import RoleConsumer
+from rolemesh_broker.store.connection import Connection
+from rolemesh_broker.store.fitness import inspect_store
+
+log = structlog.get_logger()
+
+
+def main(mesh_file: Path, name: str) -> NoReturn:
+    document, settings = read_mesh(mesh_file, for_worker(name)), Settings.load()
+    folder, environment = Path.cwd(), dict(os.environ)
+    configure_logs(settings, mesh=document.mesh.name, process="worker", role=name)
+    connection = Connection(settings.store_url, document.mesh.name)
+    role = LoadedRole(document, mesh_file, name)
+    inspect_store(connection)  # The orchestrator reports what it can lose.
+    if settings.queue_url != settings.store_url:
+        Connection(settings.queue_url, role.mesh).read(("PING",))
+    worker = Worker(role, settings, connection)
+    consumer = RoleConsumer(settings.queue_url, role.mesh, name, worker)
+    worker.on_room = consumer.wake
+    worker.open()
+
+    consuming, gave_up = threading.Event(), threading.Event()
+
+    def consume() -> None:
+        try:
+            consumer.run(f"{name}@{os.getpid()}", consuming.set)
+        finally:
+            gave_up.set()
+            consuming.set()
+            worker.drain(settings.drain)
+
+    threading.Thread(target=consume, name="celery", daemon=True).start()
+    consuming.wait()
+    patience = chain([settings.drain], repeat(0.0))  # A second signal does not wait.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: worker.drain(next(patience)))
+    gc.freeze()
+    gc.set_threshold(10_000)
+    log.info("worker ready", concurrency=role.spec.concurrency, revision=role.handler.contract.revision)
+    worker.run()
+
+    # Neither of these waits for a stuck thread.
+    sys.stdout.flush()
+    if worker.recycling:
+        os.chdir(folder)
+        os.execve(sys.executable, sys.orig_argv, environment)
+    log.info("worker stopped")
+    os._exit(gave_up.is_set())

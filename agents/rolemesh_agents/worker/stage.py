@@ -1,0 +1,101 @@
+"""Where handlers run: one long-lived event loop in a thread of its own, with threads and child processes behind it."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, suppress
+
+import structlog
+
+from rolemesh_agents.attempt.outcome import Outcome
+from rolemesh_agents.attempt.runner import Runner
+from rolemesh_agents.worker.attempt import Attempt
+from rolemesh_agents.worker.isolation import ChildPool
+from rolemesh_agents.worker.role import LoadedRole
+from rolemesh_protocol import jsonvalue
+
+log = structlog.get_logger()
+
+
+class Stage:
+    """Its methods are called from the worker's thread. `finished` gets None for an attempt that never began."""
+
+    def __init__(self, role: LoadedRole, finished: Callable[[Attempt, Outcome | None], None]) -> None:
+        self._role, self._finished = role, finished
+        self._loop = asyncio.new_event_loop()
+        # So that asyncio.to_thread in a handler is not held to Python's default of a few threads.
+        self._loop.set_default_executor(ThreadPoolExecutor(role.spec.concurrency + 8))
+        self._children = ChildPool(role)
+        self._runner: Runner | None = None
+        self._closing = asyncio.Event()
+        self._closed = threading.Event()
+
+    def open(self) -> None:
+        """Build the handler. Raises InvalidMesh if it will not start."""
+        threading.Thread(target=self._spin, name="handlers", daemon=True).start()
+        built: asyncio.Future[None] = self._loop.create_future()
+
+        async def wait() -> None:
+            self._holder = asyncio.create_task(self._hold(built))
+            await built
+
+        asyncio.run_coroutine_threadsafe(wait(), self._loop).result()
+
+    def _spin(self) -> None:
+        asyncio.set_event_loop(self._loop)
+        while not self._closed.is_set():
+            with suppress(SystemExit, KeyboardInterrupt):  # From a task that a handler started.
+                self._loop.run_forever()
+        self._loop.close()
+
+    async def _hold(self, built: asyncio.Future[None]) -> None:
+        """One task enters and leaves the handler's context, as libraries built on anyio require."""
+        try:
+            async with AsyncExitStack() as resources:
+                resources.push_async_callback(self._children.close)
+                if self._role.spec.isolation == "process":
+                    await self._children.warm()
+                else:
+                    self._runner = await self._role.build(resources)
+                built.set_result(None)
+                await self._closing.wait()
+        except Exception as error:
+            if built.done():
+                log.exception("the handler failed to close")
+            else:
+                built.set_exception(error)
+                await asyncio.sleep(0.01)
+        finally:
+            self._closed.set()
+            self._loop.stop()
+
+    def close(self, timeout: float) -> None:
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._closing.set)
+        self._closed.wait(timeout)
+
+    def begin(self, attempts: Sequence[Attempt]) -> None:
+        def create() -> None:
+            for attempt in attempts:
+                attempt.task = self._loop.create_task(self._run(attempt))
+
+        self._loop.call_soon_threadsafe(create)
+
+    def cancel(self, attempt: Attempt) -> None:
+        # One that has not begun finds ctx.cancelled set, and cancelling it would skip its report.
+        self._loop.call_soon_threadsafe(lambda: attempt.begun_at and attempt.task and attempt.task.cancel())
+
+    async def _run(self, attempt: Attempt) -> None:
+        request, outcome = attempt.request, None
+        try:
+            if self._runner is None or request.isolate:
+                outcome = await self._children.run(attempt)
+            elif not attempt.ctx.cancelled:
+                attempt.begun_at = time.monotonic()
+                payload = jsonvalue.loads(attempt.stored_payload) if attempt.stored_payload else request.payload
+                outcome = await self._runner.run(request, payload, attempt.ctx)
+        finally:
+            attempt.task = None
+            self._finished(attempt, outcome)

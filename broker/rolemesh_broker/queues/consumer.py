@@ -1,0 +1,102 @@
+"""The Celery worker of one role. It hands each envelope to the role's Intake and acknowledges nothing."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import kombu
+from celery import Celery, bootsteps
+from celery.worker.consumer import Consumer
+
+from rolemesh_broker.queues.producer import TASK
+from rolemesh_broker.queues.transport import Intake, Transport, connection_options
+from rolemesh_broker.store.keys import Keys
+
+_SURVIVES_RESTARTS = {
+    "broker_channel_error_retry": True,
+    "broker_connection_max_retries": None,
+    "broker_connection_retry_on_startup": True,
+    "worker_enable_remote_control": False,
+    "worker_enable_prefetch_count_reduction": False,
+    # Celery holds no task of ours to cancel. Left unset, it warns on each reconnection.
+    "worker_cancel_long_running_tasks_on_connection_loss": True,
+}
+
+
+class _Consumer(Consumer):
+    """Celery drops what it cannot place. Here that becomes a dead letter."""
+
+    @property
+    def _intake(self) -> Intake:
+        intake: Intake = self.app.conf.broker_transport_options["intake"]
+        return intake
+
+    def on_unknown_task(self, body: Any, message: Any, exc: Any) -> None:
+        self._intake.reject(_body(message), f"a Celery message for the task {exc}, not for {TASK}")
+
+    def on_unknown_message(self, body: Any, message: Any) -> None:
+        self._intake.reject(_body(message), "a Celery message that names no task")
+
+    def on_decode_error(self, message: Any, exc: Any) -> None:
+        self._intake.reject(_body(message), f"a Celery message that cannot be decoded: {exc}")
+
+    def ensure_connected(self, conn: Any) -> Any:
+        """Celery waits up to 32 s between tries, which would leave a role idle long after its broker is back."""
+        return conn.ensure_connection(max_retries=None, interval_start=0.2, interval_step=0.2, interval_max=1)
+
+
+def _body(message: Any) -> bytes:
+    body = message.body
+    return body if isinstance(body, bytes) else str(body).encode(errors="backslashreplace")
+
+
+class RoleConsumer:
+    def __init__(self, url: str, mesh: str, role: str, intake: Intake) -> None:
+        self._woken, self._wake = os.pipe()
+        os.set_blocking(self._wake, False)
+        broker, options = connection_options(url, intake)
+        self._app: Any = Celery(mesh, set_as_current=False, fixups=[])
+        self._app.conf.update(
+            # The transport connects to the URL in its options, so CELERY_BROKER_URL cannot lead it elsewhere.
+            broker_transport=f"{Transport.__module__}:{Transport.__name__}",
+            broker_transport_options=options,
+            broker_url=broker,
+            task_queues=[kombu.Queue(Keys(mesh).queue + role, no_ack=True, no_declare=True)],
+            **_SURVIVES_RESTARTS,
+        )
+
+        def strategy(*_: Any, **__: Any) -> Callable[..., None]:
+            """Straight to the worker's event loop: Celery's pools can neither await nor cancel."""
+            return lambda message, *_: intake.deliver(_body(message))
+
+        self._app.task(name=TASK, Strategy=strategy, shared=False, lazy=False)(_attempt)
+        woken = self._woken
+
+        class Wakeable(bootsteps.StartStopStep):
+            def register_with_event_loop(self, _consumer: Any, hub: Any) -> None:
+                hub.add_reader(woken, os.read, woken, 4096)
+
+        self._app.steps["consumer"].add(Wakeable)
+
+    def run(self, name: str, on_ready: Callable[[], None]) -> None:
+        """Consume for as long as the process lives. Returns only if Celery gives up."""
+        self._app.WorkController(
+            hostname=name,
+            pool_cls="solo",
+            concurrency=1,
+            consumer_cls=_Consumer,
+            without_gossip=True,
+            without_mingle=True,
+            without_heartbeat=True,
+            ready_callback=lambda _consumer: on_ready(),
+        ).start()
+
+    def wake(self) -> None:
+        """There is room again. Any thread may call this."""
+        with suppress(BlockingIOError):
+            os.write(self._wake, b".")
+
+
+def _attempt(envelope: str) -> None:
+    raise TypeError(f"{TASK} runs only in a Rolemesh worker, under a lease")

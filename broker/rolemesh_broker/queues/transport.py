@@ -1,0 +1,123 @@
+"""kombu's Redis transport, cut down to what leases leave for it to do.
+
+It keeps no copy of unacknowledged messages, takes messages only into free slots and several at a time, survives
+anything that is pushed to its queue, and still publishes when Redis is full.
+"""
+
+import json
+from queue import Empty
+from typing import Any, Protocol
+
+import redis
+from kombu.transport import redis as stock
+from kombu.transport import virtual
+
+from rolemesh_broker.process.settings import redact
+from rolemesh_broker.store.connection import OPTIONS
+
+_PUSH = """#!lua flags=allow-oom
+for at = 1, #ARGV, 2 do redis.call('LPUSH', ARGV[at], ARGV[at + 1]) end"""
+
+# One message is already in hand. Leave the other workers their share of the rest.
+_POP_SHARE = """#!lua flags=allow-oom
+local count = math.min(tonumber(ARGV[2]), math.ceil((redis.call('LLEN', ARGV[1]) + 1) / ARGV[3]) - 1)
+return count > 0 and redis.call('RPOP', ARGV[1], count) or {}"""
+
+
+class Intake(Protocol):
+    """The worker, as its queue sees it."""
+
+    crew: int
+    """How many workers share the queue."""
+
+    def room(self) -> int: ...
+
+    def deliver(self, envelope: bytes) -> None: ...
+
+    def reject(self, message: bytes, cause: str) -> None: ...
+
+
+def connection_options(url: str, intake: Intake | None = None) -> tuple[str, dict[str, Any]]:
+    """kombu's URL and transport options. The URL that it may log holds no password."""
+    options = {"url": url, "intake": intake, "ack_emulation": False, "priority_steps": [0]}
+    return redact(url).replace("rediss://", "redis://"), options | OPTIONS | {"health_check_interval": 5}
+
+
+class _Room(virtual.QoS):
+    channel: Any
+
+    def can_consume(self) -> bool:
+        # A pop that is under way is always read, or its message would be lost.
+        return bool(self.channel._in_poll or self.channel.intake.room() > 0)
+
+
+class _Pushes:
+    """Stands where kombu's batch has a pipeline."""
+
+    def __init__(self, script: Any) -> None:
+        self._script = script
+        self._words: list[str] = []
+
+    def lpush(self, queue: str, message: str) -> None:
+        self._words += (queue, message)
+
+    def execute(self) -> None:
+        self._script(args=self._words)
+        self.reset()
+
+    def reset(self) -> None:
+        self._words = []
+
+
+class Channel(stock.Channel):
+    from_transport_options = (*stock.Channel.from_transport_options, "url", "intake")
+    url: str
+    intake: Intake
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.QoS = _Room
+        self._commands = self._create_client()
+        self._push = self._commands.register_script(_PUSH)
+        self._pop_share = self._commands.register_script(_POP_SHARE)
+
+    def _connparams(self, asynchronous: bool = False) -> dict[str, Any]:
+        """redis-py reads the URL, so that TLS is verified exactly as it is for the store."""
+        given = redis.connection.parse_url(self.url)  # type: ignore[no-untyped-call]
+        self.connection_class = given.pop("connection_class", redis.Connection)
+        return {**super()._connparams(asynchronous), **OPTIONS, **given}
+
+    def conn_or_acquire(self, client: Any = None) -> Any:
+        return super().conn_or_acquire(client or self._commands)
+
+    def create_publish_batch(self, max_size: int) -> Any:
+        batch = super().create_publish_batch(max_size)
+        batch.pipeline = _Pushes(self._push)
+        return batch
+
+    def _brpop_read(self, **options: Any) -> bool:
+        try:
+            popped = self.client.parse_response(self.client.connection, "BRPOP", **options)
+        except self.connection_errors:
+            self.client.connection.disconnect()
+            raise
+        finally:
+            self._in_poll = None
+        if not popped:
+            raise Empty
+        queue, room = popped[0].decode(), self.intake.room()
+        self._hand_over(popped[1], queue)
+        if room > 1:
+            for message in self._pop_share(args=(queue, room - 1, max(1, self.intake.crew))):
+                self._hand_over(message, queue)
+        return True
+
+    def _hand_over(self, message: bytes, queue: str) -> None:
+        try:
+            self.connection._deliver(json.loads(message), queue)
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            self.intake.reject(message, f"not a Celery message ({type(error).__name__}: {error})")
+
+
+class Transport(stock.Transport):
+    Channel = Channel

@@ -1,0 +1,181 @@
+"""One batch of the leader's writes, gathered for lua/commit.lua."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rolemesh_broker.store.keys import DEFINITION, HEAD, NODE, VALUE, Keys
+from rolemesh_broker.store.limits import Terms
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.bounds import MAX_MESSAGE_LETTERS
+from rolemesh_protocol.messages import ids
+from rolemesh_protocol.messages.events import Answer, Cancel, Posted
+from rolemesh_protocol.messages.records import BreakerState, Catalogue, DeadLetter, RunHead, RunStatus
+from rolemesh_protocol.messages.tickets import TICKET, Ticket
+
+_CHUNK = 2000
+"""Lua's unpack fails near 8,000 values. Even, so that no field is parted from its value."""
+
+_ANSWER_SECONDS = 120
+
+
+class Commit:
+    def __init__(self, keys: Keys) -> None:
+        self._keys = keys
+        self._words: list[Any] = []
+        self._ended: list[str] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._words)
+
+    def words(self) -> list[Any]:
+        if self._ended:
+            return [*self._words, 3, "PUBLISH", self._keys.ended, "\n".join(self._ended)]
+        return self._words
+
+    def _add(self, *words: Any) -> None:
+        self._words.append(len(words))
+        self._words += words
+
+    def _add_many(self, command: str, key: str, words: Sequence[Any]) -> None:
+        for start in range(0, len(words), _CHUNK):
+            self._add(command, key, *words[start : start + _CHUNK])
+
+    # The inbox.
+
+    def consume(self, position: str, parcels: Sequence[bytes]) -> None:
+        """Remove the inbox's entries up to and including this one."""
+        milliseconds, _, sequence = position.partition("-")
+        self._add("XTRIM", self._keys.inbox, "MINID", f"{milliseconds}-{int(sequence) + 1}")
+        self._add_many("HDEL", self._keys.parcels, parcels)
+
+    def post(self, event: Posted) -> None:
+        if isinstance(event, Cancel) and not event.gently:
+            self._add("SADD", self._keys.cancelling, event.run_id)
+        self._add("post", event.kind, event.encode())
+
+    def cancellation_seen(self, run_id: str) -> None:
+        self._add("SREM", self._keys.cancelling, run_id)
+
+    def answer(self, request_id: str, answer: Answer) -> None:
+        self._add("RPUSH", self._keys.answer + request_id, answer.model_dump_json())
+        self._add("EXPIRE", self._keys.answer + request_id, _ANSWER_SECONDS)
+
+    # Runs.
+
+    def save_run(
+        self,
+        head: RunHead,
+        nodes: Mapping[str, bytes | None],
+        values: Iterable[tuple[str, bytes]],
+        history: Sequence[bytes],
+    ) -> None:
+        """A node given as None is deleted."""
+        key = self._keys.run + head.id
+        fields: list[Any] = [HEAD, head.encode()]
+        for path, state in nodes.items():
+            if state is not None:
+                fields += (NODE + path, state)
+        for digest, data in values:
+            fields += (VALUE + digest, data)
+        self._add_many("HSET", key, fields)
+        self._add_many("HDEL", key, [NODE + path for path, state in nodes.items() if state is None])
+        self._add_many("RPUSH", self._keys.history + head.id, history)
+        if head.status.ended:
+            self._ended.append(head.id)
+
+    def index_run(self, head: RunHead, was: RunStatus | None) -> None:
+        """List the run under its status. `was` is the status that is stored, if the run is."""
+        keys = self._keys
+        if head.depth:
+            if was is None:
+                self._add("SADD", keys.family + ids.root_of(head.id), head.id)
+            return
+        if was is None:
+            self._add("ZADD", keys.runs, head.submitted_at, head.id)
+        elif was is not head.status:
+            self._add("ZREM", keys.runs_in + was, head.id)
+        self._add("ZADD", keys.runs_in + head.status, head.submitted_at, head.id)
+        if head.status.ended:
+            self._add("ZADD", keys.expiry, head.ended_at, head.id)
+        elif was and was.ended:
+            self._add("ZREM", keys.expiry, head.id)
+
+    def pin(self, run_ids: Sequence[str], digest: str, definition: bytes) -> None:
+        self._add("HSETNX", self._keys.definitions, digest, definition)
+        self._add("HINCRBY", self._keys.definition_uses, digest, len(run_ids))
+        for run_id in run_ids:
+            self._add("HSET", self._keys.run + run_id, DEFINITION, digest)
+
+    def set_timer(self, run_id: str, at: float | None) -> None:
+        if at is None:
+            self._add("ZREM", self._keys.timers, run_id)
+        else:
+            self._add("ZADD", self._keys.timers, at, run_id)
+
+    # Tickets, offers and leases.
+
+    def save_tickets(self, role: str, tickets: Mapping[str, Ticket | None]) -> None:
+        """A ticket given as None is deleted."""
+        key = self._keys.tickets + role
+        fields: list[Any] = []
+        for task, ticket in tickets.items():
+            if ticket is not None:
+                fields += (task, TICKET.serializer.to_json(ticket, exclude_defaults=True))
+        self._add("SADD", self._keys.ticket_roles, role)
+        self._add_many("HSET", key, fields)
+        self._add_many("HDEL", key, [task for task, ticket in tickets.items() if ticket is None])
+
+    def offer(self, role: str, offer: str, expires: float | None, needs: list[Terms]) -> None:
+        terms: Terms = {"needs": needs} if needs else {}
+        if expires is not None:
+            terms["expires"] = expires * 1000
+        self._add("HSET", self._keys.offers + role, offer, jsonvalue.dumps(terms) if terms else b"{}")
+
+    def withdraw(self, role: str, offer: str) -> None:
+        self._add("withdraw", role, offer)
+
+    def stop(self, worker: str, offer: str) -> None:
+        self._add("stop", worker, offer)
+
+    def revoke(self, worker: str, offer: str) -> None:
+        self._add("revoke", worker, offer)
+
+    # Dead letters.
+
+    def file_letter(self, letter: DeadLetter) -> None:
+        keys = self._keys
+        self._add("HSET", keys.letters, letter.id, jsonvalue.dumps(letter.model_dump()))
+        self._add("ZADD", keys.letter_index, letter.at, letter.id)
+        self._add("ZADD", keys.letters_of_role + (letter.role or ""), letter.at, letter.id)
+        if letter.run_id:
+            self._add("SADD", keys.letters_of_run + ids.root_of(letter.run_id), letter.id)
+        else:
+            self._add("HSET", keys.strays, letter.id, letter.role or "")
+            self._add("ZADD", keys.stray_index, letter.at, letter.id)
+            self._add("trim_strays", MAX_MESSAGE_LETTERS)
+
+    def close_letter(self, task: str, role: str, now: float) -> None:
+        """The run's retention starts again."""
+        keys, root = self._keys, ids.root_of(ids.run_of(task))
+        self._add("HDEL", keys.letters, task)
+        self._add("ZREM", keys.letter_index, task)
+        self._add("ZREM", keys.letters_of_role + role, task)
+        self._add("SREM", keys.letters_of_run + root, task)
+        self._add("ZADD", keys.expiry, "XX", now, root)
+
+    def close_stray(self, letter: str) -> None:
+        self._add("close_stray", letter)
+
+    # The rest.
+
+    def cache(self, key: str, result: bytes, now: float, seconds: float) -> None:
+        self._add("SET", self._keys.cache + key, b"%.3f %b" % (now, result), "PX", max(1, round(seconds * 1000)))
+
+    def set_breaker(self, role: str, state: BreakerState | None) -> None:
+        if state is None:
+            self._add("HDEL", self._keys.breakers, role)
+        else:
+            self._add("HSET", self._keys.breakers, role, state.model_dump_json())
+
+    def set_catalogue(self, catalogue: Catalogue) -> None:
+        self._add("SET", self._keys.catalogue, catalogue.model_dump_json())

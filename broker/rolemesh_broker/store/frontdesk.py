@@ -1,0 +1,245 @@
+"""A client's side of the store: submit, ask and read."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import redis.asyncio
+
+from rolemesh_broker.store.connection import OPTIONS, script_source, translated
+from rolemesh_broker.store.fitness import check_format
+from rolemesh_broker.store.keys import HEAD, NODE, VALUE, Keys
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.bounds import DEFAULT_BACKLOG
+from rolemesh_protocol.errors import Code, Conflict, NotFound, Overloaded, Unavailable
+from rolemesh_protocol.messages.events import Answer, Cancel, Request
+from rolemesh_protocol.messages.records import (
+    BreakerState,
+    Catalogue,
+    DeadLetter,
+    RunHead,
+    RunStatus,
+    WorkerInfo,
+)
+
+_ANSWER_SECONDS = 60
+_PAGE = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    head: RunHead
+    fingerprint: str
+    input: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class RoleCensus:
+    workers: list[WorkerInfo]
+    tickets: int
+    running: int
+    letters: int
+    paused: bool
+    breaker: BreakerState | None
+
+
+@dataclass(frozen=True, slots=True)
+class Census:
+    leader: str | None
+    catalogue: Catalogue | None
+    inbox: int
+    letters: int
+    runs: dict[RunStatus, int]
+    roles: dict[str, RoleCensus]
+
+
+class FrontDesk:
+    def __init__(self, url: str, mesh: str) -> None:
+        self._url = url
+        self._keys = Keys(mesh)
+        pool = redis.asyncio.BlockingConnectionPool.from_url(url, max_connections=16, timeout=None, **OPTIONS)
+        self._redis: Any = redis.asyncio.Redis.from_pool(pool)
+        self._scripts: dict[str, Any] = {}
+        self.reached = False
+
+    async def close(self) -> None:
+        await self._redis.aclose()
+
+    async def _check(self) -> None:
+        if not self.reached:
+            check_format(await self._redis.get(self._keys.format))
+            self.reached = True
+
+    async def _call(self, script: str, *args: Any) -> Any:
+        if script not in self._scripts:
+            self._scripts[script] = self._redis.register_script(script_source(script, self._keys))
+        with translated(self._url):
+            await self._check()
+            return await self._scripts[script](args=args)
+
+    async def _read(self, *commands: tuple[Any, ...]) -> list[Any]:
+        pipeline = self._redis.pipeline(transaction=False)
+        for command in commands:
+            pipeline.execute_command(*command)
+        with translated(self._url):
+            await self._check()
+            return list(await pipeline.execute())
+
+    # Writes.
+
+    async def submit(self, submissions: Sequence[Submission], metadata: bytes | None) -> None:
+        """All or none. The runs share a workflow and metadata."""
+        first = submissions[0].head
+        args: list[Any] = [first.workflow, DEFAULT_BACKLOG, VALUE + first.metadata if first.metadata else ""]
+        args.append(metadata or "")
+        for run in submissions:
+            args += (run.head.id, run.fingerprint, run.head.encode(), VALUE + run.head.input, run.input)
+        match await self._call("submit", *args):
+            case [b"conflict", run_id]:
+                raise Conflict(f"run {run_id.decode()} already exists, with another workflow or input")
+            case [b"backlog", limit]:
+                raise Overloaded(
+                    f"the mesh takes no more than {limit:,} unfinished runs. "
+                    "Try again later, add workers, or raise `max_backlog` in mesh.yaml"
+                )
+            case [b"unknown", catalogue]:
+                known = ", ".join(Catalogue.model_validate_json(catalogue).workflows) or "none"
+                message = f"the running mesh has no workflow {first.workflow!r}. It has: {known}"
+                raise NotFound(message, code=Code.UNKNOWN_WORKFLOW)
+
+    async def request(self, event: Request) -> Answer | None:
+        """None if no orchestrator is running. Then only a cancellation has been recorded."""
+        cancelled = event.run_id if isinstance(event, Cancel) else ""
+        if not await self._call("request", event.kind, event.encode(), cancelled):
+            return None
+        for _ in range(_ANSWER_SECONDS):
+            (popped,) = await self._read(("BLPOP", f"{self._keys.answer}{event.request_id}", 1))
+            if popped:
+                return Answer.model_validate_json(popped[1])
+        raise Unavailable(f"no orchestrator answered in {_ANSWER_SECONDS} s. The next one will carry out the request")
+
+    async def set_paused(self, role: str, paused: bool) -> None:
+        await self._call("pause", role, int(paused))
+
+    # Runs.
+
+    async def heads(self, run_ids: Sequence[str]) -> list[RunHead | None]:
+        stored = await self._read(*(("HGET", self._keys.run + run_id, HEAD) for run_id in run_ids))
+        return [RunHead.model_validate_json(head) if head else None for head in stored]
+
+    async def values(self, wanted: Sequence[tuple[str, str | None]]) -> list[Any]:
+        """Stored values, by run id and digest. No digest stands for null."""
+        commands = [("HGET", self._keys.run + run_id, VALUE + digest) for run_id, digest in wanted if digest]
+        found = iter(await self._read(*commands) if commands else ())
+        values = []
+        for run_id, digest in wanted:
+            data = next(found) if digest else b"null"
+            if data is None:
+                raise NotFound(f"run {run_id} has expired")
+            values.append(jsonvalue.loads(data))
+        return values
+
+    async def nodes(self, run_id: str) -> dict[str, bytes]:
+        with translated(self._url):
+            scan = self._redis.hscan_iter(self._keys.run + run_id, match=f"{NODE}*", count=5000)
+            return {name.decode()[len(NODE) :]: state async for name, state in scan}
+
+    async def node(self, run_id: str, path: str) -> bytes | None:
+        state: bytes | None = (await self._read(("HGET", self._keys.run + run_id, NODE + path)))[0]
+        return state
+
+    async def history(self, run_id: str, start: int) -> list[dict[str, Any]]:
+        (events,) = await self._read(("LRANGE", self._keys.history + run_id, start, -1))
+        return [jsonvalue.loads(event) for event in events]
+
+    async def newest_runs(self, status: RunStatus | None) -> AsyncIterator[RunHead]:
+        async for page in self._pages(self._keys.runs_in + status if status else self._keys.runs):
+            for head in filter(None, await self.heads(page)):
+                yield head
+
+    async def _pages(self, index: str) -> AsyncIterator[list[str]]:
+        seen: set[bytes] = set()
+        start = 0
+        while page := (await self._read(("ZREVRANGE", index, start, start + _PAGE - 1)))[0]:
+            if fresh := [member.decode() for member in page if member not in seen]:
+                yield fresh
+            seen.update(page)
+            start += _PAGE
+
+    async def endings(self) -> AsyncGenerator[list[str]]:
+        """The ids of runs as they end, with an empty list once listening and after each quiet second."""
+        with translated(self._url):
+            async with self._redis.pubsub() as channel:
+                await channel.subscribe(self._keys.ended)
+                while True:
+                    message = await channel.get_message(timeout=1)
+                    ended = message and message["type"] == "message"
+                    yield message["data"].decode().split("\n") if ended else []
+
+    # Dead letters and roles.
+
+    async def letters(self, letter_ids: Sequence[str]) -> list[DeadLetter]:
+        (found,) = await self._read(("HMGET", self._keys.letters, *letter_ids))
+        return [DeadLetter.model_validate(jsonvalue.loads(letter)) for letter in found if letter]
+
+    async def newest_letters(self, role: str | None) -> AsyncIterator[DeadLetter]:
+        async for page in self._pages(self._keys.letters_of_role + role if role else self._keys.letter_index):
+            for letter in await self.letters(page):
+                yield letter
+
+    async def census(self, also: Sequence[str] = ()) -> Census:
+        keys = self._keys
+        (
+            clock,
+            leader,
+            catalogue,
+            inbox,
+            letters,
+            until,
+            info,
+            ticketed,
+            paused,
+            breakers,
+            *runs,
+        ) = await self._read(
+            ("TIME",),
+            ("HMGET", keys.leader, "id", "until"),
+            ("GET", keys.catalogue),
+            ("XLEN", keys.inbox),
+            ("HLEN", keys.letters),
+            ("ZRANGE", keys.workers, 0, -1, "WITHSCORES"),
+            ("HGETALL", keys.worker_info),
+            ("SMEMBERS", keys.ticket_roles),
+            ("SMEMBERS", keys.paused),
+            ("HGETALL", keys.breakers),
+            *(("ZCARD", keys.runs_in + status) for status in RunStatus),
+        )
+        now = clock[0] * 1000 + clock[1] / 1000
+        known = Catalogue.model_validate_json(catalogue) if catalogue else None
+        alive = {worker for worker, at in zip(until[::2], until[1::2], strict=True) if float(at) > now}
+        workers = [WorkerInfo.model_validate_json(info[worker]) for worker in sorted(alive & info.keys())]
+        current = dict.fromkeys([*also, *(known.roles if known else ()), *(worker.role for worker in workers)])
+        names = list(current | dict.fromkeys(sorted(role.decode() for role in {*ticketed, *paused})))
+        counts = iter(
+            await self._read(
+                *(("SCARD", keys.leases + worker.id) for worker in workers),
+                *(("HLEN", keys.tickets + role) for role in names),
+                *(("ZCARD", keys.letters_of_role + role) for role in names),
+            )
+        )
+        running, tickets = {w.id: next(counts) for w in workers}, {role: next(counts) for role in names}
+        roles = {}
+        for role in names:
+            crew, breaker = [worker for worker in workers if worker.role == role], breakers.get(role.encode())
+            found = RoleCensus(
+                crew,
+                tickets[role],
+                sum(running[worker.id] for worker in crew),
+                next(counts),
+                role.encode() in paused,
+                BreakerState.model_validate_json(breaker) if breaker else None,
+            )
+            if role in current or found.tickets or found.letters or found.paused:
+                roles[role] = found
+        led = leader[0].decode() if leader[0] and float(leader[1]) > now else None
+        return Census(led, known, inbox, letters, dict(zip(RunStatus, runs, strict=True)), roles)

@@ -1,0 +1,95 @@
+"""Every Redis key of a mesh. A name that ends in a colon is completed by what its docstring puts first.
+
+The Lua scripts say `K.name`, which is replaced by the same key when they are loaded.
+"""
+
+
+class Keys:
+    def __init__(self, mesh: str) -> None:
+        def key(name: str) -> str:
+            return f"{mesh}:{name}"
+
+        self.format = key("format")
+        """String: the version of the stored data."""
+        self.leader = key("leader")
+        """Hash: id, epoch, commit number, and the times until, seen and steady."""
+        self.catalogue = key("catalogue")
+        """String: the leader's Catalogue."""
+        self.inbox = key("inbox")
+        """Stream: events that are not yet committed. Fields: kind, and body or parcel."""
+        self.parcels = key("parcels")
+        """Hash: the bodies of large inbox entries."""
+        self.answer = key("answer:")
+        """Request id. List, expiring: the Answer."""
+
+        self.run = key("run:")
+        """Run id. Hash: head, fingerprint, definition, n:PATH for each node, v:DIGEST for each value."""
+        self.history = key("history:")
+        """Run id. List: its events."""
+        self.family = key("family:")
+        """Run id. Set: the child runs below it, at all depths."""
+        self.runs = key("runs")
+        """Sorted set: submitted runs, by time of submission."""
+        self.runs_in = key("runs:")
+        """Status. Sorted set: the same, for one status."""
+        self.timers = key("timers")
+        """Sorted set: runs, by a time no later than their next timer."""
+        self.expiry = key("expiry")
+        """Sorted set: ended runs, by the time from which retention counts."""
+        self.cancelling = key("cancelling")
+        """Set: runs whose cancellation is still in the inbox. Nothing of theirs can be claimed."""
+        self.ended = key("ended")
+        """Channel: the ids of runs that have just ended, one a line."""
+        self.definitions = key("definitions")
+        """Hash: pinned definitions, by digest."""
+        self.definition_uses = key("definition_uses")
+        """Hash: how many stored runs are pinned to each."""
+
+        self.ticket_roles = key("ticket_roles")
+        """Set: the roles that have had tickets."""
+        self.tickets = key("tickets:")
+        """Role. Hash: a Ticket for each task that is ready, offered or running."""
+        self.offers = key("offers:")
+        """Role. Hash: the terms of each offer that no worker has claimed."""
+        self.queue = key("queue:")
+        """Role. The Celery queue."""
+        self.paused = key("paused")
+        """Set: roles that were paused by hand."""
+        self.breakers = key("breakers")
+        """Hash: a BreakerState for each role whose breaker is open."""
+        self.contracts = key("contracts")
+        """Hash: a RoleContract for each role."""
+
+        self.workers = key("workers")
+        """Sorted set: workers, by when their leases run out."""
+        self.worker_info = key("worker_info")
+        """Hash: a WorkerInfo for each."""
+        self.crew = key("crew:")
+        """Role. Set: its workers."""
+        self.leases = key("leases:")
+        """Worker. Set: the offers that it has claimed and may answer."""
+        self.slots = key("slots:")
+        """Worker. Hash: the limits that each of its offers holds, until the work has really stopped."""
+        self.stops = key("stops:")
+        """Worker. Set: offers that it should stop working on."""
+        self.limit = key("limit:")
+        """Limit and key. Hash, expiring when idle: see lua/limits.lua."""
+        self.cache = key("cache:")
+        """Role, revision and input. String, expiring: the time of storing, a space and the result."""
+
+        self.letters = key("letters")
+        """Hash: the open dead letters, by id."""
+        self.letter_index = key("letter_index")
+        """Sorted set: their ids, by time."""
+        self.letters_of_role = key("letters_of_role:")
+        """Role. Sorted set: the same, for one role."""
+        self.letters_of_run = key("letters_of_run:")
+        """Run id. Set: the open dead letters of the run and its children."""
+        self.strays = key("strays")
+        """Hash: the role of each dead letter that holds a stray message."""
+        self.stray_index = key("stray_index")
+        """Sorted set: their ids, by time."""
+
+
+HEAD, DEFINITION, NODE, VALUE = "head", "definition", "n:", "v:"
+"""Fields of a run's hash."""

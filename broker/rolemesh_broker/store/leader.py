@@ -1,0 +1,131 @@
+"""The leading orchestrator's side of the store. Each of its writes is fenced by its epoch."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rolemesh_broker.process.settings import Settings
+from rolemesh_broker.store.commit import Commit
+from rolemesh_broker.store.connection import Connection, translated
+from rolemesh_broker.store.limits import Terms
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.messages.records import FORMAT, BreakerState, DeadLetter, RoleContract, WorkerInfo
+from rolemesh_protocol.messages.tickets import TICKET, Ticket
+
+
+class Deposed(Exception):
+    """Another orchestrator leads, or the store is not as this one left it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    workers: list[WorkerInfo]
+    paused: frozenset[str]
+    revoked: list[str]
+
+
+class Leadership:
+    def __init__(self, connection: Connection, name: str, settings: Settings) -> None:
+        self.connection = connection
+        self._keys = connection.keys
+        self._name = name
+        self._lifetime = round(settings.patience * 1000)
+        self._steady_gap = round(settings.beat * 3000)
+        self.epoch = 0
+        self._commits = 0
+        self._clock = time.time() - time.monotonic()
+        self.next_timer: float | None = None
+        """As of the last commit."""
+
+    def now(self) -> float:
+        """The store's clock, never ahead of it."""
+        return self._clock + time.monotonic()
+
+    def _set_clock(self, milliseconds: int) -> None:
+        self._clock = milliseconds / 1000 - time.monotonic()
+
+    def _lead(self, epoch: int, lifetime: int) -> int:
+        return int(self.connection.call("lead", self._name, epoch, lifetime, self._steady_gap, FORMAT))
+
+    def begin_term(self) -> bool:
+        self.epoch, self._commits = self._lead(0, self._lifetime), 0
+        return bool(self.epoch)
+
+    def renew(self) -> None:
+        if epoch := self.epoch:
+            self._lead(epoch, self._lifetime)
+
+    def resign(self) -> None:
+        epoch, self.epoch = self.epoch, 0
+        if epoch:
+            self._lead(epoch, 0)
+
+    def commit(self, commit: Commit) -> None:
+        answer = self.connection.call("commit", self._name, self.epoch, self._commits + 1, *commit.words())
+        if answer is None:
+            raise Deposed
+        self._commits += 1
+        self._set_clock(answer[0])
+        self.next_timer = float(answer[1]) if len(answer) > 1 else None
+
+    def survey(self) -> Survey:
+        answer = self.connection.call("survey", self._name, self.epoch, self._lifetime, self._steady_gap)
+        if answer is None:
+            raise Deposed
+        now, workers, paused, revoked = answer
+        self._set_clock(now)
+        return Survey(
+            [WorkerInfo.model_validate_json(worker) for worker in workers],
+            frozenset(role.decode() for role in paused),
+            [worker.decode() for worker in revoked],
+        )
+
+    def sweep(self, retention: float, most: int) -> int:
+        return int(self.connection.call("sweep", self._name, self.epoch, retention, most))
+
+    def admit(self, promised: list[list[Terms]], candidates: list[list[Terms]]) -> list[dict[str, float]]:
+        """For each candidate, the buckets that refuse it and the seconds until each might not."""
+        verdicts = self.connection.call("admit", jsonvalue.dumps(promised), jsonvalue.dumps(candidates))
+        return [{bucket.decode(): wait / 1000 for bucket, wait in refusals} for refusals in verdicts]
+
+    # Reads.
+
+    def runs(self, run_ids: Sequence[str]) -> list[dict[bytes, bytes]]:
+        return self.connection.read(*(("HGETALL", self._keys.run + run_id) for run_id in run_ids))
+
+    def definition(self, digest: str) -> bytes | None:
+        found: bytes | None = self.connection.read(("HGET", self._keys.definitions, digest))[0]
+        return found
+
+    def due_timers(self, until: float, most: int) -> list[str]:
+        (due,) = self.connection.read(("ZRANGEBYSCORE", self._keys.timers, "-inf", until, "LIMIT", 0, most))
+        return [run_id.decode() for run_id in due]
+
+    def tickets(self) -> Iterator[tuple[Ticket, bool]]:
+        """Every ticket, and whether it is an offer that no worker has claimed."""
+        client = self.connection.redis
+        with translated(self.connection.url):
+            for role in map(bytes.decode, client.smembers(self._keys.ticket_roles)):
+                unclaimed = set(map(bytes.decode, client.hkeys(self._keys.offers + role)))
+                for data in dict(client.hscan_iter(self._keys.tickets + role, count=5000)).values():
+                    ticket = TICKET.validate_json(data)
+                    yield ticket, ticket.offer in unclaimed
+
+    def breakers(self) -> dict[str, BreakerState]:
+        (stored,) = self.connection.read(("HGETALL", self._keys.breakers))
+        return {role.decode(): BreakerState.model_validate_json(state) for role, state in stored.items()}
+
+    def revision(self, role: str) -> str | None:
+        """That of the role's newest worker, live or not."""
+        (stored,) = self.connection.read(("HGET", self._keys.contracts, role))
+        return RoleContract.model_validate_json(stored).revision if stored else None
+
+    def cached(self, keys: Sequence[str]) -> list[tuple[float, bytes] | None]:
+        """When each result was stored, and the result."""
+        found = self.connection.read(*(("GET", self._keys.cache + key) for key in keys))
+        parts = (entry and entry.partition(b" ") for entry in found)
+        return [(float(part[0]), part[2]) if part else None for part in parts]
+
+    def letters(self, letter_ids: Sequence[str]) -> list[DeadLetter]:
+        found = self.connection.read(*(("HGET", self._keys.letters, letter) for letter in letter_ids))
+        return [DeadLetter.model_validate(jsonvalue.loads(letter)) for letter in found if letter]

@@ -1,0 +1,27 @@
+"""A need with its limit's caps, in the form that lua/limits.lua reads."""
+
+from typing import Any
+
+from rolemesh_protocol.mesh.model import Limit
+from rolemesh_protocol.messages.tickets import Need
+
+Terms = dict[str, Any]
+
+
+def need_terms(need: Need, limit: Limit, *, insist: bool = False) -> Terms:
+    """`insist` keeps the need's place in line while another need of the same request is refused."""
+    requests, tokens = limit.requests_per_minute, limit.tokens_per_minute
+    terms = {
+        "bucket": need.bucket,
+        "tokens": need.tokens,
+        "request_rate": requests and requests / 60_000,
+        "request_burst": requests and max(1, requests / 60 * limit.burst),
+        "token_rate": tokens and tokens / 60_000,
+        "token_burst": tokens and tokens / 60 * limit.burst,
+        "day_requests": limit.requests_per_day,
+        "day_tokens": limit.tokens_per_day,
+        "day_usd": limit.usd_per_day,
+        "concurrency": limit.concurrency,
+        "insist": insist or None,
+    }
+    return {name: value for name, value in terms.items() if value is not None}

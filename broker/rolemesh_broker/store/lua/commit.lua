@@ -1,0 +1,50 @@
+#!lua flags=allow-oom
+-- Commit one batch: all of it or, from a deposed leader or out of sequence, none of it.
+-- A full store still takes commits, so that accepted runs end.
+-- ARGV: orchestrator, epoch, commit number, then operations, each its length followed by its words.
+-- An operation is a Redis command or one of the functions below.
+-- Returns nothing if fenced out; else the time and the earliest timer.
+--include common
+
+local id, epoch, number = unpack(redis.call('HMGET', K.leader, 'id', 'epoch', 'commit'))
+if id ~= ARGV[1] or epoch ~= ARGV[2] or number + 1 ~= tonumber(ARGV[3]) then return false end
+redis.call('HSET', K.leader, 'commit', ARGV[3])
+
+local operations = {post = post}
+
+function operations.withdraw(role, offer)
+  if redis.call('HDEL', K.offers .. role, offer) == 1 then post_returned(offer, 'withdrawn') end
+end
+
+function operations.stop(worker, offer)
+  if redis.call('SISMEMBER', K.leases .. worker, offer) == 1 then redis.call('SADD', K.stops .. worker, offer) end
+end
+
+-- A reply that was posted first stands before this event in the inbox, and wins.
+function operations.revoke(worker, offer)
+  operations.stop(worker, offer)
+  redis.call('SREM', K.leases .. worker, offer)
+  post('lost', cjson.encode({offer = offer, worker = worker, died = false}))
+end
+
+function operations.close_stray(letter)
+  local role = redis.call('HGET', K.strays, letter)
+  if not role then return end
+  redis.call('HDEL', K.letters, letter)
+  redis.call('HDEL', K.strays, letter)
+  for _, index in ipairs({K.letter_index, K.stray_index, K.letters_of_role .. role}) do
+    redis.call('ZREM', index, letter)
+  end
+end
+
+function operations.trim_strays(most)
+  for _, letter in ipairs(redis.call('ZRANGE', K.stray_index, 0, -most - 1)) do operations.close_stray(letter) end
+end
+
+local at = 4
+while at <= #ARGV do
+  local last, operation = at + ARGV[at], operations[ARGV[at + 1]]
+  if operation then operation(unpack(ARGV, at + 2, last)) else redis.call(unpack(ARGV, at + 1, last)) end
+  at = last + 1
+end
+return {now, redis.call('ZRANGE', K.timers, 0, 0, 'WITHSCORES')[2]}

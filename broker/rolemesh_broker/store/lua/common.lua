@@ -1,0 +1,22 @@
+-- The store's clock in milliseconds, and the way into the inbox.
+
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+
+local function post(kind, body)
+  if #body > INLINE_BYTES then
+    local parcel = redis.call('HINCRBY', K.parcels, 'count', 1)
+    redis.call('HSET', K.parcels, parcel, body)
+    redis.call('XADD', K.inbox, '*', 'kind', kind, 'parcel', parcel)
+  else
+    redis.call('XADD', K.inbox, '*', 'kind', kind, 'body', body)
+  end
+end
+
+local function post_returned(offer, reason)
+  post('returned', cjson.encode({offer = offer, reason = reason}))
+end
+
+local function has_leader()
+  return tonumber(redis.call('HGET', K.leader, 'until') or 0) > now
+end

@@ -1,0 +1,122 @@
+"""One batch in the making: run the engine on a run, and carry out what it commands."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import structlog
+
+from rolemesh_broker.store.commit import Commit
+from rolemesh_orchestrator.engine import commands
+from rolemesh_orchestrator.engine.lifecycle import Execution
+from rolemesh_orchestrator.service.board import Board
+from rolemesh_orchestrator.service.breaker import Breaker
+from rolemesh_orchestrator.service.cache import Cache
+from rolemesh_orchestrator.service.dispatch import Dispatcher
+from rolemesh_orchestrator.service.memory import Memory
+from rolemesh_protocol.bounds import MAX_ERROR_CHARS
+from rolemesh_protocol.errors import Code, Unavailable
+from rolemesh_protocol.messages import ids
+from rolemesh_protocol.messages.events import Submitted
+from rolemesh_protocol.messages.records import DeadLetter
+from rolemesh_protocol.messages.result import Failure
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What the leader keeps from one batch to the next."""
+
+    memory: Memory
+    board: Board
+    dispatcher: Dispatcher
+    cache: Cache
+    breakers: Mapping[str, Breaker]
+    revisions: dict[str, str]
+    """That of each role's newest live worker."""
+
+
+class Batch:
+    def __init__(self, parts: Parts, commit: Commit, now: float) -> None:
+        self.parts = parts
+        self.commit = commit
+        self.now = now
+
+    def act(self, run_id: str, action: Callable[[Execution], object]) -> bool:
+        """Returns whether the run exists. A fault in the engine fails this run and no other."""
+        try:
+            execution = self.parts.memory.get(run_id, self.now)
+        except ValueError:
+            log.exception("cannot read a run", run_id=run_id)
+            return False
+        if execution is None:
+            return False
+        try:
+            action(execution)
+            self.carry_out(execution)
+        except Unavailable:
+            raise
+        except Exception as error:
+            log.exception("the engine failed on a run", run_id=run_id)
+            execution.abandon(Failure(code=Code.INTERNAL_ERROR, message=f"a fault in Rolemesh: {error!r}"))
+            self.carry_out(execution)
+        return True
+
+    def carry_out(self, execution: Execution) -> None:
+        run = execution.run
+        while run.commands:
+            pending, run.commands = run.commands, []
+            for command in pending:
+                self._carry_out(command, execution)
+
+    def _carry_out(self, command: commands.Command, execution: Execution) -> None:
+        parts, commit, now = self.parts, self.commit, self.now
+        match command:
+            case commands.Enqueue(ticket):
+                parts.board.add(ticket)
+                if ticket.needs and (error := parts.dispatcher.impossible(ticket)):
+                    execution.refuse(ticket.task, error)
+            case commands.Report(role, first, outcome):
+                if role in parts.breakers:
+                    parts.breakers[role].record(outcome, first=first, now=now)
+            case commands.Dequeue(task):
+                parts.board.remove(task, now)
+            case commands.Withdraw(role, offer):
+                commit.withdraw(role, offer)
+            case commands.Stop(worker, offer):
+                commit.stop(worker, offer)
+            case commands.Revoke(worker, offer):
+                commit.revoke(worker, offer)
+            case commands.Post(event):
+                commit.post(event)
+            case commands.StartChild(head, values):
+                commit.save_run(head, {}, values.items(), ())
+                commit.index_run(head, None)
+                commit.post(Submitted(run_id=head.id))
+            case commands.FileLetter(letter):
+                self._file(letter, trace_id=ids.trace_of(execution.run.head.traceparent))
+            case commands.CloseLetter(task, role):
+                commit.close_letter(task, role, now)
+            case commands.Remember():
+                parts.cache.remember(command, commit, now)
+            case commands.Recall(path, role, task_input):
+                execution.recalled(path, *parts.cache.recall(role, parts.revisions.get(role), task_input))
+
+    def file_stray(self, position: str, cause: str, text: str, role: str | None = None) -> None:
+        """Keep a message that belongs to no task."""
+        letter = DeadLetter(
+            id=f"message-{position}",
+            kind="message",
+            at=self.now,
+            code=Code.INVALID_MESSAGE,
+            message=cause,
+            role=role,
+            envelope=text[: 2 * MAX_ERROR_CHARS],
+        )
+        self._file(letter)
+
+    def _file(self, letter: DeadLetter, **fields: str) -> None:
+        self.commit.file_letter(letter)
+        attempt = letter.attempts[-1].attempt if letter.attempts else None
+        where = {"run_id": letter.run_id, "step": letter.step, "role": letter.role, "attempt": attempt}
+        log.warning("dead letter", id=letter.id, code=letter.code, message=letter.message, **where, **fields)

@@ -1,0 +1,172 @@
+"""The one place that decides which ready tasks are offered.
+
+A task is offered only into its role's room, past the role's pause and breaker, and when its limits would admit it.
+So a backlog holds no worker, and a new worker gets work at once.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from rolemesh_broker.store.limits import Terms, need_terms
+from rolemesh_orchestrator.service.breaker import Breaker
+from rolemesh_orchestrator.service.gates import Gates
+from rolemesh_orchestrator.service.line import Line
+from rolemesh_protocol.errors import Code, RolemeshError
+from rolemesh_protocol.mesh.model import Limit
+from rolemesh_protocol.messages.records import WorkerInfo
+from rolemesh_protocol.messages.tickets import Need, Ticket
+
+Admit = Callable[[list[list[Terms]], list[list[Terms]]], list[dict[str, float]]]
+
+_SUSPECTS = "!suspects"
+_SUSPECTS_AT_ONCE = Limit(concurrency=8)
+"""Each needs a process of its own."""
+
+
+@dataclass(slots=True)
+class _Role:
+    line: Line = field(default_factory=Line)
+    offered: dict[str, Ticket] = field(default_factory=dict)
+    alone: bool = False
+    """Its one offered ticket must have the role to itself."""
+
+
+class Dispatcher:
+    def __init__(self, limits: Mapping[str, Limit], breakers: Mapping[str, Breaker], admit: Admit) -> None:
+        self._limits = {**limits, _SUSPECTS: _SUSPECTS_AT_ONCE}
+        self._breakers = breakers
+        self._admit = admit
+        self._roles: defaultdict[str, _Role] = defaultdict(_Role)
+        self._gates = Gates()
+        self._capacity: Counter[str] = Counter()
+        self._unclaimed: dict[str, tuple[float, Ticket]] = {}
+        """By task, oldest first, with the time of the offer."""
+
+    def staff(self, workers: Iterable[WorkerInfo], paused: frozenset[str]) -> None:
+        self._capacity = Counter()
+        for worker in workers:
+            if worker.role not in paused:
+                self._capacity[worker.role] += worker.capacity
+
+    # Limits.
+
+    def _needs(self, ticket: Ticket) -> list[Need]:
+        """A limit that the mesh no longer has holds nothing back."""
+        needs = [need for need in ticket.needs if need.limit in self._limits]
+        return [*needs, Need(_SUSPECTS, ticket.role)] if ticket.suspect else needs
+
+    def _buckets(self, ticket: Ticket) -> list[str]:
+        return [need.bucket for need in self._needs(ticket)]
+
+    def terms(self, ticket: Ticket) -> list[Terms]:
+        insist = self._gates.insists(ticket.task)
+        return [need_terms(need, self._limits[need.limit], insist=insist) for need in self._needs(ticket)]
+
+    def impossible(self, ticket: Ticket) -> RolemeshError | None:
+        """Why no amount of waiting would admit this ticket."""
+        for need in self._needs(ticket):
+            for cap in ("tokens_per_minute", "tokens_per_day"):
+                most = getattr(self._limits[need.limit], cap)
+                if most is not None and need.tokens > most:
+                    message = (
+                        f"the task needs {need.tokens:,} tokens, and limit {need.limit} has {cap}: {most:,}. "
+                        "Make the request smaller, or raise the limit"
+                    )
+                    return RolemeshError(message, code=Code.LIMIT_TOO_SMALL)
+        return None
+
+    # Tickets coming and going.
+
+    def add(self, ticket: Ticket) -> None:
+        self._roles[ticket.role].line.add(ticket)
+
+    def offered(self, ticket: Ticket, at: float) -> None:
+        role = self._roles[ticket.role]
+        role.offered[ticket.task], role.alone = ticket, ticket.alone
+        self._unclaimed[ticket.task] = (at, ticket)
+        self._gates.forget(ticket.task)
+
+    def claimed(self, ticket: Ticket, now: float) -> None:
+        self._unclaimed.pop(ticket.task, None)
+        if ticket.needs or ticket.suspect:
+            self._gates.poke(self._buckets(ticket), now)
+
+    def remove(self, ticket: Ticket, now: float) -> None:
+        role = self._roles[ticket.role]
+        if role.offered.pop(ticket.task, None):
+            role.alone = False
+        else:
+            role.line.discard(ticket.task)
+            self._gates.forget(ticket.task)
+        self.claimed(ticket, now)
+
+    def overdue(self, before: float, now: float) -> Iterator[Ticket]:
+        """Offers that no worker has claimed since then. Their envelopes may be lost."""
+        for task, (at, ticket) in list(self._unclaimed.items()):
+            if at >= before:
+                return
+            del self._unclaimed[task]
+            self._unclaimed[task] = (now, ticket)
+            yield ticket
+
+    def next_due(self) -> float:
+        return self._gates.next_due()
+
+    # Admission.
+
+    def choose(self, now: float) -> list[Ticket]:
+        """The tickets to offer now. They count as offered from here on."""
+        chosen: list[Ticket] = []
+        probed: set[str] = set()
+        while True:
+            for ticket in self._gates.open(now):
+                self.add(ticket)
+            candidates = [ticket for name in self._roles for ticket in self._candidates(name, now, probed)]
+            if not candidates:
+                return chosen
+            chosen += self._admit_in_order(candidates, now)
+
+    def _candidates(self, name: str, now: float, probed: set[str]) -> list[Ticket]:
+        role, breaker = self._roles[name], self._breakers.get(name)
+        allowed = breaker.allows(now) if breaker else "all"
+        room = self._capacity[name] - len(role.offered)
+        if room <= 0 or not role.line or role.alone or allowed == "none" or name in probed:
+            return []
+        if allowed == "probe":
+            probed.add(name)
+            probe = min(role.line, key=lambda ticket: (ticket.alone, ticket.failures, ticket.rank))
+            if probe.alone and role.offered:
+                return []
+            role.line.discard(probe.task)
+            return [probe]
+        taken: list[Ticket] = []
+        while len(taken) < room and (head := role.line.head()):
+            if head.alone:
+                return taken if taken or role.offered else role.line.take(1)
+            taken += role.line.take(1)
+        return taken
+
+    def _admit_in_order(self, candidates: list[Ticket], now: float) -> list[Ticket]:
+        admitted: list[Ticket] = []
+        asking: list[Ticket] = []
+        for ticket in sorted(candidates, key=lambda ticket: ticket.rank):
+            if not (buckets := self._buckets(ticket)):
+                admitted.append(ticket)
+            elif ahead := self._gates.ahead_of(ticket, buckets):
+                self._gates.park(ticket, buckets, dict.fromkeys(ahead), now)
+            else:
+                asking.append(ticket)
+        if asking:
+            promised = [terms for _, ticket in self._unclaimed.values() if (terms := self.terms(ticket))]
+            for ticket, refusals in zip(asking, self._admit(promised, list(map(self.terms, asking))), strict=True):
+                if refusals:
+                    self._gates.park(ticket, self._buckets(ticket), refusals, now)
+                else:
+                    self._gates.poke(self._buckets(ticket), now, admitted=True)
+                    admitted.append(ticket)
+        for ticket in admitted:
+            self.offered(ticket, now)
+            if (breaker := self._breakers.get(ticket.role)) and breaker.state:
+                breaker.probed(now)
+        return admitted

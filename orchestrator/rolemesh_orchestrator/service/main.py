@@ -1,0 +1,25 @@
+"""The orchestrator as a process."""
+
+import gc
+import signal
+from contextlib import closing
+from pathlib import Path
+
+from rolemesh_broker.process.logs import configure_logs
+from rolemesh_broker.process.meshfile import for_orchestrator, read_mesh
+from rolemesh_broker.process.settings import Settings
+from rolemesh_broker.queues.producer import Producer
+from rolemesh_orchestrator.service.orchestrator import Orchestrator
+
+
+def main(mesh_file: Path) -> None:
+    mesh, settings = read_mesh(mesh_file, for_orchestrator).mesh, Settings.load()
+    configure_logs(settings, mesh=mesh.name, process="orchestrator")
+    with closing(Producer(settings.queue_url, mesh.name)) as producer:
+        orchestrator = Orchestrator(mesh, settings, producer)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: orchestrator.stop())
+        # A batch makes many objects that live on. The default threshold would walk them again and again.
+        gc.freeze()
+        gc.set_threshold(20_000)
+        orchestrator.run()

@@ -1,0 +1,79 @@
+"""The orchestrator: stand by until there is no leader, lead, and start again from the store after any error."""
+
+import os
+import socket
+import threading
+import time
+from contextlib import closing, suppress
+
+import structlog
+
+from rolemesh_broker.process.settings import Settings
+from rolemesh_broker.queues.producer import Publisher
+from rolemesh_broker.store.connection import Connection
+from rolemesh_broker.store.fitness import inspect_store
+from rolemesh_broker.store.leader import Deposed, Leadership
+from rolemesh_orchestrator.engine.compile import Plan
+from rolemesh_orchestrator.service.term import Term
+from rolemesh_protocol.errors import RolemeshError, Unavailable
+from rolemesh_protocol.mesh.definition import Definition
+from rolemesh_protocol.mesh.model import Mesh
+from rolemesh_protocol.messages import ids
+
+log = structlog.get_logger()
+
+_LONGEST_STEP = 120.0
+"""A leader whose loop has been stuck for this long lets a standby take over."""
+
+
+class Orchestrator:
+    def __init__(self, mesh: Mesh, settings: Settings, publisher: Publisher) -> None:
+        self._mesh, self._settings, self._publisher = mesh, settings, publisher
+        self._plan = Plan(Definition.of(mesh).encode())
+        self.name = f"{socket.gethostname()}-{os.getpid()}-{ids.new_id()[:4]}"
+        self._store = Leadership(Connection(settings.store_url, mesh.name), self.name, settings)
+        self._stopping = threading.Event()
+        self._progress = time.monotonic()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def run(self) -> None:
+        """Until `stop`. A store that is away at the start is an error; later it is waited for."""
+        for warning in inspect_store(self._store.connection):
+            log.warning("the store can lose data", detail=warning)
+        threading.Thread(target=self._renew, name="leadership", daemon=True).start()
+        log.info("orchestrator ready", name=self.name)
+        trouble = None
+        try:
+            while not self._stopping.is_set():
+                try:
+                    if self._store.begin_term():
+                        trouble = None
+                        self._lead()
+                except Deposed:
+                    log.warning("no longer the leader")
+                except Unavailable as error:
+                    if trouble != str(error):
+                        log.warning("waiting for the store", error=(trouble := str(error)))
+                self._stopping.wait(self._settings.beat / 4)
+        finally:
+            self._stopping.set()
+            with suppress(RolemeshError):
+                self._store.resign()
+            self._store.connection.close()
+
+    def _lead(self) -> None:
+        self._progress = time.monotonic()
+        with closing(Term(self._mesh, self._plan, self._store, self._publisher, self._settings)) as term:
+            log.info("leading", epoch=self._store.epoch)
+            while not self._stopping.is_set():
+                term.step()
+                self._progress = time.monotonic()
+
+    def _renew(self) -> None:
+        """Apart from the loop, so that one long batch does not cost the leadership."""
+        while not self._stopping.wait(self._settings.beat):
+            if time.monotonic() - self._progress < _LONGEST_STEP:
+                with suppress(RolemeshError):  # The loop meets the same error, and reports it.
+                    self._store.renew()

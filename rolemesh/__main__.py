@@ -1,0 +1,3 @@
+from rolemesh.cli.app import main
+
+main()

@@ -1,0 +1,60 @@
+"""The command tree, and the one place where an error becomes a message and an exit status."""
+
+import io
+import sys
+
+import typer
+
+from rolemesh.cli import dead_letters, processes, project, roles, run, runs, up
+from rolemesh.cli.output import BAD_USAGE, say
+from rolemesh_protocol.errors import RolemeshError
+
+
+def _group(summary: str) -> typer.Typer:
+    return typer.Typer(
+        help=summary,
+        rich_markup_mode=None,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("rolemesh"))
+        raise typer.Exit
+
+
+def _options(_: bool = typer.Option(False, "--version", callback=_version, help="Show the version.")) -> None:
+    """Run teams of agents as a distributed system."""
+
+
+def build() -> typer.Typer:
+    app = _group("Run teams of agents as a distributed system.")
+    app.callback()(_options)
+    for command in (
+        *(project.init, project.check, project.graph, project.schema),
+        *(run.run, run.submit, run.wait),
+        *(up.up, up.url, processes.orchestrator, processes.worker, roles.status),
+    ):
+        app.command()(command)
+    for name, module in (("runs", runs), ("dead-letters", dead_letters), ("roles", roles)):
+        group = _group(module.SUMMARY)
+        for verb, function in module.COMMANDS.items():
+            group.command(verb)(function)
+        app.add_typer(group, name=name)
+    return app
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    try:
+        build()(prog_name="rolemesh")
+    except RolemeshError as error:
+        say(f"error: {str(error).removeprefix('error: ')}")
+        sys.exit(BAD_USAGE)

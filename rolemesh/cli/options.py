@@ -1,0 +1,24 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+DEFAULT_MESH = Path("mesh.yaml")
+
+
+def _file(path: Path) -> Path:
+    return path / DEFAULT_MESH if path.is_dir() else path
+
+
+MeshFile = Annotated[
+    Path,
+    typer.Option("--mesh", envvar="ROLEMESH_MESH_FILE", metavar="PATH", callback=_file, help="The mesh file."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
+Most = Annotated[
+    int | None,
+    typer.Option("--limit", min=1, metavar="N", help="Show the newest N. Default: 50, or all with --json."),
+]
+RunIds = Annotated[list[str], typer.Argument(metavar="RUN...", show_default=False)]

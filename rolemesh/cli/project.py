@@ -1,0 +1,109 @@
+"""init, check, graph and schema: the commands that need no store."""
+
+import re
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile
+from rolemesh.cli.output import as_json, count, say, show
+from rolemesh_protocol.errors import InvalidInput, InvalidMesh
+
+
+def init(
+    folder: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="Default: that of the mesh file.")] = None,
+    mesh: MeshFile = DEFAULT_MESH,
+) -> None:
+    """Start a project."""
+    import shlex
+    from importlib.resources import files
+
+    from rolemesh_protocol.mesh.schema import mesh_schema
+
+    folder = folder or mesh.parent
+    name = re.sub(r"\W+", "_", folder.resolve().name, flags=re.ASCII).strip("_")[:60]
+    name = name if name.isidentifier() else f"mesh_{name}".rstrip("_")
+    starter = [file for file in files("rolemesh").joinpath("starter").iterdir() if file.is_file()]
+    texts = {file.name: file.read_text("utf-8") for file in starter}
+    texts[mesh.name] = texts.pop(DEFAULT_MESH.name).replace("name: starter", f"name: {as_json(name)}")
+    texts["test_roles.py"] = texts["test_roles.py"].replace(as_json(DEFAULT_MESH.name), as_json(mesh.name))
+    texts["mesh.schema.json"] = as_json(mesh_schema(), indent=1) + "\n"
+    if taken := sorted(file for file in texts if (folder / file).exists()):
+        raise InvalidInput(f"{folder} already has {', '.join(taken)}. Name another folder")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for file, text in texts.items():
+            (folder / file).write_text(text, "utf-8")
+    except OSError as error:
+        raise InvalidInput(f"cannot write to {folder}: {error.strerror}") from None
+    where = "" if folder.resolve() == Path.cwd() else f"  cd {shlex.quote(str(folder))}\n"
+    say(f"Created {', '.join(sorted(texts))}. Try it:\n{where}  rolemesh run digest --inputs inputs.jsonl")
+
+
+def check(
+    mesh: MeshFile = DEFAULT_MESH,
+    json: Json = False,
+    handlers: Annotated[bool, typer.Option(help="Import each handler and read its type hints.")] = True,
+) -> None:
+    """Validate the mesh file and its handlers."""
+    import sys
+    from contextlib import redirect_stdout
+
+    from rolemesh_agents.worker.role import LoadedRole
+    from rolemesh_broker.process.meshfile import read_mesh
+
+    document, mistakes = read_mesh(mesh), []
+    for role in document.mesh.roles if handlers else ():
+        try:
+            with redirect_stdout(sys.stderr):
+                LoadedRole(document, mesh, role)
+        except InvalidMesh as error:
+            mistakes.append(str(error))
+    if mistakes:
+        raise InvalidMesh("\n".join(mistakes))
+    roles, workflows = list(document.mesh.roles), list(document.mesh.workflows)
+    if json:
+        show(as_json({"id": document.mesh.name, "roles": roles, "workflows": workflows}))
+    else:
+        show(f"{mesh} is valid: {count(len(roles), 'role')}, {count(len(workflows), 'workflow')}")
+
+
+def graph(
+    workflow: Annotated[str | None, typer.Argument(metavar="[WORKFLOW]", help="Default: each of them.")] = None,
+    mesh: MeshFile = DEFAULT_MESH,
+    json: Json = False,
+) -> None:
+    """Draw a workflow as a Mermaid flowchart."""
+    from rolemesh_broker.process.meshfile import for_client, read_mesh
+    from rolemesh_protocol.mesh.graph import mermaid
+
+    model = read_mesh(mesh, for_client).mesh
+    for name in [workflow] if workflow else model.workflows:
+        chart = mermaid(model, name)
+        show(as_json({"id": name, "mermaid": chart}) if json else chart)
+
+
+class Document(StrEnum):
+    MESH = "mesh"
+    ENVELOPE = "envelope"
+    RESULT = "result"
+
+
+def schema(
+    of: Annotated[Document, typer.Argument()] = Document.MESH,
+    mesh: MeshFile = DEFAULT_MESH,
+    json: Json = False,
+) -> None:
+    """Print the JSON Schema of mesh.yaml, the envelope or a result."""
+    from rolemesh_protocol.mesh.schema import mesh_schema
+    from rolemesh_protocol.messages.envelope import Envelope
+    from rolemesh_protocol.messages.result import RESULT
+
+    schemas = {
+        Document.MESH: mesh_schema,
+        Document.ENVELOPE: Envelope.model_json_schema,
+        Document.RESULT: RESULT.json_schema,
+    }
+    show(as_json(schemas[of](), indent=None if json else 2))

@@ -1,0 +1,102 @@
+"""A run or a dead letter, for a person to read."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from textwrap import indent
+from typing import Any
+
+from rolemesh.cli.output import as_json, brief, local_time, table, took
+from rolemesh.client.views import RunEvent, RunInfo, StepInfo, moment
+from rolemesh_protocol.messages.records import DeadLetter
+from rolemesh_protocol.messages.result import NO_USAGE
+
+_ITEMS_SHOWN = 20
+_VALUE_CHARS = 2000
+
+
+def _facts(facts: Mapping[str, object]) -> str:
+    return "\n".join(f"{name:<10} {value}" for name, value in facts.items() if value)
+
+
+def _value(value: Any) -> str:
+    text = as_json(value)
+    return text if len(text) <= _VALUE_CHARS else f"{text[:_VALUE_CHARS]}... (--json prints it whole)"
+
+
+def describe_run(run: RunInfo, given: Any, steps: Sequence[StepInfo], events: Sequence[RunEvent]) -> str:
+    error, usage = run.error, run.usage
+    cost = "" if usage.usd is None else f", ${usage.usd:,.4f}"
+    facts = {
+        "Run": run.id,
+        "Workflow": run.workflow,
+        "Status": run.status,
+        "Submitted": local_time(run.submitted_at),
+        "Took": took(run.submitted_at, run.ended_at),
+        "Deadline": run.deadline and local_time(run.deadline),
+        "Fork of": run.forked_from,
+        "Trace": run.trace_id,
+        "Usage": usage != NO_USAGE and f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out{cost}",
+        "Input": _value(given),
+        "Output": run.status == "succeeded" and _value(run.output),
+        "Error": error and f"{error.code}{f' at step {error.step}' if error.step else ''}: {error.message}",
+        "Warnings": "; ".join(run.warnings),
+    }
+    parts = [_facts(facts)]
+    if steps:
+        parts.append(table(("STEP", "STATUS", "BY", "ATTEMPTS", "TOOK", "NOTE"), _step_rows(steps)))
+    if events:
+        rows = (
+            (f"{e.at.astimezone():%H:%M:%S.%f}"[:-3], e.type, e.path, brief(as_json(e.details), 200)) for e in events
+        )
+        parts.append(table(("AT", "EVENT", "PATH", "DETAILS"), rows))
+    return "\n\n".join(parts) + "\n"
+
+
+def _step_rows(steps: Sequence[StepInfo]) -> list[Sequence[object]]:
+    """Of a long for_each, the items that went wrong or are still going come first."""
+    maps = {step.path for step in steps if step.kind == "map"}
+    items: dict[str, list[StepInfo]] = {path: [] for path in maps}
+    for step in steps:
+        if (above := step.path.rpartition("/")[0]) in maps:
+            items[above].append(step)
+    hidden = {
+        item.path
+        for listed in items.values()
+        for item in sorted(listed, key=lambda item: (not item.error, item.status == "succeeded"))[_ITEMS_SHOWN:]
+    }
+    rows: list[Sequence[object]] = []
+    for step in steps:
+        if step.path in hidden or step.path.rpartition("/")[0] in hidden:
+            hidden.add(step.path)
+            continue
+        counts = Counter("failed" if item.error else item.status for item in items.get(step.path, ()))
+        notes = [
+            ", ".join(f"{number:,} {status}" for status, number in counts.items()),
+            "cached" if step.cached else "",
+            "undone" if step.undone else "",
+            brief(f"{step.error.code}: {step.error.message}") if step.error else "",
+        ]
+        status = "handled" if step.error and step.status == "succeeded" else step.status
+        name = "  " * step.path.count("/") + step.path
+        duration = took(step.started_at, step.ended_at)
+        rows.append((name, status, step.role or step.child, step.attempts, duration, "; ".join(filter(None, notes))))
+    return rows
+
+
+def describe_letter(letter: DeadLetter) -> str:
+    is_task = isinstance(letter.envelope, dict)
+    facts = {
+        "Letter": letter.id,
+        "Kind": letter.kind,
+        "At": local_time(moment(letter.at)),
+        "Role": letter.role,
+        "Run": letter.run_id and f"{letter.run_id} ({letter.workflow})",
+        "Step": letter.path,
+        "Cause": f"{letter.code}: {letter.message}",
+        "Input" if is_task else "Message": _value(letter.envelope.get("payload") if is_task else letter.envelope),
+    }
+    parts = [_facts(facts)]
+    for attempt in letter.attempts:
+        title = f"Attempt {attempt.attempt} at {local_time(moment(attempt.at))} on {attempt.worker}: {attempt.code}"
+        parts.append(f"{title}\n{indent((attempt.traceback or attempt.message).rstrip(), '  ')}")
+    return "\n\n".join(parts) + "\n"

@@ -1,0 +1,63 @@
+"""status, and pausing roles."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile
+from rolemesh.cli.output import as_json, count, say, show, table
+
+RoleName = Annotated[str, typer.Argument(metavar="ROLE")]
+
+
+def status(mesh: MeshFile = DEFAULT_MESH, json: Json = False) -> None:
+    """Show each role's workers, backlog and dead letters."""
+    from rolemesh.cli.session import Session
+
+    found = Session(mesh).do(lambda session: session.client.status(list(session.mesh.roles)))
+    if json:
+        for name, role in found.roles.items():
+            fields = {key: value for key, value in vars(role).items() if key != "name"}
+            show(as_json({"id": name, "role": name, **fields}))
+        if not found.leader:
+            say("note: no orchestrator is running")
+        return
+    rows = []
+    for name, role in found.roles.items():
+        notes = [
+            "paused" if role.paused else "",
+            "no worker" if role.backlog and not role.workers else "",
+            f"breaker {role.breaker}: {role.breaker_reason}" if role.breaker_reason else "",
+        ]
+        counts = (role.workers, role.capacity, role.backlog, role.running, role.dead_letters)
+        rows.append((name, *counts, "; ".join(filter(None, notes))))
+    show(table(("ROLE", "WORKERS", "SLOTS", "BACKLOG", "RUNNING", "DEAD LETTERS", ""), rows))
+    runs = ", ".join(f"{number:,} {state}" for state, number in found.runs.items() if number)
+    show(f"\nRuns: {runs or 'none'}. {count(found.dead_letters, 'dead letter')}.")
+    show(f"Orchestrator: {found.leader or 'none is running'}")
+
+
+def _set_paused(role: str, mesh: Path, *, paused: bool) -> None:
+    from rolemesh.cli.session import Session, require
+
+    async def work(session: Session) -> None:
+        require("role", role, (await session.client.status(list(session.mesh.roles))).roles)
+        await (session.client.pause if paused else session.client.unpause)(role)
+
+    Session(mesh).do(work)
+    say(f"Role {role} is {'paused. Its running tasks finish' if paused else 'no longer paused'}.")
+
+
+def pause(role: RoleName, mesh: MeshFile = DEFAULT_MESH) -> None:
+    """Hold a role's tasks until it is resumed."""
+    _set_paused(role, mesh, paused=True)
+
+
+def resume(role: RoleName, mesh: MeshFile = DEFAULT_MESH) -> None:
+    """Let a paused role go on."""
+    _set_paused(role, mesh, paused=False)
+
+
+SUMMARY = "Pause and resume roles."
+COMMANDS = {"pause": pause, "resume": resume}

@@ -1,0 +1,68 @@
+"""run, submit and wait."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile, RunIds
+
+Workflow = Annotated[str, typer.Argument(metavar="WORKFLOW", show_default=False)]
+Input = Annotated[str | None, typer.Option("--input", metavar="JSON", help="One run's input.")]
+Inputs = Annotated[
+    Path | None,
+    typer.Option("--inputs", metavar="FILE", help="One run for each row: JSON Lines, a JSON array or CSV. - is stdin."),
+]
+Id = Annotated[
+    str | None, typer.Option("--id", help="The run's id; ID-1, ID-2... with --inputs. Repeating it is safe.")
+]
+Priority = Annotated[int, typer.Option(min=0, max=9, help="Higher goes first.")]
+Metadata = Annotated[str | None, typer.Option(metavar="JSON", help="An object that handlers see as ctx.metadata.")]
+Timeout = Annotated[str | None, typer.Option(metavar="DURATION", help="Stop waiting after this long. The runs go on.")]
+
+
+def run(
+    workflow: Workflow,
+    input: Input = None,
+    inputs: Inputs = None,
+    id: Id = None,
+    priority: Priority = 5,
+    metadata: Metadata = None,
+    max_in_flight: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Unfinished runs at once. Default: what the mesh can take."),
+    ] = None,
+    timeout: Timeout = None,
+    mesh: MeshFile = DEFAULT_MESH,
+    json: Json = False,
+) -> None:
+    """Submit runs, wait for them and print their outputs."""
+    from rolemesh.cli.batch import run_job
+    from rolemesh.cli.job import Job
+
+    job = Job.read(mesh, workflow, input, inputs, id, priority, metadata)
+    raise typer.Exit(run_job(job, max_in_flight, timeout, as_json=json))
+
+
+def submit(
+    workflow: Workflow,
+    input: Input = None,
+    inputs: Inputs = None,
+    id: Id = None,
+    priority: Priority = 5,
+    metadata: Metadata = None,
+    mesh: MeshFile = DEFAULT_MESH,
+    json: Json = False,
+) -> None:
+    """Submit runs and print their ids."""
+    from rolemesh.cli.batch import submit_job
+    from rolemesh.cli.job import Job
+
+    raise typer.Exit(submit_job(Job.read(mesh, workflow, input, inputs, id, priority, metadata), as_json=json))
+
+
+def wait(run_ids: RunIds, timeout: Timeout = None, mesh: MeshFile = DEFAULT_MESH, json: Json = False) -> None:
+    """Wait for runs and print their outputs."""
+    from rolemesh.cli.batch import wait_for
+
+    raise typer.Exit(wait_for(mesh, run_ids, timeout, as_json=json))

@@ -1,0 +1,129 @@
+"""runs list, show, cancel and resume."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile, Most, RunIds
+from rolemesh.cli.output import as_json, brief, local_time, run_line, say, show, table, took
+from rolemesh_protocol.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from rolemesh.cli.session import Session
+
+
+def list_runs(
+    status: Annotated[str | None, typer.Option(help="Only runs in this status.")] = None,
+    workflow: Annotated[str | None, typer.Option(help="Only runs of this workflow.")] = None,
+    most: Most = None,
+    mesh: MeshFile = DEFAULT_MESH,
+    json: Json = False,
+) -> None:
+    """List runs, newest first."""
+    from rolemesh.cli.session import Session, newest
+
+    runs = Session(mesh).do(
+        lambda session: newest(session.client.runs(status=status, workflow=workflow), most, as_json=json)
+    )
+    if json:
+        for run in runs:
+            show(as_json({name: value for name, value in vars(run).items() if name != "output"}))
+    elif runs:
+        rows = (
+            (
+                *(
+                    run.id,
+                    run.workflow,
+                    run.status,
+                    local_time(run.submitted_at),
+                    took(run.submitted_at, run.ended_at),
+                ),
+                run.error and brief(f"{run.error.code}: {run.error.message}", 70),
+            )
+            for run in runs
+        )
+        show(table(("ID", "WORKFLOW", "STATUS", "SUBMITTED", "TOOK", "ERROR"), rows))
+    else:
+        say("There are no such runs." if status or workflow else "There are no runs.")
+
+
+def show_runs(
+    run_ids: RunIds,
+    history: Annotated[bool, typer.Option("--history", help="Add every event of the run.")] = False,
+    step: Annotated[str | None, typer.Option(metavar="PATH", help="Print only this step's output.")] = None,
+    mesh: MeshFile = DEFAULT_MESH,
+    json: Json = False,
+) -> None:
+    """Show runs step by step."""
+    from rolemesh.cli.report import describe_run
+    from rolemesh.cli.session import Session
+
+    async def work(session: Session) -> None:
+        for run in [await session.client.get(run_id) for run_id in run_ids]:
+            if step:
+                show(as_json(await run.output_of(step), indent=None if json else 2))
+                continue
+            info, given, steps = await run.info(), await run.input(), await run.steps()
+            events = [event async for event in run.events(follow=False)] if history else []
+            if json:
+                extra = {"input": given, "steps": steps} | ({"history": events} if history else {})
+                show(as_json(run_line(info) | vars(info) | extra))
+            else:
+                show(describe_run(info, given, steps, events))
+
+    Session(mesh).do(work)
+
+
+def cancel(
+    run_ids: Annotated[list[str] | None, typer.Argument(metavar="RUN...", show_default=False)] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Every unfinished run.")] = False,
+    mesh: MeshFile = DEFAULT_MESH,
+    json: Json = False,
+) -> None:
+    """Stop runs, with their running tasks and child runs, and undo what can be undone."""
+    import asyncio
+
+    from rolemesh.cli.session import Session
+    from rolemesh.client.asynchronous import AsyncRun
+
+    if bool(run_ids) == everything:
+        raise InvalidInput("name the runs to cancel, or give --all")
+
+    async def work(session: Session) -> None:
+        client = session.client
+        runs = [await client.get(run_id) for run_id in run_ids or ()]
+        for status in ("queued", "running", "waiting") if everything else ():
+            runs += [AsyncRun(client, run.id) async for run in client.runs(status=status)]
+        await session.start_orchestrator()
+        await asyncio.gather(*(run.cancel() for run in runs))
+        await _report(session, [run.id for run in runs], json=json)
+
+    Session(mesh).do(work)
+
+
+def resume(run_ids: RunIds, mesh: MeshFile = DEFAULT_MESH, json: Json = False) -> None:
+    """Go on with failed or cancelled runs, keeping the steps that succeeded."""
+    from rolemesh.cli.session import Session
+
+    async def work(session: Session) -> None:
+        runs = [await session.client.get(run_id) for run_id in run_ids]
+        await session.start_orchestrator()
+        for run in runs:
+            await run.resume()
+        await _report(session, run_ids, json=json)
+
+    Session(mesh).do(work)
+
+
+async def _report(session: Session, run_ids: list[str], *, json: bool) -> None:
+    runs = [await (await session.client.get(run_id)).info() for run_id in dict.fromkeys(run_ids)]
+    for run in runs:
+        show(as_json(run_line(run)) if json else f"{run.id}  {run.status}")
+    if not all(run.status.ended for run in runs):
+        await session.note_if_idle()
+
+
+SUMMARY = "List, inspect, cancel and resume runs."
+COMMANDS = {"list": list_runs, "show": show_runs, "cancel": cancel, "resume": resume}

@@ -1,0 +1,87 @@
+"""up: the whole mesh on this machine."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile
+from rolemesh.cli.output import as_json, count, say, show
+from rolemesh_protocol.errors import InvalidInput, Unavailable
+
+if TYPE_CHECKING:
+    from rolemesh.local.logs import LogLine
+
+_MOST_WORKERS = 64
+
+
+def up(
+    mesh: MeshFile = DEFAULT_MESH,
+    scale: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ROLE=N", help="Workers for a role. Default: 1.", show_default=False),
+    ] = None,
+) -> None:
+    """Run the whole mesh on this machine until Ctrl-C."""
+    import asyncio
+    import signal
+    from contextlib import suppress
+
+    from rolemesh.cli.session import Session, is_local, require
+
+    session = Session(mesh)
+    workers = dict.fromkeys(session.mesh.roles, 1)
+    for setting in scale or ():
+        role, _, number = setting.partition("=")
+        if not (number.isdecimal() and int(number) <= _MOST_WORKERS):
+            raise InvalidInput(f"--scale takes ROLE=N, with N from 0 to {_MOST_WORKERS}, not {setting!r}")
+        require("role", role, workers)
+        workers[role] = int(number)
+
+    async def follow(session: Session) -> None:
+        await session.client.status()
+        await session.start(workers, embedded=is_local())
+        say(f"Mesh {session.mesh.name} is up with {count(sum(workers.values()), 'worker')}. Ctrl-C stops it.")
+        while session.stack:
+            session.stack.check()
+            if lines := [_readable(line) for line in session.stack.follow() if line.process != "store"]:
+                say("\n".join(lines))
+            await asyncio.sleep(0.1)
+
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        session.do(follow)
+
+
+def _readable(line: LogLine) -> str:
+    """JSON stays JSON, except on a terminal."""
+    import json
+    import os
+    import sys
+
+    from rolemesh_broker.process.logs import text_renderer
+
+    wanted = os.environ.get("ROLEMESH_LOG_FORMAT", "auto")
+    try:
+        event = json.loads(line.text)
+    except ValueError:
+        event = None
+    if not (isinstance(event, dict) and "event" in event):
+        return f"{line.process}: {line.text}"
+    if wanted == "json" or (wanted != "text" and not sys.stderr.isatty()):
+        return line.text
+    return str(text_renderer(colors=False)(None, "", event))
+
+
+def url(mesh: MeshFile = DEFAULT_MESH, json: Json = False) -> None:
+    """Print the URL of the embedded store, password included, for a Client."""
+    from rolemesh.local import attach
+    from rolemesh_broker.process.meshfile import for_client, read_mesh
+
+    name = read_mesh(mesh, for_client).mesh.name
+    with attach(mesh) as stack:
+        if not stack.joined:
+            raise Unavailable("the mesh is not running here. Start it with `rolemesh up`")
+        show(as_json({"id": name, "url": stack.url}) if json else stack.url)

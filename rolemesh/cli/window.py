@@ -1,0 +1,63 @@
+"""How many runs `run --inputs` keeps in flight: enough to fill the workers, and too few to expire in a queue."""
+
+from collections import Counter
+
+from rolemesh.client.views import MeshStatus
+from rolemesh_protocol.mesh.model import Mesh, Step
+
+_FEWEST_UNTIMED, _MOST = 256, 2000
+
+
+def _reachable(mesh: Mesh, workflow: str) -> list[str]:
+    names = [workflow]
+    for name in names:
+        names += {step.workflow for step in mesh.workflows[name].steps.values() if step.workflow} - set(names)
+    return names
+
+
+class Window:
+    def __init__(self, mesh: Mesh, workflow: str, fixed: int | None) -> None:
+        self._mesh, self._fixed = mesh, fixed
+        workflows = [mesh.workflows[name] for name in _reachable(mesh, workflow)]
+        steps: list[Step] = [step for each in workflows for step in each.steps.values()]
+        self._uses = Counter(step.role for step in steps if step.role)
+        self._fans_out = any(step.for_each is not None for step in steps)
+        clocks = [each.deadline for each in workflows]
+        clocks += [step.queue_timeout or mesh.roles[step.role].queue_timeout for step in steps if step.role]
+        self._clock = min(filter(None, clocks), default=None)
+        self.size = fixed or (_FEWEST_UNTIMED if self._clock is None else 0)
+
+    def update(self, status: MeshStatus, in_flight: int, oldest: float) -> None:
+        """`oldest` is the age in seconds of the oldest run in flight."""
+        if self._fixed:
+            return
+        roles = [status.roles.get(name) for name in self._uses]
+        if self._clock is None:
+            self.size = min(_MOST, max(_FEWEST_UNTIMED, 2 * sum(role.capacity for role in roles if role)))
+        elif not status.leader or not all(role and role.workers and not role.paused for role in roles):
+            self.size = 0
+        elif any(role and role.backlog for role in roles) and (self._fans_out or oldest > self._clock / 4):
+            self.size = max(1, min(self.size, in_flight) * 3 // 4)
+        else:
+            grown = self.size + 1 if self._fans_out else 2 * self.size
+            self.size = max(1, min(grown, self._without_queueing(status, self._clock)))
+
+    def _without_queueing(self, status: MeshStatus, clock: float) -> int:
+        """The most runs that no role's slots, and no limit, would hold back for long."""
+        most: list[float] = [_MOST]
+        shared: Counter[str] = Counter()
+        for name, uses in self._uses.items():
+            most.append(status.roles[name].capacity / uses)
+            shared.update({use.name: uses for use in self._mesh.roles[name].limit_uses})
+        for name, uses in shared.items():
+            limit = self._mesh.limits[name]
+            if limit.concurrency:
+                most.append(limit.concurrency / uses)
+            if limit.requests_per_minute:
+                most.append(limit.requests_per_minute / 60 * clock / 4 / uses)
+        return int(min(most))
+
+    def missing(self, status: MeshStatus) -> list[str]:
+        """The roles for want of which nothing is being submitted."""
+        roles = ((name, status.roles.get(name)) for name in self._uses if self.size == 0)
+        return [name for name, role in roles if not role or not role.workers or role.paused]

@@ -1,0 +1,240 @@
+"""The client. It needs no mesh.yaml, and never starts a store."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from rolemesh.client import submitting
+from rolemesh.client.steps import describe_steps
+from rolemesh.client.views import MeshStatus, RunEvent, RunFailed, RunInfo, StepInfo, moment
+from rolemesh.client.watcher import Watcher, no_such_run, read_runs
+from rolemesh_agents.attempt.shapes import to_json
+from rolemesh_broker.process.settings import Settings
+from rolemesh_broker.store.frontdesk import FrontDesk
+from rolemesh_orchestrator.engine.state import decode_state
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import Code, Conflict, InvalidInput, NotFound, RolemeshError, Unavailable
+from rolemesh_protocol.messages import events, ids
+from rolemesh_protocol.messages.records import DeadLetter, RunHead, RunStatus
+
+UNCHANGED: Any = object()
+"""The default of `redrive`'s input, as null is an input too."""
+
+_POLL_SECONDS = 0.1
+
+
+class AsyncClient:
+    def __init__(self, mesh: str, redis_url: str | None = None) -> None:
+        """`mesh` is the `name` in mesh.yaml. `redis_url` defaults to ROLEMESH_REDIS_URL."""
+        if not (isinstance(mesh, str) and mesh.isidentifier() and mesh.isascii()):
+            raise InvalidInput(f"{mesh!r:.80} cannot be a mesh. Give the `name` from its mesh.yaml")
+        settings = Settings.load(redis_url=redis_url) if redis_url else Settings.load()
+        self._desk = FrontDesk(settings.store_url, mesh)
+        self._watcher = Watcher(self._desk)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._watcher.close()
+        await self._desk.close()
+
+    # Runs.
+
+    async def submit(
+        self,
+        workflow: str,
+        input: Any = None,
+        *,
+        id: str | None = None,
+        priority: int = 5,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> "AsyncRun":
+        """Once this returns, the run is stored. The same id gives the same run; with another input, Conflict."""
+        runs = await self.submit_many(workflow, [input], ids=[id], priority=priority, metadata=metadata)
+        return runs[0]
+
+    async def submit_many(
+        self,
+        workflow: str,
+        inputs: Iterable[Any],
+        *,
+        ids: Iterable[str | None] | None = None,
+        priority: int = 5,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> list["AsyncRun"]:
+        """If it raises partway, the error's `accepted` holds the ids of the leading runs that were stored."""
+        values, encoded = list(inputs), submitting.encode_metadata(metadata)
+        names = [None] * len(values) if ids is None else list(ids)
+        given = [name for name in names if name is not None]
+        if len(names) != len(values) or len(set(map(str, given))) != len(given):
+            raise InvalidInput("give one id for each input, and no id twice")
+        submissions = [submitting.prepare(workflow, *run, priority, encoded) for run in zip(values, names, strict=True)]
+        accepted: list[str] = []
+        try:
+            for chunk in submitting.chunks(submissions):
+                await submitting.send(self._desk, chunk, encoded)
+                accepted += (submission.head.id for submission in chunk)
+        except RolemeshError as error:
+            error.accepted = tuple(accepted)
+            raise
+        return [AsyncRun(self, run_id) for run_id in accepted]
+
+    async def get(self, id: str) -> "AsyncRun":
+        await self._head(id)
+        return AsyncRun(self, id)
+
+    async def _head(self, run_id: str) -> RunHead:
+        (head,) = await self._desk.heads([run_id]) if run_id.isprintable() else [None]
+        if head is None:
+            raise no_such_run(run_id)
+        return head
+
+    async def runs(self, *, status: str | None = None, workflow: str | None = None) -> AsyncIterator[RunInfo]:
+        """Submitted runs, newest first, without their outputs."""
+        if status is not None and status not in set(RunStatus):
+            raise InvalidInput(f"{status!r:.40} is not a status. Use one of: {', '.join(RunStatus)}")
+        async for head in self._desk.newest_runs(RunStatus(status) if status else None):
+            if workflow in (None, head.workflow) and status in (None, head.status):
+                yield RunInfo.of(head)
+
+    async def _ask(self, request: events.Request) -> str | None:
+        answer = await self._desk.request(request.model_copy(update={"request_id": ids.new_id()}))
+        if answer is None and not isinstance(request, events.Cancel):
+            raise Unavailable("no orchestrator is running, so nothing was changed. Start one, and try again")
+        if answer and (error := answer.error):
+            kinds: dict[str, type[RolemeshError]] = {Code.CONFLICT: Conflict, Code.NOT_FOUND: NotFound}
+            raise kinds.get(error.code, RolemeshError)(error.message, code=error.code)
+        return answer.run_id if answer else None
+
+    # Dead letters.
+
+    async def dead_letters(self, *, role: str | None = None, code: str | None = None) -> AsyncIterator[DeadLetter]:
+        """Open dead letters, newest first."""
+        async for letter in self._desk.newest_letters(role):
+            if code in (None, letter.code):
+                yield letter
+
+    async def _letters(self, letter_ids: Sequence[str]) -> list[DeadLetter]:
+        wanted = list(filter(str.isprintable, dict.fromkeys(letter_ids)))
+        letters = await self._desk.letters(wanted) if wanted else []
+        if missing := set(letter_ids) - {letter.id for letter in letters}:
+            raise NotFound(f"there is no open dead letter {min(missing)}. It may have been redriven or discarded")
+        return letters
+
+    async def dead_letter(self, id: str) -> DeadLetter:
+        """With its whole payload, even one that travelled by reference."""
+        (letter,) = await self._letters([id])
+        if letter.run_id and (reference := letter.envelope.get("payload_ref")):
+            (payload,) = await self._desk.values([(letter.run_id, reference)])
+            return letter.model_copy(update={"envelope": {**letter.envelope, "payload": payload}})
+        return letter
+
+    async def redrive(self, *letter_ids: str, input: Any = UNCHANGED) -> list["AsyncRun"]:
+        """Try these tasks again. Gives the runs that go on: a failed run itself, or a fork of one that succeeded."""
+        letters = await self._letters(letter_ids)
+        redrive = events.Redrive()
+        if input is not UNCHANGED:
+            if len(letters) != 1:
+                raise InvalidInput("a corrected input goes with exactly one dead letter")
+            redrive = events.Redrive(corrected=True, input=jsonvalue.loads(to_json(None, input)))
+        by_run: defaultdict[str, dict[str, events.Redrive]] = defaultdict(dict)
+        for letter in letters:
+            if letter.run_id is None:
+                raise InvalidInput(f"{letter.id} is a stray message, with no task to try again. Discard it")
+            by_run[letter.run_id if letter.kind == "undo" else ids.root_of(letter.run_id)][letter.id] = redrive
+        requests = [events.Resume(run_id=run, tasks=tasks, fork_id=ids.new_id()) for run, tasks in by_run.items()]
+        return [AsyncRun(self, await self._ask(request) or request.run_id) for request in requests]
+
+    async def discard(self, *letter_ids: str) -> None:
+        """Close these dead letters. Their runs stay as they are, and can then expire."""
+        if await self._letters(letter_ids):
+            await self._ask(events.Discard(letters=letter_ids))
+
+    # Roles.
+
+    async def status(self, roles: Sequence[str] = ()) -> MeshStatus:
+        """`roles` are listed even if the mesh has never heard of them."""
+        return MeshStatus.of(await self._desk.census(roles))
+
+    async def pause(self, role: str) -> None:
+        """No attempt of this role starts until `unpause`. Running ones finish."""
+        await self._desk.set_paused(role, True)
+
+    async def unpause(self, role: str) -> None:
+        await self._desk.set_paused(role, False)
+
+
+class AsyncRun:
+    def __init__(self, client: AsyncClient, id: str) -> None:
+        self._client = client
+        self._desk = client._desk
+        self.id = id
+
+    def __repr__(self) -> str:
+        return f"<AsyncRun {self.id}>"
+
+    async def status(self) -> RunStatus:
+        return (await self._client._head(self.id)).status
+
+    async def info(self) -> RunInfo:
+        (run,) = await read_runs(self._desk, [self.id])
+        if run is None:
+            raise no_such_run(self.id)
+        return run
+
+    async def wait(self, timeout: float | None = None) -> RunInfo:
+        """The run once it has ended, however it ended. A TimeoutError does not cancel it."""
+        try:
+            async with asyncio.timeout(timeout):
+                return await self._client._watcher.wait(self.id)
+        except TimeoutError:
+            if (run := await self.info()).status.ended:
+                return run
+            raise TimeoutError(f"run {self.id} is still {run.status} after {timeout:g} s") from None
+
+    async def result(self, timeout: float | None = None) -> Any:
+        """The run's output. Raises RunFailed if it failed or was cancelled."""
+        run = await self.wait(timeout)
+        if run.status is not RunStatus.SUCCEEDED:
+            raise RunFailed(run)
+        return run.output
+
+    async def cancel(self) -> None:
+        """No more of its work starts once this returns. A run that has ended stays as it is."""
+        if not (await self.status()).ended:
+            await self._client._ask(events.Cancel(run_id=self.id))
+
+    async def resume(self) -> None:
+        """Go on with a failed or cancelled run, under a fresh deadline, keeping what succeeded."""
+        await self._client._ask(events.Resume(run_id=self.id))
+
+    async def input(self) -> Any:
+        return (await self._desk.values([(self.id, (await self._client._head(self.id)).input)]))[0]
+
+    async def steps(self) -> list[StepInfo]:
+        nodes = await self._desk.nodes(self.id)
+        return describe_steps(self.id, {path: decode_state(state) for path, state in nodes.items()})
+
+    async def output_of(self, path: str) -> Any:
+        """The output of a step, or of anything else that `steps` lists. Null until it has succeeded."""
+        state = await self._desk.node(self.id, path)
+        if state is None:
+            raise NotFound(f"run {self.id} has not reached a step {path}")
+        return (await self._desk.values([(self.id, decode_state(state).output)]))[0]
+
+    async def events(self, *, follow: bool = True) -> AsyncIterator[RunEvent]:
+        """The history from its start and, with `follow`, on until the run ends."""
+        seen = 0
+        while True:
+            last = not follow or (await self.status()).ended
+            for event in await self._desk.history(self.id, seen):
+                seen += 1
+                yield RunEvent(moment(event.pop("at")), event.pop("type"), event.pop("path", None), event)
+            if last:
+                return
+            await asyncio.sleep(_POLL_SECONDS)

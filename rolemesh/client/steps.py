@@ -1,0 +1,44 @@
+"""A run's stored nodes, as users see them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from rolemesh.client.views import StepInfo, maybe_moment
+from rolemesh_orchestrator.engine.state import ChildState, NodeState, RecoverState, Status, TaskState
+from rolemesh_protocol.messages import ids
+
+_SHOWN_AS = {Status.READY: "queued", Status.OFFERED: "queued", Status.BACKOFF: "retrying"}
+
+
+def describe_steps(run_id: str, states: Mapping[str, NodeState]) -> list[StepInfo]:
+    """Steps in the order in which they began, each followed by what is inside it."""
+
+    def place(path: str) -> tuple[object, ...]:
+        step, *inner = path.split("/")
+        top = states.get(step)
+        began = top and (top.started_at or top.ended_at)
+        parts = [(int(part) if part.isdigit() else -1, part != "try", part) for part in inner]
+        return began or float("inf"), (top and top.order) or float("inf"), step, parts
+
+    return [_describe(run_id, path, states[path]) for path in sorted(filter(None, states), key=place)]
+
+
+def _describe(run_id: str, path: str, state: NodeState) -> StepInfo:
+    info = StepInfo(
+        path,
+        state.kind,
+        _SHOWN_AS.get(state.status, str(state.status)),
+        state.error,
+        maybe_moment(state.started_at),
+        maybe_moment(state.ended_at),
+        state.undone,
+    )
+    if isinstance(state, TaskState):
+        begun = state.status is Status.RUNNING or (state.status is Status.SUCCEEDED and not state.cached)
+        task, attempts = ids.task_id(run_id, state.number), state.attempt - 1 + begun
+        return replace(info, role=state.role, task_id=task, attempts=attempts, cached=state.cached, usage=state.usage)
+    if isinstance(state, ChildState):
+        return replace(info, child=state.child, usage=state.usage)
+    if isinstance(state, RecoverState):
+        return replace(info, error=state.error or state.handled)
+    return info

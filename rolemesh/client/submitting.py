@@ -1,0 +1,73 @@
+"""Check what a user submits, and hand it to the store."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rolemesh_agents.attempt.shapes import to_json
+from rolemesh_broker.store.frontdesk import FrontDesk, Submission
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.bounds import KIB, MAX_METADATA_BYTES, MIB
+from rolemesh_protocol.errors import InvalidInput, TooLarge, Unavailable
+from rolemesh_protocol.messages import ids
+from rolemesh_protocol.messages.records import FORMAT, RunHead
+
+_CHUNK_RUNS = 500
+_CHUNK_BYTES = 16 * MIB
+_RETRY_SECONDS = 10
+
+
+def encode_metadata(metadata: Mapping[str, Any] | None) -> bytes | None:
+    if not metadata:
+        return None
+    if not isinstance(metadata, Mapping):
+        raise InvalidInput("metadata must be a JSON object")
+    data = to_json(None, dict(metadata))
+    if len(data) > MAX_METADATA_BYTES:
+        raise TooLarge(f"metadata may be {MAX_METADATA_BYTES // KIB} KiB as JSON. Put large data in the input")
+    return data
+
+
+def prepare(workflow: str, value: Any, run_id: str | None, priority: int, metadata: bytes | None) -> Submission:
+    if not (isinstance(workflow, str) and workflow.isidentifier()):
+        raise InvalidInput(f"{workflow!r:.80} cannot be the name of a workflow")
+    if type(priority) is not int or not 0 <= priority <= 9:
+        raise InvalidInput(f"priority must be a whole number from 0 to 9, not {priority!r:.40}")
+    data = to_json(None, value)
+    head = RunHead(
+        format=FORMAT,
+        id=ids.new_id() if run_id is None else ids.check_run_id(run_id),
+        workflow=workflow,
+        priority=priority,
+        input=jsonvalue.digest(data),
+        metadata=jsonvalue.digest(metadata) if metadata else None,
+        traceparent=ids.new_traceparent(),
+        submitted_at=time.time(),
+    )
+    return Submission(head, jsonvalue.fingerprint([workflow, jsonvalue.loads(data)]), data)
+
+
+def chunks(submissions: Sequence[Submission]) -> Iterator[list[Submission]]:
+    chunk: list[Submission] = []
+    size = 0
+    for submission in submissions:
+        chunk.append(submission)
+        size += len(submission.input)
+        if len(chunk) == _CHUNK_RUNS or size > _CHUNK_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+async def send(desk: FrontDesk, chunk: Sequence[Submission], metadata: bytes | None) -> None:
+    """Submitting twice is safe, so a store that was there a moment ago is tried again."""
+    give_up = time.monotonic() + _RETRY_SECONDS
+    while True:
+        try:
+            return await desk.submit(chunk, metadata)
+        except Unavailable:
+            if not desk.reached or time.monotonic() > give_up:
+                raise
+        await asyncio.sleep(0.2)

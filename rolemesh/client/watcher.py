@@ -1,0 +1,102 @@
+"""Wait for any number of runs on one connection. An announcement that is missed only delays the news."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import aclosing
+
+from rolemesh.client.views import RunInfo
+from rolemesh_broker.store.frontdesk import FrontDesk
+from rolemesh_protocol.errors import NotFound, Unavailable
+
+_RECHECK_SECONDS = 5
+_OUTAGE_SECONDS = 60
+_PAGE = 200
+
+
+async def read_runs(desk: FrontDesk, run_ids: Sequence[str]) -> list[RunInfo | None]:
+    heads = await desk.heads(run_ids)
+    outputs = iter(await desk.values([(head.id, head.output) for head in heads if head]))
+    return [RunInfo.of(head, next(outputs)) if head else None for head in heads]
+
+
+def no_such_run(run_id: str) -> NotFound:
+    return NotFound(f"there is no run {run_id}. It may have expired, or belong to another mesh")
+
+
+class Watcher:
+    def __init__(self, desk: FrontDesk) -> None:
+        self._desk = desk
+        self._waiters: dict[str, set[asyncio.Future[RunInfo]]] = {}
+        self._unchecked: set[str] = set()
+        self._news = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+        self._reached_at = 0.0
+
+    async def wait(self, run_id: str) -> RunInfo:
+        future: asyncio.Future[RunInfo] = asyncio.get_running_loop().create_future()
+        self._waiters.setdefault(run_id, set()).add(future)
+        self._unchecked.add(run_id)
+        self._news.set()
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._watch())
+        try:
+            return await future
+        finally:
+            self._waiters[run_id].discard(future)
+            if not self._waiters[run_id]:
+                del self._waiters[run_id]
+
+    async def close(self) -> None:
+        self._fail(Unavailable("the client was closed"))
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    def _fail(self, error: BaseException) -> None:
+        for future in [future for futures in self._waiters.values() for future in futures if not future.done()]:
+            future.set_exception(error)
+
+    async def _watch(self) -> None:
+        """A store that is restarting is waited for."""
+        self._reached_at = time.monotonic()
+        while self._waiters:
+            try:
+                async with asyncio.TaskGroup() as group:
+                    group.create_task(self._listen())
+                    group.create_task(self._check())
+            except ExceptionGroup as group_error:
+                error = group_error.exceptions[0]
+                if not isinstance(error, Unavailable) or time.monotonic() - self._reached_at > _OUTAGE_SECONDS:
+                    self._fail(error)
+                    return
+                await asyncio.sleep(0.25)
+
+    async def _listen(self) -> None:
+        recheck_at = 0.0
+        async with aclosing(self._desk.endings()) as endings:
+            async for ended in endings:
+                if time.monotonic() >= recheck_at:
+                    ended, recheck_at = list(self._waiters), time.monotonic() + _RECHECK_SECONDS
+                self._unchecked.update(run_id for run_id in ended if run_id in self._waiters)
+                if self._unchecked:
+                    self._news.set()
+
+    async def _check(self) -> None:
+        while True:
+            await self._news.wait()
+            self._news.clear()
+            while self._unchecked:
+                run_ids = [self._unchecked.pop() for _ in range(min(_PAGE, len(self._unchecked)))]
+                for run_id, run in zip(run_ids, await read_runs(self._desk, run_ids), strict=True):
+                    self._settle(run_id, run)
+                self._reached_at = time.monotonic()
+
+    def _settle(self, run_id: str, run: RunInfo | None) -> None:
+        for future in self._waiters.get(run_id, ()):
+            if future.done():
+                continue
+            if run is None:
+                future.set_exception(no_such_run(run_id))
+            elif run.status.ended:
+                future.set_result(run)

@@ -1,0 +1,118 @@
+"""The real orchestrator and workers as threads of the test's own process, on a temporary Valkey.
+
+So handlers can be patched, covered and stepped through. Only Celery is left out: envelopes are handed over directly.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+
+from rolemesh.client.blocking import Client
+from rolemesh.local.valkey import Valkey
+from rolemesh_agents.worker.role import LoadedRole
+from rolemesh_agents.worker.worker import Worker
+from rolemesh_broker.process.meshfile import read_mesh
+from rolemesh_broker.process.settings import Settings
+from rolemesh_broker.queues.producer import Outgoing
+from rolemesh_broker.store.connection import Connection
+from rolemesh_orchestrator.service.orchestrator import Orchestrator
+from rolemesh_protocol.errors import NotFound
+from rolemesh_protocol.mesh.model import Mesh, Step, Workflow
+from rolemesh_protocol.messages.result import Result
+from rolemesh_protocol.wording import listing
+
+_BACKOFF = 0.01
+_NOTES = ("output", "confidence", "evidence", "summary")
+
+
+class Harness:
+    client: Client
+    """For all that `run` and `call` do not cover."""
+
+    def __init__(self, mesh_file: str | Path = "mesh.yaml", *, handlers: Mapping[str, object] = {}) -> None:
+        """`handlers` stand in for those of the roles that they name."""
+        self._file, self._handlers = Path(mesh_file), handlers
+        document = read_mesh(self._file)
+        self._document = replace(document, mesh=_for_testing(document.mesh))
+        self._workers: dict[str, Worker] = {}
+        self._running = ExitStack()
+        self._require("role", handlers, document.mesh.roles)
+
+    def _require(self, kind: str, names: Sequence[str] | Mapping[str, object], known: Mapping[str, object]) -> None:
+        if unknown := [name for name in names if name not in known]:
+            raise NotFound(f"{self._file} has no {kind} {unknown[0]!r}. It has: {listing(known)}")
+
+    def __enter__(self) -> Self:
+        mesh = self._document.mesh
+        with ExitStack() as running:
+            running.callback(self._forget_modules, set(sys.modules), list(sys.path))
+            folder = Path(running.enter_context(TemporaryDirectory(prefix="rolemesh-")))
+            url = running.enter_context(Valkey(folder)).url
+            settings = Settings.load(redis_url=url, redis_password=None)
+            for name in mesh.roles:
+                role = LoadedRole(self._document, self._file, name, self._handlers.get(name))
+                connection = Connection(url, mesh.name)
+                running.callback(connection.close)
+                self._workers[name] = worker = Worker(role, settings, connection, recycles=False)
+                worker.open()
+                _in_thread(running, worker.run, partial(worker.drain, 0))
+            orchestrator = Orchestrator(mesh, settings, self)
+            _in_thread(running, orchestrator.run, orchestrator.stop)
+            self.client = running.enter_context(Client(mesh.name, url))
+            self._running = running.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._running.close()
+
+    def _forget_modules(self, before: set[str], path: list[str]) -> None:
+        """Another test's mesh may have modules of the same names."""
+        sys.path[:] = path
+        folder = self._file.parent.resolve()
+        for name in set(sys.modules) - before:
+            file = Path(vars(sys.modules[name]).get("__file__") or "/")
+            if file.is_relative_to(folder / name.partition(".")[0]) or file == folder / f"{name}.py":
+                del sys.modules[name]
+
+    def publish(self, requests: Sequence[Outgoing]) -> None:
+        for request in requests:
+            self._workers[request.role].deliver(request.envelope)
+
+    def run(self, workflow: str, input: Any = None, *, timeout: float = 60, **options: Any) -> Any:
+        """The workflow's output. Raises RunFailed. `options` are those of `Client.submit`."""
+        return self.client.submit(workflow, input, **options).result(timeout)
+
+    def call(self, role: str, input: Any = None, *, timeout: float = 60, **options: Any) -> Result[Any]:
+        """Give one role one task, with its checks and retries. Raises RunFailed."""
+        self._require("role", [role], self._document.mesh.roles)
+        run = self.client.submit(f"_{role}"[:64], input, **options)
+        fields, info = run.result(timeout), run.info()
+        warnings = [warning.removeprefix(f"step {role}: ") for warning in info.warnings]
+        return Result(**fields, warnings=warnings, usage=info.usage)
+
+
+def _for_testing(mesh: Mesh) -> Mesh:
+    """Retries come at once, nothing is held by a breaker, and each role has a workflow that only calls it."""
+    quick = {"backoff": _BACKOFF, "breaker": False, "isolation": "none"}
+    calls = {
+        f"_{role}"[:64]: Workflow(
+            steps={role: Step(role=role)},
+            output={name: f"{{{{ steps['{role}'].{name} }}}}" for name in _NOTES},
+        )
+        for role in mesh.roles
+    }
+    roles = {name: role.model_copy(update=quick) for name, role in mesh.roles.items()}
+    return mesh.model_copy(update={"roles": roles, "workflows": calls | mesh.workflows})
+
+
+def _in_thread(running: ExitStack, run: Callable[[], None], stop: Callable[[], None]) -> None:
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    running.callback(thread.join)
+    running.callback(stop)
