@@ -136,4 +136,4 @@ def test_attaching_and_supervising_load_no_third_party_package():
         "print(*{name.partition('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert set(loaded.split()) == {"rolemesh", "rolemesh_protocol"}
+    assert set(loaded.split()) == {"rolemesh", "rolemesh_protocol", "rolemesh_broker"}
