@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from rolemesh_orchestrator.engine.commands import Post
 from rolemesh_orchestrator.engine.lifecycle import Execution
 from rolemesh_orchestrator.engine.nodes.base import Node
 from rolemesh_orchestrator.engine.nodes.child import Child
@@ -11,7 +12,7 @@ from rolemesh_orchestrator.engine.nodes.unwind import UNWIND, Unwind
 from rolemesh_orchestrator.engine.state import NodeState, Status, TaskState
 from rolemesh_protocol.errors import Conflict
 from rolemesh_protocol.messages import ids
-from rolemesh_protocol.messages.events import Redrive, Resume
+from rolemesh_protocol.messages.events import Discard, Redrive, Resume
 from rolemesh_protocol.messages.records import RunStatus
 from rolemesh_protocol.messages.result import NO_USAGE
 
@@ -35,6 +36,7 @@ def resume(source: Execution, event: Resume) -> Execution:
     _drop_undone(execution)
     _wake(execution)
     run.head.parent, run.head.deadline, run.head.warnings = event.parent, event.deadline, ()
+    _carry_over(execution, {path: tasks for path, tasks in targets.items() if path not in run.nodes})
     execution.begin(run.now)
     if execution is not source:
         for task in filter(None, map(source.task, event.tasks)):
@@ -95,6 +97,20 @@ def _unsettle(execution: Execution, node: Node[Any]) -> None:
             above.move(Status.CANCELLED)
         above = above.parent
     execution.graph.drop_after(node.step)
+
+
+def _carry_over(execution: Execution, dropped: dict[str, dict[str, Redrive]]) -> None:
+    """These dead letters come after work that is done again, so new tasks take their places."""
+    run, graph = execution.run, execution.graph
+    for path, tasks in dropped.items():
+        for task_id, redrive in tasks.items():
+            own = ids.run_of(task_id) in (run.id, run.head.forked_from)
+            if not own:
+                run.commands.append(Post(Discard(letters=(task_id,))))
+            if redrive.corrected and own:
+                graph.state.corrections = (graph.state.corrections or {}) | {path: run.values.put(redrive.input)}
+            elif redrive.corrected:
+                run.warn(f"the corrected input for {task_id} was not used, as step {path} starts a new child run")
 
 
 def _drop_undone(execution: Execution) -> None:

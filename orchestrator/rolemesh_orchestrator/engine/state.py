@@ -52,7 +52,14 @@ class BaseState:
 
 @dataclass(slots=True, kw_only=True)
 class PlainState(BaseState):
-    kind: Literal["graph", "value", "stale", "unstarted"]
+    kind: Literal["value", "stale", "unstarted"]
+
+
+@dataclass(slots=True, kw_only=True)
+class GraphState(BaseState):
+    kind: Literal["graph"]
+    corrections: dict[str, str] | None = None
+    """Corrected inputs, by path, for tasks that are to be made anew."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -112,7 +119,7 @@ class UnwindState(BaseState):
     """Failed undos that wait for their turn to be tried again."""
 
 
-NodeState = PlainState | MapState | RecoverState | TaskState | ChildState | UnwindState
+NodeState = PlainState | GraphState | MapState | RecoverState | TaskState | ChildState | UnwindState
 
 _STATE: TypeAdapter[NodeState] = TypeAdapter(Annotated[NodeState, Field(discriminator="kind")])
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rolemesh_orchestrator.engine.nodes.base import Build, Node, Scope
-from rolemesh_orchestrator.engine.state import DONE, Halt, PlainState, Status
+from rolemesh_orchestrator.engine.state import DONE, GraphState, Halt, PlainState, Status
 from rolemesh_protocol.errors import Code, RolemeshError
 from rolemesh_protocol.expressions import Template
 from rolemesh_protocol.messages.result import Failure
@@ -32,9 +32,9 @@ class Unstarted(Node[PlainState]):
         return {key: value for key, value in super().view().items() if key != "output"}
 
 
-class Graph(Node[PlainState]):
+class Graph(Node[GraphState]):
     def __init__(self, steps: dict[str, GraphStep], output: Template | None) -> None:
-        super().__init__(PlainState(kind="graph"))
+        super().__init__(GraphState(kind="graph"))
         self.steps = steps
         self._output = output
         self._active: set[str] = set()

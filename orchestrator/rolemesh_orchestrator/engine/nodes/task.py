@@ -79,6 +79,7 @@ class Task(Node[TaskState]):
                 state.number = self.run.next_number()
                 state.key = jsonvalue.digest(f"{self.id} {self.run.head.traceparent}".encode())
                 self.restored()
+                state.input = (self.run.nodes[""].state.corrections or {}).get(self.path)
             state.input = state.input or self.run.values.put(self._spec.input.render(self.scope()))
             self._enqueue()
         except RolemeshError as error:
