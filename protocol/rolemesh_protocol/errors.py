@@ -22,6 +22,20 @@ class Code(StrEnum):
     LIMIT_TOO_SMALL = "limit_too_small"
     UNKNOWN_WORKFLOW = "unknown_workflow"
     UNKNOWN_ROLE = "unknown_role"
+    BUDGET_EXCEEDED = "budget_exceeded"
+    PROVIDER_ERROR = "provider_error"
+    REFUSED = "refused"
+    TRUNCATED = "truncated"
+    CONTEXT_EXCEEDED = "context_exceeded"
+    LOW_CONFIDENCE = "low_confidence"
+    TOOL_ERROR = "tool_error"
+    NOT_PERMITTED = "not_permitted"
+    TOO_MANY_CALLS = "too_many_calls"
+    OUTCOME_UNKNOWN = "outcome_unknown"
+    JOURNAL_MISMATCH = "journal_mismatch"
+    REJECTED = "rejected"
+    EXPIRED = "expired"
+    BLOCKED = "blocked"
     CANCELLED = "cancelled"
     INTERNAL_ERROR = "internal_error"
     NOT_FOUND = "not_found"
@@ -96,6 +110,15 @@ class Misconfigured(RolemeshError):
     """A setting, or the store's own configuration, is unusable."""
 
     code = Code.MISCONFIGURED
+
+
+class CallFailed(RolemeshError):
+    """A call through `ctx` failed. Uncaught, it fails the attempt under its own code."""
+
+    def __init__(self, code: str, message: str, *, retryable: bool = False, after: float | None = None) -> None:
+        super().__init__(message, code=code)
+        self.retryable = retryable
+        self.after = after
 
 
 class PermanentError(Exception):

@@ -1,0 +1,1 @@
+"""Checks on what goes into and out of a role."""

@@ -1,0 +1,1 @@
+"""Asking models: providers, prices and the conversation."""

@@ -1,0 +1,1 @@
+"""Tools: Python functions and MCP servers, and the rules for calling them."""

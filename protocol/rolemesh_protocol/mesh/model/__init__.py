@@ -1,0 +1,35 @@
+"""The shape of mesh.yaml."""
+
+from rolemesh_protocol.mesh.model.base import Name, Section
+from rolemesh_protocol.mesh.model.limits import Budget, Limit, Limited, LimitUse
+from rolemesh_protocol.mesh.model.mesh import Mesh
+from rolemesh_protocol.mesh.model.resources import Approval, McpServer, Model, Price, Tool, Webhook
+from rolemesh_protocol.mesh.model.roles import Breaker, Guard, Guards, Role, RolePolicy
+from rolemesh_protocol.mesh.model.workflows import Human, Step, Undo, UseRole, UseValue, Workflow
+
+__all__ = [
+    "Approval",
+    "Breaker",
+    "Budget",
+    "Guard",
+    "Guards",
+    "Human",
+    "Limit",
+    "LimitUse",
+    "Limited",
+    "McpServer",
+    "Mesh",
+    "Model",
+    "Name",
+    "Price",
+    "Role",
+    "RolePolicy",
+    "Section",
+    "Step",
+    "Tool",
+    "Undo",
+    "UseRole",
+    "UseValue",
+    "Webhook",
+    "Workflow",
+]

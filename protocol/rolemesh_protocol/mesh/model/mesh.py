@@ -1,0 +1,38 @@
+"""The whole of mesh.yaml."""
+
+from pydantic import Field
+
+from rolemesh_protocol.bounds import DEFAULT_BACKLOG
+from rolemesh_protocol.mesh.duration import Duration
+from rolemesh_protocol.mesh.model.base import Count, Name, Section
+from rolemesh_protocol.mesh.model.limits import Limit
+from rolemesh_protocol.mesh.model.resources import McpServer, Model, Tool, Webhook
+from rolemesh_protocol.mesh.model.roles import Role
+from rolemesh_protocol.mesh.model.workflows import Workflow
+
+
+class Mesh(Section):
+    """A Rolemesh mesh: roles, limits and workflows."""
+
+    name: Name
+    """The prefix of every key and queue."""
+    instructions: str = ""
+    """Short rules that every model call starts with."""
+    limits: dict[Name, Limit] = Field(default_factory=dict)
+    """Cluster-wide caps, by name."""
+    models: dict[Name, Model] = Field(default_factory=dict)
+    """The models, by name."""
+    tools: dict[Name, Tool] = Field(default_factory=dict)
+    """The tools, by name."""
+    mcp_servers: dict[Name, McpServer] = Field(default_factory=dict)
+    """The servers that tools name."""
+    roles: dict[Name, Role] = Field(default_factory=dict)
+    """The roles, by name."""
+    workflows: dict[Name, Workflow] = Field(default_factory=dict)
+    """The workflows, by name."""
+    webhooks: dict[Name, Webhook] = Field(default_factory=dict)
+    """Where to announce approvals and dead letters, by name."""
+    retention: Duration = 7 * 86400
+    """How long a finished run is kept."""
+    max_backlog: Count = DEFAULT_BACKLOG
+    """`submit` refuses new runs while this many are unfinished."""

@@ -1,0 +1,105 @@
+"""What roles reach out to: models, tools, MCP servers; and the webhooks that the orchestrator calls."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from rolemesh_protocol.mesh.duration import Duration
+from rolemesh_protocol.mesh.model.base import Count, Name, Section, Variable
+from rolemesh_protocol.mesh.model.limits import Limited
+
+
+class Price(Section):
+    """US dollars for a million tokens."""
+
+    input: Annotated[float, Field(ge=0)]
+    """For a million input tokens."""
+    output: Annotated[float, Field(ge=0)]
+    """For a million output tokens."""
+
+
+class Model(Limited):
+    """A language model."""
+
+    provider: Literal["openai-compatible", "openai", "anthropic", "google"] = "openai-compatible"
+    """`openai-compatible` is any server that speaks Chat Completions."""
+    model: Annotated[str, Field(min_length=1)]
+    """The provider's name for it."""
+    base_url: str | None = None
+    """Required for `openai-compatible`."""
+    api_key_env: Variable | None = None
+    """The variable that holds the key. Default: the provider's usual one, but only without `base_url`."""
+    max_output_tokens: Count = 4096
+    """The longest reply. This much is reserved from limits and budgets for each call."""
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    """Default: the provider's."""
+    context_window: Count | None = None
+    """In tokens. Default: the known one for a hosted model."""
+    price: Price | None = None
+    """Default: the known one for a hosted model."""
+    timeout: Duration = 120
+    """One call, from its start to its last byte."""
+    schema_mode: bool | None = None
+    """Whether the server can hold a reply to a JSON Schema. Default: try it, and stop if it refuses."""
+    fallback: tuple[Name, ...] = ()
+    """Other models to try, in order, when this one cannot answer."""
+
+
+class Approval(Section):
+    """When a person must agree to a call."""
+
+    when: str | bool = True
+    """An expression that sees `args`."""
+    expires: Duration | None = None
+    """An undecided request counts as rejected after this long."""
+
+
+class Tool(Limited):
+    """A function that roles may call: exactly one of `handler` and `mcp`."""
+
+    handler: str | None = None
+    """`module:name` of a function. Its type hints are its schema, and its docstring is its description."""
+    mcp: Name | None = None
+    """An entry of `mcp_servers`."""
+    name: str | None = None
+    """The tool's name on its MCP server. Default: its name here."""
+    description: str | None = None
+    """What the model is told. Default: the function's or the server's."""
+    effect: Literal["write", "idempotent", "read"] = "write"
+    """A `write` that was cut off is not tried again without a person."""
+    approval: Literal["required", "none"] | Approval | None = None
+    """Default: `none` for a read, otherwise `required`."""
+    timeout: Duration = 60
+    """One call."""
+
+    @property
+    def approval_rule(self) -> Approval:
+        if isinstance(self.approval, Approval):
+            return self.approval
+        return Approval(when=self.approval == "required" if self.approval else self.effect != "read")
+
+
+class McpServer(Section):
+    """A Model Context Protocol server: exactly one of `command` and `url`."""
+
+    command: tuple[str, ...] = ()
+    """A program and its arguments, started beside mesh.yaml and spoken to over stdio."""
+    env: dict[Variable, str] = Field(default_factory=dict)
+    """The command's variables. Of the worker's own it gets only a few, such as PATH."""
+    url: str | None = None
+    """A Streamable HTTP endpoint."""
+    api_key_env: Variable | None = None
+    """The variable that holds a bearer token for `url`."""
+
+
+class Webhook(Section):
+    """An address that the orchestrator tells of what needs a person."""
+
+    url: str
+    """Write a secret one as `${NAME}`."""
+    format: Literal["json", "slack", "wecom"] = "json"
+    """The shape of the body."""
+    secret_env: Variable | None = None
+    """The variable that holds the signing secret. Required for `json`."""
+    events: tuple[Literal["approval", "dead_letter", "run_ended"], ...] = ("approval", "dead_letter")
+    """What to announce."""

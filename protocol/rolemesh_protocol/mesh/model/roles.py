@@ -1,0 +1,113 @@
+"""Roles."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from rolemesh_protocol.mesh.duration import Duration
+from rolemesh_protocol.mesh.model.base import Count, Name, Retries, Section, Share
+from rolemesh_protocol.mesh.model.limits import Limited
+
+
+class Breaker(Section):
+    """When to hold a role's tasks instead of using up their retries."""
+
+    failures: Count = 10
+    """Open after this many different tasks fail retryably in a row."""
+    min_success_rate: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Also open when the share of successes among the last `window` tasks is below this."""
+    window: Annotated[int, Field(ge=2, le=10_000)] = 100
+    """The number of tasks that `min_success_rate` looks at."""
+    max_hold: Duration = 120
+    """Stop holding after this long, so that tasks which always fail do end."""
+
+
+class Guard(Section):
+    """One check: exactly one of `check`, `handler` and `role`."""
+
+    check: Literal["injection"] | None = None
+    """A built-in check."""
+    action: Literal["block", "human"] = "block"
+    """What a built-in check does when it finds something."""
+    handler: str | None = None
+    """`module:name` of a function that returns a `Verdict`."""
+    role: Name | None = None
+    """A role that returns a `Verdict`."""
+
+
+class Guards(Section):
+    """Each list runs in order. `injection` is short for `{check: injection}`."""
+
+    input: tuple[Literal["injection"] | Guard, ...] = ()
+    """On the task's input."""
+    tool_results: tuple[Literal["injection"] | Guard, ...] = ()
+    """On what each tool returns."""
+    output: tuple[Literal["injection"] | Guard, ...] = ()
+    """On the task's output."""
+
+    def on(self, place: str) -> list[Guard]:
+        return [Guard(check="injection") if isinstance(guard, str) else guard for guard in getattr(self, place)]
+
+    @property
+    def all(self) -> list[Guard]:
+        return [guard for place in type(self).model_fields for guard in self.on(place)]
+
+
+class RolePolicy(Limited):
+    """What the orchestrator knows of a role. It is pinned to each run."""
+
+    timeout: Duration = 300
+    """One attempt's running time."""
+    queue_timeout: Duration | None = None
+    """How long a task may wait for each attempt to start."""
+    retries: Retries = 2
+    """Further attempts after a retryable failure."""
+    backoff: Duration = 1
+    """The wait before the first retry. It doubles each time, with jitter."""
+    delegates: tuple[Name, ...] = ()
+    """The roles that it may hand work to."""
+    max_depth: Annotated[int, Field(ge=1, le=10)] = 3
+    """How far below a task of this role delegation may go."""
+    max_delegations: Annotated[int, Field(ge=1, le=500)] = 20
+    """Delegations in one task."""
+    guards: Guards = Guards()
+    """Checks on what goes in and out."""
+
+    @property
+    def guard_roles(self) -> set[str]:
+        return {guard.role for guard in self.guards.all if guard.role}
+
+
+class Role(RolePolicy):
+    """One job with a typed input and output, one queue and any number of workers."""
+
+    handler: str | None = None
+    """`module:name` of a function or class, beside mesh.yaml."""
+    model: Name | None = None
+    """Instead of a handler: the model that does the job."""
+    prompt: str | None = None
+    """What the model is told. The task's input is the user message."""
+    prompt_file: str | None = None
+    """The prompt, from a file beside mesh.yaml."""
+    input: str | dict[str, Any] | None = None
+    """A model role's input: `module:name` of a type, or a JSON Schema. Default: any JSON."""
+    output: str | dict[str, Any] | None = None
+    """A model role's output: `module:name` of a type, or a JSON Schema. Default: text."""
+    tools: tuple[Name, ...] = ()
+    """The only tools that it can call."""
+    max_tool_calls: Annotated[int, Field(ge=1, le=500)] = 20
+    """Tool calls in one task."""
+    reasks: Annotated[int, Field(ge=0, le=10)] = 2
+    """How often one attempt sends an invalid answer back to the model with the errors."""
+    evidence: Literal["optional", "required"] = "optional"
+    """`required`: sources, quotes and numbers are checked against what the task received."""
+    min_confidence: Share | None = None
+    """A less confident result is a retryable failure."""
+    description: str = ""
+    """What the role does, for people and for models that may delegate to it."""
+    concurrency: Annotated[int, Field(ge=1, le=10_000)] = 32
+    """Tasks at once in each worker."""
+    isolation: Literal["none", "process"] = "none"
+    """`process` runs each attempt in a child process that can be killed."""
+    breaker: Breaker | Literal[False] = Breaker()
+    """The circuit breaker, or `false` for none."""

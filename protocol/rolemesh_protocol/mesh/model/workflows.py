@@ -1,0 +1,100 @@
+"""Workflows and their steps."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from rolemesh_protocol.bounds import MAX_TASKS
+from rolemesh_protocol.mesh.duration import Duration
+from rolemesh_protocol.mesh.model.base import Count, Name, Retries, Section, Share
+from rolemesh_protocol.mesh.model.limits import Budget
+
+
+class UseValue(Section):
+    use: Any
+    """The step's output when it fails. It may hold expressions, which also see `error`."""
+
+
+class UseRole(Section):
+    role: Name
+    """The role that gets the same input when the step fails."""
+
+
+class Undo(Section):
+    """What reverses a step when its run fails or is cancelled."""
+
+    role: Name
+    """The role that reverses the step."""
+    input: Any = "{{ output }}"
+    """Its input. Expressions also see `output`, the output that is being undone."""
+
+
+class Human(Section):
+    """A question for a person, who also sees the step's input."""
+
+    question: str
+    """It may hold expressions."""
+    output: dict[str, Any] | None = None
+    """A JSON Schema that the answer must match. Default: any JSON."""
+    expires: Duration | None = None
+    """The step fails if nobody has answered by then."""
+
+
+class Step(Section):
+    """One entry of a workflow: exactly one of `role`, `value`, `workflow` and `human`."""
+
+    role: Name | None = None
+    """Send one task to this role."""
+    value: Any = None
+    """Compute a value from expressions, with no worker."""
+    workflow: Name | None = None
+    """Start a child run of this workflow."""
+    human: Human | None = None
+    """Wait for a person's answer."""
+    input: Any = None
+    """Default: `item` under `for_each`, otherwise the run's input."""
+    needs: tuple[Name, ...] = ()
+    """Steps to wait for, besides those that expressions mention."""
+    when: str | bool = True
+    """An expression. The step is skipped when it is false."""
+    run_if: Literal["all_succeeded", "any_succeeded", "always"] = "all_succeeded"
+    """Whether to run when some dependencies were skipped."""
+    for_each: str | list[Any] | None = None
+    """A list, or an expression that gives one. The step runs once for each item."""
+    max_parallel: Annotated[int, Field(ge=1, le=MAX_TASKS)] = 1000
+    """Items under way at once."""
+    batch_size: Count | None = None
+    """Make each `item` a list of up to this many items."""
+    max_failures: Annotated[int, Field(ge=0)] | None = None
+    """Fail the step once more items than this have gone to `on_error`."""
+    timeout: Duration | None = None
+    """Overrides the role's."""
+    queue_timeout: Duration | None = None
+    """Overrides the role's."""
+    retries: Retries | None = None
+    """Overrides the role's."""
+    min_confidence: Share | None = None
+    """Overrides the role's."""
+    cache: Duration | None = None
+    """Reuse a result of the same role and input that is no older than this."""
+    undo: Undo | None = None
+    """What reverses this step when the run fails or is cancelled."""
+    on_error: Literal["fail", "continue", "cached", "human"] | UseValue | UseRole = "fail"
+    """What happens when the step, or one of its items, fails."""
+
+
+class Workflow(Section):
+    """A graph of steps."""
+
+    description: str = ""
+    """What the workflow does, for people."""
+    input: dict[str, Any] | None = None
+    """A JSON Schema that each run's input must match."""
+    deadline: Duration | None = None
+    """The time from submission within which a run must end."""
+    budget: Budget | None = None
+    """Default: 1,000,000 tokens for each task with its delegates."""
+    steps: Annotated[dict[Name, Step], Field(min_length=1)]
+    """The steps, by name."""
+    output: Any = None
+    """The run's output. Default: `{step: output}` of the steps that nothing depends on."""
