@@ -1,0 +1,91 @@
+"""Two orchestrators and two workers for each role, replaced when they die, as a supervisor would."""
+
+import json
+import sched
+import signal
+import time
+
+from rolemesh_broker.process.settings import Settings
+
+
+class Fleet:
+    def __init__(self, cluster):
+        self.cluster = cluster
+        self.lease = Settings(lease=cluster.env["ROLEMESH_LEASE"]).lease
+        self.crashes = []
+        """Processes that ended by themselves after they were ready."""
+        self._repairs = sched.scheduler()
+        self._commands, self._paused = {}, set()
+        for words in 2 * [("orchestrator",), *(("worker", role) for role in cluster.mesh.roles)]:
+            self._start(words)
+
+    def _start(self, words):
+        self._commands[self.cluster.spawn(*words)] = words
+
+    def wait(self, condition, seconds):
+        """Make the repairs that fall due until the condition holds. Returns its last value."""
+        deadline = time.monotonic() + seconds
+        while True:
+            self._repairs.run(blocking=False)
+            for process in [process for process in self._commands if process.status is not None]:
+                if _was_ready(process):  # One that starts while the store is away is meant to exit.
+                    self.crashes.append(f"{process.log.name} exited with {process.status}: {_last_words(process)}")
+                self._start(self._commands.pop(process))
+            if (value := condition()) or time.monotonic() > deadline:
+                return value
+            time.sleep(0.02)
+
+    def whole(self):
+        return self._repairs.empty() and all(map(_was_ready, self._commands))
+
+    def _awake(self, command):
+        return [p for p, words in self._commands.items() if words[0] == command and p not in self._paused]
+
+    def _leads(self, process):
+        name = self.cluster.redis.hget(self.cluster.keys.leader, "id") or b""
+        return name.split(b"-")[-2:-1] == [b"%d" % process.pid]
+
+    def leaders(self):
+        return list(filter(self._leads, self._awake("orchestrator")))
+
+    def standbys(self):
+        return [process for process in self._awake("orchestrator") if not self._leads(process) and _was_ready(process)]
+
+    def workers_of(self, role):
+        return [process for process in self._awake("worker") if self._commands[process][1] == role]
+
+    def busy_workers(self):
+        redis, keys = self.cluster.redis, self.cluster.keys
+        infos = map(json.loads, redis.hvals(keys.worker_info))
+        busy = {info["pid"] for info in infos if redis.scard(keys.leases + info["id"]) > 1}
+        return [process for process in self._awake("worker") if process.pid in busy]
+
+    def kill(self, process, seconds):
+        process.signal(signal.SIGKILL)
+        self._repairs.enter(seconds, 0, self._start, [self._commands.pop(process)])
+
+    def pause(self, process, seconds):
+        process.signal(signal.SIGSTOP)
+        self._paused.add(process)
+        self._repairs.enter(seconds, 0, self._wake, [process])
+
+    def _wake(self, process):
+        process.signal(signal.SIGCONT)
+        self._paused.remove(process)
+
+    def stop(self, seconds):
+        """SIGTERM them all, and give them this long to end."""
+        processes, self._commands = list(self._commands), {}
+        for process in processes:
+            process.signal(signal.SIGTERM)
+        self.wait(lambda: all(process.status is not None for process in processes), seconds)
+        self.crashes += [f"{p.log.name} met SIGTERM with {p.status}: {_last_words(p)}" for p in processes if p.status]
+
+
+def _was_ready(process):
+    with process.log.open("rb") as log:
+        return b' ready"' in log.read(1 << 16)
+
+
+def _last_words(process):
+    return process.log.read_text("utf-8", "replace")[-600:]

@@ -1,0 +1,51 @@
+name: chaos
+
+limits:
+  gate: {concurrency: 8}
+
+roles:
+  front: {handler: "roles:add", backoff: 0.1s}
+  back: {handler: "roles:add_blocking", backoff: 0.1s}
+  gated: {handler: "roles:add", limits: [gate]}
+
+workflows:
+  diamond:
+    steps:
+      a: {role: front}
+      b: {role: back, input: {n: 1, to: ["{{ steps.a.output }}"]}}
+      c: {role: gated, input: {n: 2, to: ["{{ steps.a.output }}"]}}
+      d: {role: front, input: {n: 3, to: ["{{ steps.a.output }}"]}}
+      e: {role: back, input: {to: ["{{ steps.b.output }}", "{{ steps.c.output }}", "{{ steps.d.output }}"]}}
+    output: ["{{ steps.a.output }}", "{{ steps.e.output }}"]
+
+  spread:
+    steps:
+      base: {role: back, input: {n: "{{ input.n }}"}}
+      each:
+        role: front
+        for_each: "{{ input.items }}"
+        max_parallel: 4
+        input: {n: "{{ item }}", to: ["{{ steps.base.output }}"]}
+    output: "{{ steps.each.output }}"
+
+  nested:
+    steps:
+      before: {role: front}
+      child: {workflow: diamond, input: {to: ["{{ steps.before.output }}"]}}
+      after: {role: gated, input: {to: "{{ steps.child.output }}"}}
+    output: ["{{ steps.before.output }}", "{{ steps.after.output }}"]
+
+  rescued:
+    steps:
+      used: {role: back, input: {refused_by: back}, on_error: {use: {n: 7}}}
+      passed: {role: back, input: {n: "{{ input.n }}", refused_by: back}, on_error: {role: front}}
+      dropped: {role: back, input: {refused_by: back}, on_error: continue}
+    output: ["{{ steps.used.output }}", "{{ steps.passed.output }}", "{{ steps.dropped.output }}"]
+
+  booking:
+    steps:
+      reserve:
+        role: front
+        input: {n: "{{ input.n }}"}
+        undo: {role: back, input: {undo: true, to: ["{{ output }}"]}}
+      confirm: {role: front, needs: [reserve], input: "{{ input.confirm }}"}

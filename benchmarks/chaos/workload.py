@@ -1,0 +1,125 @@
+"""The runs of mesh.yaml's workflows, what must become of each, and the client that submits and cancels them."""
+
+import json
+import threading
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import Any
+
+from rolemesh import NotFound, Unavailable
+from rolemesh_protocol.bounds import INLINE_BYTES
+
+
+@dataclass(frozen=True)
+class Job:
+    workflow: str
+    input: Any
+    numbers: list[int | None] | None = None
+    """The `n` of each item of the output."""
+    status: str = "succeeded"
+    letters: tuple[str, ...] = ()
+    """The steps that must be dead letters."""
+    undone: bool = False
+    cancel_at: str | None = None
+    """Cancel the run once this step has started."""
+
+
+def diamond(n, **twist):
+    return Job("diamond", {"n": n, **twist}, [n, 3 * n + 6])
+
+
+def retried(n):
+    return diamond(n, stumbles=2)
+
+
+def large(n):
+    return diamond(n, padding=INLINE_BYTES + 1)
+
+
+def spread(n):
+    items = list(range(2 + n % 9))
+    return Job("spread", {"n": n, "items": items}, [n + item for item in items])
+
+
+def nested(n):
+    return Job("nested", {"n": n}, [n, 4 * n + 6])
+
+
+def rescued(n):
+    return Job("rescued", {"n": n}, [7, n, None], letters=("dropped",))
+
+
+def failed(n):
+    job = {"n": n, "confirm": {"refused_by": "front"}}
+    return Job("booking", job, status="failed", letters=("confirm",), undone=True)
+
+
+def cancelled(n):
+    return Job("booking", {"n": n, "confirm": {"seconds": 3600}}, status="cancelled", undone=True, cancel_at="confirm")
+
+
+KINDS = {diamond: 16, spread: 10, nested: 10, retried: 6, rescued: 4, large: 2, failed: 1, cancelled: 1}
+"""How many of each there are in every fifty runs."""
+
+
+def plan(random, count):
+    kinds = [kind for kind, share in KINDS.items() for _ in range(share)]
+    random.shuffle(kinds)
+    return {f"run-{at}": kind(random.randrange(10**6)) for at, kind in enumerate(islice(cycle(kinds), count))}
+
+
+class Diary:
+    """What the handlers have written."""
+
+    def __init__(self, folder):
+        self._path = folder / "diary.jsonl"
+        self._path.touch()
+        self._entries, self._offset = [], 0
+        self._lock = threading.Lock()
+
+    def read(self, start=0):
+        with self._lock, self._path.open("rb") as file:
+            file.seek(self._offset)
+            for line in file.read().split(b"\n")[:-1]:
+                self._offset += len(line) + 1
+                self._entries.append(json.loads(line))
+            return self._entries[start:]
+
+
+class Load:
+    """Submits in a thread, so that faults also meet submissions. Nothing that was acknowledged is sent again."""
+
+    def __init__(self, client, jobs, diary):
+        self._client, self._jobs, self._diary = client, jobs, diary
+        self._unsent, self._to_cancel, self._read = deque(jobs), set(), 0
+        self._stopping = threading.Event()
+        self.allowed = 0
+        """How many runs may have been submitted by now."""
+        self.acknowledged = []
+
+    def stop(self):
+        self._stopping.set()
+
+    def run(self):
+        while not self._stopping.wait(0.01):
+            with suppress(Unavailable):
+                self._submit()
+                self._cancel()
+
+    def _submit(self):
+        while self._unsent and len(self.acknowledged) < self.allowed and not self._stopping.is_set():
+            job = self._jobs[self._unsent[0]]
+            self._client.submit(job.workflow, job.input, id=self._unsent[0])
+            self.acknowledged.append(self._unsent.popleft())
+
+    def _cancel(self):
+        for entry in self._diary.read(self._read):
+            self._read += 1
+            if (job := self._jobs.get(entry["run"])) and job.cancel_at == entry["step"]:
+                self._to_cancel.add(entry["run"])
+        for run_id in sorted(self._to_cancel):
+            with suppress(NotFound):  # The checker reports it as lost.
+                self._client.get(run_id).cancel()
+            self._to_cancel.remove(run_id)

@@ -1,0 +1,1 @@
+"""The same diamond on Rolemesh and on its peers."""

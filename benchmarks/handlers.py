@@ -1,0 +1,32 @@
+"""The roles of the benchmarks. This file is copied beside each one's mesh.yaml."""
+
+import asyncio
+import os
+import time
+from pathlib import Path
+
+
+async def echo(value):
+    return value
+
+
+async def first(values):
+    return values[0]
+
+
+def sleep(job):
+    """Note when and where the attempt began, then block."""
+    with Path(job["diary"]).open("a") as diary:
+        diary.write(f"{time.time()} {os.getpid()}\n")
+    time.sleep(job["seconds"])
+    return job["seconds"]
+
+
+async def call(job):
+    """One request to a server on loopback."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", job["port"])
+    try:
+        writer.write(b"GET / HTTP/1.0\r\n\r\n")
+        return int((await reader.read()).split()[1])
+    finally:
+        writer.close()

@@ -1,0 +1,50 @@
+"""A benchmark's options, table and exit status."""
+
+import argparse
+import os
+import platform
+import re
+import statistics
+from pathlib import Path
+
+import psutil
+
+
+def options(description, **defaults):
+    """Each keyword is an option, given as (default, help)."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for name, (default, text) in defaults.items():
+        flag = "--" + name.replace("_", "-")
+        if default is False:
+            parser.add_argument(flag, action="store_true", help=text)
+        else:
+            parser.add_argument(flag, type=type(default), default=default, help=f"{text} (default: {default})")
+    return parser.parse_args()
+
+
+def hardware():
+    info = Path("/proc/cpuinfo")
+    model = info.exists() and re.search(r"model name\s*: (.+)", info.read_text())
+    return (
+        f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores, "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}, Python {platform.python_version()}"
+    )
+
+
+def spread(values, digits=0):
+    """The median and the range."""
+    return f"{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
+
+
+def conclude(title, rows, targets):
+    """Print rows, the first being the header, and {target: whether it was met}. Returns the exit status."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    print(f"{title}\n{hardware()}\n")
+    for row in cells:
+        print("|", " | ".join(map(str.ljust, row, widths)), "|")
+    print()
+    for target, met in targets.items():
+        print("met:   " if met else "MISSED:", target)
+    return 0 if all(targets.values()) else 1
