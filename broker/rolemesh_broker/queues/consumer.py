@@ -7,6 +7,8 @@ from typing import Any
 
 import kombu
 from celery import Celery, bootsteps
+from celery.backends.base import DisabledBackend
+from celery.loaders.base import BaseLoader
 from celery.worker.consumer import Consumer
 
 from rolemesh_broker.queues.producer import TASK
@@ -22,6 +24,24 @@ _SURVIVES_RESTARTS = {
     # Celery holds no task of ours to cancel. Left unset, it warns on each reconnection.
     "worker_cancel_long_running_tasks_on_connection_loss": True,
 }
+
+
+class _Loader(BaseLoader):
+    def read_configuration(self, env: str = "") -> None:
+        return None
+
+
+class _App(Celery):
+    """The CELERY_* variables belong to the user's own Celery app, if there is one, and Celery lets them win."""
+
+    def connection_for_read(self, *_: Any, **__: Any) -> Any:
+        options = self.conf.broker_transport_options
+        return kombu.Connection(connection_options(options["url"])[0], transport=Transport, transport_options=options)
+
+    connection_for_write = connection_for_read
+
+    def _get_backend(self) -> Any:
+        return DisabledBackend(self)
 
 
 class _Consumer(Consumer):
@@ -55,13 +75,9 @@ class RoleConsumer:
     def __init__(self, url: str, mesh: str, role: str, intake: Intake) -> None:
         self._woken, self._wake = os.pipe()
         os.set_blocking(self._wake, False)
-        broker, options = connection_options(url, intake)
-        self._app: Any = Celery(mesh, set_as_current=False, fixups=[])
+        self._app: Any = _App(mesh, set_as_current=False, fixups=[], loader=_Loader)
         self._app.conf.update(
-            # The transport connects to the URL in its options, so CELERY_BROKER_URL cannot lead it elsewhere.
-            broker_transport=f"{Transport.__module__}:{Transport.__name__}",
-            broker_transport_options=options,
-            broker_url=broker,
+            broker_transport_options=connection_options(url, intake)[1],
             task_queues=[kombu.Queue(Keys(mesh).queue + role, no_ack=True, no_declare=True)],
             **_SURVIVES_RESTARTS,
         )
