@@ -28,7 +28,10 @@ _START_SECONDS = 45
 
 CANCELLED = AttemptError(code=Code.CANCELLED, message="the attempt was told to stop")
 HANDED_BACK = AttemptError(code=Code.CANCELLED, message="the attempt was handed back")
+UNWANTED = AttemptError(code=Code.CANCELLED, message="the run was cancelled while no orchestrator led")
+"""Handed back, because a child run would take an error that came ahead of its own cancellation for a failure."""
 _LATE = AttemptError(code=Code.DEADLINE_EXCEEDED, message="the run's deadline passed during the attempt")
+_RUN_OVER = (CANCELLED, UNWANTED, _LATE)
 
 
 class Holdings:
@@ -52,14 +55,14 @@ class Holdings:
             self.reports.append(Report(offer, usage=usage))
             return
         # Work that was done in spite of a cancellation must be known, or it would not be undone.
-        keep = attempt.request.undoable and attempt.interrupted in (CANCELLED, _LATE)
+        keep = attempt.request.undoable and attempt.interrupted in _RUN_OVER
         if attempt.interrupted and not (keep and outcome and not outcome.error):
             outcome = self._instead(attempt, attempt.interrupted.model_copy(update={"usage": usage}))
         self._answer(attempt, outcome, now, stopped=True)
 
     def _instead(self, attempt: Attempt, error: AttemptError) -> Outcome | None:
-        handed_back = attempt.interrupted is HANDED_BACK or (attempt.begun_at is None and error.code == Code.TIMEOUT)
-        return None if handed_back else outcomes.failed(error)
+        never_began = attempt.begun_at is None and error.code == Code.TIMEOUT
+        return None if never_began or attempt.interrupted in (HANDED_BACK, UNWANTED) else outcomes.failed(error)
 
     def _answer(self, attempt: Attempt, outcome: Outcome | None, now: float, *, stopped: bool) -> None:
         request = attempt.request
@@ -84,7 +87,7 @@ class Holdings:
 
     def interrupt(self, attempts: Iterable[Attempt], why: AttemptError, now: float) -> None:
         for attempt in attempts:
-            patient = attempt.request.undoable and why in (CANCELLED, _LATE)
+            patient = attempt.request.undoable and why in _RUN_OVER
             if attempt.interrupted and (patient or attempt.answer_by < math.inf):
                 continue
             attempt.interrupted, attempt.ctx.cancelled = why, True

@@ -31,6 +31,7 @@ class Stage:
         self._runner: Runner | None = None
         self._closing = asyncio.Event()
         self._closed = threading.Event()
+        self._pinged_at: float | None = None
 
     def open(self) -> None:
         """Build the handler. Raises InvalidMesh if it will not start."""
@@ -75,6 +76,14 @@ class Stage:
         with suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._closing.set)
         self._closed.wait(timeout)
+
+    def blocked_for(self, now: float) -> float:
+        """How long the loop has not turned, counting from the first of these calls that it left unanswered."""
+        pinged_at = self._pinged_at
+        if pinged_at is None:
+            self._pinged_at = pinged_at = now
+            self._loop.call_soon_threadsafe(setattr, self, "_pinged_at", None)
+        return now - pinged_at
 
     def begin(self, attempts: Sequence[Attempt]) -> None:
         def create() -> None:

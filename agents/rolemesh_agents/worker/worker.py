@@ -18,7 +18,7 @@ import structlog
 from rolemesh_agents.attempt.context import Context
 from rolemesh_agents.attempt.outcome import Outcome
 from rolemesh_agents.worker.attempt import Attempt
-from rolemesh_agents.worker.holdings import CANCELLED, HANDED_BACK, Holdings
+from rolemesh_agents.worker.holdings import CANCELLED, HANDED_BACK, UNWANTED, Holdings
 from rolemesh_agents.worker.role import LoadedRole
 from rolemesh_agents.worker.stage import Stage
 from rolemesh_broker.process.settings import Settings
@@ -88,7 +88,7 @@ class Worker:
             self._read_mail()
             now = time.monotonic()
             held.watch_clocks(now)
-            if held.stuck and self._recycles and self._drain_by is None:
+            if held.stuck and self._recycles and self._drain_by in (None, math.inf):
                 self._consider_recycling(now)
             if self._drain_by is not None and now >= self._drain_by:
                 held.interrupt(held.active.values(), HANDED_BACK, now)
@@ -138,14 +138,15 @@ class Worker:
                     f"a {request.msg_type} envelope for {request.receiver!r:.80} on the queue of role {self._role.name}"
                 )
         except NewerEnvelope as newer:
-            self._hand_back(Returned(offer=newer.msg_id, reason="newer"))
+            if newer.msg_id.isprintable():
+                self._hand_back(Returned(offer=newer.msg_id, reason="newer"))
+            else:
+                self._reject(data, str(newer))
         except InvalidInput as error:
             self._reject(data, str(error))
         else:
             offer = request.msg_id
-            if not (offer + request.run_id + (request.payload_ref or "")).isprintable():
-                self._reject(data, "an envelope with an id that no run can have")
-            elif offer not in self._waiting and offer not in self._held.active:
+            if offer not in self._waiting and offer not in self._held.active:
                 if self._drain_by is None:
                     self._waiting[offer] = request
                     return
@@ -153,7 +154,7 @@ class Worker:
         self._release()
 
     def _hand_back(self, event: Returned) -> None:
-        if event.offer.isprintable() and event.offer not in self._held.active:
+        if event.offer not in self._held.active:
             self._held.reports.append(Report(event.offer or "?", event.kind, event.encode(), stopped=False))
 
     def _reject(self, message: bytes, cause: str) -> None:
@@ -170,9 +171,14 @@ class Worker:
         """A thread cannot be killed, but its process can be replaced. Healthy attempts finish first."""
         ages = [now - (attempt.answered_at or now) for attempt in self._held.stuck.values()]
         stuck = sum(age > self._settings.patience for age in ages)
-        if stuck and (2 * stuck >= self._role.spec.concurrency or not self._held.active or max(ages) > _LONGEST_STUCK):
+        # On a blocked loop no attempt can finish, so there is nothing to wait for.
+        blocked = self._stage.blocked_for(now) > self._settings.patience
+        crowded = 2 * stuck >= self._role.spec.concurrency
+        if stuck and not self.recycling and (blocked or crowded or not self._held.active or max(ages) > _LONGEST_STUCK):
             log.warning("recycling this worker, as handlers have not stopped", stuck=stuck)
             self.recycling, self._drain_by = True, math.inf
+        if stuck and blocked:
+            self._drain_by = now
 
     # The store.
 
@@ -198,7 +204,9 @@ class Worker:
         """What does not land now stays queued for the next try."""
         if self._capacity != self._info.capacity:
             self._info = self._describe(self._info.id)
-        reports, claims = _first_reports(self._held.reports), _first_claims(self._waiting)
+        reports = _first_reports(self._held.reports)
+        # Until an answer has landed its lease stands, and a duplicate of its envelope would be granted.
+        claims = _first_claims(self._waiting) if len(reports) == len(self._held.reports) else []
         try:
             exchanged = self._leases.exchange(self._info, reports, claims)
         except RolemeshError as error:
@@ -220,8 +228,8 @@ class Worker:
         for _ in reports:
             self._held.reports.popleft()
         self._begin(claims, exchanged, now)
-        if exchanged.stops:
-            self._held.interrupt(filter(None, map(self._held.active.get, exchanged.stops)), CANCELLED, now)
+        for offers, why in ((exchanged.stops, CANCELLED), (exchanged.unwanted, UNWANTED)):
+            self._held.interrupt(filter(None, map(self._held.active.get, offers)), why, now)
 
     def _begin(self, claims: list[Envelope], exchanged: Exchanged, now: float) -> None:
         attempts = []

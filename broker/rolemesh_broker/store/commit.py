@@ -96,7 +96,7 @@ class Commit:
             self._add("ZREM", keys.runs_in + was, head.id)
         self._add("ZADD", keys.runs_in + head.status, head.submitted_at, head.id)
         if head.status.ended:
-            self._add("ZADD", keys.expiry, head.ended_at, head.id)
+            self._add("ZADD", keys.expiry, "GT", head.ended_at, head.id)
         elif was and was.ended:
             self._add("ZREM", keys.expiry, head.id)
 
@@ -125,8 +125,10 @@ class Commit:
         self._add_many("HSET", key, fields)
         self._add_many("HDEL", key, [task for task, ticket in tickets.items() if ticket is None])
 
-    def offer(self, role: str, offer: str, expires: float | None, needs: list[Terms]) -> None:
+    def offer(self, role: str, offer: str, expires: float | None, needs: list[Terms], *, undo: bool = False) -> None:
         terms: Terms = {"needs": needs} if needs else {}
+        if undo:
+            terms["undo"] = True
         if expires is not None:
             terms["expires"] = expires * 1000
         self._add("HSET", self._keys.offers + role, offer, jsonvalue.dumps(terms) if terms else b"{}")

@@ -37,7 +37,7 @@ class Keys:
         self.expiry = key("expiry")
         """Sorted set: ended runs, by the time from which retention counts."""
         self.cancelling = key("cancelling")
-        """Set: runs whose cancellation is still in the inbox. Nothing of theirs can be claimed."""
+        """Set: runs whose cancellation is still in the inbox. Nothing of theirs but an undo can be claimed."""
         self.ended = key("ended")
         """Channel: the ids of runs that have just ended, one a line."""
         self.definitions = key("definitions")
@@ -72,6 +72,8 @@ class Keys:
         """Worker. Hash: the limits that each of its offers holds, until the work has really stopped."""
         self.stops = key("stops:")
         """Worker. Set: offers that it should stop working on."""
+        self.undos = key("undos:")
+        """Worker. Set: those of its offers that undo a step, which no cancellation stops."""
         self.limit = key("limit:")
         """Limit and key. Hash, expiring when idle: see lua/limits.lua."""
         self.cache = key("cache:")

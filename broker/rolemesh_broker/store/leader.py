@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rolemesh_broker.process.settings import Settings
 from rolemesh_broker.store.commit import Commit
 from rolemesh_broker.store.connection import Connection, translated
+from rolemesh_broker.store.fitness import check_format
 from rolemesh_broker.store.limits import Terms
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.messages.records import FORMAT, BreakerState, DeadLetter, RoleContract, WorkerInfo
@@ -48,6 +49,8 @@ class Leadership:
         return int(self.connection.call("lead", self._name, epoch, lifetime, self._steady_gap, FORMAT))
 
     def begin_term(self) -> bool:
+        """Raises Misconfigured if a newer release has changed the store's format meanwhile."""
+        check_format(self.connection.read(("GET", self._keys.format))[0])
         self.epoch, self._commits = self._lead(0, self._lifetime), 0
         return bool(self.epoch)
 

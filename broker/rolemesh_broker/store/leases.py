@@ -33,6 +33,8 @@ class Exchanged:
     stops: list[str]
     claims: list[bool | bytes]
     """For each claim: whether it was granted, or the payload of a granted one that came by reference."""
+    unwanted: list[str]
+    """Offers of runs that were cancelled while no orchestrator leads."""
 
 
 class Leases:
@@ -70,10 +72,11 @@ class Leases:
         if answer is None:
             return None
         self._told = worker
-        now, crew, stops, granted = answer
+        now, crew, stops, granted, unwanted = answer
         return Exchanged(
             now / 1000,
             crew,
             [offer.decode() for offer in stops],
             [claim if isinstance(claim, bytes) else bool(claim) for claim in granted],
+            [offer.decode() for offer in unwanted],
         )

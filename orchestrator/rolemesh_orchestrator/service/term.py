@@ -17,6 +17,7 @@ from rolemesh_broker.store.inbox import Entry, Inbox
 from rolemesh_broker.store.leader import Leadership
 from rolemesh_orchestrator.engine.compile import Plan
 from rolemesh_orchestrator.engine.lifecycle import Execution
+from rolemesh_orchestrator.engine.nodes.unwind import UNWIND
 from rolemesh_orchestrator.service.batch import Batch, Parts
 from rolemesh_orchestrator.service.board import Board
 from rolemesh_orchestrator.service.breaker import Breaker
@@ -181,7 +182,9 @@ class Term:
             if request := execution.offer(ticket.task):
                 ticket.offer = request.offer
                 parts.board.changed(ticket)
-                batch.commit.offer(ticket.role, request.offer, request.expires, parts.dispatcher.terms(ticket))
+                undo = execution.run.tasks[ticket.task].startswith(UNWIND)
+                needs = parts.dispatcher.terms(ticket)
+                batch.commit.offer(ticket.role, request.offer, request.expires, needs, undo=undo)
                 outgoing.append(Outgoing(ticket.role, request.offer, request.envelope))
 
         chosen = parts.dispatcher.choose(batch.now)

@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Code, InvalidInput
-from rolemesh_protocol.messages.result import Message
+from rolemesh_protocol.messages.result import Id, Message
 
 VERSION = 1
 ORCHESTRATOR = "orchestrator"
@@ -17,19 +17,19 @@ class Envelope(Message):
 
     version: int = VERSION
     """Raised only for a change that older readers would get wrong."""
-    msg_id: str
+    msg_id: Id
     """A request's id is also the fence of its lease."""
     sender: str
     receiver: str
     msg_type: Literal["request", "response", "event", "error"]
-    run_id: str
+    run_id: Id
     task_id: str
     attempt: int
     """Counts from 1."""
     step: str
     payload: Any = None
     """A request's input, a response's result, or an error."""
-    payload_ref: str | None = None
+    payload_ref: Id | None = None
     """Instead of a large payload: the digest under which the run stores it."""
     timestamp: float
     deadline: float | None = None
@@ -37,9 +37,9 @@ class Envelope(Message):
     depth: int = 0
     """How many runs stand above this one."""
     traceparent: str
-    reply_to: str | None = None
+    reply_to: Id | None = None
     """In an answer: the request's msg_id."""
-    revision: str | None = None
+    revision: Id | None = None
     """In an answer: the digest of the definition and code of the role that gave it."""
     timeout: float | None = None
     """Seconds that the attempt may run."""
@@ -70,8 +70,9 @@ class Envelope(Message):
             raise InvalidInput(f"not an envelope: {explain(error)}") from None
 
     def answer(self, msg_type: Literal["response", "error"], now: float, revision: str) -> "Envelope":
-        """The header of this request's answer."""
+        """The header of this request's answer, in the version that its sender reads."""
         return Envelope(
+            version=self.version,
             msg_id=f"{self.msg_id}.{msg_type}",
             sender=self.receiver,
             receiver=ORCHESTRATOR,

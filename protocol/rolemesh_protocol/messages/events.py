@@ -12,7 +12,7 @@ from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import InvalidInput
 from rolemesh_protocol.messages.envelope import ORCHESTRATOR, Envelope, explain
 from rolemesh_protocol.messages.records import Parent, RunStatus
-from rolemesh_protocol.messages.result import NO_USAGE, RESULT, AttemptError, Failure, Message, Result, Usage
+from rolemesh_protocol.messages.result import NO_USAGE, RESULT, AttemptError, Failure, Id, Message, Result, Usage
 
 
 class Posted(Message):
@@ -26,22 +26,22 @@ class Posted(Message):
 
 class Submitted(Posted):
     kind = "submitted"
-    run_id: str
+    run_id: Id
 
 
 class Started(Posted):
     """A worker claimed the offer."""
 
     kind = "started"
-    offer: str
-    worker: str
+    offer: Id
+    worker: Id
 
 
 class Returned(Posted):
     """The offer came back without using an attempt."""
 
     kind = "returned"
-    offer: str
+    offer: Id
     reason: Literal["withdrawn", "refused", "limited", "newer", "draining"]
 
 
@@ -49,8 +49,8 @@ class Lost(Posted):
     """The lease was revoked."""
 
     kind = "lost"
-    offer: str
-    worker: str
+    offer: Id
+    worker: Id
     died: bool
     """Otherwise the worker lives, but did not answer in time."""
     alone: bool = False
@@ -60,7 +60,7 @@ class Lost(Posted):
 class ChildEnded(Posted):
     kind = "child_ended"
     parent: Parent
-    child: str
+    child: Id
     status: RunStatus
     output: Any = None
     error: Failure | None = None
@@ -71,12 +71,12 @@ class ChildEnded(Posted):
 class Request(Posted):
     """An event whose sender may wait for an Answer."""
 
-    request_id: str | None = None
+    request_id: Id | None = None
 
 
 class Cancel(Request):
     kind = "cancel"
-    run_id: str
+    run_id: Id
     gently: bool = False
     """Let running tasks finish."""
 
@@ -90,9 +90,9 @@ class Redrive(Message):
 
 class Resume(Request):
     kind = "resume"
-    run_id: str
-    tasks: dict[str, Redrive] = Field(default_factory=dict)
-    fork_id: str | None = None
+    run_id: Id
+    tasks: dict[Id, Redrive] = Field(default_factory=dict)
+    fork_id: Id | None = None
     """The id for a fork: of a run that has succeeded, or of a child whose parent is a fork."""
     parent: Parent | None = None
     deadline: float | None = None
@@ -101,14 +101,14 @@ class Resume(Request):
 
 class Discard(Request):
     kind = "discard"
-    letters: tuple[str, ...]
+    letters: tuple[Id, ...]
 
 
 class Rejected(Posted):
     """A worker was sent something that it cannot use."""
 
     kind = "rejected"
-    role: str
+    role: Id
     cause: str
     text: str
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from rolemesh_protocol.messages.result import NO_USAGE, AttemptError, Failure, Message, Readable, Usage
+from rolemesh_protocol.messages.result import NO_USAGE, AttemptError, Failure, Id, Message, Readable, Usage
 
 FORMAT = 1
 """The version of everything that is stored."""
@@ -27,8 +27,8 @@ class RunStatus(StrEnum):
 class Parent(Message):
     """The node that waits for a child run."""
 
-    run_id: str
-    path: str
+    run_id: Id
+    path: Id
 
 
 class RunHead(BaseModel):

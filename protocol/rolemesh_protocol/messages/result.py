@@ -26,6 +26,15 @@ def readable(text: str, limit: int = MAX_ERROR_CHARS) -> str:
     return text.encode("utf-8", "backslashreplace").decode()
 
 
+def _printable(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("an id must be printable")
+    return text
+
+
+Id = Annotated[str, AfterValidator(_printable)]
+"""Text that can be part of a key in the store."""
+
 Readable = Annotated[str, AfterValidator(readable)]
 Tokens = Annotated[int, Field(ge=0, le=10**15)]
 

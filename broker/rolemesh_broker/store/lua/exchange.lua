@@ -3,13 +3,15 @@
 -- ARGV: worker, role, lease in ms, mode (join, stay or leave), its WorkerInfo if that changed, its RoleContract,
 -- the number of reports, six values for each report, then three for each claim.
 -- Returns nothing if the worker's leases were revoked; else the time, the size of the role's crew, the offers to
--- stop, and for each claim 0 (refused), 1 (granted) or the payload that the envelope refers to.
+-- stop, for each claim 0 (refused), 1 (granted) or the payload that the envelope refers to, and the offers of runs
+-- whose cancellation no leader is there to pass on.
 --include common
 --include limits
 --include retire
 
 local worker, role, mode = ARGV[1], ARGV[2], ARGV[4]
 local leases, slots, stops, offers = K.leases .. worker, K.slots .. worker, K.stops .. worker, K.offers .. role
+local undos = K.undos .. worker
 
 if mode == 'join' then
   redis.call('SADD', K.crew .. role, worker)
@@ -25,6 +27,7 @@ end
 
 local first_claim = 8 + 6 * ARGV[7]
 local limited, stopping = redis.call('EXISTS', slots) == 1, redis.call('EXISTS', stops) == 1
+local undoing = redis.call('EXISTS', undos) == 1
 for at = 8, first_claim - 1, 6 do
   local offer, kind, body, stopped = ARGV[at], ARGV[at + 1], ARGV[at + 2], ARGV[at + 3] == '1'
   if offer == '' or (kind ~= '' and redis.call('SREM', leases, offer) == 1) then
@@ -33,6 +36,7 @@ for at = 8, first_claim - 1, 6 do
     post(kind, body)
   end
   if stopping then redis.call('SREM', stops, offer) end
+  if undoing and stopped then redis.call('SREM', undos, offer) end
   local needs = stopped and limited and redis.call('HGET', slots, offer)
   if needs then
     release(cjson.decode(needs), tonumber(ARGV[at + 4]), tonumber(ARGV[at + 5]))
@@ -56,7 +60,7 @@ local function claim(offer, run)
   if not terms then return redis.call('SISMEMBER', leases, offer) == 1 end
   redis.call('HDEL', offers, offer)
   terms = cjson.decode(terms)
-  if paused or (terms.expires and now >= terms.expires) or is_cancelled(run) then
+  if paused or (terms.expires and now >= terms.expires) or (not terms.undo and is_cancelled(run)) then
     return post_returned(offer, 'refused')
   end
   if terms.needs then
@@ -67,6 +71,7 @@ local function claim(offer, run)
     redis.call('HSET', slots, offer, cjson.encode(terms.needs))
   end
   redis.call('SADD', leases, offer)
+  if terms.undo then redis.call('SADD', undos, offer) end
   post('started', cjson.encode({offer = offer, worker = worker}))
   return true
 end
@@ -78,8 +83,15 @@ for at = first_claim, #ARGV, 3 do
   claims[#claims + 1] = granted and (reference ~= '' and redis.call('HGET', K.run .. run, reference) or 1) or 0
 end
 
+local unwanted = {}
+if cancelling and not has_leader() then
+  for _, offer in ipairs(redis.call('SDIFF', leases, undos)) do
+    if is_cancelled(string.match(offer, '^(.*)%.%d+%.%d+$')) then unwanted[#unwanted + 1] = offer end
+  end
+end
+
 if mode == 'leave' then
   retire(worker, function(offer) post_returned(offer, 'draining') end)
 end
 save_buckets()
-return {now, redis.call('SCARD', K.crew .. role), stopping and redis.call('SMEMBERS', stops) or {}, claims}
+return {now, redis.call('SCARD', K.crew .. role), stopping and redis.call('SMEMBERS', stops) or {}, claims, unwanted}

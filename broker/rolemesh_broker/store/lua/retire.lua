@@ -8,6 +8,6 @@ local function retire(worker, tell)
   if info then redis.call('SREM', K.crew .. cjson.decode(info).role, worker) end
   redis.call('HDEL', K.worker_info, worker)
   redis.call('ZREM', K.workers, worker)
-  redis.call('DEL', K.leases .. worker, K.slots .. worker, K.stops .. worker)
+  redis.call('DEL', K.leases .. worker, K.slots .. worker, K.stops .. worker, K.undos .. worker)
   post('nudge', '{}')
 end
