@@ -1,18 +1,22 @@
-"""A workflow as a graph: what each step waits for, its cycles, and a drawing of it."""
+"""A workflow as a graph: what each step waits for, its cycles, what it can reach, and a drawing of it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
+from typing import TypeVar
 
 from rolemesh_protocol.errors import NotFound
 from rolemesh_protocol.expressions import Template
-from rolemesh_protocol.mesh.model import Mesh, Step, UseRole, UseValue
+from rolemesh_protocol.mesh.model import Mesh, Step, Undo, UseRole, UseValue
 from rolemesh_protocol.wording import listing, shorten, suggestion
+
+_Entry = TypeVar("_Entry")
 
 
 def dependencies(step: Step, name: str) -> frozenset[str]:
     """The steps that it `needs` or mentions. Its `undo` runs after it, so may mention it."""
     fallback = step.on_error.use if isinstance(step.on_error, UseValue) else None
-    mentioned = Template([step.input, step.value, step.when, step.for_each, fallback]).steps
+    question = step.human.question if step.human else None
+    mentioned = Template([step.input, step.value, step.when, step.for_each, fallback, question]).steps
     undoing = Template(step.undo.input).steps - {name} if step.undo else frozenset()
     return mentioned.union(step.needs, undoing)
 
@@ -24,6 +28,43 @@ def find_cycle(waits_for: Mapping[str, Iterable[str]]) -> list[str]:
     except CycleError as error:
         return list(reversed(error.args[1]))
     return []
+
+
+def reachable_roles(mesh: Mesh, workflow: str) -> set[str]:
+    """Every role that a run of the workflow, or a child run, can give a task to."""
+    workflows = _closure([workflow], mesh.workflows, lambda each: (step.workflow for step in each.steps.values()))
+    named: list[str | None] = []
+    for name in workflows:
+        for step in mesh.workflows[name].steps.values():
+            named.append(step.role)
+            named += [other.role for other in (step.undo, step.on_error) if isinstance(other, Undo | UseRole)]
+    return with_called_roles(mesh, named)
+
+
+def with_called_roles(mesh: Mesh, roles: Iterable[str | None]) -> set[str]:
+    """These roles, their delegates and guard roles, and theirs in turn."""
+    return _closure(roles, mesh.roles, lambda role: (*role.delegates, *role.guard_roles))
+
+
+def model_chain(mesh: Mesh, name: str) -> list[str]:
+    """The models to try, in order: this one, then its own fallbacks but not theirs."""
+    if name not in mesh.models:
+        return []
+    return [each for each in dict.fromkeys([name, *mesh.models[name].fallback]) if each in mesh.models]
+
+
+def _closure(
+    start: Iterable[str | None], entries: Mapping[str, _Entry], leads_to: Callable[[_Entry], Iterable[str | None]]
+) -> set[str]:
+    """Names with no entry are left out: the checks report them."""
+    found: set[str] = set()
+    pending = list(start)
+    while pending:
+        name = pending.pop()
+        if name is not None and name in entries and name not in found:
+            found.add(name)
+            pending += leads_to(entries[name])
+    return found
 
 
 def mermaid(mesh: Mesh, workflow: str) -> str:
@@ -50,6 +91,8 @@ def _shape(name: str, step: Step) -> str:
         opening, closing, notes = "[", "]", [f"role {step.role}"]
     elif step.workflow:
         opening, closing, notes = "[[", "]]", [f"workflow {step.workflow}"]
+    elif step.human:
+        opening, closing, notes = "[/", "/]", ["human"]
     else:
         opening, closing, notes = "([", "])", ["value"]
     if isinstance(step.for_each, list):
@@ -62,7 +105,7 @@ def _shape(name: str, step: Step) -> str:
         notes.append(f"run if: {step.run_if}")
     if isinstance(step.on_error, UseValue):
         notes.append("on error: use a value")
-    elif step.on_error in ("continue", "cached"):
+    elif step.on_error in ("continue", "cached", "human"):
         notes.append(f"on error: {step.on_error}")
     return f'{opening}"{"<br>".join([name, *notes])}"{closing}'
 

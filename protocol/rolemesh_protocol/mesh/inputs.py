@@ -1,4 +1,4 @@
-"""A workflow's input schema: checking the schema, and checking inputs against it. Nothing is ever fetched."""
+"""Inline JSON Schemas: checking a schema, and checking values against it. Nothing is ever fetched."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -35,21 +35,24 @@ _OTHER_KEYWORDS = (
 )
 
 
-def input_checker(schema: dict[str, Any]) -> Callable[[Any], None]:
-    """A function that raises InvalidInput for a value that does not match the schema."""
+def input_checker(schema: dict[str, Any], name: str = "input") -> Callable[[Any], None]:
+    """A function that raises InvalidInput for a value that does not match the schema.
+
+    `name` is what its messages call the value, such as "output", "args" or "answer".
+    """
     validator = _dialect(schema)(schema, registry=Registry())
 
     def check(value: Any) -> None:
         try:
             error = best_match(islice(validator.iter_errors(value), 20))
         except Unresolvable as unresolvable:
-            raise InvalidInput(f"the input schema refers to {unresolvable.ref!r}, which is not in it") from None
+            raise InvalidInput(f"the {name} schema refers to {unresolvable.ref!r}, which is not in it") from None
         except RecursionError:
-            raise InvalidInput("the input is nested too deeply, or its schema refers to itself") from None
+            raise InvalidInput(f"{name} is nested too deeply, or its schema refers to itself") from None
         except OverflowError:
-            raise InvalidInput("the input holds a number too large to check against its schema") from None
+            raise InvalidInput(f"{name} holds a number too large to check against its schema") from None
         if error is not None:
-            raise InvalidInput(f"{shorten(spell(('input', *error.absolute_path)), 200)}: {_cause(error)}")
+            raise InvalidInput(f"{shorten(spell((name, *error.absolute_path)), 200)}: {_cause(error)}")
 
     return check
 
@@ -69,7 +72,7 @@ def check_schema(schema: dict[str, Any], path: KeyPath) -> Iterator[Mistake]:
     keywords = [*dialect.VALIDATORS, *_OTHER_KEYWORDS]
     for key in schema:
         if key not in keywords and not key.startswith(("$", "x-")):
-            fix = suggestion(key, keywords) or "Describe the input's fields under `properties`"
+            fix = suggestion(key, keywords) or "Describe the value's fields under `properties`"
             yield Mistake((*path, key), f"{shorten(key)!r} in {spell(path)} is not a JSON Schema keyword", fix)
     yield from _check_references(schema, path)
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rolemesh_protocol.errors import InvalidMesh
-from rolemesh_protocol.mesh.check import check_mesh
+from rolemesh_protocol.mesh.checks import check_mesh
 from rolemesh_protocol.mesh.mistakes import KeyPath, Mistake, spell, value_at
 from rolemesh_protocol.mesh.model import Mesh
+from rolemesh_protocol.mesh.private import without_addresses
 from rolemesh_protocol.mesh.shape import validate
 from rolemesh_protocol.mesh.source import read_yaml
 from rolemesh_protocol.mesh.variables import substitute
@@ -18,7 +19,11 @@ MAX_MISTAKES_SHOWN = 50
 # shape, so that the rest of the file is still checked.
 _STAND_INS: dict[tuple[str, ...], dict[str, Any]] = {
     ("limits", "*"): {},
-    ("roles", "*"): {"handler": ""},
+    ("models", "*"): {"model": "_"},
+    ("tools", "*"): {},
+    ("mcp_servers", "*"): {},
+    ("webhooks", "*"): {"url": ""},
+    ("roles", "*"): {},
     ("workflows", "*", "steps", "*"): {"value": None},
     ("workflows", "*"): {"steps": {"_": {"value": None}}},
 }
@@ -29,10 +34,17 @@ class MeshDocument:
     mesh: Mesh
     filename: str
     lines: Mapping[KeyPath, int] = field(repr=False)
+    unset: tuple[Mistake, ...] = field(default=(), repr=False)
+    """The unset variables that were let through when the file was read."""
 
     def locate(self, *path: str | int) -> str:
         """Like "mesh.yaml:12": where the key is written, or else the nearest key that holds it."""
         return f"{self.filename}:{_line(self.lines, path)}"
+
+    def require(self, *prefix: str | int) -> None:
+        """Raises InvalidMesh if a variable under this key path was unset. Call it before using what is there."""
+        if mistakes := [mistake for mistake in self.unset if mistake.path[: len(prefix)] == prefix]:
+            raise _report(mistakes, self.filename, self.lines, {})
 
 
 def everything(path: KeyPath) -> bool:
@@ -45,7 +57,8 @@ def parse_mesh(
     """Raises InvalidMesh.
 
     `needs` says whether this process uses the value at a key path. An unset variable is a mistake
-    only there. Elsewhere the key keeps its default, or stays as written if it has none.
+    only there. Elsewhere the key keeps its default, or stays as written if it has none, and
+    `MeshDocument.require` reports it later.
     """
     source = read_yaml(text)
     if source.mistakes:
@@ -58,14 +71,10 @@ def parse_mesh(
         mesh, _ = validate(source.data)
     mistakes = variables.mistakes + misshapen
     if mesh is not None:
-        mistakes += [
-            mistake
-            for mistake in check_mesh(mesh, unknown)
-            if not any(mistake.path[:end] in unknown for end in range(len(mistake.path) + 1))
-        ]
+        mistakes += check_mesh(mesh, unknown)
     if mesh is None or mistakes:
         raise _report(mistakes, filename, source.lines, variables.from_environment)
-    return MeshDocument(variables.restore(mesh), filename, source.lines)
+    return MeshDocument(variables.restore(mesh), filename, source.lines, tuple(variables.tolerated))
 
 
 def _replace_entries(data: Any, mistakes: list[Mistake]) -> set[KeyPath]:
@@ -91,7 +100,12 @@ def _report(
         line, problem = mistake.line or _line(lines, mistake.path), mistake.problem
         if mistake.path in secret:
             problem = f"{spell(mistake.path)} cannot use the value that it gets from {secret[mistake.path]}"
-        by_text[f"{filename}:{line}: {problem}. {mistake.fix}"] = line
+        fix = mistake.fix
+        if mistake.path[:1] == ("webhooks",) and any("://" in str(key) for key in mistake.path):
+            problem, fix = "a webhook's address is written as a key", "Write it like `NAME: {url: ADDRESS}`"
+        elif not mistake.path or mistake.path[0] == "webhooks":
+            problem = without_addresses(problem)
+        by_text[f"{filename}:{line}: {problem}. {fix}"] = line
     shown = sorted(by_text, key=by_text.__getitem__)[:MAX_MISTAKES_SHOWN]
     if len(by_text) > len(shown):
         shown.append(f"{filename}: and {len(by_text) - len(shown):,} more mistakes")

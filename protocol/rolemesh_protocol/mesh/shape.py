@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 
 from rolemesh_protocol.mesh.mistakes import KeyPath, Mistake, spell, value_at, walk
 from rolemesh_protocol.mesh.model import Mesh
+from rolemesh_protocol.mesh.private import VARIABLE_KEYS, is_private, not_a_variable
 from rolemesh_protocol.mesh.slots import ROOT, Slot, slot_at
 from rolemesh_protocol.wording import kind_of, listing, shorten, suggestion
 
@@ -29,7 +30,12 @@ _SYNONYMS = {
     "agents": "roles",
     "tasks": "steps",
     "timeout": "deadline",
+    **dict.fromkeys(["system", "system_prompt", "instructions"], "prompt"),
+    **dict.fromkeys(["api_base", "endpoint", "url"], "base_url"),
+    "max_tokens": "max_output_tokens",
+    "mcpServers": "mcp_servers",
 }
+_SECRET_KEYS = ("api_key", "apikey", "apiKey", "key", "token", "secret", "password")
 
 
 def validate(data: Any) -> tuple[Mesh | None, list[Mistake]]:
@@ -86,12 +92,20 @@ def _explain(detail: ErrorDetails, data: Any) -> Mistake | None:
                 misspelt = any(_meant(each, keys) == suggestion(str(key), keys) for each in value.keys() - keys)
                 return None if misspelt else Mistake((*path, key), f"{spell(path)} has no {key!r}", "Add it")
             if key not in keys:
-                fix = _meant(str(key), keys) or f"The keys here are {listing(keys, most=30)}"
+                fix = _secret_advice(str(key), keys) or _meant(str(key), keys)
+                fix = fix or f"The keys here are {listing(keys, most=30)}"
                 return Mistake((*path, key), f"unknown key {shorten(str(key))!r} in {spell(path)}", fix)
         if not isinstance(value, dict | list) or (isinstance(value, dict) and key not in value):
             break
         slot, value, path = slot.child(value, key), value_at(value, (key,)), (*path, key)
     return _wrong_value(path, slot, value_at(data, path), kind, detail)
+
+
+def _secret_advice(key: str, keys: list[str]) -> str:
+    advice = "Keep secrets out of this file: put it in an environment variable, and name that in"
+    if key in _SECRET_KEYS and (instead := [each for each in VARIABLE_KEYS if each in keys]):
+        return f"{advice} `{instead[0]}`"
+    return f"{advice} a model's `api_key_env`" if key == "api_key" else ""
 
 
 def _meant(key: str, keys: list[str]) -> str:
@@ -103,6 +117,10 @@ def _wrong_value(path: KeyPath, slot: Slot, value: Any, kind: str, detail: Error
     if kind in _BOUNDS:
         (bound,) = detail["ctx"].values()
         return Mistake(path, problem, f"It must be {_BOUNDS[kind]} {float(bound):,.12g}".replace("1e+12", "10^12"))
+    if kind == "string_pattern_mismatch" and path[-1] in VARIABLE_KEYS and value:
+        return not_a_variable(path)
+    if kind == "string_too_short":
+        return Mistake(path, f"{spell(path)} is empty", "Fill it in")
     if kind in ("string_pattern_mismatch", "string_too_long"):
         return Mistake(path, problem, _NAME_RULE)
     if kind == "string_unicode":
@@ -136,5 +154,6 @@ def _wrong_type(path: KeyPath, slot: Slot, value: Any) -> Mistake:
 def _is(path: KeyPath, value: Any) -> str:
     if value is None:
         return f"{spell(path)} is empty"
-    shown = kind_of(value) if isinstance(value, dict | list) else json.dumps(value, ensure_ascii=False)
+    hidden = isinstance(value, dict | list) or is_private(path)
+    shown = kind_of(value) if hidden else json.dumps(value, ensure_ascii=False)
     return f"{spell(path)} is {shorten(shown)}"

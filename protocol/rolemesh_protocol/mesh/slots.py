@@ -16,6 +16,7 @@ class Slot:
     options: tuple[Any, ...]
     """The types allowed here, null aside. None at all under a key that the model does not know."""
     has_default: bool = False
+    default: Any = None
 
     def section(self, value: Any) -> type[Section] | None:
         """The section that this value was most likely meant to be."""
@@ -33,7 +34,7 @@ class Slot:
             return self
         if section := self.section(value):
             field = section.model_fields.get(str(key))
-            return Slot(_options(field.annotation), not field.is_required()) if field else Slot(())
+            return Slot(_options(field.annotation), not field.is_required(), field.default) if field else Slot(())
         for option in self.options:
             if get_origin(option) is dict and isinstance(value, dict):
                 return Slot(_options(get_args(option)[1]))

@@ -7,11 +7,15 @@ from typing import Any
 
 from rolemesh_protocol.mesh.mistakes import KeyPath, Mistake, spell, value_at, walk
 from rolemesh_protocol.mesh.model import Mesh, Section
+from rolemesh_protocol.mesh.private import VARIABLE_KEYS, is_private
 from rolemesh_protocol.mesh.slots import Slot, slot_at
 from rolemesh_protocol.wording import shorten
 
 LITERAL_SECTIONS = ("workflows",)
 """Top-level keys under which nothing is substituted."""
+
+_PROSE = (("instructions",), ("roles", "prompt"))
+"""Nor is anything in these, which a model reads as written. Entries' names are left out."""
 
 _VARIABLE = re.compile(
     r"(?P<escaped>\$\$\{)"
@@ -28,8 +32,10 @@ class Substitution:
     unresolved: set[KeyPath] = field(default_factory=set)
     """Where a variable had no value."""
     as_written: dict[KeyPath, str] = field(default_factory=dict)
-    """The unresolved values that have no default. The data holds a stand-in that passes validation."""
+    """The unresolved values that have no default to go by. The data holds a stand-in that passes validation."""
     mistakes: list[Mistake] = field(default_factory=list)
+    tolerated: list[Mistake] = field(default_factory=list)
+    """The unset variables that this process was said not to need."""
 
     def restore(self, mesh: Mesh) -> Mesh:
         for path, written in self.as_written.items():
@@ -40,8 +46,9 @@ class Substitution:
 def substitute(data: Any, environ: Mapping[str, str], needs: Callable[[KeyPath], bool]) -> Substitution:
     """Changes `data` in place."""
     result = Substitution()
+    dropped: set[KeyPath] = set()
     for path, written in list(walk(data)):
-        if not (isinstance(written, str) and "${" in written and path and path[0] not in LITERAL_SECTIONS):
+        if not (isinstance(written, str) and "${" in written and path) or _is_literal(path):
             continue
         slot, holder = slot_at(data, path), value_at(data, path[:-1])
         if not slot.takes_scalar:
@@ -50,19 +57,22 @@ def substitute(data: Any, environ: Mapping[str, str], needs: Callable[[KeyPath],
         unset = [m["name"] for m in matches if m["name"] and m["default"] is None and m["name"] not in environ]
         malformed = any(match["malformed"] for match in matches)
         if malformed:
-            problem = f"{spell(path)} has a malformed variable: {shorten(written)}"
+            problem = f"{spell(path)} has a malformed variable" + ("" if is_private(path) else f": {shorten(written)}")
             fix = "Write ${NAME} or ${NAME:-default}, or $${ for the text ${"
             result.mistakes.append(Mistake(path, problem, fix))
-        elif unset and needs(path):
+        elif unset:
             problem = f"{spell(path)} needs the environment variable {unset[0]}, which is not set"
-            result.mistakes.append(Mistake(path, problem, f"Set it, or write ${{{unset[0]}:-default}}"))
+            fix = f"Set it, or write ${{{unset[0]}:-default}}"
+            if is_private(path) and path[-1] in VARIABLE_KEYS:
+                fix = "If it holds the secret itself, write its name with no ${ }"
+            (result.mistakes if needs(path) else result.tolerated).append(Mistake(path, problem, fix))
 
         if malformed or unset:
             result.unresolved.add(path)
-            if slot.has_default:
-                del holder[path[-1]]
-            elif str in slot.options:
+            if str in slot.options and (slot.default is None or not slot.has_default):
                 result.as_written[path], holder[path[-1]] = written, _ANY_NAME
+            else:
+                dropped.add(_nearest_optional(data, path))
             continue
         if any(match["name"] and environ.get(match["name"]) for match in matches):
             result.from_environment[path] = written
@@ -71,7 +81,20 @@ def substitute(data: Any, environ: Mapping[str, str], needs: Callable[[KeyPath],
             del holder[path[-1]]
         else:
             holder[path[-1]] = _typed(text, slot)
+    for path in sorted(dropped, key=len, reverse=True):
+        del value_at(data, path[:-1])[path[-1]]
+        result.as_written = {at: text for at, text in result.as_written.items() if at[: len(path)] != path}
+    result.unresolved |= dropped
     return result
+
+
+def _is_literal(path: KeyPath) -> bool:
+    return path[0] in LITERAL_SECTIONS or path[::2] in _PROSE
+
+
+def _nearest_optional(data: Any, path: KeyPath) -> KeyPath:
+    """The key to leave out when this value is missing: half a `price`, say, is no price."""
+    return next(path[:end] for end in range(len(path), 0, -1) if slot_at(data, path[:end]).has_default)
 
 
 def _typed(text: str, slot: Slot) -> Any:

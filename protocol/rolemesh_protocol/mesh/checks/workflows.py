@@ -1,18 +1,17 @@
-"""The rules of mesh.yaml that its model cannot express. Each yields the mistakes that it finds."""
+"""Workflows and their steps."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
 from rolemesh_protocol.errors import ExpressionError
-from rolemesh_protocol.mesh.graph import dependencies, find_cycle
-from rolemesh_protocol.mesh.mistakes import KeyPath, Mistake, choose, spell
-from rolemesh_protocol.mesh.model import Limit, Mesh, Role, Step, UseRole, UseValue, Workflow
-from rolemesh_protocol.mesh.scopes import Visible, check_one_expression, check_template
+from rolemesh_protocol.mesh.checks.entries import Draft, check_inline_schema, check_name
+from rolemesh_protocol.mesh.checks.roles import check_output_field
+from rolemesh_protocol.mesh.checks.scopes import Visible, check_one_expression, check_template
+from rolemesh_protocol.mesh.graph import dependencies, find_cycle, model_chain, reachable_roles
+from rolemesh_protocol.mesh.mistakes import KeyPath, Mistake, spell
+from rolemesh_protocol.mesh.model import Budget, Mesh, Step, UseRole, UseValue, Workflow
 from rolemesh_protocol.wording import listing
-
-_CAPS = tuple(key for key in Limit.model_fields if key != "burst")
-_TOKEN_CAPS = tuple(key for key in _CAPS if key.startswith("tokens_"))
 
 # Each kind of step, and which of the keys that only some kinds take it may have.
 _KEYS_BY_KIND = {
@@ -22,75 +21,42 @@ _KEYS_BY_KIND = {
         "timeout",
         "queue_timeout",
         "retries",
+        "min_confidence",
         "cache",
+        "on_error: human",
         "on_error: cached",
         "on_error: {role}",
     },
     "value": set(),
-    "workflow": {"input", "undo", "on_error: {role}"},
+    "workflow": {"input", "undo", "on_error: human", "on_error: {role}"},
+    "human": {"input", "on_error: {role}"},
 }
 _FOR_EACH_KEYS = ("max_parallel", "batch_size", "max_failures")
 
 
-def check_mesh(mesh: Mesh, unknown: Collection[KeyPath]) -> Iterator[Mistake]:
-    """`unknown` are the places whose values this process does not have. They get the benefit of the doubt."""
-
-    def has_cap(limit: str, caps: tuple[str, ...]) -> bool:
-        path = ("limits", limit)
-        return path in unknown or any(getattr(mesh.limits[limit], cap) or (*path, cap) in unknown for cap in caps)
-
-    for name in mesh.limits:
-        if not has_cap(name, _CAPS):
-            yield Mistake(("limits", name), f"limit {name!r} caps nothing", f"Give it one of {listing(_CAPS)}")
-    for name, role in mesh.roles.items():
-        yield from _check_handler(role.handler, ("roles", name, "handler"))
-        yield from _check_limit_uses(mesh, role, ("roles", name, "limits"), has_cap, unknown)
-    for name, workflow in mesh.workflows.items():
-        yield from _check_workflow(mesh, workflow, ("workflows", name))
+def check_workflows(draft: Draft) -> Iterator[Mistake]:
+    for name, workflow in draft.mesh.workflows.items():
+        yield from _check_workflow(draft.mesh, workflow, ("workflows", name))
+        if workflow.budget:
+            yield from _check_budget(draft, name, workflow.budget)
 
 
-def _check_handler(handler: str, path: KeyPath) -> Iterator[Mistake]:
-    module, _, name = handler.partition(":")
-    if module.endswith(".py") or not all(part.isidentifier() for part in f"{module}.{name}".split(".")):
-        fix = "Write module:name, like roles:classify for classify() in roles.py"
-        yield Mistake(path, f"{spell(path)} is {handler!r}", fix)
-
-
-def _check_name(kind: str, name: str | None, known: Collection[str], path: KeyPath) -> Iterator[Mistake]:
-    if name is not None and name not in known:
-        fix = choose(name, known, f"Define it under `{kind}s`")
-        yield Mistake(path, f"{spell(path)} names an unknown {kind} {name!r}", fix)
-
-
-def _check_limit_uses(
-    mesh: Mesh,
-    role: Role,
-    path: KeyPath,
-    has_cap: Callable[[str, tuple[str, ...]], bool],
-    unknown: Collection[KeyPath],
-) -> Iterator[Mistake]:
-    visible = Visible(("input",))
-    seen = set()
-    for index, use in enumerate(role.limit_uses):
-        at = (*path, index)
-        name_at = at if isinstance(role.limits[index], str) else (*at, "name")
-        yield from _check_name("limit", use.name, mesh.limits, name_at)
-        yield from check_template(use.key, (*at, "key"), visible)
-        yield from check_one_expression(use.tokens, (*at, "tokens"), visible, "{{ input.text | length }}")
-        if use.tokens and use.name in mesh.limits and not has_cap(use.name, _TOKEN_CAPS):
-            problem = f"{spell(at)} reserves tokens from a limit that does not count them"
-            yield Mistake((*at, "tokens"), problem, f"Give the limit {' or '.join(_TOKEN_CAPS)}, or remove `tokens`")
-        if (*at, "key") not in unknown:
-            if (use.name, use.key) in seen:
-                yield Mistake(at, f"{spell(at)} repeats an earlier limit and key", "Name each once")
-            seen.add((use.name, use.key))
+def _check_budget(draft: Draft, workflow: str, budget: Budget) -> Iterator[Mistake]:
+    mesh, path = draft.mesh, ("workflows", workflow, "budget")
+    if budget.tokens is None:
+        if budget.usd is None:
+            yield Mistake(path, f"{spell(path)} caps nothing", "Give it tokens or usd, or remove it")
+        return
+    first_choices = filter(None, (mesh.roles[role].model for role in reachable_roles(mesh, workflow)))
+    for name in sorted({name for first in first_choices for name in model_chain(mesh, first)}):
+        if mesh.models[name].max_output_tokens > budget.tokens and draft.knows("models", name, "max_output_tokens"):
+            at = (*path, "tokens")
+            problem = f"{spell(at)} is {budget.tokens:,}, less than models.{name}.max_output_tokens"
+            yield Mistake(at, problem, "Each call reserves that much: raise the budget, or lower max_output_tokens")
 
 
 def _check_workflow(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[Mistake]:
-    if workflow.input is not None:
-        from rolemesh_protocol.mesh.inputs import check_schema  # jsonschema is slow to import
-
-        yield from check_schema(workflow.input, (*path, "input"))
+    yield from check_inline_schema(workflow.input, (*path, "input"))
     visible = Visible(("input", "steps"), workflow.steps)
     waits_for = {}
     for name, step in workflow.steps.items():
@@ -139,14 +105,22 @@ def _kind(place: _Place) -> Iterator[Mistake]:
 
 def _references(place: _Place) -> Iterator[Mistake]:
     mesh, step, path = place.mesh, place.step, place.path
-    yield from _check_name("role", step.role, mesh.roles, (*path, "role"))
-    yield from _check_name("workflow", step.workflow, mesh.workflows, (*path, "workflow"))
+    yield from check_name("role", step.role, mesh.roles, (*path, "role"))
+    yield from check_name("workflow", step.workflow, mesh.workflows, (*path, "workflow"))
     if step.undo:
-        yield from _check_name("role", step.undo.role, mesh.roles, (*path, "undo", "role"))
+        yield from check_name("role", step.undo.role, mesh.roles, (*path, "undo", "role"))
     if isinstance(step.on_error, UseRole):
-        yield from _check_name("role", step.on_error.role, mesh.roles, (*path, "on_error", "role"))
+        yield from check_name("role", step.on_error.role, mesh.roles, (*path, "on_error", "role"))
     for index, other in enumerate(step.needs):
-        yield from _check_name("step", other, place.visible.steps, (*path, "needs", index))
+        yield from check_name("step", other, place.visible.steps, (*path, "needs", index))
+
+
+def _answers(place: _Place) -> Iterator[Mistake]:
+    step, path = place.step, place.path
+    if step.human:
+        yield from check_inline_schema(step.human.output, (*path, "human", "output"))
+    if step.role and step.min_confidence is not None:
+        yield from check_output_field(place.mesh, step.role, "confidence", (*path, "min_confidence"))
 
 
 def _stated_input(place: _Place) -> Iterator[Mistake]:
@@ -173,10 +147,12 @@ def _expressions(place: _Place) -> Iterator[Mistake]:
         visible = visible.plus("item", "index")
     yield from check_template(step.input, (*path, "input"), visible)
     yield from check_template(step.value, (*path, "value"), visible)
+    if step.human:
+        yield from check_template(step.human.question, (*path, "human", "question"), visible)
     if isinstance(step.on_error, UseValue):
         yield from check_template(step.on_error.use, (*path, "on_error", "use"), visible.plus("error"))
     if step.undo:
         yield from check_template(step.undo.input, (*path, "undo", "input"), visible.plus("output"))
 
 
-_STEP_RULES = (_kind, _references, _stated_input, _fan_out, _expressions)
+_STEP_RULES = (_kind, _references, _answers, _stated_input, _fan_out, _expressions)

@@ -11,7 +11,7 @@ from rolemesh_protocol.wording import listing, suggestion
 
 STEP_FIELDS = ("output", "status", "confidence", "summary", "evidence", "errors", "stale")
 
-_PER_ITEM = "It exists only in the input, value, on_error.use and undo.input of a step with for_each"
+_PER_ITEM = "It exists only in the input, value, human.question, on_error.use and undo.input of a step with for_each"
 _WHERE_VISIBLE = {
     "item": _PER_ITEM,
     "index": _PER_ITEM,

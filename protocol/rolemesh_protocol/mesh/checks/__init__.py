@@ -1,0 +1,18 @@
+"""The rules of mesh.yaml that its model cannot express. Each yields the mistakes that it finds."""
+
+from collections.abc import Collection, Iterator
+
+from rolemesh_protocol.mesh.checks.entries import Draft
+from rolemesh_protocol.mesh.checks.limits import check_limits
+from rolemesh_protocol.mesh.checks.resources import check_resources
+from rolemesh_protocol.mesh.checks.roles import check_roles
+from rolemesh_protocol.mesh.checks.workflows import check_workflows
+from rolemesh_protocol.mesh.mistakes import KeyPath, Mistake
+from rolemesh_protocol.mesh.model import Mesh
+
+
+def check_mesh(mesh: Mesh, unknown: Collection[KeyPath]) -> Iterator[Mistake]:
+    """`unknown` are the places whose values this process does not have. They get the benefit of the doubt."""
+    draft = Draft(mesh, unknown)
+    for check in (check_limits, check_resources, check_roles, check_workflows):
+        yield from (mistake for mistake in check(draft) if draft.knows(*mistake.path))

@@ -1,0 +1,89 @@
+"""Roles and their guards."""
+
+from collections.abc import Iterator
+
+from rolemesh_protocol.mesh.checks.entries import (
+    Draft,
+    check_import,
+    check_inline_schema,
+    check_name,
+    check_names,
+    check_one_of,
+    check_only_with,
+)
+from rolemesh_protocol.mesh.graph import find_cycle
+from rolemesh_protocol.mesh.mistakes import KeyPath, Mistake, spell
+from rolemesh_protocol.mesh.model import Guards, Mesh, Role
+
+_MODEL_KEYS = ("prompt", "prompt_file", "input", "output")
+# A schema with one of these may get its properties from elsewhere.
+_COMPOSED = {"$ref", "$dynamicRef", "allOf", "anyOf", "oneOf"}
+
+
+def check_roles(draft: Draft) -> Iterator[Mistake]:
+    mesh = draft.mesh
+    for name, role in mesh.roles.items():
+        path = ("roles", name)
+        yield from _check_kind(mesh, role, path)
+        yield from _check_permissions(mesh, role, path)
+        yield from _check_guards(draft, role.guards, (*path, "guards"))
+        if role.evidence == "required":
+            yield from check_output_field(mesh, name, "evidence", (*path, "evidence"))
+        if role.min_confidence is not None:
+            yield from check_output_field(mesh, name, "confidence", (*path, "min_confidence"))
+    if cycle := find_cycle({name: role.guard_roles for name, role in mesh.roles.items()}):
+        through = f": {' -> '.join(cycle)}" if len(cycle) > 2 else ""
+        problem = f"role {cycle[0]!r} is its own guard{through}"
+        yield Mistake(("roles", cycle[0], "guards"), problem, "Its checks would never end: name another role")
+
+
+def check_output_field(mesh: Mesh, name: str, field: str, path: KeyPath) -> Iterator[Mistake]:
+    """The setting at `path` reads this field of a model role's output. A Python type's fields are not known here."""
+    role = mesh.roles.get(name)
+    if role is None or role.model is None or isinstance(role.output, str):
+        return
+    needs = f"{spell(path)} needs `{field}` in the output of role {name!r}"
+    if role.output is None:
+        yield Mistake(
+            path, f"{needs}, which is text", f"Give the role an `output` with that field, or remove `{path[-1]}`"
+        )
+    elif not _COMPOSED.intersection(role.output):
+        properties = role.output.get("properties")
+        if not isinstance(properties, dict) or field not in properties:
+            yield Mistake(path, f"{needs}, whose schema lacks it", f"Add `{field}` under the schema's `properties`")
+
+
+def _check_kind(mesh: Mesh, role: Role, path: KeyPath) -> Iterator[Mistake]:
+    if mistakes := list(check_one_of(role, ("handler", "model"), path)):
+        yield from mistakes
+    elif role.model is None:
+        yield from check_import(role.handler, (*path, "handler"))
+        yield from check_only_with(role, "model", _MODEL_KEYS, path)
+    else:
+        yield from check_name("model", role.model, mesh.models, (*path, "model"))
+        yield from check_one_of(role, ("prompt", "prompt_file"), path)
+        for key, shape in (("input", role.input), ("output", role.output)):
+            if isinstance(shape, str):
+                yield from check_import(shape, (*path, key), "Reply")
+            else:
+                yield from check_inline_schema(shape, (*path, key))
+
+
+def _check_permissions(mesh: Mesh, role: Role, path: KeyPath) -> Iterator[Mistake]:
+    yield from check_names("tool", role.tools, mesh.tools, (*path, "tools"))
+    yield from check_names("role", role.delegates, mesh.roles, (*path, "delegates"))
+    for index, name in enumerate(role.delegates):
+        if name in role.tools:
+            problem = f"{spell(path)} has both a tool and a delegate called {name!r}"
+            yield Mistake((*path, "delegates", index), problem, "A model calls both by name: rename one")
+
+
+def _check_guards(draft: Draft, guards: Guards, path: KeyPath) -> Iterator[Mistake]:
+    for place in Guards.model_fields:
+        for index, guard in enumerate(guards.on(place)):
+            at = (*path, place, index)
+            if draft.knows(*at, "check"):
+                yield from check_one_of(guard, ("check", "handler", "role"), at)
+                yield from check_only_with(guard, "check", ("action",), at)
+            yield from check_import(guard.handler, (*at, "handler"), "screen")
+            yield from check_name("role", guard.role, draft.mesh.roles, (*at, "role"))
