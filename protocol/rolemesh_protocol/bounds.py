@@ -30,8 +30,18 @@ MAX_DEPTH = 10
 DEFAULT_BACKLOG = 100_000
 """Unfinished runs, unless mesh.yaml sets `max_backlog`."""
 
+DEFAULT_TASK_TOKENS = 1_000_000
+"""For each task with its delegates, in a run with no budget."""
+
+MAX_JOURNAL_ENTRIES = 2_000
+MAX_JOURNAL_BYTES = 128 * MIB
+"""One task's recorded calls, over all of its attempts."""
+
 MAX_ERROR_CHARS = 2_000
 MAX_TRACEBACK_CHARS = 16_000
 
 MAX_MESSAGE_LETTERS = 10_000
 """Dead letters that hold a stray message rather than a task. The oldest make way."""
+
+MAX_ANNOUNCEMENTS = 10_000
+"""Waiting for one webhook. The oldest make way."""

@@ -138,8 +138,8 @@ class World:
         match event := self.inbox.popleft():
             case events.Submitted():
                 self.act(event.run_id, lambda run: run.submitted(self.now))
-            case events.ChildEnded():
-                self.act(event.parent.run_id, lambda run: run.child_ended(event))
+            case events.ChildEnded() | events.ChildWaiting():
+                self.act(event.parent.run_id, lambda run: run.child_event(event))
             case events.Cancel():
                 self.act(event.run_id, lambda run: run.cancel(gently=event.gently))
             case events.Resume():

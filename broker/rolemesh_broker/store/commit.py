@@ -3,14 +3,16 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from rolemesh_broker.store.keys import DEFINITION, HEAD, NODE, VALUE, Keys
+from rolemesh_broker.store.keys import APPROVAL, DEFINITION, HEAD, NODE, VALUE, Keys
 from rolemesh_broker.store.limits import Terms
 from rolemesh_protocol import jsonvalue
-from rolemesh_protocol.bounds import MAX_MESSAGE_LETTERS
+from rolemesh_protocol.bounds import MAX_ANNOUNCEMENTS, MAX_MESSAGE_LETTERS
 from rolemesh_protocol.messages import ids
 from rolemesh_protocol.messages.events import Answer, Cancel, Posted
 from rolemesh_protocol.messages.records import BreakerState, Catalogue, DeadLetter, RunHead, RunStatus
+from rolemesh_protocol.messages.result import Usage
 from rolemesh_protocol.messages.tickets import TICKET, Ticket
+from rolemesh_protocol.messages.waits import Approval, Settlement
 
 _CHUNK = 2000
 """Lua's unpack fails near 8,000 values. Even, so that no field is parted from its value."""
@@ -168,7 +170,43 @@ class Commit:
     def close_stray(self, letter: str) -> None:
         self._add("close_stray", letter)
 
+    # People.
+
+    def file_approval(self, approval: Approval) -> None:
+        self._add(
+            "HSET", self._keys.run + approval.run_id, APPROVAL + approval.id, jsonvalue.dumps(approval.model_dump())
+        )
+        if approval.status == "pending":
+            self._add("ZADD", self._keys.approvals, approval.asked_at, approval.id)
+        else:
+            self._add("ZREM", self._keys.approvals, approval.id)
+
+    def deliver(self, journal: str, key: int, settlement: Settlement) -> None:
+        self._add("HSET", self._keys.journal + journal, f"s:{key}", jsonvalue.dumps(settlement.model_dump()))
+
+    def join_thread(self, thread: str, run_id: str) -> None:
+        self._add("join_thread", thread, run_id)
+
+    def leave_thread(self, thread: str, run_id: str) -> None:
+        self._add("leave_thread", thread, run_id)
+
+    def assign_thread(self, thread: str, reason: str | None, seconds: float) -> None:
+        if reason is None:
+            self._add("DEL", self._keys.handover + thread)
+        else:
+            self._add("SET", self._keys.handover + thread, reason, "PX", round(seconds * 1000))
+
+    def announce(self, webhook: str, announcement: bytes) -> None:
+        self._add("XADD", self._keys.outbox + webhook, "MAXLEN", "~", MAX_ANNOUNCEMENTS, "*", "body", announcement)
+
     # The rest.
+
+    def charge(self, run_id: str, role: str, usage: Usage, scopes: Sequence[str]) -> None:
+        for name, amount in usage.model_dump(exclude_none=True).items():
+            self._add("HINCRBYFLOAT", self._keys.usage + role, name, amount)
+        for scope in scopes:
+            for name, amount in (("tokens", usage.tokens), ("usd", usage.usd or 0)):
+                self._add("HINCRBYFLOAT", self._keys.budget + ids.root_of(run_id), f"{scope} {name}", amount)
 
     def cache(self, key: str, result: bytes, now: float, seconds: float) -> None:
         self._add("SET", self._keys.cache + key, b"%.3f %b" % (now, result), "PX", max(1, round(seconds * 1000)))

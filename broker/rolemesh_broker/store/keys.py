@@ -23,11 +23,28 @@ class Keys:
         """Request id. List, expiring: the Answer."""
 
         self.run = key("run:")
-        """Run id. Hash: head, fingerprint, definition, n:PATH for each node, v:DIGEST for each value."""
+        """Run id. Hash: head, fingerprint, definition, n:PATH for each node, v:DIGEST for each value,
+        q:ID for each approval."""
         self.history = key("history:")
         """Run id. List: its events."""
         self.family = key("family:")
         """Run id. Set: the child runs below it, at all depths."""
+        self.journal = key("journal:")
+        """Idempotency key. Hash: each entry by its number, s:NUMBER for how a wait ended, and the owning run."""
+        self.journals = key("journals:")
+        """Run id. Set: the journals of its tasks, and of its children's."""
+        self.budget = key("budget:")
+        """Run id. Hash: the tokens and usd that each budget below it has spent and reserved."""
+        self.approvals = key("approvals")
+        """Sorted set: the pending approvals, by time."""
+        self.thread = key("thread:")
+        """Thread. List: its runs that have yet to end or to wait for a person, in order."""
+        self.handover = key("handover:")
+        """Thread. String, expiring: why it is with a person."""
+        self.outbox = key("outbox:")
+        """Webhook. Stream: announcements that have yet to be delivered."""
+        self.usage = key("usage:")
+        """Role. Hash: its input_tokens, output_tokens and usd so far."""
         self.runs = key("runs")
         """Sorted set: submitted runs, by time of submission."""
         self.runs_in = key("runs:")
@@ -74,6 +91,12 @@ class Keys:
         """Worker. Set: offers that it should stop working on."""
         self.undos = key("undos:")
         """Worker. Set: those of its offers that undo a step, which no cancellation stops."""
+        self.calling = key("calling:")
+        """Worker. Set: its offers that have reserved for a call."""
+        self.calls = key("calls:")
+        """Offer. Hash: what each of its calls in flight has reserved."""
+        self.hold = key("hold:")
+        """Model. Hash, expiring: until when its provider has asked all workers to wait, and how often in a row."""
         self.limit = key("limit:")
         """Limit and key. Hash, expiring when idle: see lua/limits.lua."""
         self.cache = key("cache:")
@@ -93,5 +116,5 @@ class Keys:
         """Sorted set: their ids, by time."""
 
 
-HEAD, DEFINITION, NODE, VALUE = "head", "definition", "n:", "v:"
+HEAD, DEFINITION, NODE, VALUE, APPROVAL = "head", "definition", "n:", "v:", "q:"
 """Fields of a run's hash."""

@@ -8,10 +8,13 @@ from rolemesh_broker.process.settings import Settings
 from rolemesh_broker.store.commit import Commit
 from rolemesh_broker.store.connection import Connection, translated
 from rolemesh_broker.store.fitness import check_format
+from rolemesh_broker.store.keys import APPROVAL
 from rolemesh_broker.store.limits import Terms
 from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.messages import ids
 from rolemesh_protocol.messages.records import FORMAT, BreakerState, DeadLetter, RoleContract, WorkerInfo
 from rolemesh_protocol.messages.tickets import TICKET, Ticket
+from rolemesh_protocol.messages.waits import Approval
 
 
 class Deposed(Exception):
@@ -100,6 +103,10 @@ class Leadership:
         found: bytes | None = self.connection.read(("HGET", self._keys.definitions, digest))[0]
         return found
 
+    def approval(self, approval_id: str) -> Approval | None:
+        (stored,) = self.connection.read(("HGET", self._keys.run + ids.run_of(approval_id), APPROVAL + approval_id))
+        return Approval.model_validate(jsonvalue.loads(stored)) if stored else None
+
     def due_timers(self, until: float, most: int) -> list[str]:
         (due,) = self.connection.read(("ZRANGEBYSCORE", self._keys.timers, "-inf", until, "LIMIT", 0, most))
         return [run_id.decode() for run_id in due]
@@ -118,16 +125,16 @@ class Leadership:
         (stored,) = self.connection.read(("HGETALL", self._keys.breakers))
         return {role.decode(): BreakerState.model_validate_json(state) for role, state in stored.items()}
 
-    def revision(self, role: str) -> str | None:
-        """That of the role's newest worker, live or not."""
-        (stored,) = self.connection.read(("HGET", self._keys.contracts, role))
-        return RoleContract.model_validate_json(stored).revision if stored else None
-
     def cached(self, keys: Sequence[str]) -> list[tuple[float, bytes] | None]:
         """When each result was stored, and the result."""
         found = self.connection.read(*(("GET", self._keys.cache + key) for key in keys))
         parts = (entry and entry.partition(b" ") for entry in found)
         return [(float(part[0]), part[2]) if part else None for part in parts]
+
+    def contract(self, role: str) -> RoleContract | None:
+        """That of the role's newest worker, live or not."""
+        (stored,) = self.connection.read(("HGET", self._keys.contracts, role))
+        return RoleContract.model_validate_json(stored) if stored else None
 
     def letters(self, letter_ids: Sequence[str]) -> list[DeadLetter]:
         found = self.connection.read(*(("HGET", self._keys.letters, letter) for letter in letter_ids))

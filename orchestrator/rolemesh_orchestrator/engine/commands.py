@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from rolemesh_protocol.messages.events import Posted
 from rolemesh_protocol.messages.records import DeadLetter, RunHead
-from rolemesh_protocol.messages.result import AttemptError
+from rolemesh_protocol.messages.result import AttemptError, Usage
 from rolemesh_protocol.messages.tickets import Ticket
+from rolemesh_protocol.messages.waits import Approval, Settlement
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +96,56 @@ class Recall:
     input: str
 
 
+@dataclass(frozen=True, slots=True)
+class FileApproval:
+    """Store a question, new or decided."""
+
+    approval: Approval
+
+
+@dataclass(frozen=True, slots=True)
+class Deliver:
+    """Write how a wait ended into a task's journal."""
+
+    journal: str
+    key: int
+    settlement: Settlement
+
+
+@dataclass(frozen=True, slots=True)
+class Charge:
+    """Add to a role's totals, and to budgets that have not counted this yet."""
+
+    role: str
+    usage: Usage
+    scopes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class JoinThread:
+    """Answered by Turn."""
+
+    thread: str
+
+
+@dataclass(frozen=True, slots=True)
+class LeaveThread:
+    thread: str
+
+
+@dataclass(frozen=True, slots=True)
+class AssignThread:
+    """Give a thread's later turns to a person, or with no reason back to the roles."""
+
+    thread: str
+    reason: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Ended:
+    head: RunHead
+
+
 Command = (
     Enqueue
     | Dequeue
@@ -108,4 +159,11 @@ Command = (
     | Report
     | Remember
     | Recall
+    | Ended
+    | FileApproval
+    | Deliver
+    | Charge
+    | JoinThread
+    | LeaveThread
+    | AssignThread
 )

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from rolemesh_orchestrator.engine.nodes.base import Build
 from rolemesh_orchestrator.engine.nodes.child import Child, ChildSpec
+from rolemesh_orchestrator.engine.nodes.decision import Decision, HumanSpec
 from rolemesh_orchestrator.engine.nodes.fanout import Map, MapSpec
 from rolemesh_orchestrator.engine.nodes.graph import GraphStep
-from rolemesh_orchestrator.engine.nodes.recover import Recover, Stale
-from rolemesh_orchestrator.engine.nodes.task import Task
+from rolemesh_orchestrator.engine.nodes.recover import Recover, Stale, ask_about_failure
+from rolemesh_orchestrator.engine.nodes.suspension import Suspendable
 from rolemesh_orchestrator.engine.nodes.value import Value
 from rolemesh_orchestrator.engine.taskspec import LimitSpec, TaskSpec
 from rolemesh_protocol import jsonvalue
@@ -19,7 +20,7 @@ from rolemesh_protocol.expressions import Template
 from rolemesh_protocol.mesh.definition import Definition
 from rolemesh_protocol.mesh.graph import dependencies
 from rolemesh_protocol.mesh.inputs import input_checker
-from rolemesh_protocol.mesh.model import Step, UseRole, UseValue, Workflow
+from rolemesh_protocol.mesh.model import Budget, Step, UseRole, UseValue, Workflow
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class WorkflowPlan:
     output: Template | None
     undo: dict[str, TaskSpec]
     deadline: float | None
+    budget: Budget | None
     check_input: Callable[[Any], None] | None
 
 
@@ -75,6 +77,7 @@ class Plan:
             Template(workflow.output) if workflow.has("output") else None,
             undo,
             workflow.deadline,
+            workflow.budget,
             input_checker(workflow.input) if workflow.input else None,
         )
 
@@ -92,6 +95,8 @@ class Plan:
     def _leaf(self, step: Step, given: Template) -> Build:
         if step.workflow:
             return partial(Child, ChildSpec(step.workflow, given))
+        if human := step.human:
+            return partial(Decision, HumanSpec(Template(human.question), given, human.output, human.expires).ask)
         if step.role is None:
             return partial(Value, Template(step.value))
         spec = self._role(step.role, given)
@@ -100,20 +105,23 @@ class Plan:
             timeout=step.timeout or spec.timeout,
             queue_timeout=step.queue_timeout or spec.queue_timeout,
             retries=spec.retries if step.retries is None else step.retries,
+            min_confidence=step.min_confidence or spec.min_confidence,
             cache=step.cache,
             keep_stale=step.on_error == "cached",
             undoable=step.undo is not None,
         )
-        return partial(Task, spec)
+        return partial(Suspendable, spec)
 
     def _fallback(self, step: Step, given: Template) -> Build | None:
         match step.on_error:
             case UseValue(use=value):
                 return partial(Value, Template(value))
             case UseRole(role=role):
-                return partial(Task, replace(self._role(role, given), undoable=step.undo is not None))
+                return partial(Suspendable, replace(self._role(role, given), undoable=step.undo is not None))
             case "cached":
                 return Stale
+            case "human":
+                return partial(Decision, ask_about_failure)
             case _:
                 return None
 
@@ -123,4 +131,16 @@ class Plan:
             LimitSpec(use.name, None if use.key is None else Template(use.key), Template(use.tokens))
             for use in role.limit_uses
         )
-        return TaskSpec(name, given, role.timeout, role.queue_timeout, role.retries, role.backoff, limits)
+        allowed = {*role.delegates, *role.guard_roles}
+        return TaskSpec(
+            name,
+            given,
+            role.timeout,
+            role.queue_timeout,
+            role.retries,
+            role.backoff,
+            limits,
+            role.min_confidence,
+            cache(lambda other: self._role(other, Template(None)) if other in allowed else None),
+            role.max_depth,
+        )

@@ -7,21 +7,38 @@ changes nothing.
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rolemesh_orchestrator.engine.commands import Dequeue, Post
+from rolemesh_orchestrator.engine import budgets
+from rolemesh_orchestrator.engine.commands import AssignThread, Dequeue, Ended, JoinThread, LeaveThread, Post
 from rolemesh_orchestrator.engine.compile import Plan, WorkflowPlan
 from rolemesh_orchestrator.engine.nodes.base import Node
 from rolemesh_orchestrator.engine.nodes.child import Child
-from rolemesh_orchestrator.engine.nodes.graph import Graph, Unstarted
+from rolemesh_orchestrator.engine.nodes.decision import PERSON, Decision, ask_to_take_over
+from rolemesh_orchestrator.engine.nodes.graph import Graph
 from rolemesh_orchestrator.engine.nodes.recover import Stale
+from rolemesh_orchestrator.engine.nodes.suspension import Suspendable
 from rolemesh_orchestrator.engine.nodes.task import Request, Task
 from rolemesh_orchestrator.engine.nodes.unwind import UNWIND, Unwind
 from rolemesh_orchestrator.engine.run import Run
 from rolemesh_orchestrator.engine.state import Halt, NodeState, Status
 from rolemesh_protocol.errors import Code, RolemeshError
 from rolemesh_protocol.messages import ids
-from rolemesh_protocol.messages.events import ChildEnded, Lost, Replied, Returned, Started
+from rolemesh_protocol.messages.events import (
+    ChildEnded,
+    ChildWaiting,
+    Decide,
+    Lost,
+    Replied,
+    Returned,
+    Spent,
+    Started,
+    Turn,
+)
 from rolemesh_protocol.messages.records import RunHead, RunStatus
-from rolemesh_protocol.messages.result import AttemptError, Failure, Result
+from rolemesh_protocol.messages.result import AttemptError, Failure, Result, readable
+from rolemesh_protocol.messages.waits import Suspension
+
+_TOP = ("", UNWIND, PERSON)
+"""The graph, and what may follow it."""
 
 _CANCELLED = Failure(code=Code.CANCELLED, message="the run was cancelled")
 
@@ -39,11 +56,11 @@ class Execution:
 
     def _restore(self, path: str, state: NodeState) -> None:
         above, _, key = path.rpartition("/")
-        if path in ("", UNWIND):
-            (self.new_unwind() if path else self._new_graph()).place(self.run, None, key, state)
+        if path in _TOP:
+            self._new_top(path).place(self.run, None, key, state)
         else:
             parent = self.run.nodes[above]
-            (Unstarted() if state.kind == "unstarted" else parent.build(key)).place(self.run, parent, key, state)
+            parent.rebuild(key, state).place(self.run, parent, key, state)
 
     @property
     def workflow(self) -> WorkflowPlan:
@@ -55,16 +72,15 @@ class Execution:
         assert isinstance(graph, Graph)
         return graph
 
-    def _new_graph(self) -> Node[Any]:
-        return Graph(self.workflow.steps, self.workflow.output)
+    def _new_top(self, path: str) -> Node[Any]:
+        if path == UNWIND:
+            return Unwind(self.graph, self.workflow.undo)
+        return Decision(ask_to_take_over) if path == PERSON else Graph(self.workflow.steps, self.workflow.output)
 
-    def new_unwind(self) -> Unwind:
-        return Unwind(self.graph, self.workflow.undo)
-
-    def task(self, task_id: str) -> Task | None:
+    def task(self, task_id: str) -> Suspendable | None:
         path = self.run.tasks.get(task_id)
         node = None if path is None else self.run.nodes[path]
-        return node if isinstance(node, Task) else None
+        return node if isinstance(node, Suspendable) else None
 
     # Events.
 
@@ -74,9 +90,9 @@ class Execution:
             return
         head.definition, head.submitted_at = self.plan.digest, at
         run.record("run_submitted", workflow=head.workflow, at=at)
-        self.begin(at)
+        self.begin(at, in_turn=not head.depth)
 
-    def begin(self, at: float) -> None:
+    def begin(self, at: float, *, in_turn: bool = False) -> None:
         """Start the graph, or start it again. The workflow's deadline runs from `at`."""
         run, head = self.run, self.run.head
         try:
@@ -93,9 +109,53 @@ class Execution:
             self.finish(RunStatus.FAILED, Failure(code=Code.DEADLINE_EXCEEDED, message=message))
             return
         if "" not in run.nodes:
-            self._new_graph().place(run, None, "")
-        self.graph.start()
+            self._new_top("").place(run, None, "")
+        head.budgets = budgets.with_own(head, workflow.budget)
+        if in_turn and head.thread:
+            head.in_line = True
+            self.graph.wake(head.deadline)
+            run.commands.append(JoinThread(head.thread))
+        else:
+            self.graph.start()
+            self.settle()
+
+    def turn(self, event: Turn) -> None:
+        if self.run.head.in_line and self.graph.state.status is Status.NEW:
+            if event.handover is None:
+                self.graph.start()
+                self.settle()
+            else:
+                self.hand_over(event.handover)
+
+    def hand_over(self, reason: str) -> None:
+        """Stop all work, and let a person give the run's output."""
+        head = self.run.head
+        if head.status.ended or self.graph.ended or self.graph.state.halt:
+            return
+        head.handover = readable(reason)
+        self.run.record("handed_over", reason=head.handover)
+        if head.thread:
+            self.run.commands.append(AssignThread(head.thread, head.handover))
+        self.graph.halt(Halt.ABORT)
         self.settle()
+
+    def decide(self, event: Decide) -> None:
+        node = self.run.nodes.get(self.run.tasks.get(event.approval, "?"))
+        if isinstance(node, Decision):
+            node.decide(event)
+            self.settle()
+
+    def spent(self, event: Spent) -> None:
+        task = self.task(event.task)
+        if task:
+            task.charge(event.usage, budgeted=True)
+        else:
+            self.run.head.usage += event.usage
+        details = {"model": event.model, **event.usage.model_dump(), "seconds": event.seconds}
+        self.run.record("model_call", path=task and task.path, estimated=event.estimated, **details)
+        if event.near_budget:
+            self.run.record("budget_warning", scope=event.near_budget)
+            self.run.warn("80% of the budget has been spent")
 
     def offer_event(self, event: Started | Replied | Returned | Lost) -> None:
         task = self.task(ids.task_of(event.offer))
@@ -110,7 +170,12 @@ class Execution:
         elif event.sender == task.state.role:
             if self._met_deadline(event):
                 self.graph.timer()
-            task.replied(event)
+            if isinstance(event.outcome, Suspension):
+                task.suspend(event.outcome)
+            else:
+                task.replied(event.outcome, event.revision)
+                if event.outcome.usage and not self.graph.ended and (over := budgets.overspent(self.run.head)):
+                    self.graph.doom(over)
         self.settle()
 
     def _met_deadline(self, reply: Replied) -> bool:
@@ -118,10 +183,13 @@ class Execution:
         late = isinstance(reply.outcome, AttemptError) and reply.outcome.code == Code.DEADLINE_EXCEEDED
         return late and self.run.head.deadline is not None
 
-    def child_ended(self, event: ChildEnded) -> None:
+    def child_event(self, event: ChildEnded | ChildWaiting) -> None:
         node = self.run.nodes.get(event.parent.path)
         if isinstance(node, Child):
-            node.run_ended(event)
+            if isinstance(event, ChildEnded):
+                node.run_ended(event)
+            else:
+                node.run_waiting(event)
             self.settle()
 
     def cancel(self, *, gently: bool = False) -> None:
@@ -131,9 +199,11 @@ class Execution:
             self.finish(RunStatus.CANCELLED, _CANCELLED)
             return
         how = Halt.DRAIN if gently else Halt.ABORT
-        if not self.graph.ended and self.graph.state.halt < how:
+        self.run.head.handover = None
+        top = self.run.nodes.get(PERSON, self.graph)
+        if not top.ended and top.state.halt < how:
             self.run.record("cancel_requested")
-            self.graph.halt(how)
+            top.halt(how)
             self.settle()
 
     def discard(self, task_id: str) -> None:
@@ -181,11 +251,26 @@ class Execution:
             node = run.ended.popleft()
             if node.parent:
                 node.parent.child_ended(node)
+            elif node.path == "" and run.head.handover:
+                self._new_top(PERSON).place(run, None, PERSON)
+                run.nodes[PERSON].start()
             elif node.path == UNWIND or node.state.status is Status.SUCCEEDED or not self._unwind():
                 self._conclude()
+        head, waiting = run.head, bool(run.asking and not run.busy)
+        if waiting != (head.status is RunStatus.WAITING) and not head.status.ended:
+            head.status = RunStatus.WAITING if waiting else RunStatus.RUNNING
+            self._leave_thread()
+            if head.parent:
+                run.commands.append(Post(ChildWaiting(parent=head.parent, child=run.id, waiting=waiting)))
+
+    def _leave_thread(self) -> None:
+        head = self.run.head
+        if head.in_line and head.thread:
+            head.in_line = False
+            self.run.commands.append(LeaveThread(head.thread))
 
     def _unwind(self) -> bool:
-        unwind = self.new_unwind()
+        unwind = Unwind(self.graph, self.workflow.undo)
         unwind.state.targets = unwind.find_targets()
         if unwind.state.targets:
             unwind.place(self.run, None, UNWIND)
@@ -193,14 +278,16 @@ class Execution:
         return bool(unwind.state.targets)
 
     def _conclude(self) -> None:
-        state = self.graph.state
+        state = self.run.nodes.get(PERSON, self.graph).state
         self.run.head.output = state.output
         self.finish(RunStatus(state.status), _CANCELLED if state.status is Status.CANCELLED else state.error)
 
     def finish(self, status: RunStatus, error: Failure | None) -> None:
         run, head = self.run, self.run.head
         head.status, head.error, head.ended_at = status, error, run.now
+        self._leave_thread()
         run.record(f"run_{status}", **({"code": error.code, "message": error.message} if error else {}))
+        run.commands.append(Ended(head))
         if head.parent:
             ended = ChildEnded(
                 parent=head.parent,
@@ -222,7 +309,7 @@ class Execution:
                 continue
             if isinstance(node, Task) and node.state.status is Status.READY:
                 run.commands.append(Dequeue(node.id))
-            elif isinstance(node, Task | Child):
+            elif isinstance(node, Task | Child | Decision):
                 node.halt(Halt.ABORT)
             node.state.status, node.state.wake_at = Status.CANCELLED, None
             node.touch()

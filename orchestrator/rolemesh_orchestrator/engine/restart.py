@@ -7,6 +7,7 @@ from rolemesh_orchestrator.engine.commands import Post
 from rolemesh_orchestrator.engine.lifecycle import Execution
 from rolemesh_orchestrator.engine.nodes.base import Node
 from rolemesh_orchestrator.engine.nodes.child import Child
+from rolemesh_orchestrator.engine.nodes.decision import PERSON
 from rolemesh_orchestrator.engine.nodes.task import Task
 from rolemesh_orchestrator.engine.nodes.unwind import UNWIND, Unwind
 from rolemesh_orchestrator.engine.state import NodeState, Status, TaskState
@@ -34,7 +35,10 @@ def resume(source: Execution, event: Resume) -> Execution:
         if path in run.nodes:
             _reopen(execution, run.nodes[path], tasks)
     _drop_undone(execution)
+    if PERSON in run.nodes:
+        run.nodes[PERSON].drop()
     _wake(execution)
+    run.head.handover, run.head.budgets, run.head.raised = None, event.budgets, event.raised or run.head.raised
     run.head.parent, run.head.deadline, run.head.warnings = event.parent, event.deadline, ()
     _carry_over(execution, {path: tasks for path, tasks in targets.items() if path not in run.nodes})
     execution.begin(run.now)

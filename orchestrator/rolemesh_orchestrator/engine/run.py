@@ -33,7 +33,10 @@ class Run:
         self.values = Values(values)
         self.nodes: dict[str, Node[Any]] = {}
         self.tasks: dict[str, str] = {}
-        """The path of each task, by id."""
+        """The path of each task and open question, by id."""
+        self.busy: set[str] = set()
+        self.asking: set[str] = set()
+        """The paths that are working, and those that wait for a person."""
         self.now = head.submitted_at
         self.changes = Changes()
         self.commands: list[Command] = []
@@ -55,6 +58,10 @@ class Run:
         if self.head.status is RunStatus.QUEUED:
             self.head.status = RunStatus.RUNNING
             self.head.started_at = self.head.started_at or self.now
+
+    def classify(self, path: str, *, busy: bool = False, asking: bool = False) -> None:
+        (self.busy.add if busy else self.busy.discard)(path)
+        (self.asking.add if asking else self.asking.discard)(path)
 
     def warn(self, warning: str) -> None:
         if len(self.head.warnings) < _MAX_WARNINGS and warning not in self.head.warnings:

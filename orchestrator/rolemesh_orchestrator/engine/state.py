@@ -15,6 +15,7 @@ class Status(StrEnum):
     OFFERED = "offered"
     RUNNING = "running"
     BACKOFF = "backoff"
+    WAITING = "waiting"
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     SKIPPED = "skipped"
@@ -98,6 +99,23 @@ class TaskState(BaseState):
     cached: bool = False
     letter: bool = False
     """Whether the task is an open dead letter."""
+    round: int = 0
+    """How often it was started again after it had failed."""
+    news: bool = False
+    """A wait has ended since its last offer."""
+    throttled: bool = False
+    """Its attempt stepped aside for a limit, and only goes on."""
+    depth_left: int | None = None
+    """For a delegate: how many more levels may follow it."""
+    budget_scope: str | None = None
+    """For a delegate: the key of the task at the top of its chain."""
+
+
+@dataclass(slots=True, kw_only=True)
+class DecisionState(BaseState):
+    kind: Literal["decision"]
+    approval: str | None = None
+    """The digest of its Approval."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -108,6 +126,7 @@ class ChildState(BaseState):
     usage: Usage | None = None
     redrives: str | None = None
     """Dead letters below the child that wait for it to be resumed."""
+    waiting: bool = False
 
 
 @dataclass(slots=True, kw_only=True)
@@ -119,7 +138,7 @@ class UnwindState(BaseState):
     """Failed undos that wait for their turn to be tried again."""
 
 
-NodeState = PlainState | GraphState | MapState | RecoverState | TaskState | ChildState | UnwindState
+NodeState = PlainState | GraphState | MapState | RecoverState | TaskState | DecisionState | ChildState | UnwindState
 
 _STATE: TypeAdapter[NodeState] = TypeAdapter(Annotated[NodeState, Field(discriminator="kind")])
 

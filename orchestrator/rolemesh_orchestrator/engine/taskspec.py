@@ -1,5 +1,6 @@
 """What a task is made from: its role's policy with its step's overrides, and the request that follows."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from rolemesh_protocol.errors import ExpressionError
 from rolemesh_protocol.expressions import Template
 from rolemesh_protocol.messages import ids
 from rolemesh_protocol.messages.envelope import ORCHESTRATOR, Envelope
+from rolemesh_protocol.messages.result import default_budget
 from rolemesh_protocol.messages.tickets import Need
 
 
@@ -42,11 +44,15 @@ class TaskSpec:
     retries: int
     backoff: float
     limits: tuple[LimitSpec, ...]
+    min_confidence: float | None
+    delegate: Callable[[str], "TaskSpec | None"]
+    """The spec of a role that this one may delegate to."""
+    max_depth: int
     cache: float | None = None
     keep_stale: bool = False
     undoable: bool = False
     undoes: str | None = None
-    """The step that this task reverses. Such a task has no deadline."""
+    """The step that this task reverses. Such a task has no deadline, and only the default budget."""
 
     def needs(self, task_input: Any) -> tuple[Need, ...]:
         """Two keys that turn out equal, as in a transfer to the same account, are one need."""
@@ -58,6 +64,7 @@ class TaskSpec:
         head, task = run.head, ids.task_id(run.id, state.number)
         payload = run.values.encoded[state.input] if state.input else b"null"
         inline = len(payload) <= INLINE_BYTES
+        delegated_budget = default_budget(state.budget_scope) if state.budget_scope else None
         envelope = Envelope(
             msg_id=ids.offer_id(task, state.turn),
             sender=ORCHESTRATOR,
@@ -78,5 +85,10 @@ class TaskSpec:
             metadata=run.values.get(head.metadata),
             isolate=state.losses >= retry.ISOLATE_AFTER_LOSSES,
             undoable=self.undoable,
+            budgets=None if self.undoes else head.budgets or delegated_budget,
+            min_confidence=self.min_confidence,
+            thread=head.thread,
+            ready_at=state.started_at,
+            round=state.round or None,
         )
         return envelope.encode(payload if inline else b"null")

@@ -7,8 +7,11 @@ TRANSITIONS: dict[Status, frozenset[Status]] = {
     # A ready task succeeds when its result is cached.
     Status.READY: frozenset({Status.OFFERED, Status.SUCCEEDED, Status.FAILED, Status.CANCELLED}),
     Status.OFFERED: frozenset({Status.RUNNING, Status.READY, Status.BACKOFF, Status.FAILED, Status.CANCELLED}),
-    Status.RUNNING: frozenset({Status.SUCCEEDED, Status.READY, Status.BACKOFF, Status.FAILED, Status.CANCELLED}),
+    Status.RUNNING: frozenset(
+        {Status.SUCCEEDED, Status.READY, Status.BACKOFF, Status.WAITING, Status.FAILED, Status.CANCELLED}
+    ),
     Status.BACKOFF: frozenset({Status.READY, Status.FAILED, Status.CANCELLED}),
+    Status.WAITING: frozenset({Status.READY, Status.FAILED, Status.CANCELLED}),
     Status.SUCCEEDED: frozenset(),
     # Only resuming the run takes a task out of these two.
     Status.FAILED: frozenset({Status.NEW}),

@@ -13,12 +13,16 @@ from rolemesh_orchestrator.service.breaker import Breaker
 from rolemesh_orchestrator.service.cache import Cache
 from rolemesh_orchestrator.service.dispatch import Dispatcher
 from rolemesh_orchestrator.service.memory import Memory
+from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.bounds import MAX_ERROR_CHARS
 from rolemesh_protocol.errors import Code, Unavailable
-from rolemesh_protocol.messages import ids
+from rolemesh_protocol.mesh.model import Mesh
+from rolemesh_protocol.messages import announcements, ids
+from rolemesh_protocol.messages.announcements import Announcement
 from rolemesh_protocol.messages.events import Submitted
 from rolemesh_protocol.messages.records import DeadLetter
 from rolemesh_protocol.messages.result import Failure
+from rolemesh_protocol.messages.waits import Approval
 
 log = structlog.get_logger()
 
@@ -27,6 +31,7 @@ log = structlog.get_logger()
 class Parts:
     """What the leader keeps from one batch to the next."""
 
+    mesh: Mesh
     memory: Memory
     board: Board
     dispatcher: Dispatcher
@@ -41,6 +46,8 @@ class Batch:
         self.parts = parts
         self.commit = commit
         self.now = now
+        self.approvals: dict[str, Approval] = {}
+        """Those that this batch has changed."""
 
     def act(self, run_id: str, action: Callable[[Execution], object]) -> bool:
         """Returns whether the run exists. A fault in the engine fails this run and no other."""
@@ -101,6 +108,29 @@ class Batch:
                 parts.cache.remember(command, commit, now)
             case commands.Recall(path, role, task_input):
                 execution.recalled(path, *parts.cache.recall(role, parts.revisions.get(role), task_input))
+            case commands.FileApproval(approval):
+                self.approvals[approval.id] = approval
+                commit.file_approval(approval)
+                if approval.status == "pending":
+                    self.announce(announcements.of_approval(approval))
+            case commands.Deliver(journal, key, settlement):
+                commit.deliver(journal, key, settlement)
+            case commands.Charge(role, usage, scopes):
+                commit.charge(execution.run.id, role, usage, scopes)
+            case commands.JoinThread(thread):
+                commit.join_thread(thread, execution.run.id)
+            case commands.LeaveThread(thread):
+                commit.leave_thread(thread, execution.run.id)
+            case commands.AssignThread(thread, reason):
+                commit.assign_thread(thread, reason, parts.mesh.retention)
+            case commands.Ended(head):
+                if parts.mesh.webhooks and not head.depth:
+                    self.announce(announcements.of_run(head))
+
+    def announce(self, announcement: Announcement) -> None:
+        for name, webhook in self.parts.mesh.webhooks.items():
+            if announcement.event in webhook.events:
+                self.commit.announce(name, jsonvalue.dumps(announcement.model_dump()))
 
     def file_stray(self, position: str, cause: str, text: str, role: str | None = None) -> None:
         """Keep a message that belongs to no task."""
@@ -117,6 +147,7 @@ class Batch:
 
     def _file(self, letter: DeadLetter, **fields: str) -> None:
         self.commit.file_letter(letter)
+        self.announce(announcements.of_letter(letter))
         attempt = letter.attempts[-1].attempt if letter.attempts else None
         where = {"run_id": letter.run_id, "step": letter.step, "role": letter.role, "attempt": attempt}
         log.warning("dead letter", id=letter.id, code=letter.code, message=letter.message, **where, **fields)

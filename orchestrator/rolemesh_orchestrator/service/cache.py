@@ -70,7 +70,9 @@ class Cache:
 
     def recall(self, role: str, revision: str | None, task_input: str) -> tuple[Result[Any] | None, float]:
         """The last result, however old, and when it was stored."""
-        (entry,) = self._entries([f"{role}:{revision or self._store.revision(role)}:{task_input}"])
+        if revision is None and (contract := self._store.contract(role)):
+            revision = contract.revision
+        (entry,) = self._entries([f"{role}:{revision}:{task_input}"])
         return (_result(entry[1]), entry[0]) if entry else (None, 0)
 
     def _entries(self, keys: Sequence[str]) -> list[tuple[float, bytes] | None]:

@@ -7,6 +7,7 @@ from rolemesh_broker.store.inbox import Entry
 from rolemesh_broker.store.leader import Leadership
 from rolemesh_orchestrator.engine import restart
 from rolemesh_orchestrator.engine.lifecycle import Execution
+from rolemesh_orchestrator.service import decisions
 from rolemesh_orchestrator.service.batch import Batch
 from rolemesh_protocol.bounds import MAX_CHILD_RUNS
 from rolemesh_protocol.errors import Code, Conflict, InvalidInput, NotFound, RolemeshError
@@ -19,9 +20,11 @@ def run_of(event: events.Event) -> str | None:
     match event:
         case events.Started() | events.Replied() | events.Returned() | events.Lost():
             return ids.run_of(ids.task_of(event.offer))
-        case events.Submitted() | events.Cancel() | events.Resume():
+        case events.Submitted() | events.Cancel() | events.Resume() | events.Turn() | events.HandOver():
             return event.run_id
-        case events.ChildEnded():
+        case events.Spent():
+            return ids.run_of(event.task)
+        case events.ChildEnded() | events.ChildWaiting():
             return event.parent.run_id
         case _:
             return None
@@ -39,8 +42,16 @@ class Router:
                 self._offer_event(entry, event)
             case events.Submitted():
                 self._submitted(entry, event)
-            case events.ChildEnded():
-                self._act(entry, event.parent.run_id, lambda run: run.child_ended(event))
+            case events.Spent():
+                self._act(entry, ids.run_of(event.task), lambda run: run.spent(event))
+            case events.ChildEnded() | events.ChildWaiting():
+                self._act(entry, event.parent.run_id, lambda run: run.child_event(event))
+            case events.Turn():
+                self._act(entry, event.run_id, lambda run: run.turn(event))
+            case events.HandOver():
+                self._act(entry, event.run_id, lambda run: run.hand_over(event.reason))
+            case events.Decide():
+                self._decide(entry, event)
             case events.Cancel():
                 self._cancel(entry, event)
             case events.Resume():
@@ -118,6 +129,18 @@ class Router:
                 parent=event.parent, child=child, status=RunStatus.FAILED, error=Failure.of(outcome)
             )
             self._batch.commit.post(ended)
+
+    def _decide(self, entry: Entry, event: events.Decide) -> None:
+        run_id = ids.run_of(event.approval)
+        self._act(entry, run_id, lambda _: None)  # It may have expired first.
+        approval = self._batch.approvals.get(event.approval) or self._store.approval(event.approval)
+        try:
+            if decisions.is_new(approval, event, self._store.contract):
+                self._batch.act(run_id, lambda run: run.decide(event))
+        except (NotFound, Conflict, InvalidInput) as error:
+            self._answer(event, error)
+        else:
+            self._answer(event, run_id)
 
     def _discard(self, event: events.Discard) -> None:
         for letter in self._store.letters(event.letters):

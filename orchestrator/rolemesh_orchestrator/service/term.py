@@ -51,7 +51,7 @@ class Term:
             if role.breaker
         }
         dispatcher, cache = Dispatcher(mesh.limits, breakers, store.admit), Cache(store, mesh.retention)
-        self._parts = Parts(Memory(store, plan), Board(dispatcher, cache), dispatcher, cache, breakers, {})
+        self._parts = Parts(mesh, Memory(store, plan), Board(dispatcher, cache), dispatcher, cache, breakers, {})
         self._events: deque[tuple[Entry, Event | InvalidInput | None]] = deque()
         self._staffed_at: dict[str, float] = {}
         self._next_survey = self._next_sweep = 0.0

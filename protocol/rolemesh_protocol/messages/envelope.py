@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Code, InvalidInput
-from rolemesh_protocol.messages.result import Id, Message
+from rolemesh_protocol.messages.result import Allowance, Id, Message
 
 VERSION = 1
 ORCHESTRATOR = "orchestrator"
@@ -52,6 +52,20 @@ class Envelope(Message):
     undoable: bool = False
     """The step has an `undo`, so the outcome of a handler that cannot be interrupted is awaited."""
 
+    budgets: tuple[Allowance, ...] | None = None
+    """All that the task's model calls must fit. None: the default allowance for one task."""
+    min_confidence: float | None = None
+    thread: str | None = None
+    ready_at: float | None = None
+    """When the task was first ready. Calls wait for a limit in this order."""
+    round: int | None = None
+    """How often a person has sent the task back after it failed."""
+
+    @property
+    def first_offer(self) -> bool:
+        """Nothing can have been journalled yet."""
+        return self.msg_id.endswith(".1")
+
     def encode(self, payload: bytes | None = None) -> bytes:
         """One JSON text. `payload` is JSON that is already encoded, and is spliced in as it is."""
         head = self.__pydantic_serializer__.to_json(self, exclude=_USER_DATA, exclude_none=True)
@@ -69,7 +83,7 @@ class Envelope(Message):
         except ValidationError as error:
             raise InvalidInput(f"not an envelope: {explain(error)}") from None
 
-    def answer(self, msg_type: Literal["response", "error"], now: float, revision: str) -> "Envelope":
+    def answer(self, msg_type: Literal["response", "error", "event"], now: float, revision: str) -> "Envelope":
         """The header of this request's answer, in the version that its sender reads."""
         return Envelope(
             version=self.version,

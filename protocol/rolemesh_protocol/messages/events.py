@@ -4,7 +4,7 @@ Every offer of a task ends in exactly one of Replied, Returned and Lost.
 """
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, get_args
 
 from pydantic import Field, ValidationError
 
@@ -12,7 +12,19 @@ from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import InvalidInput
 from rolemesh_protocol.messages.envelope import ORCHESTRATOR, Envelope, explain
 from rolemesh_protocol.messages.records import Parent, RunStatus
-from rolemesh_protocol.messages.result import NO_USAGE, RESULT, AttemptError, Failure, Id, Message, Result, Usage
+from rolemesh_protocol.messages.result import (
+    NO_USAGE,
+    RESULT,
+    Allowance,
+    AttemptError,
+    Failure,
+    Id,
+    Message,
+    Readable,
+    Result,
+    Usage,
+)
+from rolemesh_protocol.messages.waits import Suspension
 
 
 class Posted(Message):
@@ -68,6 +80,44 @@ class ChildEnded(Posted):
     warnings: tuple[str, ...] = ()
 
 
+class ChildWaiting(Posted):
+    """A child run now waits for a person and nothing else, or no longer does."""
+
+    kind = "child_waiting"
+    parent: Parent
+    child: Id
+    waiting: bool
+
+
+class Spent(Posted):
+    """A model call was settled. That counts whatever has become of its attempt."""
+
+    kind = "spent"
+    task: Id
+    model: Id
+    usage: Usage
+    estimated: bool = False
+    """The provider reported no usage, or the call was lost."""
+    seconds: float | None = None
+    near_budget: Id | None = None
+    """The scope of a budget of which 80% is now spent."""
+
+
+class Turn(Posted):
+    """The run is now first in its thread."""
+
+    kind = "turn"
+    run_id: Id
+    handover: str | None = None
+    """Why the thread is with a person, if it is."""
+
+
+class HandOver(Posted):
+    kind = "hand_over"
+    run_id: Id
+    reason: str
+
+
 class Request(Posted):
     """An event whose sender may wait for an Answer."""
 
@@ -97,6 +147,20 @@ class Resume(Request):
     parent: Parent | None = None
     deadline: float | None = None
     """The parent's."""
+    budgets: tuple[Allowance, ...] = ()
+    """The parent's."""
+    raised: Allowance | None = None
+
+
+class Decide(Request):
+    kind = "decide"
+    approval: Id
+    verdict: Literal["approved", "rejected", "answered"]
+    by: Readable
+    note: Readable | None = None
+    answer: Any = None
+    release: bool = False
+    """Give a thread that was handed over back to the roles."""
 
 
 class Discard(Request):
@@ -121,13 +185,13 @@ class Nudge(Posted):
 
 @dataclass(frozen=True, slots=True)
 class Replied:
-    """A response or error envelope."""
+    """A response, error or event envelope."""
 
     kind: ClassVar[str] = "replied"
     offer: str
     sender: str
     revision: str | None
-    outcome: Result[Any] | AttemptError
+    outcome: Result[Any] | AttemptError | Suspension
 
 
 class Answer(Message):
@@ -138,11 +202,15 @@ class Answer(Message):
     error: Failure | None = None
 
 
-Event = Submitted | Started | Replied | Returned | Lost | ChildEnded | Cancel | Resume | Discard | Rejected | Nudge
+OfferEvent = Started | Replied | Returned | Lost
+RunEvent = Submitted | Turn | HandOver | ChildEnded | ChildWaiting | Spent
+Event = OfferEvent | RunEvent | Cancel | Resume | Decide | Discard | Rejected | Nudge
 
-_POSTED: dict[str, Any] = {
-    model.kind: model
-    for model in (Submitted, Started, Returned, Lost, ChildEnded, Cancel, Resume, Discard, Rejected, Nudge)
+_POSTED: dict[str, Any] = {model.kind: model for model in get_args(Event) if model is not Replied}
+_PAYLOADS: dict[str, Any] = {
+    "response": RESULT.validate_python,
+    "error": AttemptError.model_validate,
+    "event": Suspension.model_validate,
 }
 
 
@@ -161,7 +229,7 @@ def decode_event(kind: str, body: bytes) -> Event:
 def _reply(envelope: Envelope) -> Replied:
     if envelope.receiver != ORCHESTRATOR:
         raise InvalidInput(f"the envelope is addressed to {envelope.receiver!r:.80}, not to the orchestrator")
-    if envelope.reply_to is None or envelope.msg_type not in ("response", "error"):
+    if envelope.reply_to is None or envelope.msg_type == "request":
         raise InvalidInput(f"this {envelope.msg_type} envelope answers no request")
-    read = RESULT.validate_python if envelope.msg_type == "response" else AttemptError.model_validate
+    read = _PAYLOADS[envelope.msg_type]
     return Replied(envelope.reply_to, envelope.sender, envelope.revision, read(envelope.payload))

@@ -4,6 +4,7 @@ ticket-42          a run
 ticket-42~3        a child run of it
 ticket-42.7        a task
 ticket-42.7.2      the second offer of that task: the msg_id of its request
+ticket-42.q8       a question for a person
 """
 
 import os
@@ -17,12 +18,12 @@ def new_id() -> str:
     return os.urandom(8).hex()
 
 
-def check_run_id(run_id: object) -> str:
+def check_run_id(run_id: object, what: str = "a run id") -> str:
     if not (isinstance(run_id, str) and 0 < len(run_id) <= MAX_ID_CHARS and run_id.isprintable()) or (
         {" ", "~"} & set(run_id)
     ):
         raise InvalidInput(
-            f"{run_id!r:.80} cannot be a run id. Use text of 1 to {MAX_ID_CHARS} characters with no space or ~"
+            f"{run_id!r:.80} cannot be {what}. Use text of 1 to {MAX_ID_CHARS} characters with no space or ~"
         )
     return run_id
 
@@ -37,6 +38,10 @@ def task_id(run_id: str, number: int) -> str:
 
 def offer_id(task: str, turn: int) -> str:
     return f"{task}.{turn}"
+
+
+def approval_id(run_id: str, number: int) -> str:
+    return f"{run_id}.q{number}"
 
 
 def task_of(offer: str) -> str:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from rolemesh_protocol.messages.result import NO_USAGE, AttemptError, Failure, Id, Message, Readable, Usage
+from rolemesh_protocol.messages.result import NO_USAGE, Allowance, AttemptError, Failure, Id, Message, Readable, Usage
 
 FORMAT = 1
 """The version of everything that is stored."""
@@ -57,6 +57,15 @@ class RunHead(BaseModel):
     parent: Parent | None = None
     depth: int = 0
     forked_from: str | None = None
+    thread: Id | None = None
+    in_line: bool = False
+    """It has a place in its thread's order, which it gives up when it ends or waits for a person."""
+    handover: Readable | None = None
+    """Why the run has been handed over to a person."""
+    budgets: tuple[Allowance, ...] = ()
+    """Its own, and those of the runs above it."""
+    raised: Allowance | None = None
+    """The budget that it was resumed with."""
     numbered: int = 0
     """Tasks and child runs so far."""
     descendants: int = 0

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Generic, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter
 
-from rolemesh_protocol.bounds import MAX_ERROR_CHARS, MAX_TRACEBACK_CHARS
+from rolemesh_protocol.bounds import DEFAULT_TASK_TOKENS, MAX_ERROR_CHARS, MAX_TRACEBACK_CHARS
 from rolemesh_protocol.errors import RolemeshError
 
 T_co = TypeVar("T_co", covariant=True)
@@ -66,6 +66,18 @@ class Usage(Message):
 
 
 NO_USAGE = Usage()
+
+
+class Allowance(Message):
+    """A budget as it applies to one run and its children, or to one task and its delegates."""
+
+    scope: str
+    tokens: int | None = None
+    usd: float | None = None
+
+
+def default_budget(idempotency_key: str) -> tuple[Allowance]:
+    return (Allowance(scope=idempotency_key, tokens=DEFAULT_TASK_TOKENS),)
 
 
 @dataclass(frozen=True)

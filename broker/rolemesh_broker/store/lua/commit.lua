@@ -27,6 +27,21 @@ function operations.revoke(worker, offer)
   post('lost', cjson.encode({offer = offer, worker = worker, died = false}))
 end
 
+local function give_turn(thread, run)
+  post('turn', cjson.encode({run_id = run, handover = redis.call('GET', K.handover .. thread) or nil}))
+end
+
+function operations.join_thread(thread, run)
+  if redis.call('RPUSH', K.thread .. thread, run) == 1 then give_turn(thread, run) end
+end
+
+function operations.leave_thread(thread, run)
+  local first = redis.call('LINDEX', K.thread .. thread, 0)
+  redis.call('LREM', K.thread .. thread, 1, run)
+  local following = first == run and redis.call('LINDEX', K.thread .. thread, 0)
+  if following then give_turn(thread, following) end
+end
+
 function operations.close_stray(letter)
   local role = redis.call('HGET', K.strays, letter)
   if not role then return end

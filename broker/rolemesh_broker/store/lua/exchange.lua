@@ -7,6 +7,7 @@
 -- whose cancellation no leader is there to pass on.
 --include common
 --include limits
+--include calls
 --include retire
 
 local worker, role, mode = ARGV[1], ARGV[2], ARGV[4]
@@ -27,9 +28,10 @@ end
 
 local first_claim = 8 + 6 * ARGV[7]
 local limited, stopping = redis.call('EXISTS', slots) == 1, redis.call('EXISTS', stops) == 1
-local undoing = redis.call('EXISTS', undos) == 1
+local undoing, calling = redis.call('EXISTS', undos) == 1, redis.call('EXISTS', K.calling .. worker) == 1
 for at = 8, first_claim - 1, 6 do
   local offer, kind, body, stopped = ARGV[at], ARGV[at + 1], ARGV[at + 2], ARGV[at + 3] == '1'
+  if calling and stopped then forfeit_calls(worker, offer) end
   if offer == '' or (kind ~= '' and redis.call('SREM', leases, offer) == 1) then
     post(kind, body)
   elseif kind == 'returned' and redis.call('HDEL', offers, offer) == 1 then

@@ -6,6 +6,7 @@
 -- Returns nothing to a deposed leader; else the time, the live workers, the paused roles and the workers removed.
 --include common
 --include limits
+--include calls
 --include retire
 
 local id, epoch, seen, steady = unpack(redis.call('HMGET', K.leader, 'id', 'epoch', 'seen', 'steady'))

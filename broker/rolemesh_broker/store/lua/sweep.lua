@@ -21,7 +21,11 @@ for _, run in ipairs(due) do
     for _, child in ipairs(redis.call('SMEMBERS', K.family .. run)) do
       redis.call('UNLINK', K.run .. child, K.history .. child)
     end
-    redis.call('UNLINK', K.run .. run, K.history .. run, K.family .. run)
+    for _, journal in ipairs(redis.call('SMEMBERS', K.journals .. run)) do
+      -- A fork takes over the journal of a task that it runs again.
+      if redis.call('HGET', K.journal .. journal, 'owner') == run then redis.call('UNLINK', K.journal .. journal) end
+    end
+    redis.call('UNLINK', K.run .. run, K.history .. run, K.family .. run, K.journals .. run, K.budget .. run)
     for _, index in ipairs({K.expiry, K.runs, K.runs_in .. 'succeeded', K.runs_in .. 'failed', K.runs_in .. 'cancelled'}) do
       redis.call('ZREM', index, run)
     end

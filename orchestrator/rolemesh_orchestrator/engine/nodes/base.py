@@ -73,6 +73,10 @@ class Node(ABC, Generic[S]):
         """The node that belongs under this key."""
         raise TypeError(f"{self.path} has no children")
 
+    def rebuild(self, key: str, stored: NodeState) -> Node[Any]:
+        """The node that this stored state belongs to."""
+        return self.build(key)
+
     def launch(self, key: str) -> None:
         if key not in self.children:
             self.build(key).place(self.run, self, key)

@@ -10,7 +10,7 @@ from rolemesh_protocol.bounds import MAX_DEPTH
 from rolemesh_protocol.errors import Code, RolemeshError
 from rolemesh_protocol.expressions import Template
 from rolemesh_protocol.messages import ids
-from rolemesh_protocol.messages.events import Cancel, ChildEnded, Redrive, Resume
+from rolemesh_protocol.messages.events import Cancel, ChildEnded, ChildWaiting, Redrive, Resume
 from rolemesh_protocol.messages.records import FORMAT, Parent, RunHead, RunStatus
 from rolemesh_protocol.messages.result import NO_USAGE, Failure, readable
 
@@ -25,6 +25,21 @@ class Child(Node[ChildState]):
     def __init__(self, spec: ChildSpec) -> None:
         super().__init__(ChildState(kind="child"))
         self._spec = spec
+
+    def restored(self) -> None:
+        going = self.state.status is Status.RUNNING
+        self.run.classify(self.path, busy=going and not self.state.waiting, asking=going and self.state.waiting)
+
+    def move(self, status: Status) -> None:
+        super().move(status)
+        self.state.waiting = False
+        self.restored()
+
+    def run_waiting(self, event: ChildWaiting) -> None:
+        if not self.ended and event.child == self.state.child:
+            self.state.waiting = event.waiting
+            self.touch()
+            self.restored()
 
     def start(self) -> None:
         self.begin()
@@ -60,6 +75,9 @@ class Child(Node[ChildState]):
             definition=head.definition,
             parent=Parent(run_id=run.id, path=self.path),
             depth=head.depth + 1,
+            thread=head.thread,
+            budgets=head.budgets,
+            raised=head.raised,
         )
         values = {digest: run.values.encoded[digest] for digest in (state.input, head.metadata) if digest}
         run.commands.append(StartChild(child, values))
@@ -77,6 +95,8 @@ class Child(Node[ChildState]):
             fork_id=fork_id,
             parent=Parent(run_id=run.id, path=self.path),
             deadline=run.head.deadline,
+            budgets=run.head.budgets,
+            raised=run.head.raised,
         )
         state.redrives = None
         run.commands.append(Post(event))

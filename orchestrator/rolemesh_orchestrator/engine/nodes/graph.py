@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rolemesh_orchestrator.engine.nodes.base import Build, Node, Scope
-from rolemesh_orchestrator.engine.state import DONE, GraphState, Halt, PlainState, Status
+from rolemesh_orchestrator.engine.state import DONE, GraphState, Halt, NodeState, PlainState, Status
 from rolemesh_protocol.errors import Code, RolemeshError
 from rolemesh_protocol.expressions import Template
 from rolemesh_protocol.messages.result import Failure
@@ -44,6 +44,9 @@ class Graph(Node[GraphState]):
 
     def build(self, key: str) -> Node[Any]:
         return self.steps[key].build()
+
+    def rebuild(self, key: str, stored: NodeState) -> Node[Any]:
+        return Unstarted() if stored.kind == "unstarted" else self.build(key)
 
     def restored(self) -> None:
         done = {key for key, child in self.children.items() if child.state.status in DONE}
@@ -99,6 +102,11 @@ class Graph(Node[GraphState]):
                     self._begin_step(key)
         self._end_if_idle()
 
+    def halted(self) -> None:
+        super().halted()
+        if self.state.status is Status.NEW:  # It was waiting for its turn in a thread.
+            self._end_if_idle()
+
     def _end_if_idle(self) -> None:
         if self._active:
             return
@@ -122,13 +130,10 @@ class Graph(Node[GraphState]):
         if self.ended or self.state.halt is Halt.ABORT:
             return
         unfinished = sorted(self._active)
-        error = Failure(
-            code=Code.DEADLINE_EXCEEDED,
-            message=f"the run's deadline passed with {', '.join(unfinished[:10])} unfinished",
-            step=unfinished[0],
-        )
+        when = f"with {', '.join(unfinished[:10])} unfinished" if unfinished else "before its turn in the thread"
+        message, step = f"the run's deadline passed {when}", next(iter(unfinished), None)
+        self.state.error = self.state.error or Failure(code=Code.DEADLINE_EXCEEDED, message=message, step=step)
         self.halt(Halt.ABORT)
-        self.doom(error)
 
     def view_of(self, key: str) -> dict[str, Any]:
         if key not in self._views:

@@ -4,11 +4,13 @@ from typing import Any
 
 from rolemesh_orchestrator.engine.commands import Recall
 from rolemesh_orchestrator.engine.nodes.base import Build, Node, Scope
+from rolemesh_orchestrator.engine.nodes.decision import Decision
 from rolemesh_orchestrator.engine.nodes.task import Task, store_result
 from rolemesh_orchestrator.engine.state import PlainState, RecoverState, Status
 from rolemesh_protocol.errors import RolemeshError
 from rolemesh_protocol.mesh.duration import format_duration
 from rolemesh_protocol.messages.result import Result
+from rolemesh_protocol.messages.waits import Question
 
 TRY, FALLBACK = "try", "fallback"
 
@@ -34,7 +36,12 @@ class Recover(Node[RecoverState]):
 
     def child_ended(self, child: Node[Any]) -> None:
         state = child.state
-        if state.status is Status.SUCCEEDED:
+        if isinstance(child, Decision) and child.key == FALLBACK and child.approved:
+            if self.state.halt:
+                self.end(Status.CANCELLED)
+            else:
+                self.start()
+        elif state.status is Status.SUCCEEDED:
             if child.key == TRY and FALLBACK in self.children:
                 self.children[FALLBACK].drop()
             self.succeed(state.output, state.notes)
@@ -74,6 +81,17 @@ class Recover(Node[RecoverState]):
             if self._fallback is None:
                 view["status"] = str(Status.FAILED)
         return view
+
+
+def ask_about_failure(node: Node[Any]) -> Question:
+    """`on_error: human`."""
+    assert node.parent
+    failed = node.parent.children[TRY].state
+    question = (
+        f"Step {node.step} failed with {failed.error.code}: {failed.error.message}\n"
+        "Approve to try it again, answer with its output, or reject to let it fail."
+    )
+    return Question(kind="error", question=question, arguments=node.run.values.get(getattr(failed, "input", None)))
 
 
 class Stale(Node[PlainState]):

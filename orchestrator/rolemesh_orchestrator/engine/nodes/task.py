@@ -14,9 +14,9 @@ from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Code, RolemeshError
 from rolemesh_protocol.mesh.duration import format_duration
 from rolemesh_protocol.messages import ids
-from rolemesh_protocol.messages.events import Lost, Replied, Returned
+from rolemesh_protocol.messages.events import Lost, Returned
 from rolemesh_protocol.messages.records import DeadLetter, FailedAttempt
-from rolemesh_protocol.messages.result import NO_USAGE, AttemptError, Failure, Result, readable
+from rolemesh_protocol.messages.result import NO_USAGE, AttemptError, Failure, Result, Usage, readable
 from rolemesh_protocol.messages.tickets import Ticket
 
 OVERRUN = 60.0
@@ -25,6 +25,7 @@ OVERRUN = 60.0
 STOP_GRACE = 3.0
 NEWER_PAUSE = 0.25
 _ERRORS_KEPT = 101
+_BUSY = frozenset({Status.READY, Status.OFFERED, Status.RUNNING, Status.BACKOFF})
 
 
 class Request(NamedTuple):
@@ -64,13 +65,16 @@ class Task(Node[TaskState]):
 
     def restored(self) -> None:
         self.run.tasks[self.id] = self.path
+        self.run.classify(self.path, busy=self.state.status in _BUSY)
 
     def move(self, status: Status) -> None:
         super().move(transitions.check(self.state.status, status))
+        self.run.classify(self.path, busy=status in _BUSY)
 
     def start(self) -> None:
         state = self.state
         self.close_letter()
+        state.round += state.status is Status.FAILED
         self.begin(Status.NEW)
         state.failures = state.losses = state.crashes = 0
         state.queue_by = None
@@ -79,7 +83,7 @@ class Task(Node[TaskState]):
                 state.number = self.run.next_number()
                 state.key = jsonvalue.digest(f"{self.id} {self.run.head.traceparent}".encode())
                 self.restored()
-                state.input = (self.run.nodes[""].state.corrections or {}).get(self.path)
+                state.input = (self.run.nodes[""].state.corrections or {}).get(self.path, state.input)
             state.input = state.input or self.run.values.put(self._spec.input.render(self.scope()))
             self._enqueue()
         except RolemeshError as error:
@@ -94,7 +98,7 @@ class Task(Node[TaskState]):
         self.touch()
 
     def cache_input(self) -> str:
-        return jsonvalue.fingerprint(self.run.values.get(self.state.input))
+        return jsonvalue.fingerprint([self.run.values.get(self.state.input), self._spec.min_confidence])
 
     def _enqueue(self) -> None:
         state, spec, head = self.state, self._spec, self.run.head
@@ -138,16 +142,25 @@ class Task(Node[TaskState]):
         self.move(Status.RUNNING)
         self.state.worker, self.state.queue_by = worker, None
         self.run.mark_running()
-        self.run.record("attempt_started", path=self.path, attempt=self.state.attempt, worker=worker)
+        if not self.state.throttled:
+            self.run.record("attempt_started", path=self.path, attempt=self.state.attempt, worker=worker)
         self.wake(self.run.now + self._spec.timeout + OVERRUN)
         self.halted()
 
-    def replied(self, reply: Replied) -> None:
+    def charge(self, usage: Usage, *, budgeted: bool) -> None:
+        """`budgeted` usage was counted against the budgets when its call was settled."""
+        state, head = self.state, self.run.head
+        state.usage = (state.usage or NO_USAGE) + usage
+        head.usage += usage
+        self.touch()
+        scopes = () if budgeted else tuple(budget.scope for budget in head.budgets)
+        self.run.commands.append(commands.Charge(state.role, usage, scopes))
+
+    def replied(self, outcome: Result[Any] | AttemptError, revision: str | None) -> None:
         self.started(None)
-        outcome, spec = reply.outcome, self._spec
+        spec, self.state.throttled = self._spec, False
         if outcome.usage:
-            self.state.usage = (self.state.usage or NO_USAGE) + outcome.usage
-            self.run.head.usage += outcome.usage
+            self.charge(outcome.usage, budgeted=False)
         if isinstance(outcome, AttemptError):
             if outcome.code == Code.WORKER_LOST:
                 self._lose(outcome, blamed=True)
@@ -157,9 +170,9 @@ class Task(Node[TaskState]):
         self.run.commands.append(commands.Report(spec.role, not self.state.failures, None))
         self.run.record("attempt_succeeded", path=self.path, attempt=self.state.attempt)
         self._accept(outcome)
-        if (spec.cache or spec.keep_stale) and reply.revision and self.state.status is Status.SUCCEEDED:
+        if (spec.cache or spec.keep_stale) and revision and self.state.status is Status.SUCCEEDED:
             result = jsonvalue.dumps({"output": outcome.output, **_notes(outcome)})
-            key = (spec.role, reply.revision, self.cache_input())
+            key = (spec.role, revision, self.cache_input())
             self.run.commands.append(commands.Remember(*key, result, spec.cache or 0))
 
     def _accept(self, result: Result[Any]) -> None:
@@ -261,7 +274,7 @@ class Task(Node[TaskState]):
             self.end(Status.CANCELLED)
             return
         self._note("attempt_failed", error)
-        if error.retryable:
+        if error.retryable and error.code != Code.LOW_CONFIDENCE:
             self.run.commands.append(commands.Report(spec.role, not state.failures, error))
         state.failures += 1
         delay = retry.backoff(spec.backoff, state.failures, state.key, error.after)

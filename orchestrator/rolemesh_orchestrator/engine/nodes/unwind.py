@@ -6,6 +6,7 @@ from typing import Any
 from rolemesh_orchestrator.engine.nodes.base import Node, Scope
 from rolemesh_orchestrator.engine.nodes.child import Child
 from rolemesh_orchestrator.engine.nodes.graph import Graph
+from rolemesh_orchestrator.engine.nodes.suspension import Suspendable
 from rolemesh_orchestrator.engine.nodes.task import Task
 from rolemesh_orchestrator.engine.state import Status, UnwindState
 from rolemesh_orchestrator.engine.taskspec import TaskSpec
@@ -30,6 +31,7 @@ class Unwind(Node[UnwindState]):
             for step in self._specs.keys() & self._graph.children.keys()
             for node in self._graph.children[step].walk()
             if isinstance(node, Task | Child) and node.state.status is Status.SUCCEEDED
+            if not isinstance(node.parent, Task)
         ]
         return tuple(node.path for node in sorted(done, key=lambda node: -node.state.order))
 
@@ -37,7 +39,7 @@ class Unwind(Node[UnwindState]):
         return self.run.nodes[self.state.targets[int(key)]]
 
     def build(self, key: str) -> Node[Any]:
-        return Task(self._specs[self.state.targets[int(key)].partition("/")[0]])
+        return Suspendable(self._specs[self.state.targets[int(key)].partition("/")[0]])
 
     def restored(self) -> None:
         keys = map(str, range(len(self.state.targets)))

@@ -64,6 +64,8 @@ class RolePolicy(Limited):
     """Further attempts after a retryable failure."""
     backoff: Duration = 1
     """The wait before the first retry. It doubles each time, with jitter."""
+    min_confidence: Share | None = None
+    """A less confident result is a retryable failure."""
     delegates: tuple[Name, ...] = ()
     """The roles that it may hand work to."""
     max_depth: Annotated[int, Field(ge=1, le=10)] = 3
@@ -101,8 +103,6 @@ class Role(RolePolicy):
     """How often one attempt sends an invalid answer back to the model with the errors."""
     evidence: Literal["optional", "required"] = "optional"
     """`required`: sources, quotes and numbers are checked against what the task received."""
-    min_confidence: Share | None = None
-    """A less confident result is a retryable failure."""
     description: str = ""
     """What the role does, for people and for models that may delegate to it."""
     concurrency: Annotated[int, Field(ge=1, le=10_000)] = 32

@@ -1,0 +1,30 @@
+"""Which budgets a run is under. Model calls reserve from them in the store, before they are made."""
+
+from rolemesh_protocol.errors import Code
+from rolemesh_protocol.mesh.model import Budget
+from rolemesh_protocol.messages.records import RunHead
+from rolemesh_protocol.messages.result import Allowance, Failure
+
+
+def with_own(head: RunHead, budget: Budget | None) -> tuple[Allowance, ...]:
+    """Those of the runs above, and the workflow's. A resumed run's new budget lifts those of its children too."""
+    inherited = tuple(allowance for allowance in head.budgets if allowance.scope != head.id)
+    tokens, usd = (budget.tokens, budget.usd) if budget else (None, None)
+    if (raised := head.raised) and head.depth:
+        tokens, usd = tokens and max(tokens, raised.tokens or 0), usd and max(usd, raised.usd or 0)
+    elif raised:
+        tokens, usd = raised.tokens or tokens, raised.usd or usd
+    return (*inherited, Allowance(scope=head.id, tokens=tokens, usd=usd)) if tokens or usd else inherited
+
+
+def overspent(head: RunHead) -> Failure | None:
+    """Usage that a handler reports for calls of its own cannot be reserved, but it does stop the run."""
+    usage = head.usage
+    for budget in head.budgets:
+        if (budget.tokens and usage.tokens > budget.tokens) or (budget.usd and (usage.usd or 0) > budget.usd):
+            message = (
+                f"handlers have reported {usage.tokens:,} tokens and ${usage.usd or 0:,.4f}, which is past the "
+                f"budget. Raise it with `rolemesh runs resume {budget.scope} --tokens N` or `--usd N`"
+            )
+            return Failure(code=Code.BUDGET_EXCEEDED, message=message)
+    return None

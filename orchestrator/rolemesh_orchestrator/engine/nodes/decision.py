@@ -1,0 +1,130 @@
+"""A question for a person. It holds no worker, and is decided once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from rolemesh_orchestrator.engine.commands import AssignThread, FileApproval
+from rolemesh_orchestrator.engine.nodes.base import Node
+from rolemesh_orchestrator.engine.state import DecisionState, Status
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import Code, RolemeshError
+from rolemesh_protocol.expressions import Template
+from rolemesh_protocol.messages import ids
+from rolemesh_protocol.messages.events import Decide
+from rolemesh_protocol.messages.waits import Approval, Question
+
+PERSON = "!person"
+"""The path of the question that a run ends in when it is handed over."""
+
+
+@dataclass(frozen=True)
+class HumanSpec:
+    question: Template
+    input: Template
+    output_schema: dict[str, Any] | None
+    expires: float | None
+
+    def ask(self, node: Node[Any]) -> Question:
+        scope = node.scope()
+        text = self.question.render(scope)
+        return Question(
+            kind="step",
+            question=text if isinstance(text, str) else jsonvalue.dumps(text).decode(),
+            arguments=self.input.render(scope),
+            output_schema=self.output_schema,
+            expires_in=self.expires,
+        )
+
+
+def ask_to_take_over(node: Node[Any]) -> Question:
+    head = node.run.head
+    question = f"Handed over: {head.handover}\nAnswer with the run's output, or reject to let it fail."
+    return Question(kind="handover", question=question, arguments=node.run.values.get(head.input))
+
+
+class Decision(Node[DecisionState]):
+    def __init__(self, ask: Callable[[Node[Any]], Question] | None) -> None:
+        super().__init__(DecisionState(kind="decision"))
+        self.ask = ask
+
+    @property
+    def approval(self) -> Approval:
+        return Approval.model_validate(self.run.values.get(self.state.approval))
+
+    @property
+    def approved(self) -> bool:
+        return self.state.approval is not None and self.approval.status == "approved"
+
+    def restored(self) -> None:
+        if self.state.status is Status.WAITING:
+            self.run.tasks[self.approval.id] = self.path
+            self.run.classify(self.path, asking=True)
+
+    def start(self) -> None:
+        """Each time is a new question, with an id of its own."""
+        assert self.ask
+        run, head = self.run, self.run.head
+        self.begin(Status.WAITING)
+        self.state.approval = None
+        try:
+            question = self.ask(self)
+            jsonvalue.encode_payload(question.arguments)
+            number = run.next_number()
+        except RolemeshError as error:
+            self.fail(error)
+            return
+        expires = run.now + question.expires_in if question.expires_in else None
+        asker = self.parent and self.parent.children.get("try", self.parent)
+        approval = Approval(
+            **dict(question),
+            id=ids.approval_id(run.id, number),
+            run_id=run.id,
+            workflow=head.workflow,
+            thread=head.thread,
+            step=self.step if self.parent else None,
+            role=getattr(asker and asker.state, "role", None),
+            asked_at=run.now,
+            expires_at=expires,
+        )
+        self._file(approval)
+        self.restored()
+        self.wake(head.deadline if self.path == PERSON else expires)
+        run.mark_running()
+        run.record("person_asked", path=self.path, approval=approval.id, kind=approval.kind, tool=approval.tool)
+
+    def _file(self, approval: Approval) -> None:
+        self.state.approval = self.run.values.put_record(jsonvalue.dumps(approval.model_dump()))
+        self.run.commands.append(FileApproval(approval))
+
+    def _close(self, status: str, **decision: Any) -> Approval:
+        approval = self.approval.model_copy(update={"status": status, "decided_at": self.run.now, **decision})
+        self._file(approval)
+        self.run.classify(self.path)
+        del self.run.tasks[approval.id]
+        self.run.record(f"approval_{status}", path=self.path, approval=approval.id, by=approval.by)
+        return approval
+
+    def decide(self, event: Decide) -> None:
+        approval = self._close(event.verdict, by=event.by, note=event.note, answer=event.answer)
+        if approval.kind == "handover" and approval.thread and event.release:
+            self.run.commands.append(AssignThread(approval.thread, None))
+        yes_or_no = (approval.output_schema or {}).get("type") == "boolean" and approval.kind == "step"
+        if event.verdict == "rejected" and not yes_or_no:
+            reason = f": {event.note}" if event.note else ""
+            self.fail(RolemeshError(f"{event.by} rejected {approval.id}{reason}", code=Code.REJECTED))
+            return
+        output = event.answer if event.verdict == "answered" else event.verdict == "approved"
+        try:
+            self.succeed(self.run.values.put(output), self.run.values.put({"summary": event.note}))
+        except RolemeshError as error:
+            self.fail(error)
+
+    def timer(self) -> None:
+        approval = self._close("expired")
+        code = Code.DEADLINE_EXCEEDED if self.path == PERSON else Code.EXPIRED
+        self.fail(RolemeshError(f"nobody decided {approval.id} in time", code=code))
+
+    def halted(self) -> None:
+        self._close("cancelled")
+        self.end(Status.CANCELLED)

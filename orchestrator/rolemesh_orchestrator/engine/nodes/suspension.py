@@ -1,0 +1,136 @@
+"""A task that can step aside: for a person, for its delegates, or for a limit. That uses no attempt and no worker.
+
+Each wait is a child. How it ended goes into the task's journal, and the task is then offered again.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from rolemesh_orchestrator.engine.commands import Deliver, Post
+from rolemesh_orchestrator.engine.nodes.base import Node
+from rolemesh_orchestrator.engine.nodes.decision import Decision
+from rolemesh_orchestrator.engine.nodes.task import Request, Task
+from rolemesh_orchestrator.engine.state import Halt, NodeState, Status, TaskState
+from rolemesh_protocol.errors import Code, RolemeshError
+from rolemesh_protocol.messages import ids
+from rolemesh_protocol.messages.events import HandOver
+from rolemesh_protocol.messages.result import Failure
+from rolemesh_protocol.messages.waits import Delegation, Settlement, Suspension, Wait
+
+
+class Suspendable(Task):
+    def rebuild(self, key: str, stored: NodeState) -> Node[Any]:
+        return self._delegate(stored.role) if isinstance(stored, TaskState) else Decision(None)
+
+    def _delegate(self, role: str) -> "Suspendable":
+        spec = self._spec.delegate(role)
+        if spec is None:
+            message = f"role {self.state.role} may not delegate to {role}, by the mesh.yaml that this run began with"
+            raise RolemeshError(message, code=Code.NOT_PERMITTED)
+        return Suspendable(replace(spec, undoes=self._spec.undoes) if self._spec.undoes else spec)
+
+    def handles(self, child: Node[Any]) -> bool:
+        return True
+
+    def correct(self, value: Any) -> None:
+        super().correct(value)
+        for child in list(self.children.values()):  # They belong to the old journal.
+            child.drop()
+
+    def offer(self) -> Request:
+        self.state.news = False
+        return super().offer()
+
+    def suspend(self, suspension: Suspension) -> None:
+        self.started(None)
+        state, run = self.state, self.run
+        only_time = not suspension.waits and suspension.handover is None
+        if not (only_time and state.throttled):
+            run.record("attempt_suspended", path=self.path, attempt=state.attempt, seconds=suspension.seconds)
+        state.throttled = only_time
+        if state.halt:
+            self.end(Status.CANCELLED)
+        elif only_time:
+            self._pause(suspension.seconds or 0)
+        else:
+            self.move(Status.WAITING)
+            self.wake(None if suspension.seconds is None else run.now + suspension.seconds)
+            if suspension.handover is not None:
+                run.commands.append(Post(HandOver(run_id=ids.root_of(run.id), reason=suspension.handover)))
+                return
+            for wait in suspension.waits:
+                self._open(wait)
+            self._go_on()
+
+    def _open(self, wait: Wait) -> None:
+        key = str(wait.key)
+        child = self.children.get(key)
+        if child and child.state.status is not Status.CANCELLED:
+            self.state.news |= child.ended
+            return
+        try:
+            if child is None:
+                child = self._new_delegate(wait.delegation) if wait.delegation else Decision(None)
+                child.place(self.run, self, key)
+        except RolemeshError as error:
+            self._deliver(key, Settlement(error=Failure.of(error, self.step)))
+            return
+        if isinstance(child, Decision) and (question := wait.question):
+            child.ask = lambda _: question
+        child.start()
+
+    def _new_delegate(self, delegation: Delegation) -> Node[Any]:
+        state, spec = self.state, self._spec
+        depth_left = spec.max_depth if state.depth_left is None else min(state.depth_left, spec.max_depth)
+        if depth_left == 0:
+            message = f"delegation has gone as deep as max_depth allows, and {state.role} asked for {delegation.role}"
+            raise RolemeshError(message, code=Code.DEPTH_EXCEEDED)
+        child = self._delegate(delegation.role)
+        child.state.input = self.run.values.put(delegation.input)
+        child.state.depth_left, child.state.budget_scope = depth_left - 1, state.budget_scope or state.key
+        return child
+
+    def _deliver(self, key: str, settlement: Settlement) -> None:
+        self.state.news = True
+        self.touch()
+        self.run.commands.append(Deliver(self.state.key, int(key), settlement))
+
+    def child_ended(self, child: Node[Any]) -> None:
+        state = child.state
+        if state.status is not Status.CANCELLED:
+            if isinstance(child, Decision) and state.approval:
+                asked = child.approval
+                decided = {"verdict": asked.status, "by": asked.by, "note": asked.note, "output": asked.answer}
+                self._deliver(child.key, Settlement.model_validate(decided))
+            else:
+                self._deliver(child.key, Settlement(output=self.run.values.get(state.output), error=state.error))
+        self._go_on()
+
+    def _go_on(self) -> None:
+        """Not while a delegate works, so a task that ends has only questions left to take back."""
+        if self.state.status is not Status.WAITING:
+            return
+        if any(isinstance(child, Task) and not child.ended for child in self.children.values()):
+            return
+        if self.state.halt or self.state.news:
+            self._requeue()
+
+    def timer(self) -> None:
+        if self.state.status is Status.WAITING:
+            self.state.news = True
+            self._go_on()
+        else:
+            super().timer()
+
+    def halted(self) -> None:
+        if self.state.status is not Status.WAITING:
+            super().halted()
+            return
+        for child in self.children.values():
+            child.halt(self.state.halt)
+        self._go_on()
+
+    def end(self, status: Status) -> None:
+        for child in self.children.values():
+            child.halt(Halt.ABORT)
+        super().end(status)

@@ -1,0 +1,35 @@
+"""What webhooks are told. Inputs and outputs stay in the store, except what a person is asked to decide on."""
+
+from typing import Any, Literal
+
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.bounds import KIB
+from rolemesh_protocol.messages.records import DeadLetter, RunHead
+from rolemesh_protocol.messages.result import Message
+from rolemesh_protocol.messages.waits import Approval
+
+_ARGUMENT_BYTES = 8 * KIB
+
+
+class Announcement(Message):
+    event: Literal["approval", "dead_letter", "run_ended"]
+    at: float
+    data: dict[str, Any]
+
+
+def of_approval(approval: Approval) -> Announcement:
+    """Large arguments are left out rather than cut, so that nobody decides on a part of them."""
+    fields = {"id", "kind", "run_id", "workflow", "thread", "step", "role", "question", "tool", "expires_at"}
+    if len(jsonvalue.dumps(approval.arguments)) <= _ARGUMENT_BYTES:
+        fields.add("arguments")
+    return Announcement(event="approval", at=approval.asked_at, data=approval.model_dump(include=fields))
+
+
+def of_letter(letter: DeadLetter) -> Announcement:
+    fields = {"id", "kind", "run_id", "workflow", "step", "role", "code", "message"}
+    return Announcement(event="dead_letter", at=letter.at, data=letter.model_dump(include=fields))
+
+
+def of_run(head: RunHead) -> Announcement:
+    data = head.model_dump(mode="json", include={"id", "workflow", "thread", "status", "error", "usage"})
+    return Announcement(event="run_ended", at=head.ended_at or 0, data=data)
