@@ -1,0 +1,106 @@
+"""The final answer in a model's reply. JSON is found, never repaired."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import InvalidInput
+
+_OPENING = re.compile(r"\s*<(think|thinking)>")
+_OUTSIDE = re.compile(r"[{\[]|</think(?:ing)?>")
+_INSIDE = re.compile(r'"(?:[^"\\]|\\.)*+"?|[{}\[\]]|```', re.DOTALL)
+_LOOKS_LIKE_JSON = re.compile(r"""\{\s*(?:["'}/]|\w+\s*:|\Z)|\[\s*(?:["'{\[\]\d-]|true|false|null|\Z)""")
+_CLOSING = re.compile(r"</think(?:ing)?>")
+_LEFTOVER = re.compile(r'\s*(?:[}\]]|,\s*"[^"\n]{0,200}"\s*:)')
+_ALONE = re.compile(r"[ \t]*(?:\r?\n|```|\Z)")
+_FENCED = re.compile(r"^```(?:[a-zA-Z]*[ \t]*\r?\n)?(.*?)```", re.DOTALL | re.MULTILINE)
+_BRACKETS = {"object": "{", "array": "["}
+_AGAIN = "Reply with one complete JSON value and nothing else."
+
+
+def final_text(text: str) -> str:
+    """Without a leading think block. If that never closes, there is no answer."""
+    opening = _OPENING.match(text)
+    return text.partition(f"</{opening[1]}>")[2].lstrip() if opening else text
+
+
+def final_json(text: str, expect: str | None = None) -> Any:
+    """`expect` is "object" or "array", if known. Raises InvalidInput, with a message for the model."""
+    text = final_text(text).lstrip("\ufeff")
+    for value in _parsed(text):
+        return value
+    start, spans = _scan(text)
+    if start:
+        for value in _parsed(text[start:]):
+            return value
+    wanted = _BRACKETS.get(expect or "", "{[")
+    # A value on lines of its own outranks one in a sentence, and in a sentence an object outranks "[1]".
+    ranked = [(_rank(text, begin, end), begin, end) for begin, end in spans if text[begin] in wanted]
+    if expect is None and not any(rank == 2 for rank, _, _ in ranked):
+        for fenced in _FENCED.findall(text, start)[-1:]:
+            for value in _parsed(fenced):
+                return value
+    if not ranked:
+        raise InvalidInput(f"The reply holds no JSON {expect or 'value'}. {_AGAIN}")
+    _, begin, end = max(ranked)
+    # A broken value after the best one may be the real answer, cut short.
+    last_begin, last_end = spans[-1]
+    try:
+        if last_begin > begin and (text[last_begin] == "{" or last_end == len(text) + 1):
+            jsonvalue.loads(text[last_begin:last_end])
+        return jsonvalue.loads(text[begin:end])
+    except InvalidInput as error:
+        raise InvalidInput(f"The reply cannot be read ({error}). {_AGAIN}") from None
+
+
+def _parsed(text: str) -> Iterator[Any]:
+    try:
+        yield jsonvalue.loads(text)
+    except InvalidInput:
+        return
+
+
+def _scan(text: str) -> tuple[int, list[tuple[int, int]]]:
+    """Where any thinking ends, and the outermost bracketed spans after that. An unclosed one ends past the text."""
+    start = position = 0
+    spans: list[tuple[int, int]] = []
+    while mark := _OUTSIDE.search(text, position):
+        begin, position = mark.span()
+        if mark[0].startswith("<"):
+            start, spans = position, []
+            continue
+        position = _end(text, begin)
+        looks_like_json = _LOOKS_LIKE_JSON.match(text, begin)
+        if looks_like_json and _LEFTOVER.match(text, position):  # a stray bracket closed it early
+            position = len(text) + 1
+        if position > len(text) and not start and (closing := _line_of_closing_tag(text, begin)):
+            start, position, spans = closing, closing, []  # a draft that was abandoned
+        elif looks_like_json:
+            spans.append((begin, position))
+    return start, spans
+
+
+def _line_of_closing_tag(text: str, position: int) -> int:
+    """The end of a closing tag that ends its line, as none inside a JSON string can. Or 0."""
+    return next(
+        (tag.end() for tag in _CLOSING.finditer(text, position) if text[tag.end() : tag.end() + 1] in "\r\n"), 0
+    )
+
+
+def _end(text: str, begin: int) -> int:
+    depth = 0
+    for token in _INSIDE.finditer(text, begin):
+        if token[0] == "```":
+            return token.start()
+        depth += (token[0] in "{[") - (token[0] in "}]")
+        if not depth:
+            return token.end()
+    return len(text) + 1
+
+
+def _rank(text: str, begin: int, end: int) -> int:
+    before = text[max(0, begin - 40) : begin].rstrip(" \t")
+    if (not before or before.endswith(("\n", "```", "```json", ">"))) and _ALONE.match(text, end):
+        return 2
+    return int(text[begin] == "{")

@@ -1,0 +1,110 @@
+"""A model's price and context window: from mesh.yaml, or else from the table that ships with genai-prices."""
+
+import re
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from rolemesh_protocol.mesh.model.resources import Model
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo, ModelPrice
+
+_MILLION = 1_000_000
+_INPUT_RATES = ("input_mtok", "input_image_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
+_OUTPUT_RATES = ("output_mtok", "output_reasoning_mtok")
+
+
+class Pricing:
+    """In US dollars. Cached tokens are a part of the input tokens."""
+
+    def __init__(self, spec: Model) -> None:
+        self._spec = spec
+
+    @property
+    def known(self) -> bool:
+        return self._spec.price is not None or self._listed_price is not None
+
+    @property
+    def context_window(self) -> int | None:
+        return self._spec.context_window or (self._listed.context_window if self._listed else None)
+
+    def cost(
+        self, input_tokens: int, output_tokens: int, cached_tokens: int = 0, cache_written_tokens: int = 0
+    ) -> float | None:
+        if price := self._spec.price:
+            return (input_tokens * price.input + output_tokens * price.output) / _MILLION
+        if (listed := self._listed_price) is None:
+            return None
+        from genai_prices import Usage
+
+        cached = min(cached_tokens, input_tokens)
+        usage = Usage(
+            input_tokens=input_tokens,
+            output_tokens=output_tokens,
+            cache_read_tokens=cached,
+            cache_write_tokens=min(cache_written_tokens, input_tokens - cached),
+        )
+        return float(listed.calc_price(usage)["total_price"])
+
+    def ceiling(self, input_tokens: int, output_tokens: int) -> float | None:
+        """The most that a call of at most this size can cost, at any hour and with any use of the cache."""
+        if self._spec.price or self._listed is None or (current := self._listed_price) is None:
+            return self.cost(input_tokens, output_tokens)
+        from genai_prices.types import StartDateConstraint
+
+        # Prices that vary by the hour, and any that start by tomorrow; not those that have been replaced.
+        prices, today = [current], datetime.now(UTC).date()
+        for entry in reversed(self._listed.prices if isinstance(self._listed.prices, list) else []):
+            start = entry.constraint.start_date if isinstance(entry.constraint, StartDateConstraint) else None
+            if start is None or (start - today).days <= 1:
+                prices.append(entry.prices)
+            if start is not None and start <= today:
+                break
+        read, written, request = (
+            max(_highest(price, name, input_tokens) for price in prices for name in names)
+            for names in (_INPUT_RATES, _OUTPUT_RATES, ("requests_kcount",))
+        )
+        most = (input_tokens * read + output_tokens * written) / _MILLION + request / 1000
+        return most * (1 + 1e-12)  # so that rounding cannot put it below the cost
+
+    @property
+    def _listed_price(self) -> "ModelPrice | None":
+        if self._listed is None or not self._listed.prices:
+            return None
+        price = self._listed.get_prices(datetime.now(UTC))
+        return None if price.input_mtok is None else price
+
+    @cached_property
+    def _listed(self) -> "ModelInfo | None":
+        """The server decides whose price applies. A model's name alone says nothing."""
+        spec = self._spec
+        url = urlsplit(spec.base_url or "")
+        if spec.base_url and url.scheme != "https":
+            return None
+        from genai_prices.data import providers
+
+        for provider in providers:
+            if _serves(provider.api_pattern, url.hostname, url.path) if spec.base_url else provider.id == spec.provider:
+                return provider.find_model(spec.model, all_providers=providers)
+        return None
+
+
+def _serves(pattern: str, host: str | None, path: str) -> bool:
+    """The table's patterns match a prefix, which api.openai.com.example.org also has."""
+    origin = f"https://{host}"
+    match = re.match(pattern, origin + path)
+    if match is None:
+        return False
+    rest = origin[match.end() :]
+    return not rest or (match.group().endswith(".") and "." not in rest)
+
+
+def _highest(price: "ModelPrice", name: str, input_tokens: int) -> float:
+    from genai_prices.types import TieredPrices
+
+    rate = getattr(price, name)
+    if isinstance(rate, TieredPrices):
+        return float(max([rate.base, *(tier.price for tier in rate.tiers if tier.start <= input_tokens)]))
+    return float(rate or 0)

@@ -1,0 +1,132 @@
+"""One ask: one request through `pydantic_ai.direct`, ending in a Reply or a ProviderError."""
+
+import asyncio
+from collections import deque
+from dataclasses import replace
+
+from pydantic_ai.direct import model_request
+from pydantic_ai.messages import InstructionPart, ModelResponse
+from pydantic_ai.models import ModelRequestParameters
+from pydantic_ai.output import OutputObjectDefinition
+from pydantic_ai.settings import ModelSettings
+from pydantic_ai.tools import ToolDefinition
+
+from rolemesh_agents.models.chat import Chat, ProviderError, Reply, Said
+from rolemesh_agents.models.prices import Pricing
+from rolemesh_agents.models.providers import failures, history, sdks
+from rolemesh_agents.models.providers.wire import EXCHANGE, Exchange, Wire, encodable
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.mesh.model.resources import Model
+from rolemesh_protocol.messages.result import Usage
+
+
+class DirectProvider:
+    def __init__(self, spec: Model, wire: Wire) -> None:
+        self._spec, self._wire, self._pricing = spec, wire, Pricing(spec)
+        self._model, self._dialect = sdks.connect(spec, wire)
+        self._origin = jsonvalue.fingerprint([spec.provider, str(wire.address), spec.model])
+        self._schema_mode = spec.schema_mode is not False
+        self._on_trial: deque[int] = deque(maxlen=4096)
+        """Chats that were refused with a schema. Schema mode ends only when one of them succeeds without it."""
+
+    async def ask(self, chat: Chat) -> Reply:
+        self._check_attachments(chat)
+        on_trial = bool(self._on_trial) and _identity(chat) in self._on_trial
+        with_schema = self._takes_schema(chat) and not on_trial
+        exchange = Exchange()
+        token = EXCHANGE.set(exchange)
+        try:
+            async with asyncio.timeout(self._spec.timeout):
+                response = await self._request(chat, with_schema)
+            if exchange.response is not None:
+                exchange.response.raise_for_status()
+            reply = self._reply(response, exchange)
+        except Exception as error:  # noqa: BLE001 - given a malformed body, SDKs raise errors of every kind
+            failure = self._failure(error, exchange)
+        else:
+            if on_trial:
+                self._schema_mode = False
+                self._on_trial.clear()
+            return reply
+        finally:
+            EXCHANGE.reset(token)
+        refused = exchange.response is None or exchange.response.status_code in (400, 422)
+        if refused and failure.trouble == "unusable" and self._spec.schema_mode is None:
+            if with_schema:
+                self._on_trial.append(_identity(chat))
+                raise ProviderError("adjusted", str(failure))
+            if on_trial and _identity(chat) in self._on_trial:
+                self._on_trial.remove(_identity(chat))
+        # Raised out here so that the SDK's error, which may quote the key, is not its context.
+        raise failure
+
+    async def close(self) -> None:
+        await self._wire.aclose()
+
+    def _takes_schema(self, chat: Chat) -> bool:
+        if self._spec.provider == "openai-compatible" and chat.tools and not chat.must_answer:
+            return False  # the server's grammar would rule out tool calls
+        supported = self._model.profile.get("supports_json_schema_output", False)
+        return self._schema_mode and supported and (chat.schema or {}).get("type") == "object"
+
+    def _check_attachments(self, chat: Chat) -> None:
+        for kind in (one.media_type for turn in chat.turns if isinstance(turn, Said) for one in turn.attachments):
+            if not kind.startswith("image/") and kind != "application/pdf":
+                raise self._wire.error("unusable", f"cannot take an attachment of type {kind}. Send an image or a PDF")
+
+    async def _request(self, chat: Chat, with_schema: bool) -> ModelResponse:
+        settings = ModelSettings(max_tokens=self._spec.max_output_tokens, framing_announcement="never")
+        if self._spec.temperature is not None:
+            settings["temperature"] = self._spec.temperature
+        if chat.tools and chat.must_answer:
+            settings["tool_choice"] = "none"
+        parameters = ModelRequestParameters(
+            instruction_parts=[InstructionPart(encodable(chat.system))] if chat.system else [],
+            function_tools=[
+                ToolDefinition(
+                    name=tool.name,
+                    description=encodable(tool.description),
+                    parameters_json_schema=encodable(tool.parameters),
+                )
+                for tool in chat.tools
+            ],
+            output_mode="native" if with_schema else "text",
+            output_object=OutputObjectDefinition(encodable(chat.schema), name="answer") if with_schema else None,
+        )
+        messages = list(history.messages(chat, self._dialect, self._origin))
+        return await model_request(
+            self._model, messages, model_settings=settings, model_request_parameters=parameters, instrument=False
+        )
+
+    def _reply(self, response: ModelResponse, exchange: Exchange) -> Reply:
+        reply, counts = self._dialect.read(response, exchange.body)
+        usage = None
+        if counts.input or counts.output:
+            usd = None
+            if counts.cached or counts.cache_written:
+                usd = self._pricing.cost(counts.input, counts.output, counts.cached, counts.cache_written)
+            usage = Usage(input_tokens=counts.input, output_tokens=counts.output, usd=usd)
+        return replace(reply, usage=usage, native={"origin": self._origin, "reply": reply.native})
+
+    def _failure(self, error: Exception, exchange: Exchange) -> ProviderError:
+        response, fail = exchange.response, self._wire.error
+        reported = failures.error_in(exchange.body)
+        said = reported.get("message") or exchange.content.decode(errors="replace")
+        if response is not None and not response.is_success:
+            status = response.status_code
+            what = "with a redirect. Correct its base_url" if 300 <= status < 400 else said
+            after = failures.retry_after(response.headers, reported)
+            return fail(failures.classify(status, reported), f"answered {status}: {what}", after=after)
+        if isinstance(error, TimeoutError):
+            return fail("transient", f"did not answer within {self._spec.timeout:g}s", billed=exchange.sent)
+        if exchange.fault is not None:
+            what = "broke off its reply" if exchange.sent else "cannot be reached"
+            why = str(exchange.fault) or type(exchange.fault).__name__
+            return fail("transient", f"{what}: {why}", billed=exchange.sent)
+        if response is None:
+            return fail("unusable", f"cannot take this request: {error}")
+        return fail(failures.classify(200, reported), f"sent no finished reply: {said}", billed=True)
+
+
+def _identity(chat: Chat) -> int:
+    return hash(repr(chat))

@@ -1,0 +1,129 @@
+"""The HTTP client under every SDK.
+
+SDKs read keys, accounts and headers from the environment, and some retry or continue by themselves. So they are never
+given the key, every header is written here, and an ask gets one request, with no redirect.
+"""
+
+import base64
+import json
+import re
+from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import httpx2
+
+from rolemesh_agents.models.chat import ProviderError, Trouble
+from rolemesh_protocol.errors import Misconfigured
+from rolemesh_protocol.mesh.model.resources import Model
+
+_HOSTED = {
+    "openai": "https://api.openai.com/v1",
+    "anthropic": "https://api.anthropic.com",
+    "google": "https://generativelanguage.googleapis.com",
+}
+_KEY_HEADERS = {"anthropic": "x-api-key", "google": "x-goog-api-key"}
+_OPENAI_ACCOUNT = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
+_CONNECTIONS = 4096
+_LONGEST_MESSAGE = 400
+
+
+@dataclass
+class Exchange:
+    """What one ask did on the network."""
+
+    begun: bool = False
+    sent: bool = False
+    response: httpx2.Response | None = None
+    content: bytes = b""
+    fault: httpx2.HTTPError | None = None
+
+    @cached_property
+    def body(self) -> Any:
+        """The reply as JSON, or None."""
+        try:
+            return json.loads(self.content.decode("utf-8-sig", "replace"))
+        except (ValueError, RecursionError):
+            return None
+
+    async def trace(self, event: str, _: object) -> None:
+        self.sent = self.sent or event.endswith("send_request_body.complete")
+
+
+EXCHANGE: ContextVar[Exchange] = ContextVar("exchange")
+
+
+class Wire(httpx2.AsyncClient):
+    def __init__(self, name: str, spec: Model, key: str | None, environ: Mapping[str, str]) -> None:
+        url = _address(name, spec)
+        limits = httpx2.Limits(max_connections=_CONNECTIONS, max_keepalive_connections=_CONNECTIONS)
+        super().__init__(limits=limits, timeout=None)
+        self.address = url.copy_with(username=None, password=None)
+        self._subject = f"model '{name}' at {url.netloc.decode()}"
+        self._sent_headers = {"content-type": "application/json", "user-agent": "rolemesh"}
+        login = base64.b64encode(f"{url.username}:{url.password}".encode()).decode() if url.userinfo else None
+        self._secrets = [secret for secret in (key, login, url.password) if secret]
+        if login:
+            self._sent_headers["authorization"] = f"Basic {login}"
+        if key and spec.provider in _KEY_HEADERS:
+            self._sent_headers[_KEY_HEADERS[spec.provider]] = key
+        elif key:
+            self._sent_headers["authorization"] = f"Bearer {key}"
+        if spec.provider == "anthropic":
+            self._sent_headers["anthropic-version"] = "2023-06-01"
+        if spec.provider == "openai" and not spec.base_url:
+            self._sent_headers |= {header: environ[var] for header, var in _OPENAI_ACCOUNT.items() if environ.get(var)}
+
+    async def send(self, request: httpx2.Request, **_: Any) -> httpx2.Response:
+        exchange = EXCHANGE.get()
+        if exchange.begun:
+            raise httpx2.RequestError("the reply was incomplete without a second request")
+        exchange.begun = True
+        request = httpx2.Request(
+            request.method,
+            request.url,
+            content=await request.aread(),
+            headers=self._sent_headers,
+            extensions={"trace": exchange.trace},
+        )
+        try:
+            response = exchange.response = await super().send(request, stream=True, follow_redirects=False)
+            try:
+                exchange.content = await response.aread()
+            finally:
+                await response.aclose()
+        except httpx2.HTTPError as fault:
+            exchange.fault = fault
+            raise
+        if re.search(rb"\\u[dD][89a-fA-F]", exchange.content) and exchange.body is not None:
+            return httpx2.Response(response.status_code, json=encodable(exchange.body), request=request)
+        return response
+
+    def error(self, trouble: Trouble, what: str, *, after: float | None = None, billed: bool = False) -> ProviderError:
+        for secret in self._secrets:
+            what = what.replace(secret, "[hidden]").replace(secret.replace("/", "\\/"), "[hidden]")
+        what = " ".join(encodable(what[:_LONGEST_MESSAGE]).split())
+        return ProviderError(trouble, f"{self._subject} {what}", after=after, billed=billed)
+
+
+def encodable(value: Any) -> Any:
+    """JSON with each lone surrogate replaced by U+FFFD. SDKs and servers both reject them."""
+    if isinstance(value, str):
+        return value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, dict):
+        return {encodable(key): encodable(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [encodable(inner) for inner in value]
+    return value
+
+
+def _address(name: str, spec: Model) -> httpx2.URL:
+    try:
+        url = httpx2.URL(spec.base_url or _HOSTED.get(spec.provider, ""))
+    except httpx2.InvalidURL:
+        url = httpx2.URL()
+    if url.scheme not in ("http", "https") or not url.host:
+        raise Misconfigured(f"model '{name}' needs a base_url such as http://localhost:11434/v1")
+    return url

@@ -1,0 +1,116 @@
+"""A generous count of a call's input tokens, made before the call and without the model's tokenizer."""
+
+import base64
+import json
+import math
+import re
+import zlib
+
+from rolemesh_agents.models.chat import Attachment, Chat, Reply, Said, Turn
+
+_TEMPLATE = 48
+_MESSAGE = 12
+_TOOL_TEMPLATE = 350
+"""Servers add a passage that explains how to call tools."""
+_TOOL = 24
+_IMAGE = 3000
+_PAGE = 4500
+"""A PDF's page is sent as both its text and its picture."""
+_PDF_BYTES_A_PAGE = 20_000
+_MOST_INFLATED = 16 << 20
+
+
+def _kind(byte: int) -> str:
+    char = chr(byte)
+    if byte >= 0xC0:
+        return "2" if byte < 0xE0 else "3" if byte < 0xF0 else "4"
+    if byte >= 0x80:
+        return "-"
+    if char.isalpha():
+        return "A" if char.isupper() else "a"
+    return "0" if char.isdigit() else " " if char == " " else "." if char.isprintable() else "\n"
+
+
+_KINDS = "".join(map(_kind, range(256))).encode()
+_WEIGHTS = {
+    b"a": 0.22,
+    b"A": 0.7,
+    b" ": 0.25,
+    b"0": 1.0,
+    b".": 0.9,
+    b"\n": 1.0,
+    # Characters of two, three and four bytes.
+    b"2": 1.2,
+    b"3": 2.3,
+    b"4": 4.0,
+    # A change of kind starts a new token, which is why base64 and hashes are so costly.
+    b"aA": 1.7,
+    b"0a": 1.2,
+    b"a0": 0.4,
+    b"0A": 0.4,
+    b" 0": 0.8,
+    b".a": 0.4,
+    b"a" * 12: 3.0,
+}
+
+
+def estimate_text(text: str) -> int:
+    data = text.encode("utf-8", "surrogatepass")
+    kinds = data.translate(_KINDS)
+    weighed = sum(weight * kinds.count(kind) for kind, weight in _WEIGHTS.items())
+    return math.ceil(min(len(data), max(weighed, len(data) / 3.5)))
+
+
+def estimate(chat: Chat) -> int:
+    total = _TEMPLATE + _message(chat.system) + sum(map(_turn, chat.turns))
+    if chat.tools:
+        total += _TOOL_TEMPLATE + sum(_TOOL + _json([t.name, t.description, t.parameters]) for t in chat.tools)
+    if chat.schema is not None:
+        total += _TOOL + _json(chat.schema)
+    return total
+
+
+def _turn(turn: Turn) -> int:
+    if isinstance(turn, Said):
+        return _message(turn.text) + sum(map(_attachment, turn.attachments))
+    if isinstance(turn, Reply):
+        visible = _message(turn.text) + sum(_TOOL + _message(call.name + call.arguments) for call in turn.calls)
+        # Reasoning goes back with a reply, and is no longer than what the model wrote.
+        written = turn.usage.output_tokens + _MESSAGE if turn.usage else 0
+        return max(visible, written, _bytes(turn.native))
+    return sum(_MESSAGE + _message(text) for text in turn.texts)
+
+
+def _message(text: str) -> int:
+    return _MESSAGE + max(estimate_text(text), _bytes(text))
+
+
+def _bytes(value: object) -> int:
+    return math.ceil(len(json.dumps(value, ensure_ascii=False).encode("utf-8", "surrogatepass")) / 3.5)
+
+
+def _json(value: object) -> int:
+    return estimate_text(json.dumps(value, ensure_ascii=False))
+
+
+def _attachment(attachment: Attachment) -> int:
+    if attachment.media_type != "application/pdf":
+        return _IMAGE
+    try:
+        return _PAGE * _pages(base64.b64decode(attachment.data))
+    except ValueError:
+        return _PAGE
+
+
+def _pages(pdf: bytes) -> int:
+    """Page objects stand in the file or in its compressed object streams. Failing that, its size decides."""
+    parts, room, view = [pdf], _MOST_INFLATED, memoryview(pdf)
+    for stream in re.finditer(rb"/ObjStm.{0,300}?stream\r?\n", pdf, re.DOTALL):
+        try:
+            parts.append(zlib.decompressobj().decompress(view[stream.end() : stream.end() + (1 << 18)], room))
+        except zlib.error:
+            continue
+        if (room := room - len(parts[-1])) <= 0:
+            break
+    found = sum(len(re.findall(rb"/Type\s*/Page\b", part)) for part in parts)
+    return found or 1 + len(pdf) // _PDF_BYTES_A_PAGE
