@@ -119,6 +119,10 @@ class CallFailed(RolemeshError):
         super().__init__(message, code=code)
         self.retryable = retryable
         self.after = after
+        self.traceback: str | None = None
+        """Of the tool that raised."""
+        self.entries: tuple[int, ...] = ()
+        """The journal entries that it comes from. An attempt that fails on it does not leave them to be replayed."""
 
 
 class PermanentError(Exception):

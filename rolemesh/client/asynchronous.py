@@ -9,7 +9,7 @@ from rolemesh.client import submitting
 from rolemesh.client.steps import describe_steps
 from rolemesh.client.views import MeshStatus, RunEvent, RunFailed, RunInfo, StepInfo, moment
 from rolemesh.client.watcher import Watcher, no_such_run, read_runs
-from rolemesh_agents.attempt.shapes import to_json
+from rolemesh_agents.attempt.convert import to_json
 from rolemesh_broker.process.settings import Settings
 from rolemesh_broker.store.frontdesk import FrontDesk
 from rolemesh_orchestrator.engine.state import decode_state

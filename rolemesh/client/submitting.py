@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from rolemesh_agents.attempt.shapes import to_json
+from rolemesh_agents.attempt.convert import to_json
 from rolemesh_broker.store.frontdesk import FrontDesk, Submission
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.bounds import KIB, MAX_METADATA_BYTES, MIB

@@ -1,13 +1,23 @@
-"""What a handler may know about the attempt that it is running."""
+"""What a handler may know about the attempt that it is running, and the calls that it may make."""
 
+import asyncio
+from collections.abc import Callable, Coroutine, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar, overload
+from uuid import UUID
 
 import structlog
 from structlog.typing import FilteringBoundLogger
 
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import CallFailed, Code
 from rolemesh_protocol.messages.envelope import Envelope
 from rolemesh_protocol.messages.ids import trace_of
+
+if TYPE_CHECKING:
+    from rolemesh_agents.attempt.calls import Calls
+
+T = TypeVar("T")
 
 _log: FilteringBoundLogger = structlog.get_logger()
 
@@ -29,8 +39,21 @@ class Context:
 
     def __init__(self, request: Envelope) -> None:
         self._request = request
+        self._key = request.idempotency_key or request.task_id
+        self._calls: Calls | None = None
         self.cancelled = False
         """True once the attempt should stop. A sync handler cannot be interrupted, so a long one looks here."""
+
+    @classmethod
+    def for_tool(cls, request: Envelope, call: str) -> Self:
+        """It has an idempotency key for that one call, and can make no calls of its own."""
+        ctx = cls(request)
+        ctx._key = jsonvalue.fingerprint([ctx._key, call])
+        return ctx
+
+    @property
+    def thread(self) -> str | None:
+        return self._request.thread
 
     @property
     def run_id(self) -> str:
@@ -52,7 +75,7 @@ class Context:
     @property
     def idempotency_key(self) -> str:
         """The same for every attempt at this task, and different for every other task."""
-        return self._request.idempotency_key or self._request.task_id
+        return self._key
 
     @property
     def deadline(self) -> datetime | None:
@@ -69,3 +92,66 @@ class Context:
     def log(self) -> FilteringBoundLogger:
         """A structlog logger whose lines name the trace, run, step, role and attempt."""
         return _log.bind(**log_fields(self._request))
+
+    # Calls. Each is journalled: a later attempt gets the same answer without paying or acting again.
+
+    @property
+    def calls(self) -> "Calls":
+        if self._calls is None:
+            raise CallFailed(
+                Code.NOT_PERMITTED, "only a role's handler can make calls through ctx, not a tool or guard"
+            )
+        return self._calls
+
+    @calls.setter
+    def calls(self, calls: "Calls") -> None:
+        self._calls = calls
+
+    async def _at_home(self, call: Coroutine[Any, Any, T]) -> T:
+        """A sync handler makes its calls with `asyncio.run`, on another loop than the worker's."""
+        if asyncio.get_running_loop() is self.calls.loop:
+            return await call
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, self.calls.loop))
+
+    async def tool(self, name: str, /, **arguments: Any) -> Any:
+        """Call one of the role's tools, and get its result as JSON."""
+        return await self._at_home(self.calls.tool(name, arguments))
+
+    @overload
+    async def ask(self, model: str, message: Any, *, system: str = "", tools: Sequence[str] = ()) -> str: ...
+
+    @overload
+    async def ask(
+        self, model: str, message: Any, *, output: type[T], system: str = "", tools: Sequence[str] = ()
+    ) -> T: ...
+
+    @overload
+    async def ask(
+        self, model: str, message: Any, *, output: Any, system: str = "", tools: Sequence[str] = ()
+    ) -> Any: ...
+
+    async def ask(
+        self, model: str, message: Any, *, output: Any = None, system: str = "", tools: Sequence[str] = ()
+    ) -> Any:
+        """Ask a model. `output` is a type or a JSON Schema, and `tools` are those of the role's that it may call."""
+        return await self._at_home(self.calls.ask(model, message, output, system, tools))
+
+    async def delegate(self, role: str, input: Any = None) -> Any:
+        """Have one of the role's delegates do a task, and get its output. Waiting for it holds no worker."""
+        return await self._at_home(self.calls.delegate(role, input))
+
+    async def checkpoint(self, name: str, function: Callable[[], Any]) -> Any:
+        """Call the function once for all attempts, and get what it returns as JSON."""
+        return await self._at_home(self.calls.checkpoint(name, function))
+
+    async def hand_over(self, reason: str) -> NoReturn:
+        """Stop the run and let a person answer it, and the later runs of its thread."""
+        await self._at_home(self.calls.session.hand_over(str(reason)))
+
+    def now(self) -> datetime:
+        """The time, in UTC, at which the first attempt got here."""
+        return self.calls.now()
+
+    def uuid(self) -> UUID:
+        """A new id each time, and the same ones in each attempt."""
+        return self.calls.uuid()

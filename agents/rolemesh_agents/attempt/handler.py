@@ -12,9 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import PydanticUserError, TypeAdapter
-
 from rolemesh_agents.attempt.context import Context
+from rolemesh_agents.attempt.shape import Shape
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import InvalidMesh
 from rolemesh_protocol.messages.records import RoleContract
@@ -62,7 +61,7 @@ def _is_own(file: str, folder: Path) -> bool:
     return Path(file).is_relative_to(folder) and "site-packages" not in Path(file).parts
 
 
-def _code_digest(module_name: str, folder: Path) -> list[str]:
+def code_digest(module_name: str, folder: Path) -> list[str]:
     """Of the handler's module, and of every module beside mesh.yaml that has been imported."""
     prefix = f"{folder}/"
     files = {
@@ -74,26 +73,30 @@ def _code_digest(module_name: str, folder: Path) -> list[str]:
     return sorted(jsonvalue.digest(path.read_bytes()) for path in map(Path, files) if path.is_file())
 
 
-def _schema(adapter: TypeAdapter[Any] | None, mode: typing.Literal["validation", "serialization"]) -> dict[str, Any]:
-    try:
-        return adapter.json_schema(mode=mode) if adapter else {}
-    except PydanticUserError:
-        return {}  # A type that validates need not have a JSON Schema.
+def contract_of(definition: Any, takes: Shape, gives: Shape) -> RoleContract:
+    schemas = {"input_schema": takes.schema, "output_schema": gives.schema_for("serialization")}
+    return RoleContract.model_validate({"revision": jsonvalue.fingerprint([definition, schemas])[:16], **schemas})
 
 
-def adapter_for(hint: Any, what: str) -> TypeAdapter[Any] | None:
-    """None stands for any JSON."""
-    if hint is Any or hint is object:
-        return None
-    try:
-        adapter: TypeAdapter[Any] = TypeAdapter(hint)
-        adapter.rebuild()
-    except (PydanticUserError, NameError) as error:
-        cause = str(error).partition("\n")[0].partition(". ")[0]
-        raise InvalidMesh(
-            f"the type of {what} cannot be checked: {cause}. Use a Pydantic model, a dataclass or JSON's types"
-        ) from None
-    return adapter
+Call = Callable[[Any, Context], Any]
+
+
+class Job(typing.Protocol):
+    """What does a role's work: a handler, or a model."""
+
+    input: Shape
+    output: Shape
+    """What the call's return value is checked against."""
+    declared_output: Shape
+    contract: RoleContract
+    is_async: bool
+    needs_context: bool
+
+    async def build(self, resources: AsyncExitStack) -> Call: ...
+
+    @staticmethod
+    def result_of(output: Any) -> Result[Any]:
+        """The result for an output that a guard has rewritten."""
 
 
 def _output_hint(hint: Any) -> Any:
@@ -137,7 +140,8 @@ class Signature:
 
 
 class Handler:
-    def __init__(self, reference: str, folder: Path, stand_in: Any = None) -> None:
+    def __init__(self, reference: str, folder: Path, stand_in: Any = None, definition: Any = None) -> None:
+        """`definition` is what else decides its results."""
         self._folder = folder
         self._target = find(reference, folder) if stand_in is None else stand_in
         self.signature = signature = Signature.of(self._target)
@@ -147,15 +151,17 @@ class Handler:
                 "Gather them in one Pydantic model"
             )
         self._parameter = next(iter(signature.parameters), None)
-        self.input = adapter_for(
-            signature.hints.get(self._parameter.name, Any) if self._parameter else Any, "its input"
-        )
-        self.output = adapter_for(_output_hint(signature.hints.get("return", Any)), "its output")
-        schemas = _schema(self.input, "validation"), _schema(self.output, "serialization")
-        revision = jsonvalue.fingerprint([reference, _code_digest(reference.partition(":")[0], folder)])
-        self.contract = RoleContract(revision=revision[:16], input_schema=schemas[0], output_schema=schemas[1])
+        self.input = Shape.of(signature.hints.get(self._parameter.name, Any) if self._parameter else Any, "input")
+        self.output = self.declared_output = Shape.of(_output_hint(signature.hints.get("return", Any)), "output")
+        self.is_async, self.needs_context = signature.is_async, signature.context is not None
+        code = code_digest(reference.partition(":")[0], folder)
+        self.contract = contract_of([reference, code, definition], self.input, self.output)
 
-    async def build(self, resources: AsyncExitStack) -> Callable[[Any, Context], Any]:
+    @staticmethod
+    def result_of(output: Any) -> Result[Any]:
+        return Result(output)
+
+    async def build(self, resources: AsyncExitStack) -> Call:
         """The function to call with an input and a context. A class is made, and entered, once."""
         target = self._target
         try:

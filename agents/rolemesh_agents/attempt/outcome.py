@@ -1,20 +1,24 @@
 """How an attempt ended, encoded for its answer. Recording a failure never fails."""
 
+import asyncio
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
-from rolemesh_agents.attempt.shapes import to_json
-from rolemesh_protocol.errors import Code, InvalidInput, PermanentError, RetryableError
+from rolemesh_agents.attempt.convert import to_json
+from rolemesh_agents.attempt.shape import Shape
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import CallFailed, Code, InvalidInput, PermanentError, RetryableError
 from rolemesh_protocol.messages.envelope import explain
 from rolemesh_protocol.messages.result import RESULT, AttemptError, Result, Usage
+from rolemesh_protocol.messages.waits import Suspension
 
 _LONGEST_AFTER = 7 * 86400
-_OURS = str(Path(__file__).parent)
+_OURS = str(Path(__file__).parent.parent)
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,29 +26,62 @@ class Outcome:
     payload: bytes
     usage: Usage | None = None
     error: AttemptError | None = None
+    suspended: bool = False
+    stragglers: Sequence[asyncio.Future[Any]] = ()
+    """Tools that timed out and have yet to stop."""
+
+    @property
+    def msg_type(self) -> Literal["response", "error", "event"]:
+        return "error" if self.error else "event" if self.suspended else "response"
+
+
+def suspended(suspension: Suspension) -> Outcome:
+    return Outcome(jsonvalue.dumps(suspension.model_dump()), suspended=True)
 
 
 def failed(error: AttemptError) -> Outcome:
     return Outcome(error.model_dump_json(exclude_none=True).encode(), error.usage, error)
 
 
-def succeeded(returned: Any, output: TypeAdapter[Any] | None) -> Outcome:
+def succeeded(returned: Any, output: Shape) -> Outcome:
     """Raises InvalidInput if the handler returned something else than it declares."""
     if not isinstance(returned, Result):
-        return Outcome(b'{"output":%b}' % to_json(output, returned))
+        return Outcome(b'{"output":%b}' % output.dump(returned))
     try:
         result = RESULT.validate_python(vars(replace(returned, output=None)))
     except ValidationError as error:
         raise InvalidInput(explain(error)) from None
     notes = to_json(None, {name: value for name, value in vars(result).items() if name != "output"})
-    return Outcome(b'{"output":%b,%b' % (to_json(output, returned.output), notes[1:]), result.usage)
+    return Outcome(b'{"output":%b,%b' % (output.dump(returned.output), notes[1:]), result.usage)
+
+
+def _single(error: BaseException) -> BaseException:
+    """A task group wraps what its tasks raise. If all of that is failed calls, the first one stands for them."""
+    while isinstance(error, BaseExceptionGroup) and (len(error.exceptions) == 1 or not error.split(CallFailed)[1]):
+        error = error.exceptions[0]
+    return error
+
+
+def call_behind(error: BaseException | None) -> CallFailed | None:
+    """The failed call that this exception is, or was raised from."""
+    for _ in range(10):
+        if error is None or isinstance(error := _single(error), CallFailed):
+            return error
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def raised(error: BaseException, scrub: Callable[[str], str]) -> AttemptError:
     """What a handler's exception means."""
-    cause = error
-    while isinstance(cause, BaseExceptionGroup) and len(cause.exceptions) == 1:
-        cause = cause.exceptions[0]
+    cause = _single(error)
+    if isinstance(cause, CallFailed):
+        return AttemptError(
+            code=str(cause.code),
+            message=scrub(str(cause)),
+            retryable=cause.retryable,
+            after=cause.after,
+            traceback=cause.traceback,
+        )
     said = _guarded(lambda: str(cause), "(its text cannot be printed)")
     name = type(cause).__name__
     if not (said and type(cause) in (PermanentError, RetryableError)):

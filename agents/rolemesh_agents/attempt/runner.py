@@ -1,82 +1,144 @@
-"""Run one attempt: check the input, call the handler, check the output."""
+"""Run one attempt: guard and check the input, call the handler, check and guard the output."""
 
 import asyncio
-import contextvars
-import inspect
 from collections.abc import Callable
 from concurrent.futures import Executor
-from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import structlog
 
 from rolemesh_agents.attempt import outcome
+from rolemesh_agents.attempt.calls import Calls
 from rolemesh_agents.attempt.context import Context, log_fields
-from rolemesh_agents.attempt.handler import Handler
+from rolemesh_agents.attempt.handler import Call, Job
+from rolemesh_agents.attempt.journal import Journal
+from rolemesh_agents.attempt.kit import Kit
 from rolemesh_agents.attempt.outcome import Outcome
-from rolemesh_agents.attempt.shapes import from_json
-from rolemesh_protocol.errors import Code, InvalidInput, TooLarge
+from rolemesh_agents.attempt.session import Session, blaming
+from rolemesh_agents.attempt.shape import ANY
+from rolemesh_agents.attempt.threads import call_function
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import CallFailed, Code, InvalidInput, TooLarge
+from rolemesh_protocol.messages.calls import Ledger
 from rolemesh_protocol.messages.envelope import Envelope
-from rolemesh_protocol.messages.result import AttemptError
+from rolemesh_protocol.messages.result import Result
 
 
 class Runner:
-    def __init__(
-        self,
-        handler: Handler,
-        call: Callable[[Any, Context], Any],
-        threads: Executor,
-        scrub: Callable[[str], str],
-    ) -> None:
-        self._handler, self._call, self._threads, self._scrub = handler, call, threads, scrub
+    def __init__(self, job: Job, call: Call, kit: Kit, threads: Executor) -> None:
+        self._job, self._call, self._kit, self._threads = job, call, kit, threads
+        self._plain = not (job.needs_context or kit.role.guards.all)
+        """Such a role makes no calls, and needs no session."""
 
-    async def run(self, request: Envelope, payload: Any, ctx: Context) -> Outcome:
+    async def run(self, request: Envelope, payload: Any, ctx: Context, ledger: Callable[[], Ledger]) -> Outcome:
         """Returns only when the handler has really stopped. Nothing that the handler raises gets out."""
         structlog.contextvars.bind_contextvars(**log_fields(request))
         try:
-            try:
-                value = from_json(self._handler.input, payload)
-            except InvalidInput as error:
-                return self._misshapen(error, Code.INVALID_INPUT, "input")
-            if self._handler.signature.is_async:
-                returned = await self._call(value, ctx)
-            else:
-                returned, error_in_thread = await in_thread(self._threads, lambda: self._call(value, ctx))
-                if error_in_thread is not None:
-                    return outcome.failed(outcome.raised(error_in_thread, self._scrub))
-                if inspect.isawaitable(returned):  # A plain wrapper around an async function.
-                    returned = await returned
-            try:
-                return outcome.succeeded(returned, self._handler.output)
-            except InvalidInput as error:
-                return self._misshapen(error, Code.INVALID_OUTPUT, "output")
+            if self._plain:
+                return await self._handle(request, payload, ctx, None)
+            store = ledger()
+            journal = Journal(request, () if request.first_offer else await store.journal())
         except BaseException as error:  # noqa: BLE001 - sys.exit() in a handler must not end the worker
-            return outcome.failed(outcome.raised(error, self._scrub))
+            return outcome.failed(outcome.raised(error, self._kit.scrub))
+        return await self._in_session(Session(request, payload, store, journal), ctx)
 
-    def _misshapen(self, error: InvalidInput, code: Code, what: str) -> Outcome:
-        """A handler that calls a model may do better next time, so a wrong output is retried."""
-        if isinstance(error, TooLarge):
-            return outcome.failed(AttemptError(code=Code.TOO_LARGE, message=f"the handler's {what}: {error}"))
-        message = self._scrub(f"the handler's {what} is not valid: {error}")
-        return outcome.failed(AttemptError(code=code, message=message, retryable=code is Code.INVALID_OUTPUT))
-
-
-async def in_thread(threads: Executor, function: Callable[[], Any]) -> tuple[Any, BaseException | None]:
-    """What the function returned or raised. A thread cannot be cancelled, so this outwaits a cancellation."""
-    loop, variables = asyncio.get_running_loop(), contextvars.copy_context()
-    done = asyncio.Event()
-    ended: list[tuple[Any, BaseException | None]] = []
-
-    def work() -> None:
+    async def _in_session(self, session: Session, ctx: Context) -> Outcome:
+        ctx.calls, raised = Calls(session, self._kit), None
         try:
-            ended.append((variables.run(function), None))
-        except BaseException as error:  # noqa: BLE001 - a future cannot carry StopIteration
-            ended.append((None, error))
-        with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(done.set)
+            with session.handling():
+                ended = await self._guarded(session, ctx)
+        except BaseException as error:  # noqa: BLE001 - as above
+            ended, raised = outcome.failed(outcome.raised(error, self._kit.scrub)), error
+        if ctx.cancelled:
+            session.interrupt()
+        suspension = await session.land(succeeded=raised is None)
+        if session.fatal:
+            ended = outcome.failed(session.fatal)
+        elif suspension and not ctx.cancelled:
+            ended = outcome.suspended(suspension)
+        elif suspension:
+            ended = outcome.failed(outcome.raised(asyncio.CancelledError(), self._kit.scrub))
+        elif ended.error and not ctx.cancelled:
+            if failure := outcome.call_behind(raised):
+                session.journal.failed_on(failure)
+            if failure is None or isinstance(failure, _BadOutput):
+                session.journal.handler_failed(on_output=failure is not None)
+        await session.close()
+        return replace(ended, stragglers=tuple(task for task in session.stragglers if not task.done()))
 
-    threads.submit(work)
-    while not ended:
-        with suppress(asyncio.CancelledError):
-            await done.wait()
-    return ended[0]
+    async def _guarded(self, session: Session, ctx: Context) -> Outcome:
+        request, screening, journal = session.request, self._kit.screening, session.journal
+        session.payload = await screening.screen(session, "input", session.payload)
+        # A guard may make the task wait, and must then be shown the same output again.
+        key = journal.key("output") if screening.covers("output") else ""
+        entry = journal.find(key)
+        if entry is None:
+            ended = await self._handle(request, session.payload, ctx, session)
+            if not session.stepping_aside:
+                session.refuse_unmatched()
+            if not key:
+                return ended
+            if session.stepping_aside:
+                await session.block()
+            entry = journal.add(key, "checkpoint", "output", done=True, result=jsonvalue.loads(ended.payload))
+        result = Result(**entry.result)
+        try:
+            passed = await screening.screen(session, "output", result.output, entry)
+            if passed is result.output:
+                return outcome.succeeded(result, ANY)
+            shape = self._job.declared_output
+            rewritten = self._job.result_of(shape.plain(shape.load(passed)))
+        except InvalidInput as error:
+            raise blaming(
+                CallFailed(Code.BLOCKED, f"a guard's rewrite is not a valid output: {error}"), entry
+            ) from None
+        except CallFailed as failure:
+            if failure.code == Code.BLOCKED:
+                journal.handler_failed(on_output=True)
+            raise
+        # The notes may repeat what the guard has taken out.
+        return outcome.succeeded(replace(rewritten, confidence=result.confidence, usage=result.usage), ANY)
+
+    async def _handle(self, request: Envelope, payload: Any, ctx: Context, session: Session | None) -> Outcome:
+        job = self._job
+        # The payload is checked against evidence later, so the handler gets a copy that it may change.
+        cited = self._kit.role.evidence == "required" and not self._kit.role.model
+        try:
+            value = job.input.load(ANY.plain(payload) if cited else payload)
+        except InvalidInput as error:
+            raise CallFailed(error.code, f"the handler's input is not valid: {error}") from None
+        interrupt = session.interrupt if session else None
+        returned = await call_function(
+            lambda: self._call(value, ctx), is_async=job.is_async, threads=self._threads, on_cancel=interrupt
+        )
+        try:
+            ended = outcome.succeeded(returned, job.output)
+        except TooLarge as error:
+            raise CallFailed(Code.TOO_LARGE, f"the handler's output: {error}") from None
+        except InvalidInput as error:
+            raise _BadOutput(
+                Code.INVALID_OUTPUT, f"the handler's output is not valid: {error}", retryable=True
+            ) from None
+        if cited:
+            _check_evidence(Result(**jsonvalue.loads(ended.payload)), payload, session)
+        if least := request.min_confidence:
+            _check_confidence(returned.confidence if isinstance(returned, Result) else None, least)
+        return ended
+
+
+class _BadOutput(CallFailed):
+    """It is retried, as a handler that asks a model may do better next time."""
+
+
+def _check_evidence(result: Result[Any], payload: Any, session: Session | None) -> None:
+    from rolemesh_agents.guards.evidence import check_evidence
+
+    if problems := check_evidence(result.output, result.evidence, payload, session.received if session else ()):
+        raise _BadOutput(Code.INVALID_OUTPUT, f"the evidence does not hold: {'; '.join(problems)}", retryable=True)
+
+
+def _check_confidence(confidence: float | None, least: float) -> None:
+    if confidence is None or float(confidence) < least:
+        found = "the result gives no confidence" if confidence is None else f"the result's confidence is {confidence}"
+        raise _BadOutput(Code.LOW_CONFIDENCE, f"{found}, and min_confidence is {least:g}", retryable=True)

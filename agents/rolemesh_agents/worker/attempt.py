@@ -14,6 +14,7 @@ class Attempt:
 
     request: Envelope
     ctx: Context
+    worker: str
     claimed_at: float
     deadline: float
     stored_payload: bytes | None

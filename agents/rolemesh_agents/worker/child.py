@@ -4,6 +4,7 @@ import asyncio
 import socket
 import sys
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from rolemesh_agents.attempt.context import Context
@@ -12,25 +13,31 @@ from rolemesh_agents.worker.role import LoadedRole
 from rolemesh_broker.process.logs import configure_logs
 from rolemesh_broker.process.meshfile import for_worker, read_mesh
 from rolemesh_broker.process.settings import Settings
+from rolemesh_broker.store.connection import AsyncConnection
+from rolemesh_broker.store.ledger import StoreLedger
 from rolemesh_protocol.errors import RolemeshError
 from rolemesh_protocol.messages.envelope import Envelope
 
 
 async def serve(mesh_file: Path, name: str, parent: socket.socket) -> None:
     pipe = Pipe(*await asyncio.open_connection(sock=parent))
+    store_url = (await pipe.receive()).decode()
     async with AsyncExitStack() as resources:
         try:
             document = read_mesh(mesh_file, for_worker(name))
-            configure_logs(Settings.load(), mesh=document.mesh.name, process="worker", role=name)
+            configure_logs(Settings.load(), document.mesh, process="worker", role=name)
             runner = await LoadedRole(document, mesh_file, name).build(resources)
         except RolemeshError as error:
             await pipe.send(str(error).encode(errors="backslashreplace"))
             return
+        store = AsyncConnection(store_url, document.mesh.name)
+        resources.push_async_callback(store.close)
         await pipe.send(b"")
         with suppress(EOFError, OSError):
             while True:
-                request = Envelope.decode(await pipe.receive())
-                ended = await asyncio.create_task(runner.run(request, request.payload, Context(request)))
+                worker, request = (await pipe.receive()).decode(), Envelope.decode(await pipe.receive())
+                ledger = partial(StoreLedger, store, worker, request)
+                ended = await asyncio.create_task(runner.run(request, request.payload, Context(request), ledger))
                 await pipe.send_outcome(ended)
 
 

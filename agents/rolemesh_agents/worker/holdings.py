@@ -49,16 +49,19 @@ class Holdings:
         self.active[attempt.request.msg_id] = attempt
         self.next_due = min(self.next_due, self._due(attempt))
 
-    def finished(self, attempt: Attempt, outcome: Outcome | None, now: float) -> None:
+    def finished(self, attempt: Attempt, outcome: Outcome | None, now: float, *, stopped: bool) -> None:
+        """Unless it has `stopped`, a tool's thread runs on, and this is called again."""
         offer, usage = attempt.request.msg_id, outcome.usage if outcome else None
-        if self.stuck.pop(offer, None):
-            self.reports.append(Report(offer, usage=usage))
+        if offer in self.stuck:
+            if stopped:
+                del self.stuck[offer]
+                self.reports.append(Report(offer, usage=usage))
             return
         # Work that was done in spite of a cancellation must be known, or it would not be undone.
         keep = attempt.request.undoable and attempt.interrupted in _RUN_OVER
-        if attempt.interrupted and not (keep and outcome and not outcome.error):
+        if attempt.interrupted and not (keep and outcome and outcome.msg_type == "response"):
             outcome = self._instead(attempt, attempt.interrupted.model_copy(update={"usage": usage}))
-        self._answer(attempt, outcome, now, stopped=True)
+        self._answer(attempt, outcome, now, stopped=stopped)
 
     def _instead(self, attempt: Attempt, error: AttemptError) -> Outcome | None:
         never_began = attempt.begun_at is None and error.code == Code.TIMEOUT
@@ -67,13 +70,15 @@ class Holdings:
     def _answer(self, attempt: Attempt, outcome: Outcome | None, now: float, *, stopped: bool) -> None:
         request = attempt.request
         del self.active[request.msg_id]
+        if not stopped:
+            attempt.answered_at, self.stuck[request.msg_id] = now, attempt
         if outcome is None:
             body = Returned(offer=request.msg_id, reason="draining").encode()
             self.reports.append(Report(request.msg_id, Returned.kind, body, stopped))
             log.info("attempt handed back", **log_fields(request))
             return
-        revision = self._role.handler.contract.revision
-        answer = request.answer("error" if outcome.error else "response", self.clock + now, revision)
+        revision = self._role.job.contract.revision
+        answer = request.answer(outcome.msg_type, self.clock + now, revision)
         self.reports.append(
             Report(request.msg_id, Replied.kind, answer.encode(outcome.payload), stopped, outcome.usage)
         )
@@ -83,7 +88,11 @@ class Holdings:
             details = {name: value for name, value in details.items() if value}
             log.warning("attempt failed", **log_fields(request), seconds=seconds, **details)
         else:
-            log.info("attempt succeeded", **log_fields(request), seconds=seconds)
+            log.info(
+                "attempt suspended" if outcome.suspended else "attempt succeeded",
+                **log_fields(request),
+                seconds=seconds,
+            )
 
     def interrupt(self, attempts: Iterable[Attempt], why: AttemptError, now: float) -> None:
         for attempt in attempts:
@@ -92,7 +101,7 @@ class Holdings:
                 continue
             attempt.interrupted, attempt.ctx.cancelled = why, True
             attempt.answer_by = math.inf if patient else now + _STOP_GRACE
-            if self._role.handler.signature.is_async or not patient:
+            if self._role.job.is_async or not patient:
                 self._cancel(attempt)
             self.next_due = min(self.next_due, attempt.answer_by)
 
@@ -117,7 +126,6 @@ class Holdings:
         for attempt in list(self.active.values()):
             if attempt.interrupted and now >= attempt.answer_by:
                 self._answer(attempt, self._instead(attempt, attempt.interrupted), now, stopped=False)
-                attempt.answered_at, self.stuck[attempt.request.msg_id] = now, attempt
             elif now >= attempt.deadline and not attempt.interrupted:
                 self.interrupt([attempt], _LATE, now)
             elif now >= self._timeout_at(attempt):

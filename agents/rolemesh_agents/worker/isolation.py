@@ -36,13 +36,15 @@ class Pipe:
 
     async def send_outcome(self, ended: Outcome) -> None:
         usage = ended.usage.model_dump_json().encode() if ended.usage else b""
-        await self.send(b"error" if ended.error else b"result", usage, ended.payload)
+        await self.send(ended.msg_type.encode(), usage, ended.payload, b"stuck" if ended.stragglers else b"")
 
-    async def receive_outcome(self) -> Outcome:
-        kind, usage, payload = await self.receive(), await self.receive(), await self.receive()
+    async def receive_outcome(self) -> tuple[Outcome, bool]:
+        """With whether a tool's thread runs on."""
+        kind, usage, payload, stuck = [await self.receive() for _ in range(4)]
         if kind == b"error":
-            return outcome.failed(AttemptError.model_validate_json(payload))
-        return Outcome(payload, Usage.model_validate_json(usage) if usage else None)
+            return outcome.failed(AttemptError.model_validate_json(payload)), bool(stuck)
+        used = Usage.model_validate_json(usage) if usage else None
+        return Outcome(payload, used, suspended=kind == b"event"), bool(stuck)
 
     def close(self) -> None:
         self._writer.close()
@@ -73,9 +75,10 @@ class _Child:
     def alive(self) -> bool:
         return self._group.process.poll() is None
 
-    async def start(self) -> None:
+    async def start(self, store_url: str) -> None:
         self.pipe = Pipe(*await asyncio.open_connection(sock=self._socket))
         try:
+            await self.pipe.send(store_url.encode())
             complaint = (await self.pipe.receive()).decode()
         except (EOFError, OSError):
             raise InvalidMesh(f"the handler's process {await self.kill()} as it started") from None
@@ -95,8 +98,8 @@ class _Child:
 
 
 class ChildPool:
-    def __init__(self, role: LoadedRole) -> None:
-        self._role = role
+    def __init__(self, role: LoadedRole, store_url: str) -> None:
+        self._role, self._store_url = role, store_url
         self._all: set[_Child] = set()
         self._idle: list[_Child] = []
         self._starting = asyncio.Semaphore(os.cpu_count() or 2)
@@ -114,7 +117,7 @@ class ChildPool:
             if self._idle and self._idle[-1].alive:
                 return self._idle.pop()
             child = _Child(self._role)
-            await child.start()
+            await child.start(self._store_url)
         self._all.add(child)
         return child
 
@@ -139,13 +142,17 @@ class ChildPool:
             return None
         attempt.begun_at = time.monotonic()
         try:
-            await child.pipe.send(attempt.request.encode(attempt.stored_payload))
-            ended = await child.pipe.receive_outcome()
+            await child.pipe.send(attempt.worker.encode(), attempt.request.encode(attempt.stored_payload))
+            ended, stuck = await child.pipe.receive_outcome()
         except (EOFError, OSError, asyncio.CancelledError):
             attempt.task = None  # Or a second cancellation would cut the killing short.
             how = await self._kill(child, 0 if attempt.ctx.cancelled else 0.2)
             return outcome.failed(AttemptError(code=Code.WORKER_LOST, message=f"the handler's process {how}"))
-        self._rest(child)
+        attempt.task = None
+        if stuck:
+            await self._kill(child, 0)
+        else:
+            self._rest(child)
         return ended
 
     async def close(self) -> None:

@@ -26,7 +26,7 @@ log = structlog.get_logger()
 def main(mesh_file: Path, name: str) -> NoReturn:
     document, settings = read_mesh(mesh_file, for_worker(name)), Settings.load()
     folder, environment = Path.cwd(), dict(os.environ)
-    configure_logs(settings, mesh=document.mesh.name, process="worker", role=name)
+    configure_logs(settings, document.mesh, process="worker", role=name)
     connection = Connection(settings.store_url, document.mesh.name)
     role = LoadedRole(document, mesh_file, name)
     inspect_store(connection)  # The orchestrator reports what it can lose.

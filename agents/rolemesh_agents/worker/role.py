@@ -1,40 +1,45 @@
 """One role of a mesh file, loaded and ready to be built."""
 
 import os
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AbstractContextManager, AsyncExitStack
 from pathlib import Path
 
-from rolemesh_agents.attempt.handler import Handler
+from rolemesh_agents.attempt.handler import Handler, Job
+from rolemesh_agents.attempt.kit import Kit, StandIns
 from rolemesh_agents.attempt.runner import Runner
-from rolemesh_protocol.errors import InvalidMesh, NotFound
+from rolemesh_agents.models.role import ModelRole
+from rolemesh_protocol.errors import NotFound
 from rolemesh_protocol.mesh.parse import MeshDocument
-from rolemesh_protocol.secrets import Scrubber
 from rolemesh_protocol.wording import suggestion
 
 
 class LoadedRole:
-    def __init__(self, document: MeshDocument, mesh_file: Path, name: str, stand_in: object = None) -> None:
-        roles = document.mesh.roles
-        if name not in roles:
-            raise NotFound(f"{mesh_file} has no role {name!r}. {suggestion(name, roles)}".strip())
-        self.mesh, self.name, self.spec = document.mesh.name, name, roles[name]
+    def __init__(self, document: MeshDocument, mesh_file: Path, name: str, stand_ins: StandIns | None = None) -> None:
+        mesh, stand_ins = document.mesh, stand_ins or StandIns()
+        if name not in mesh.roles:
+            raise NotFound(f"{mesh_file} has no role {name!r}. {suggestion(name, mesh.roles)}".strip())
+        self.mesh, self.name, self.spec = mesh.name, name, mesh.roles[name]
         self.mesh_file = mesh_file.absolute()
-        self._where = document.locate("roles", name, "handler")
-        self._scrub = Scrubber(os.environ)
+        self._kit = kit = Kit(document, name, self.mesh_file.parent.resolve(), os.environ, stand_ins)
+        stand_in = stand_ins.handlers.get(name)
         with self._located():
-            self.handler = Handler(self.spec.handler, self.mesh_file.parent.resolve(), stand_in)
+            if self.spec.model and stand_in is None:
+                self.job: Job = ModelRole(kit)
+            else:
+                # A handler may ask any model, so each of them decides its results.
+                models = {name: (model.model, model.base_url, model.temperature) for name, model in mesh.models.items()}
+                definition = [mesh.instructions, models, self.spec.guards.model_dump(), self.spec.evidence]
+                self.job = Handler(self.spec.handler or name, kit.folder, stand_in, definition)
 
-    @contextmanager
-    def _located(self) -> Iterator[None]:
-        try:
-            yield
-        except InvalidMesh as error:
-            raise InvalidMesh(self._scrub(f"{self._where}: the handler of role {self.name}: {error}")) from None
+    def _located(self) -> AbstractContextManager[None]:
+        if self.spec.model:
+            return self._kit.located(f"role {self.name}", "roles", self.name)
+        return self._kit.located(f"the handler of role {self.name}", "roles", self.name, "handler")
 
     async def build(self, resources: AsyncExitStack) -> Runner:
         threads = ThreadPoolExecutor(self.spec.concurrency, thread_name_prefix=self.name)
         resources.callback(threads.shutdown, wait=False)
+        resources.push_async_callback(self._kit.close)
         with self._located():
-            return Runner(self.handler, await self.handler.build(resources), threads, self._scrub)
+            return Runner(self.job, await self.job.build(resources), self._kit, threads)

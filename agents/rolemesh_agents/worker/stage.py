@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 
 import structlog
 
@@ -14,6 +15,8 @@ from rolemesh_agents.attempt.runner import Runner
 from rolemesh_agents.worker.attempt import Attempt
 from rolemesh_agents.worker.isolation import ChildPool
 from rolemesh_agents.worker.role import LoadedRole
+from rolemesh_broker.store.connection import AsyncConnection
+from rolemesh_broker.store.ledger import StoreLedger
 from rolemesh_protocol import jsonvalue
 
 log = structlog.get_logger()
@@ -22,12 +25,15 @@ log = structlog.get_logger()
 class Stage:
     """Its methods are called from the worker's thread. `finished` gets None for an attempt that never began."""
 
-    def __init__(self, role: LoadedRole, finished: Callable[[Attempt, Outcome | None], None]) -> None:
+    def __init__(
+        self, role: LoadedRole, store_url: str, finished: Callable[[Attempt, Outcome | None, bool], None]
+    ) -> None:
         self._role, self._finished = role, finished
         self._loop = asyncio.new_event_loop()
         # So that asyncio.to_thread in a handler is not held to Python's default of a few threads.
         self._loop.set_default_executor(ThreadPoolExecutor(role.spec.concurrency + 8))
-        self._children = ChildPool(role)
+        self._store = AsyncConnection(store_url, role.mesh)
+        self._children = ChildPool(role, store_url)
         self._runner: Runner | None = None
         self._closing = asyncio.Event()
         self._closed = threading.Event()
@@ -55,6 +61,7 @@ class Stage:
         """One task enters and leaves the handler's context, as libraries built on anyio require."""
         try:
             async with AsyncExitStack() as resources:
+                resources.push_async_callback(self._store.close)
                 resources.push_async_callback(self._children.close)
                 if self._role.spec.isolation == "process":
                     await self._children.warm()
@@ -104,7 +111,12 @@ class Stage:
             elif not attempt.ctx.cancelled:
                 attempt.begun_at = time.monotonic()
                 payload = jsonvalue.loads(attempt.stored_payload) if attempt.stored_payload else request.payload
-                outcome = await self._runner.run(request, payload, attempt.ctx)
+                ledger = partial(StoreLedger, self._store, attempt.worker, request)
+                outcome = await self._runner.run(request, payload, attempt.ctx, ledger)
+                attempt.task = None
+                if outcome.stragglers and (await asyncio.wait(outcome.stragglers, timeout=0.05))[1]:
+                    self._finished(attempt, outcome, False)
+                    await asyncio.wait(outcome.stragglers)
         finally:
             attempt.task = None
-            self._finished(attempt, outcome)
+            self._finished(attempt, outcome, True)

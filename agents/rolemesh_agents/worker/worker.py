@@ -42,9 +42,9 @@ _LONGEST_STUCK = 600
 class Worker:
     def __init__(self, role: LoadedRole, settings: Settings, connection: Connection, *, recycles: bool = True) -> None:
         self._role, self._settings, self._recycles = role, settings, recycles
-        self._leases = Leases(connection, settings.lease, role.handler.contract)
+        self._leases = Leases(connection, settings.lease, role.job.contract)
         self._mail: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._stage = Stage(role, lambda *ended: self._mail.put(partial(self._finished, *ended)))
+        self._stage = Stage(role, connection.url, lambda *ended: self._mail.put(partial(self._finished, *ended)))
         self._held = Holdings(role, self._stage.cancel)
         self._waiting: dict[str, Envelope] = {}
         """Delivered, and not yet claimed."""
@@ -126,9 +126,10 @@ class Worker:
         if self.room() <= 1:
             self.on_room()
 
-    def _finished(self, attempt: Attempt, outcome: Outcome | None) -> None:
-        self._held.finished(attempt, outcome, time.monotonic())
-        self._release()
+    def _finished(self, attempt: Attempt, outcome: Outcome | None, stopped: bool) -> None:
+        self._held.finished(attempt, outcome, time.monotonic(), stopped=stopped)
+        if stopped:
+            self._release()
 
     def _receive(self, data: bytes) -> None:
         try:
@@ -197,7 +198,7 @@ class Worker:
             pid=os.getpid(),
             started_at=self._started_at,
             capacity=self._capacity,
-            revision=self._role.handler.contract.revision,
+            revision=self._role.job.contract.revision,
         )
 
     def _exchange(self) -> None:
@@ -240,7 +241,7 @@ class Worker:
                 continue
             deadline = math.inf if request.deadline is None else request.deadline - self._held.clock
             payload = granted if isinstance(granted, bytes) else None
-            attempts.append(Attempt(request, Context(request), now, deadline, payload))
+            attempts.append(Attempt(request, Context(request), self._info.id, now, deadline, payload))
             self._held.add(attempts[-1])
         if attempts:
             self._stage.begin(attempts)

@@ -10,6 +10,7 @@ import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
 
 from rolemesh_broker.process.settings import Settings
+from rolemesh_protocol.mesh.model import Mesh
 from rolemesh_protocol.secrets import Scrubber
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=repr, skipkeys=True).encode
@@ -19,8 +20,9 @@ def _as_json(_logger: WrappedLogger, _method: str, event: EventDict) -> str:
     return _encode(event)
 
 
-def configure_logs(settings: Settings, **context: Any) -> None:
-    """Route structlog and the standard library's logging to stderr. `context` goes on every line."""
+def configure_logs(settings: Settings, mesh: Mesh, **fields: Any) -> None:
+    """Route structlog and the standard library's logging to stderr. `fields` go on every line."""
+    context = {"mesh": mesh.name, **fields}
 
     def add_context(_logger: WrappedLogger, _method: str, event: EventDict) -> EventDict:
         return {**context, **event}
@@ -34,7 +36,7 @@ def configure_logs(settings: Settings, **context: Any) -> None:
     ]
     text = settings.log_format == "text" or (settings.log_format == "auto" and sys.stderr.isatty())
     renderer: Processor = text_renderer(colors=sys.stderr.isatty()) if text else _as_json
-    scrub = Scrubber(os.environ)
+    scrub = Scrubber(os.environ, mesh.key_variables)
 
     def render(logger: WrappedLogger, method: str, event: EventDict) -> str:
         return scrub(str(renderer(logger, method, event)))
@@ -56,7 +58,7 @@ def configure_logs(settings: Settings, **context: Any) -> None:
     handler.setLevel(level)
     logging.basicConfig(handlers=[handler], level=level, force=True)
     logging.captureWarnings(True)
-    for chatty in ("celery", "kombu", "redis"):
+    for chatty in ("celery", "kombu", "redis", "httpx2", "httpcore2", "openai", "anthropic", "google_genai", "mcp"):
         logging.getLogger(chatty).setLevel(max(level, logging.WARNING))
 
 

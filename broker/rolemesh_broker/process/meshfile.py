@@ -10,6 +10,8 @@ from rolemesh_protocol.mesh.parse import MeshDocument, parse_mesh
 
 Needs = Callable[[tuple[str | int, ...]], bool]
 
+_DISPATCH_ONLY = ("timeout", "queue_timeout", "retries", "backoff", "breaker", "min_confidence", "max_depth")
+
 
 def everything(_path: tuple[str | int, ...]) -> bool:
     return True
@@ -20,11 +22,13 @@ def for_client(path: tuple[str | int, ...]) -> bool:
 
 
 def for_orchestrator(path: tuple[str | int, ...]) -> bool:
+    if path[0] in ("models", "tools", "mcp_servers"):
+        return False
     return path[0] != "roles" or path[2] in (*RolePolicy.model_fields, "breaker")
 
 
 def for_worker(role: str) -> Needs:
-    return lambda path: for_client(path) or (path[:2] == ("roles", role) and not for_orchestrator(path))
+    return lambda path: for_client(path) or (path[:2] == ("roles", role) and path[2] not in _DISPATCH_ONLY)
 
 
 def read_mesh(path: Path, needs: Needs = everything) -> MeshDocument:

@@ -7,6 +7,7 @@ from importlib.resources import files
 from typing import Any
 
 import redis
+import redis.asyncio
 
 from rolemesh_broker.process.settings import redact
 from rolemesh_broker.store.keys import Keys
@@ -77,3 +78,30 @@ class Connection:
 
     def close(self) -> None:
         self.redis.close()
+
+
+class AsyncConnection:
+    """The same for an event loop: clients, and the calls of running attempts."""
+
+    def __init__(self, url: str, mesh: str) -> None:
+        self.url = url
+        self.keys = Keys(mesh)
+        pool = redis.asyncio.BlockingConnectionPool.from_url(url, max_connections=16, timeout=None, **OPTIONS)
+        self.redis: Any = redis.asyncio.Redis.from_pool(pool)
+        self._scripts: dict[str, Any] = {}
+
+    async def call(self, script: str, *args: Any) -> Any:
+        if script not in self._scripts:
+            self._scripts[script] = self.redis.register_script(script_source(script, self.keys))
+        with translated(self.url):
+            return await self._scripts[script](args=args)
+
+    async def read(self, *commands: tuple[Any, ...]) -> list[Any]:
+        pipeline = self.redis.pipeline(transaction=False)
+        for command in commands:
+            pipeline.execute_command(*command)
+        with translated(self.url):
+            return list(await pipeline.execute())
+
+    async def close(self) -> None:
+        await self.redis.aclose()

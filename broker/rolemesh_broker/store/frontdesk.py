@@ -4,14 +4,14 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import redis.asyncio
-
-from rolemesh_broker.store.connection import OPTIONS, script_source, translated
+from rolemesh_broker.store.connection import AsyncConnection, translated
 from rolemesh_broker.store.fitness import check_format
-from rolemesh_broker.store.keys import HEAD, NODE, VALUE, Keys
+from rolemesh_broker.store.keys import APPROVAL, HEAD, NODE, VALUE
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.bounds import DEFAULT_BACKLOG
 from rolemesh_protocol.errors import Code, Conflict, NotFound, Overloaded, Unavailable
+from rolemesh_protocol.messages import ids
+from rolemesh_protocol.messages.calls import Entry
 from rolemesh_protocol.messages.events import Answer, Cancel, Request
 from rolemesh_protocol.messages.records import (
     BreakerState,
@@ -21,6 +21,8 @@ from rolemesh_protocol.messages.records import (
     RunStatus,
     WorkerInfo,
 )
+from rolemesh_protocol.messages.result import Usage
+from rolemesh_protocol.messages.waits import Approval
 
 _ANSWER_SECONDS = 60
 _PAGE = 200
@@ -41,6 +43,7 @@ class RoleCensus:
     letters: int
     paused: bool
     breaker: BreakerState | None
+    usage: Usage
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,41 +52,32 @@ class Census:
     catalogue: Catalogue | None
     inbox: int
     letters: int
+    approvals: int
     runs: dict[RunStatus, int]
     roles: dict[str, RoleCensus]
 
 
 class FrontDesk:
     def __init__(self, url: str, mesh: str) -> None:
-        self._url = url
-        self._keys = Keys(mesh)
-        pool = redis.asyncio.BlockingConnectionPool.from_url(url, max_connections=16, timeout=None, **OPTIONS)
-        self._redis: Any = redis.asyncio.Redis.from_pool(pool)
-        self._scripts: dict[str, Any] = {}
+        self._connection = AsyncConnection(url, mesh)
+        self._url, self._keys, self._redis = url, self._connection.keys, self._connection.redis
         self.reached = False
 
     async def close(self) -> None:
-        await self._redis.aclose()
+        await self._connection.close()
 
     async def _check(self) -> None:
         if not self.reached:
-            check_format(await self._redis.get(self._keys.format))
+            check_format((await self._connection.read(("GET", self._keys.format)))[0])
             self.reached = True
 
     async def _call(self, script: str, *args: Any) -> Any:
-        if script not in self._scripts:
-            self._scripts[script] = self._redis.register_script(script_source(script, self._keys))
-        with translated(self._url):
-            await self._check()
-            return await self._scripts[script](args=args)
+        await self._check()
+        return await self._connection.call(script, *args)
 
     async def _read(self, *commands: tuple[Any, ...]) -> list[Any]:
-        pipeline = self._redis.pipeline(transaction=False)
-        for command in commands:
-            pipeline.execute_command(*command)
-        with translated(self._url):
-            await self._check()
-            return list(await pipeline.execute())
+        await self._check()
+        return await self._connection.read(*commands)
 
     # Writes.
 
@@ -176,6 +170,25 @@ class FrontDesk:
                     ended = message and message["type"] == "message"
                     yield message["data"].decode().split("\n") if ended else []
 
+    async def journal(self, key: str) -> list[Entry]:
+        return Entry.decode_all((await self._read(("HGETALL", self._keys.journal + key)))[0])
+
+    # People.
+
+    async def approvals(self, approval_ids: Sequence[str]) -> list[Approval]:
+        found = await self._read(
+            *(("HGET", self._keys.run + ids.run_of(each), APPROVAL + each) for each in approval_ids)
+        )
+        return [Approval.model_validate(jsonvalue.loads(approval)) for approval in found if approval]
+
+    async def pending_approvals(self) -> AsyncIterator[Approval]:
+        async for page in self._pages(self._keys.approvals):
+            for approval in await self.approvals(page):
+                yield approval
+
+    async def release_thread(self, thread: str) -> bool:
+        return bool((await self._read(("DEL", self._keys.handover + thread)))[0])
+
     # Dead letters and roles.
 
     async def letters(self, letter_ids: Sequence[str]) -> list[DeadLetter]:
@@ -207,6 +220,7 @@ class FrontDesk:
             ("GET", keys.catalogue),
             ("XLEN", keys.inbox),
             ("HLEN", keys.letters),
+            ("ZCARD", keys.approvals),
             ("ZRANGE", keys.workers, 0, -1, "WITHSCORES"),
             ("HGETALL", keys.worker_info),
             ("SMEMBERS", keys.ticket_roles),
@@ -224,10 +238,12 @@ class FrontDesk:
             await self._read(
                 *(("SCARD", keys.leases + worker.id) for worker in workers),
                 *(("HLEN", keys.tickets + role) for role in names),
+                *(("HGETALL", keys.usage + role) for role in names),
                 *(("ZCARD", keys.letters_of_role + role) for role in names),
             )
         )
         running, tickets = {w.id: next(counts) for w in workers}, {role: next(counts) for role in names}
+        usage = {role: {name.decode(): float(total) for name, total in next(counts).items()} for role in names}
         roles = {}
         for role in names:
             crew, breaker = [worker for worker in workers if worker.role == role], breakers.get(role.encode())
@@ -238,8 +254,9 @@ class FrontDesk:
                 next(counts),
                 role.encode() in paused,
                 BreakerState.model_validate_json(breaker) if breaker else None,
+                Usage.model_validate(usage[role]),
             )
             if role in current or found.tickets or found.letters or found.paused:
                 roles[role] = found
         led = leader[0].decode() if leader[0] and float(leader[1]) > now else None
-        return Census(led, known, inbox, letters, dict(zip(RunStatus, runs, strict=True)), roles)
+        return Census(led, known, inbox, letters, approvals, dict(zip(RunStatus, runs, strict=True)), roles)

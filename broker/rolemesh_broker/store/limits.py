@@ -7,6 +7,9 @@ from rolemesh_protocol.messages.tickets import Need
 
 Terms = dict[str, Any]
 
+_MINUTE = 61
+"""A minute's rate is spread over a second more, so that no minute holds more than it even with the default burst."""
+
 
 def need_terms(need: Need, limit: Limit, *, insist: bool = False) -> Terms:
     """`insist` keeps the need's place in line while another need of the same request is refused."""
@@ -14,10 +17,11 @@ def need_terms(need: Need, limit: Limit, *, insist: bool = False) -> Terms:
     terms = {
         "bucket": need.bucket,
         "tokens": need.tokens,
-        "request_rate": requests and requests / 60_000,
-        "request_burst": requests and max(1, requests / 60 * limit.burst),
-        "token_rate": tokens and tokens / 60_000,
-        "token_burst": tokens and tokens / 60 * limit.burst,
+        "request_rate": requests and requests / _MINUTE / 1000,
+        "request_burst": requests and max(1, requests / _MINUTE * limit.burst),
+        "token_rate": tokens and tokens / _MINUTE / 1000,
+        "token_burst": tokens and tokens / _MINUTE * limit.burst,
+        "minute_tokens": tokens,
         "day_requests": limit.requests_per_day,
         "day_tokens": limit.tokens_per_day,
         "day_usd": limit.usd_per_day,

@@ -13,7 +13,7 @@ from rolemesh_orchestrator.engine.nodes.graph import GraphStep
 from rolemesh_orchestrator.engine.nodes.recover import Recover, Stale, ask_about_failure
 from rolemesh_orchestrator.engine.nodes.suspension import Suspendable
 from rolemesh_orchestrator.engine.nodes.value import Value
-from rolemesh_orchestrator.engine.taskspec import LimitSpec, TaskSpec
+from rolemesh_orchestrator.engine.taskspec import TaskSpec
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Code, RolemeshError
 from rolemesh_protocol.expressions import Template
@@ -21,6 +21,7 @@ from rolemesh_protocol.mesh.definition import Definition
 from rolemesh_protocol.mesh.graph import dependencies
 from rolemesh_protocol.mesh.inputs import input_checker
 from rolemesh_protocol.mesh.model import Budget, Step, UseRole, UseValue, Workflow
+from rolemesh_protocol.mesh.needs import Needs
 
 
 @dataclass(frozen=True)
@@ -127,10 +128,6 @@ class Plan:
 
     def _role(self, name: str, given: Template) -> TaskSpec:
         role = self._definition.roles[name]
-        limits = tuple(
-            LimitSpec(use.name, None if use.key is None else Template(use.key), Template(use.tokens))
-            for use in role.limit_uses
-        )
         allowed = {*role.delegates, *role.guard_roles}
         return TaskSpec(
             name,
@@ -139,7 +136,7 @@ class Plan:
             role.queue_timeout,
             role.retries,
             role.backoff,
-            limits,
+            Needs(role),
             role.min_confidence,
             cache(lambda other: self._role(other, Template(None)) if other in allowed else None),
             role.max_depth,

@@ -2,37 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from rolemesh_orchestrator.engine import retry
 from rolemesh_orchestrator.engine.run import Run
 from rolemesh_orchestrator.engine.state import TaskState
-from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.bounds import INLINE_BYTES
-from rolemesh_protocol.errors import ExpressionError
 from rolemesh_protocol.expressions import Template
+from rolemesh_protocol.mesh.needs import Needs
 from rolemesh_protocol.messages import ids
 from rolemesh_protocol.messages.envelope import ORCHESTRATOR, Envelope
 from rolemesh_protocol.messages.result import default_budget
-from rolemesh_protocol.messages.tickets import Need
-
-
-@dataclass(frozen=True)
-class LimitSpec:
-    name: str
-    key: Template | None
-    tokens: Template
-
-    def need(self, task_input: Any) -> Need:
-        scope = {"input": task_input}
-        tokens = self.tokens.render(scope)
-        if isinstance(tokens, bool) or not isinstance(tokens, int | float) or not 0 <= tokens < 10**15:
-            raise ExpressionError(f"the tokens for limit {self.name} must be a number, not {tokens!r:.80}")
-        if self.key is None:
-            return Need(self.name, "", round(tokens))
-        key = self.key.render(scope)
-        # The order 7 and the order "7" must share one lock.
-        return Need(self.name, jsonvalue.fingerprint(str(key) if type(key) is int else key), round(tokens))
 
 
 @dataclass(frozen=True)
@@ -43,7 +22,7 @@ class TaskSpec:
     queue_timeout: float | None
     retries: int
     backoff: float
-    limits: tuple[LimitSpec, ...]
+    needs: Needs
     min_confidence: float | None
     delegate: Callable[[str], "TaskSpec | None"]
     """The spec of a role that this one may delegate to."""
@@ -53,11 +32,6 @@ class TaskSpec:
     undoable: bool = False
     undoes: str | None = None
     """The step that this task reverses. Such a task has no deadline, and only the default budget."""
-
-    def needs(self, task_input: Any) -> tuple[Need, ...]:
-        """Two keys that turn out equal, as in a transfer to the same account, are one need."""
-        needs = (limit.need(task_input) for limit in self.limits)
-        return tuple({need.bucket: need for need in needs}.values())
 
     def request(self, run: Run, state: TaskState, step: str) -> bytes:
         """The envelope for the task's current offer."""

@@ -12,8 +12,9 @@ from rolemesh_broker.store.limits import Terms, need_terms
 from rolemesh_orchestrator.service.breaker import Breaker
 from rolemesh_orchestrator.service.gates import Gates
 from rolemesh_orchestrator.service.line import Line
-from rolemesh_protocol.errors import Code, RolemeshError
+from rolemesh_protocol.errors import RolemeshError
 from rolemesh_protocol.mesh.model import Limit
+from rolemesh_protocol.mesh.needs import never_fits
 from rolemesh_protocol.messages.records import WorkerInfo
 from rolemesh_protocol.messages.tickets import Need, Ticket
 
@@ -65,16 +66,7 @@ class Dispatcher:
 
     def impossible(self, ticket: Ticket) -> RolemeshError | None:
         """Why no amount of waiting would admit this ticket."""
-        for need in self._needs(ticket):
-            for cap in ("tokens_per_minute", "tokens_per_day"):
-                most = getattr(self._limits[need.limit], cap)
-                if most is not None and need.tokens > most:
-                    message = (
-                        f"the task needs {need.tokens:,} tokens, and limit {need.limit} has {cap}: {most:,}. "
-                        "Make the request smaller, or raise the limit"
-                    )
-                    return RolemeshError(message, code=Code.LIMIT_TOO_SMALL)
-        return None
+        return next(filter(None, (never_fits(need, self._limits[need.limit]) for need in self._needs(ticket))), None)
 
     # Tickets coming and going.
 

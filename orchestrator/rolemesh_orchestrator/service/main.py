@@ -14,7 +14,7 @@ from rolemesh_orchestrator.service.orchestrator import Orchestrator
 
 def main(mesh_file: Path) -> None:
     mesh, settings = read_mesh(mesh_file, for_orchestrator).mesh, Settings.load()
-    configure_logs(settings, mesh=mesh.name, process="orchestrator")
+    configure_logs(settings, mesh, process="orchestrator")
     with closing(Producer(settings.queue_url, mesh.name)) as producer:
         orchestrator = Orchestrator(mesh, settings, producer)
         for number in (signal.SIGTERM, signal.SIGINT):

@@ -1,24 +1,33 @@
 -- Cluster-wide limits. A request takes all of its needs or none.
 --
 -- A need: bucket, tokens, and whichever of these caps its limit has: request_rate and token_rate (a millisecond),
--- request_burst, token_burst, day_requests, day_tokens, day_usd, concurrency.
--- A bucket: the level of each rate and the time from which it refills, the day's totals, and the slots in use.
+-- request_burst, token_burst, minute_tokens, day_requests, day_tokens, day_usd, concurrency.
+-- A bucket: the level of each rate and the time from which it refills, the day's totals, the slots in use, the
+-- tokens taken in each of the last seconds, and the call that is first in line.
 
 local DAY = 86400000
 local SLOT_WAIT = 250
+local TURN_WAIT = 10
+local FIRST_FOR = 500
 -- The first calls after a pause are the slowest to arrive. Refilling late keeps them from bunching with the next.
 local COLD_START = 250
 
-local FIELDS = {'requests', 'requests_at', 'tokens', 'tokens_at', 'day', 'day_requests', 'day_tokens', 'day_usd', 'slots'}
+local FIELDS = {'requests', 'requests_at', 'tokens', 'tokens_at', 'day', 'day_requests', 'day_tokens', 'day_usd', 'slots',
+  'first_arrived', 'first_until', 'first', 'seconds'}
+local TEXTS = {first = true, seconds = true}
+-- A minute, with time for a request to reach the provider.
+local WINDOW = 62
+local second = math.floor(now / 1000)
 local buckets = {}
 
 local function refill(bucket, name, rate, burst)
   if not rate then return end
   local level, at = bucket[name], bucket[name .. '_at']
-  if not level or (burst - level) / rate + COLD_START < now - at then
+  if not level or math.max(0, burst - level) / rate + COLD_START < now - at then
     bucket[name], bucket[name .. '_at'], bucket[name .. '_cold'] = burst, now, true
   else
-    bucket[name], bucket[name .. '_at'] = math.min(burst, level + math.max(0, now - at) * rate), math.max(now, at)
+    bucket[name], bucket[name .. '_at'] = 
+      math.max(level, math.min(burst, level + math.max(0, now - at) * rate)), math.max(now, at)
   end
 end
 
@@ -27,7 +36,11 @@ local function bucket_of(need)
   if not bucket then
     bucket = {need = need}
     for index, value in ipairs(redis.call('HMGET', K.limit .. need.bucket, unpack(FIELDS))) do
-      bucket[FIELDS[index]] = tonumber(value)
+      bucket[FIELDS[index]] = TEXTS[FIELDS[index]] and value or tonumber(value)
+    end
+    bucket.recent = {}
+    for at, tokens in string.gmatch(bucket.seconds or '', '(%d+)=(%S+)') do
+      if at + WINDOW > second then bucket.recent[tonumber(at)] = tonumber(tokens) end
     end
     refill(bucket, 'requests', need.request_rate, need.request_burst)
     refill(bucket, 'tokens', need.token_rate, need.token_burst)
@@ -46,8 +59,25 @@ local function rate_wait(bucket, name, rate, wanted)
   return bucket[name .. '_at'] - now + math.ceil((wanted - bucket[name]) / rate)
 end
 
+-- Debt alone would let a minute hold its quota and one large request more.
+local function window_wait(bucket, need)
+  if not need.minute_tokens then return 0 end
+  local excess = need.tokens - need.minute_tokens
+  for _, tokens in pairs(bucket.recent) do excess = excess + tokens end
+  if excess <= 0 then return 0 end
+  for at = second - WINDOW + 1, second do
+    excess = excess - (bucket.recent[at] or 0)
+    if excess <= 0 then return (at + WINDOW) * 1000 - now end
+  end
+  return WINDOW * 1000
+end
+
+local function is_behind(bucket, caller, arrived)
+  return (bucket.first_until or 0) > now and bucket.first ~= caller and bucket.first_arrived <= (arrived or now)
+end
+
 -- Milliseconds until the need might fit; 0 if it fits now. More tokens than the burst run on debt.
-local function wait_for(need)
+local function wait_for(need, caller, arrived)
   local bucket = bucket_of(need)
   if (need.day_requests and bucket.day_requests >= need.day_requests)
       or (need.day_tokens and bucket.day_tokens + math.max(1, need.tokens) > need.day_tokens)
@@ -57,7 +87,25 @@ local function wait_for(need)
   return math.max(
     rate_wait(bucket, 'requests', need.request_rate, 1),
     rate_wait(bucket, 'tokens', need.token_rate, math.min(need.tokens, need.token_burst or 0)),
-    (need.concurrency and bucket.slots >= need.concurrency) and SLOT_WAIT or 0)
+    (need.concurrency and bucket.slots >= need.concurrency) and SLOT_WAIT or 0,
+    window_wait(bucket, need),
+    is_behind(bucket, caller, arrived) and TURN_WAIT or 0)
+end
+
+-- The longest wait of a call's needs. The oldest call that a bucket refuses is first in its line for as long as it
+-- keeps asking, so that no stream of smaller or luckier ones can starve it.
+local function line_up(needs, caller, arrived)
+  local longest = 0
+  for _, need in ipairs(needs) do
+    local bucket, wait = bucket_of(need), wait_for(need, caller, arrived)
+    if wait > 0 and not is_behind(bucket, caller, arrived) then
+      bucket.first, bucket.first_arrived, bucket.first_until, bucket.changed = caller, arrived, now + FIRST_FOR, true
+    elseif wait == 0 and bucket.first == caller then
+      bucket.first_until, bucket.changed = 0, true
+    end
+    longest = math.max(longest, wait)
+  end
+  return longest
 end
 
 local function spend(bucket, name, amount)
@@ -72,7 +120,10 @@ local function take(needs)
   for _, need in ipairs(needs) do
     local bucket = bucket_of(need)
     if need.request_rate then spend(bucket, 'requests', 1) end
-    if need.token_rate then spend(bucket, 'tokens', need.tokens) end
+    if need.token_rate then
+      spend(bucket, 'tokens', need.tokens)
+      bucket.recent[second], need.second = (bucket.recent[second] or 0) + need.tokens, second
+    end
     bucket.day_requests, bucket.day_tokens = bucket.day_requests + 1, bucket.day_tokens + need.tokens
     bucket.slots, bucket.changed, need.day = bucket.slots + 1, true, bucket.day
   end
@@ -82,7 +133,12 @@ end
 local function release(needs, tokens, usd)
   for _, need in ipairs(needs) do
     local bucket, extra = bucket_of(need), tokens and tokens - need.tokens or 0
-    if need.token_rate and bucket.tokens then bucket.tokens = math.min(need.token_burst, bucket.tokens - extra) end
+    if need.token_rate and bucket.tokens then
+      -- What was reserved and not used comes back even past the burst, or generous estimates would waste the quota.
+      bucket.tokens = math.min(need.token_burst + need.tokens, bucket.tokens - extra)
+      local at = extra > 0 and second or need.second
+      if extra > 0 or bucket.recent[at] then bucket.recent[at] = (bucket.recent[at] or 0) + extra end
+    end
     if need.day == bucket.day or extra > 0 then bucket.day_tokens = bucket.day_tokens + extra end
     bucket.day_usd, bucket.slots, bucket.changed = bucket.day_usd + (usd or 0), math.max(0, bucket.slots - 1), true
   end
@@ -92,6 +148,9 @@ local function save_buckets()
   for name, bucket in pairs(buckets) do
     if bucket.changed then
       local key, need, fields = K.limit .. name, bucket.need, {}
+      local seconds = {}
+      for at, tokens in pairs(bucket.recent) do seconds[#seconds + 1] = at .. '=' .. tokens end
+      bucket.seconds = table.concat(seconds, ' ')
       for _, field in ipairs(FIELDS) do
         if bucket[field] then fields[#fields + 1], fields[#fields + 2] = field, bucket[field] end
       end
@@ -102,6 +161,7 @@ local function save_buckets()
         local idle = math.max(
           rate_wait(bucket, 'requests', need.request_rate, need.request_burst),
           rate_wait(bucket, 'tokens', need.token_rate, need.token_burst),
+          #seconds > 0 and WINDOW * 1000 or 0,
           (need.day_requests or need.day_tokens or need.day_usd) and DAY - now % DAY or 0)
         redis.call('PEXPIRE', key, math.min(idle, 3650 * DAY) + 1000)
       end

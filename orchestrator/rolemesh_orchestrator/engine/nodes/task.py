@@ -106,7 +106,7 @@ class Task(Node[TaskState]):
             self.id,
             spec.role,
             (-head.priority, head.root_submitted_at or head.submitted_at, state.number),
-            spec.needs(self.run.values.get(state.input)) if spec.limits else (),
+            spec.needs.of({"input": self.run.values.get(state.input)}) if spec.needs else (),
             failures=state.failures,
             suspect=state.losses >= retry.ISOLATE_AFTER_LOSSES,
             alone=state.losses >= retry.ALONE_AFTER_LOSSES,

@@ -36,3 +36,10 @@ class Mesh(Section):
     """How long a finished run is kept."""
     max_backlog: Count = DEFAULT_BACKLOG
     """`submit` refuses new runs while this many are unfinished."""
+
+    @property
+    def key_variables(self) -> list[str]:
+        """The environment variables that are known to hold secrets."""
+        names = [model.api_key_env for model in self.models.values()]
+        names += [server.api_key_env for server in self.mcp_servers.values()]
+        return list(filter(None, (*names, *(webhook.secret_env for webhook in self.webhooks.values()))))

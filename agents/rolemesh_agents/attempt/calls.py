@@ -1,0 +1,80 @@
+"""What `ctx` does: one attempt's calls, on its role's kit."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
+from uuid import UUID
+
+from rolemesh_agents.attempt.kit import Kit
+from rolemesh_agents.attempt.session import Session, blaming
+from rolemesh_agents.attempt.shape import ANY, Shape
+from rolemesh_agents.attempt.threads import call_function
+from rolemesh_agents.models.conversation import Brief, converse
+from rolemesh_agents.models.offer import RoleOffer
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import CallFailed, Code
+from rolemesh_protocol.messages.waits import Delegation
+from rolemesh_protocol.wording import listing
+
+
+class Calls:
+    def __init__(self, session: Session, kit: Kit) -> None:
+        self.session, self.kit = session, kit
+        self.loop = session.loop
+
+    async def tool(self, name: str, arguments: Any) -> Any:
+        result = await self.kit.toolbox.call(self.session, name, ANY.plain(arguments))
+        result = await self.kit.screening.screen(self.session, "tool_results", result)
+        self.session.received.append((name, result))
+        return ANY.plain(result)  # A copy, which the caller may change.
+
+    async def delegate(self, role: str, value: Any) -> Any:
+        session, own = self.session, self.kit.role
+        if role not in own.delegates:
+            message = f"this role may not delegate to {role!r:.80}. Its delegates: {listing(own.delegates) or 'none'}"
+            raise CallFailed(Code.NOT_PERMITTED, message)
+        session.count("delegations", own.max_delegations, "max_delegations")
+        if session.fatal:
+            await session.block()
+        value = ANY.plain(value)
+        settlement, entry = await session.wait(
+            session.journal.key("delegation", role, value), Delegation(role=role, input=value)
+        )
+        if error := settlement.error:
+            raise blaming(CallFailed(error.code, f"delegate {role} failed: {error.message}"), entry)
+        session.received.append((role, settlement.output))
+        return ANY.plain(settlement.output)
+
+    async def ask(self, model: str, message: Any, output: Any, system: str, tools: Sequence[str]) -> Any:
+        shape = None if output in (None, str) else Shape.of(output, "output")
+        return await self.converse(Brief(model, system, shape, self.kit.role.reasks), message, tools)
+
+    async def converse(self, brief: Brief, message: Any, tools: Sequence[str]) -> Any:
+        role = self.kit.role
+        if others := [name for name in tools if name not in (*role.tools, *role.delegates)]:
+            raise CallFailed(Code.NOT_PERMITTED, f"this role lists no tool or delegate {others[0]!r:.80}")
+        prompt = "\n\n".join(filter(None, (self.kit.mesh.instructions.strip(), brief.prompt.strip())))
+        brief = replace(brief, prompt=prompt)
+        return await converse(self.session, self.kit.desk, brief, RoleOffer(self, tools), ANY.plain(message))
+
+    async def checkpoint(self, name: str, function: Callable[[], Any]) -> Any:
+        async def compute() -> Any:
+            is_async = inspect.iscoroutinefunction(function)
+            return ANY.plain(await call_function(function, is_async=is_async, threads=None))
+
+        return ANY.plain((await self.session.checkpoint(name, None, compute)).result)
+
+    def now(self) -> datetime:
+        """Written with the next call, so before anything that it could affect."""
+        journal = self.session.journal
+        key = journal.key("now")
+        entry = journal.find(key) or journal.add(
+            key, "checkpoint", "now", done=True, result=datetime.now(UTC).isoformat()
+        )
+        return datetime.fromisoformat(entry.result)
+
+    def uuid(self) -> UUID:
+        seed = jsonvalue.fingerprint([self.session.request.idempotency_key, self.session.journal.key("uuid")])
+        return UUID(seed, version=4)

@@ -1,0 +1,239 @@
+"""One attempt's calls: which are in flight, what they wait for, and whether the attempt must step aside.
+
+Suspension is a flag, not an exception, which user code would catch. Once it is set, new calls block, calls in flight
+finish and are recorded, and then the handler is cancelled and whatever it returns is ignored.
+"""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from typing import Any, NoReturn, TypeVar
+
+from rolemesh_agents.attempt.journal import Journal
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import CallFailed, Code
+from rolemesh_protocol.messages.calls import Entry, Fenced, Ledger, Receipt
+from rolemesh_protocol.messages.envelope import Envelope
+from rolemesh_protocol.messages.result import AttemptError
+from rolemesh_protocol.messages.waits import Delegation, Question, Settlement, Suspension, Wait
+
+T = TypeVar("T")
+
+_GATHER_SECONDS = 0.03
+"""Between the first wait and the flag, so that calls which were made together get as far as they can."""
+
+_SETTLE_SECONDS = 5.0
+"""How long other branches get to match a recorded write after their last call."""
+
+
+class StepAside(Exception):
+    """Raised by a call in flight that would otherwise wait for long. It is made again after the suspension."""
+
+    def __init__(self, seconds: float | None) -> None:
+        self.seconds = seconds
+
+
+def blaming(failure: CallFailed, *entries: Entry) -> CallFailed:
+    failure.entries = tuple(entry.number for entry in entries)
+    return failure
+
+
+class Session:
+    def __init__(self, request: Envelope, payload: Any, ledger: Ledger, journal: Journal) -> None:
+        self.request, self.payload, self.ledger, self.journal = request, payload, ledger, journal
+        self.loop = asyncio.get_running_loop()
+        self.counts: Counter[str] = Counter()
+        self.received: list[tuple[str, Any]] = []
+        """What tools and delegates have returned: the sources that evidence may cite."""
+        self.waited = 0.0
+        """Seconds spent waiting for limits."""
+        self.stopping = asyncio.Event()
+        """The flag."""
+        self.fatal: AttemptError | None = None
+        self.stragglers: set[asyncio.Future[Any]] = set()
+        """Threads of tools that timed out, and have yet to stop."""
+        self._handler: asyncio.Task[Any] | None = None
+        self._flights: dict[asyncio.Task[Any], bool] = {}
+        """With whether each acts."""
+        self._landed_at = time.monotonic()
+        self._waits: list[Wait] = []
+        self._seconds: float | None = None
+        self._handover: str | None = None
+        self._suspending = False
+        self._released = asyncio.Event()
+        self._writing = asyncio.Lock()
+        self._numbers = count(1)
+
+    @property
+    def stepping_aside(self) -> bool:
+        return self._suspending or self.stopping.is_set()
+
+    def new_id(self) -> str:
+        return str(next(self._numbers))
+
+    def count(self, what: str, most: int, setting: str) -> None:
+        """Replayed calls count too, so a crash does not start the count again."""
+        self.counts[what] += 1
+        if self.counts[what] > most:
+            self.abort(AttemptError(code=Code.TOO_MANY_CALLS, message=f"the task has made {most} {what} ({setting})"))
+
+    # Calls.
+
+    async def save(self, receipt: Receipt | None = None) -> None:
+        async with self._writing:
+            if (entries := self.journal.take_unsaved()) or receipt:
+                await self.ledger.write(entries, receipt)
+
+    async def fly(self, call: Callable[[], Coroutine[Any, Any, T]], *, acts: bool = False) -> T:
+        """Make a call that is not in the journal. Whatever its caller does, it finishes and is recorded."""
+        if acts:
+            await self.match_writes()
+        if self.stopping.is_set():
+            await self.block()
+        flight = self.loop.create_task(call())
+        self._flights[flight] = acts
+        flight.add_done_callback(self._landed)
+        try:
+            return await asyncio.shield(flight)
+        except (StepAside, Fenced):
+            await self.block()
+
+    def _landed(self, flight: asyncio.Task[Any]) -> None:
+        del self._flights[flight]
+        self._landed_at = time.monotonic()
+        match None if flight.cancelled() else flight.exception():
+            case StepAside(seconds=seconds):
+                self._step_aside(seconds)
+            case Fenced():
+                self.abort(AttemptError(code=Code.WORKER_LOST, message="the lease was revoked", retryable=True))
+        self._cancel_handler_if_quiet()
+
+    async def checkpoint(self, name: str, request: Any, compute: Callable[[], Awaitable[Any]]) -> Entry:
+        """`compute` gives JSON, once for all attempts."""
+        key = self.journal.key("checkpoint", name, request)
+
+        async def record() -> Entry:
+            result = await compute()
+            entry = self.journal.add(key, "checkpoint", name, done=True, result=result)
+            await self.save()
+            return entry
+
+        return self.journal.find(key) or await self.fly(record)
+
+    async def match_writes(self) -> None:
+        """An attempt that has gone another way than the one that wrote may neither write again nor succeed."""
+        began = time.monotonic()
+        while self.journal.unmatched and not self.stopping.is_set():
+            if not self._flights and time.monotonic() - max(began, self._landed_at) > _SETTLE_SECONDS:
+                self.refuse_unmatched()
+            await asyncio.sleep(0.01)
+
+    def refuse_unmatched(self) -> None:
+        if entry := next(iter(self.journal.unmatched.values()), None):
+            self.journal.excuse_unmatched()
+            message = (
+                f"an earlier attempt called {entry.name} with {jsonvalue.dumps(entry.request).decode():.300}, and "
+                "this one did not. Its arguments may depend on something that is not journalled: use ctx.now(), "
+                "ctx.uuid() or ctx.checkpoint(). Redrive the task to go on regardless"
+            )
+            self.abort(AttemptError(code=Code.JOURNAL_MISMATCH, message=message))
+
+    # Waits.
+
+    async def wait(self, key: str, what: Question | Delegation) -> tuple[Settlement, Entry]:
+        """How the wait ended, if the journal says. Otherwise this never returns."""
+        entry = self.journal.find(key)
+        if entry and entry.settlement:
+            return entry.settlement, entry
+        if entry is None and isinstance(what, Question):
+            if what.kind == "tool":
+                await self.match_writes()
+            entry = self.journal.add(key, "question", what.kind, what.model_dump(exclude_none=True))
+        elif entry is None and isinstance(what, Delegation):
+            entry = self.journal.add(key, "delegation", what.role, what.input, acts=True)
+        assert entry
+        if isinstance(what, Question):
+            self._waits.append(Wait(key=entry.number, question=what))
+        else:
+            self._waits.append(Wait(key=entry.number, delegation=what))
+        self._step_aside(None)
+        await self.block()
+
+    async def pause(self, seconds: float) -> NoReturn:
+        self._step_aside(seconds)
+        await self.block()
+
+    async def hand_over(self, reason: str) -> NoReturn:
+        self._handover, self._suspending = reason, True
+        self._stop()
+        await self.block()
+
+    def _step_aside(self, seconds: float | None) -> None:
+        if seconds is not None:
+            self._seconds = min(seconds, seconds if self._seconds is None else self._seconds)
+        if not self._suspending and not self.stopping.is_set():
+            self._suspending = True
+            self.loop.call_later(_GATHER_SECONDS, self._stop)
+
+    def abort(self, error: AttemptError) -> None:
+        """End the attempt with this error, whatever the handler catches."""
+        self.fatal = self.fatal or error
+        self._stop()
+
+    def _stop(self) -> None:
+        self.stopping.set()
+        self._cancel_handler_if_quiet()
+
+    def _cancel_handler_if_quiet(self) -> None:
+        if self.stopping.is_set() and not self._flights and self._handler and not self._released.is_set():
+            self._handler.cancel()
+            self._released.set()
+
+    async def block(self) -> NoReturn:
+        await self._released.wait()
+        await asyncio.sleep(0.001)  # A handler that swallows this and calls again must not starve the loop.
+        raise asyncio.CancelledError
+
+    # The attempt around them.
+
+    @contextmanager
+    def handling(self) -> Iterator[None]:
+        """While the task that enters this runs the handler, it can be cancelled for a suspension."""
+        self._handler = task = asyncio.current_task()
+        try:
+            yield
+        finally:
+            self._handler = None
+            while task and task.uncancel():
+                pass
+
+    def interrupt(self) -> None:
+        """The attempt was told to stop."""
+        self.stopping.set()
+        self._released.set()
+        for flight in self._flights:
+            flight.cancel()
+
+    async def land(self, *, succeeded: bool) -> Suspension | None:
+        """Once the handler has ended, let its calls end. Says why the attempt steps aside, if it does."""
+        cut_short = self._released.is_set()
+        self.stopping.set()
+        for flight, acts in self._flights.items():
+            if succeeded and not (acts or self._suspending):
+                flight.cancel()
+        while self._flights:
+            try:
+                await asyncio.wait(list(self._flights))
+            except asyncio.CancelledError:
+                self.interrupt()
+        self._released.set()
+        if not self._suspending or not (succeeded or cut_short):
+            return None
+        return Suspension(waits=tuple(self._waits), seconds=self._seconds, handover=self._handover)
+
+    async def close(self) -> None:
+        with suppress(Fenced, asyncio.CancelledError):
+            await self.save()

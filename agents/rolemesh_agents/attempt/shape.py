@@ -1,0 +1,82 @@
+"""A declared type: a Python type hint or a JSON Schema, behind one interface."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any, Literal
+
+from pydantic import PydanticUserError, TypeAdapter
+
+from rolemesh_agents.attempt import convert
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import InvalidMesh
+
+
+@dataclass(frozen=True)
+class Shape:
+    """With neither a type nor a schema, any JSON."""
+
+    adapter: TypeAdapter[Any] | None = None
+    given: dict[str, Any] | None = None
+    what: str = field(default="value", compare=False)
+
+    @staticmethod
+    def of(declared: Any, what: str) -> "Shape":
+        """Raises InvalidMesh for a type that cannot be checked."""
+        if isinstance(declared, dict):
+            return Shape(given=declared, what=what)
+        try:
+            return _shape_of_type(declared, what)
+        except TypeError:  # A hint that cannot be hashed.
+            return _shape_of_type.__wrapped__(declared, what)
+
+    @cached_property
+    def _check(self) -> Callable[[Any], None]:
+        from rolemesh_protocol.mesh.inputs import input_checker
+
+        return input_checker(self.given or {}, self.what)
+
+    def load(self, value: Any) -> Any:
+        """From JSON. Raises InvalidInput."""
+        if self.given:
+            self._check(value)
+        return convert.from_json(self.adapter, value)
+
+    def dump(self, value: Any) -> bytes:
+        """To JSON. Raises InvalidInput."""
+        data = convert.to_json(self.adapter, value)
+        if self.given:
+            self._check(jsonvalue.loads(data))
+        return data
+
+    def plain(self, value: Any) -> Any:
+        return jsonvalue.loads(self.dump(value))
+
+    @cached_property
+    def schema(self) -> dict[str, Any]:
+        """Of what it takes."""
+        return self.schema_for("validation")
+
+    def schema_for(self, mode: Literal["validation", "serialization"]) -> dict[str, Any]:
+        try:
+            return self.adapter.json_schema(mode=mode) if self.adapter else self.given or {}
+        except PydanticUserError:
+            return {}  # A type that validates need not have a JSON Schema.
+
+
+ANY = Shape()
+
+
+@lru_cache(maxsize=256)
+def _shape_of_type(hint: Any, what: str) -> Shape:
+    if hint is Any or hint is object:
+        return ANY
+    try:
+        adapter: TypeAdapter[Any] = TypeAdapter(hint)
+        adapter.rebuild()
+    except (PydanticUserError, NameError) as error:
+        cause = str(error).partition("\n")[0].partition(". ")[0]
+        raise InvalidMesh(
+            f"the type of its {what} cannot be checked: {cause}. Use a Pydantic model, a dataclass or JSON's types"
+        ) from None
+    return Shape(adapter, what=what)

@@ -1,0 +1,47 @@
+"""Call a user's function, whether it is async or not."""
+
+import asyncio
+import contextvars
+import inspect
+from collections.abc import Callable
+from concurrent.futures import Executor
+from contextlib import suppress
+from typing import Any
+
+
+async def call_function(
+    function: Callable[[], Any],
+    *,
+    is_async: bool,
+    threads: Executor | None,
+    on_cancel: Callable[[], None] | None = None,
+) -> Any:
+    """A thread cannot be cancelled, so this outwaits a cancellation and returns only when it has really stopped."""
+    if is_async:
+        return await function()
+    loop, variables = asyncio.get_running_loop(), contextvars.copy_context()
+    done = asyncio.Event()
+    ended: list[tuple[Any, BaseException | None]] = []
+
+    def work() -> None:
+        try:
+            ended.append((variables.run(function), None))
+        except BaseException as error:  # noqa: BLE001 - a future cannot carry StopIteration
+            ended.append((None, error))
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(done.set)
+
+    if threads is None:
+        loop.run_in_executor(None, work)
+    else:
+        threads.submit(work)
+    while not ended:
+        try:
+            await done.wait()
+        except asyncio.CancelledError:
+            if on_cancel:
+                on_cancel()
+    returned, raised = ended[0]
+    if raised is not None:
+        raise raised
+    return await returned if inspect.isawaitable(returned) else returned  # A plain wrapper around an async function.

@@ -1,0 +1,121 @@
+"""Ask a model until it gives a valid answer, running the tools that it calls on the way.
+
+Every turn is journalled, so after a crash or a wait the loop runs again from the top and pays for nothing twice.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from rolemesh_agents.attempt.session import Session, blaming
+from rolemesh_agents.attempt.shape import Shape
+from rolemesh_agents.models import delimit
+from rolemesh_agents.models.attachments import user_message
+from rolemesh_agents.models.chat import Chat, Reply, Said, ToolCall, ToolResults, ToolSchema, Turn
+from rolemesh_agents.models.desk import ModelDesk
+from rolemesh_agents.models.extract import final_json, final_text
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import CallFailed, Code, InvalidInput
+from rolemesh_protocol.messages.calls import Entry
+
+
+class Offer(Protocol):
+    """The tools and delegates that a model may call."""
+
+    @property
+    def names(self) -> Sequence[str]: ...
+
+    @property
+    def used_up(self) -> bool: ...
+
+    async def schemas(self) -> tuple[ToolSchema, ...]: ...
+
+    async def answer(self, call: ToolCall) -> str:
+        """What the model is told."""
+
+
+@dataclass(frozen=True)
+class Brief:
+    model: str
+    prompt: str
+    """Shared instructions first. The same bytes for every task, so that the provider's cache hits."""
+    output: Shape | None
+    """None for text."""
+    reasks: int
+    problems: Callable[[Any], list[str]] = lambda _: []
+    """What else is wrong with an answer of the right shape."""
+
+
+def _system(brief: Brief, offer: Offer) -> str:
+    parts = [brief.prompt, delimit.RULE if offer.names else ""]
+    if brief.output:
+        matching = f" that matches this schema:\n{delimit.as_text(brief.output.schema)}" if brief.output.schema else "."
+        parts.append(f"Give your final answer as nothing but JSON{matching}")
+    return "\n\n".join(filter(None, parts))
+
+
+async def converse(session: Session, desk: ModelDesk, brief: Brief, offer: Offer, message: Any) -> Any:
+    """The answer: text, or a value of the output's type."""
+    system, said = _system(brief, offer), user_message(message)
+    turns: list[Turn] = [said]
+    news: Any = {"system": system, "user": said.text, "tools": list(offer.names)}
+    identity = jsonvalue.fingerprint([news, [attached.data for attached in said.attachments]])
+    rejected: list[Entry] = []
+    reasked, must_answer = 0, False
+
+    async def chat() -> Chat:
+        schema = brief.output.schema if brief.output else None
+        return Chat(system, tuple(turns), await offer.schemas(), schema or None, must_answer or offer.used_up)
+
+    while True:
+        reply, entry = await desk.ask(session, brief.model, identity, news, chat)
+        _refuse_unfinished(reply, entry)
+        if reply.calls:
+            texts = await _all([offer.answer(call) for call in reply.calls])
+            turns += (reply, ToolResults(tuple(texts)))
+            news, rejected, must_answer = {"tool_results": texts}, [], False
+        else:
+            try:
+                answer = _read(reply.text, brief.output)
+                problems, must_answer = brief.problems(answer), False
+                if not problems:
+                    return answer
+            except InvalidInput as error:
+                problems, must_answer = [str(error)], brief.output is not None
+            rejected.append(entry)
+            if (reasked := reasked + 1) > brief.reasks:
+                message = f"model {brief.model} gave no valid answer in {reasked} tries: {'; '.join(problems)}"
+                raise blaming(CallFailed(Code.INVALID_OUTPUT, message, retryable=True), *rejected)
+            complaint = "\n- ".join(["Your answer was not accepted:", *problems]) + "\nGive the whole answer again."
+            turns += (reply, Said(complaint))
+            news = {"user": complaint}
+        identity = jsonvalue.fingerprint([identity, entry.number, news])
+
+
+def _refuse_unfinished(reply: Reply, entry: Entry) -> None:
+    model = entry.result["model"]
+    if reply.finish == "refusal":
+        raise blaming(CallFailed(Code.REFUSED, f"model {model} refused: {reply.text or 'it gave no reason'}"), entry)
+    if reply.finish == "length":
+        message = f"the reply of model {model} was cut off at its max_output_tokens. Raise that, or ask for less"
+        raise blaming(CallFailed(Code.TRUNCATED, message), entry)
+
+
+def _read(text: str, output: Shape | None) -> Any:
+    if not final_text(text).strip():
+        raise InvalidInput("it is empty")
+    if output is None:
+        return final_text(text)
+    kind = output.schema.get("type")
+    return output.load(final_json(text, kind if kind in ("object", "array") else None))
+
+
+async def _all(calls: list[Awaitable[str]]) -> list[str]:
+    """In parallel. If one fails the attempt, the others are not left to run on."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

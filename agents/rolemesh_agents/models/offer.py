@@ -1,0 +1,69 @@
+"""A role's tools and delegates, as a model sees them and as its calls to them are answered."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from rolemesh_agents.models.chat import ToolCall, ToolSchema
+from rolemesh_agents.models.delimit import as_data
+from rolemesh_agents.tools.toolbox import ToolFailed
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import CallFailed, Code, InvalidInput
+from rolemesh_protocol.wording import listing
+
+if TYPE_CHECKING:
+    from rolemesh_agents.attempt.calls import Calls
+
+_ENDS_THE_TASK = (Code.DEPTH_EXCEEDED, Code.BUDGET_EXCEEDED, Code.TOO_MANY_CALLS, Code.NOT_PERMITTED, Code.TOO_LARGE)
+"""A model that was only told of these would ask again."""
+
+
+class RoleOffer:
+    def __init__(self, calls: "Calls", names: Sequence[str]) -> None:
+        self._calls, self._kit, self.names = calls, calls.kit, names
+
+    @property
+    def used_up(self) -> bool:
+        counts, role = self._calls.session.counts, self._kit.role
+        left = {True: role.max_delegations - counts["delegations"], False: role.max_tool_calls - counts["tool calls"]}
+        return bool(self.names) and all(left[name in role.delegates] <= 0 for name in self.names)
+
+    async def schemas(self) -> tuple[ToolSchema, ...]:
+        return tuple(await asyncio.gather(*map(self._schema, self.names)))
+
+    async def _schema(self, name: str) -> ToolSchema:
+        if name not in self._kit.role.delegates:
+            return await self._kit.toolbox.schema(name)
+        takes = dict(await self._kit.delegate_schema(self._calls.session, name))
+        parameters: dict[str, Any] = {"type": "object", "properties": {"input": takes}, "required": ["input"]}
+        if definitions := takes.pop("$defs", None):
+            parameters["$defs"] = definitions
+        description = self._kit.mesh.roles[name].description or f"Hand a piece of work to {name}."
+        return ToolSchema(name, description, parameters)
+
+    async def answer(self, call: ToolCall) -> str:
+        name = call.name
+        try:
+            arguments = jsonvalue.loads(call.arguments.strip() or "{}")
+            jsonvalue.encode_payload(arguments)
+        except InvalidInput as error:
+            return self._turn_away(f"the arguments are {error}")
+        if name not in self.names:
+            return self._turn_away(f"there is no such tool. You may call: {listing(self.names) or 'none'}")
+        delegating = name in self._kit.role.delegates
+        if delegating and not (isinstance(arguments, dict) and "input" in arguments):
+            return self._turn_away('the arguments must be an object with the key "input"')
+        try:
+            calling = (
+                self._calls.delegate(name, arguments["input"]) if delegating else self._calls.tool(name, arguments)
+            )
+            return as_data(name, await calling)
+        except CallFailed as failure:
+            told = failure.code not in _ENDS_THE_TASK if delegating else isinstance(failure, ToolFailed)
+            if not told or getattr(failure, "wants_retry", False):
+                raise
+            return as_data(name, {"error": str(failure)})
+
+    def _turn_away(self, why: str) -> str:
+        self._kit.toolbox.count(self._calls.session)
+        return f"Error: {why}"

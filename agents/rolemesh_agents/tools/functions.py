@@ -1,0 +1,67 @@
+"""A Python function as a tool. Its type hints are its schema, and its docstring is its description."""
+
+import inspect
+from functools import partial
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field, PydanticUserError, create_model
+from pydantic.fields import FieldInfo
+
+from rolemesh_agents.attempt.context import Context
+from rolemesh_agents.attempt.handler import Signature
+from rolemesh_agents.attempt.shape import Shape
+from rolemesh_agents.attempt.threads import call_function
+from rolemesh_agents.models.chat import ToolSchema
+from rolemesh_agents.tools.toolbox import Run
+from rolemesh_protocol.errors import InvalidInput, InvalidMesh, PermanentError
+
+
+class FunctionTool:
+    def __init__(self, name: str, function: Any, description: str | None) -> None:
+        if inspect.isclass(function):
+            raise InvalidMesh("a tool must be a function")
+        self._function, self._signature = function, Signature.of(function)
+        hints = self._signature.hints
+        # Under aliases, as a parameter may have a name that Pydantic keeps for itself.
+        fields: dict[str, Any] = {
+            f"argument_{index}": (_aliased(hints.get(parameter.name, Any), parameter), _default(parameter))
+            for index, parameter in enumerate(self._signature.parameters)
+        }
+        try:
+            model = create_model(name, __config__=ConfigDict(extra="forbid", allow_inf_nan=False), **fields)
+        except PydanticUserError as error:
+            raise InvalidMesh(f"the type of a parameter cannot be checked: {str(error).partition('. ')[0]}") from None
+        self._arguments = Shape.of(model, "arguments")
+        self._result = Shape.of(hints.get("return", Any), "result")
+        self._schema = ToolSchema(name, description or inspect.getdoc(function) or "", self._arguments.schema)
+
+    async def schema(self) -> ToolSchema:
+        return self._schema
+
+    async def bind(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], Run]:
+        model = self._arguments.load(arguments)
+        given = list(zip(self._signature.parameters, vars(model).values(), strict=True))
+        positional = [value for parameter, value in given if parameter.kind is parameter.POSITIONAL_ONLY]
+        named = {parameter.name: value for parameter, value in given[len(positional) :]}
+
+        async def run(ctx: Context) -> Any:
+            context = {self._signature.context: ctx} if self._signature.context else {}
+            call = partial(self._function, *positional, **named, **context)
+            returned = await call_function(call, is_async=self._signature.is_async, threads=None)
+            try:
+                return self._result.plain(returned)
+            except InvalidInput as error:
+                raise PermanentError(f"it ran, but its result is not valid: {error}") from None
+
+        return self._arguments.plain(model), run
+
+
+def _aliased(hint: Any, parameter: inspect.Parameter) -> Any:
+    own = (parameter.default,) if isinstance(parameter.default, FieldInfo) else ()
+    return Annotated[hint, *own, Field(alias=parameter.name, title=parameter.name)]
+
+
+def _default(parameter: inspect.Parameter) -> Any:
+    if isinstance(parameter.default, FieldInfo):
+        return Field()
+    return ... if parameter.default is parameter.empty else parameter.default

@@ -1,0 +1,43 @@
+#!lua flags=allow-oom
+-- Take a call's limits and reserve from its budgets, all or none. Safe to apply twice.
+-- ARGV: worker, offer, the reservation's id, the call (see calls.lua), the time in ms at which its task arrived.
+-- Returns {} if it is granted; else {'fenced'}, {'held', ms}, {'limit', ms}, {'budget'} or
+-- {'spent', 0, scope, unit, amount}.
+--include common
+--include limits
+--include calls
+
+local worker, offer, id, call = ARGV[1], ARGV[2], ARGV[3], cjson.decode(ARGV[4])
+if redis.call('SISMEMBER', K.leases .. worker, offer) == 0 then return {'fenced'} end
+if redis.call('HEXISTS', K.calls .. offer, id) == 1 then return {} end
+
+local totals, cost, crowded = call.model and K.budget .. call.run, call.model and amounts(call.usage), false
+for _, budget in ipairs(call.budgets or {}) do
+  for unit, amount in pairs(cost) do
+    if budget[unit] then
+      local field = budget.scope .. ' ' .. unit
+      local spent, reserved = unpack(redis.call('HMGET', totals, field, field .. ' reserved'))
+      local left = budget[unit] - (spent or 0) - amount + 1e-12
+      if left < 0 then return {'spent', 0, budget.scope, unit, spent or '0'} end
+      crowded = crowded or left < tonumber(reserved or 0)
+    end
+  end
+end
+if crowded then return {'budget'} end
+
+local held = call.model and tonumber(redis.call('HGET', K.hold .. call.model, 'until')) or 0
+if held > now then return {'held', held - now} end
+
+local wait = line_up(call.needs, offer .. ' ' .. id, tonumber(ARGV[5]))
+if wait == 0 then
+  take(call.needs)
+  for _, budget in ipairs(call.budgets or {}) do
+    for unit, amount in pairs(cost) do
+      redis.call('HINCRBYFLOAT', totals, budget.scope .. ' ' .. unit .. ' reserved', amount)
+    end
+  end
+  redis.call('SADD', K.calling .. worker, offer)
+  redis.call('HSET', K.calls .. offer, id, cjson.encode(call))
+end
+save_buckets()
+return wait == 0 and {} or {'limit', wait}

@@ -1,0 +1,53 @@
+"""What a task or a call takes from the limits that it names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import Code, ExpressionError, RolemeshError
+from rolemesh_protocol.expressions import Template
+from rolemesh_protocol.mesh.model import Limit, Limited
+from rolemesh_protocol.messages.tickets import Need
+
+
+class Needs:
+    def __init__(self, user: Limited) -> None:
+        self._uses = [
+            (use.name, None if use.key is None else Template(use.key), Template(use.tokens)) for use in user.limit_uses
+        ]
+
+    def __bool__(self) -> bool:
+        return bool(self._uses)
+
+    def of(self, scope: Mapping[str, Any]) -> tuple[Need, ...]:
+        """Two keys that turn out equal, as in a transfer to the same account, are one need."""
+        needs = (Need(name, _key(key, scope), _tokens(name, tokens, scope)) for name, key, tokens in self._uses)
+        return tuple({need.bucket: need for need in needs}.values())
+
+
+def _key(template: Template | None, scope: Mapping[str, Any]) -> str:
+    if template is None:
+        return ""
+    key = template.render(scope)
+    # The order 7 and the order "7" must share one lock.
+    return jsonvalue.fingerprint(str(key) if type(key) is int else key)
+
+
+def _tokens(name: str, template: Template, scope: Mapping[str, Any]) -> int:
+    tokens = template.render(scope)
+    if isinstance(tokens, bool) or not isinstance(tokens, int | float) or not 0 <= tokens < 10**15:
+        raise ExpressionError(f"the tokens for limit {name} must be a number, not {tokens!r:.80}")
+    return round(tokens)
+
+
+def never_fits(need: Need, limit: Limit) -> RolemeshError | None:
+    """Why no amount of waiting would admit this need."""
+    for cap in ("tokens_per_minute", "tokens_per_day"):
+        most = getattr(limit, cap)
+        if most is not None and need.tokens > most:
+            message = (
+                f"the request needs {need.tokens:,} tokens, and limit {need.limit} has {cap}: {most:,}. "
+                "Make the request smaller, or raise the limit"
+            )
+            return RolemeshError(message, code=Code.LIMIT_TOO_SMALL)
+    return None

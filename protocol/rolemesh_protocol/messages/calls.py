@@ -1,0 +1,107 @@
+"""What an attempt keeps in the store, and asks of it, for the calls that it makes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, Self
+
+from pydantic import BaseModel
+
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.mesh.model import Limit
+from rolemesh_protocol.messages.records import RoleContract
+from rolemesh_protocol.messages.result import Allowance, AttemptError, Usage
+from rolemesh_protocol.messages.tickets import Need
+from rolemesh_protocol.messages.waits import Settlement
+
+
+class Entry(BaseModel):
+    """One call in a task's journal."""
+
+    number: int
+    key: str
+    """A digest of the request, and which occurrence of it this is."""
+    kind: Literal["model", "tool", "delegation", "question", "checkpoint"]
+    name: str
+    request: Any = None
+    attempt: int
+    at: float
+    acts: bool = False
+    """It changes something outside."""
+    done: bool = False
+    result: Any = None
+    error: AttemptError | None = None
+    seconds: float | None = None
+    void_from: int | None = None
+    """From this round on it is not replayed, because an attempt failed on it."""
+    excused_from: int | None = None
+    """From this round on nothing has to match it, because a person has seen that nothing did."""
+    settlement: Settlement | None = None
+    """How its wait ended. Stored apart, by the orchestrator."""
+
+    def encode(self) -> bytes:
+        return jsonvalue.dumps(self.model_dump(exclude_defaults=True, exclude={"settlement"}))
+
+    @classmethod
+    def decode_all(cls, stored: dict[bytes, bytes]) -> list[Self]:
+        """From a journal's hash, in order."""
+        entries = []
+        for number in sorted(int(name) for name in stored if name.isdigit()):
+            settlement = jsonvalue.loads(stored.get(b"s:%d" % number, b"null"))
+            entries.append(cls.model_validate(jsonvalue.loads(stored[b"%d" % number]) | {"settlement": settlement}))
+        return entries
+
+
+@dataclass(frozen=True, slots=True)
+class Reservation:
+    """All that one call takes, at once or not at all. It stands until it is settled or its attempt has stopped."""
+
+    id: str
+    needs: Sequence[tuple[Need, Limit]]
+    arrived_at: float
+    model: str | None = None
+    usage: Usage = field(default_factory=Usage)
+    """The most that the call can use."""
+    budgets: Sequence[Allowance] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """`limit` and `budget` may pass in time; `held` is the provider's own request to wait; `spent` is final."""
+
+    reason: Literal["limit", "held", "budget", "spent"]
+    seconds: float = 0
+    scope: str = ""
+    unit: str = ""
+    spent: float = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """Settles a reservation."""
+
+    id: str
+    usage: Usage | None = None
+    """None for a call that cost nothing."""
+    estimated: bool = False
+    seconds: float | None = None
+
+
+class Fenced(Exception):
+    """The attempt's lease is gone, so it may do nothing more."""
+
+
+class Ledger(Protocol):
+    """One attempt's way to the store. Each method outwaits an outage, and is safe to repeat."""
+
+    async def journal(self) -> list[Entry]: ...
+
+    async def write(self, entries: Sequence[tuple[int, bytes]], receipt: Receipt | None = None) -> None:
+        """Raises Fenced, having settled the receipt all the same."""
+
+    async def reserve(self, reservation: Reservation) -> Refusal | None:
+        """Raises Fenced."""
+
+    async def hold_back(self, model: str, seconds: float | None) -> int:
+        """Make all workers wait with this model. Returns how often that has happened since its last answer."""
+
+    async def contract(self, role: str) -> RoleContract | None: ...
