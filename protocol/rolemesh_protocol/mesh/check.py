@@ -165,6 +165,15 @@ def _fan_out(place: _Place) -> Iterator[Mistake]:
         yield place.mistake("max_failures", problem, "Add `on_error: continue`, or remove `max_failures`")
 
 
+def _cached_undo(place: _Place) -> Iterator[Mistake]:
+    if place.uses("undo"):
+        fix = "A cached result may have been undone, so remove one of them"
+        if place.uses("cache"):
+            yield place.mistake("cache", "has both `cache` and `undo`", fix)
+        if place.step.on_error == "cached":
+            yield place.mistake("on_error", "has both `on_error: cached` and `undo`", fix)
+
+
 def _expressions(place: _Place) -> Iterator[Mistake]:
     step, path, visible = place.step, place.path, place.visible
     yield from check_one_expression(step.when, (*path, "when"), visible, "{{ input.amount > 50 }}")
@@ -179,4 +188,4 @@ def _expressions(place: _Place) -> Iterator[Mistake]:
         yield from check_template(step.undo.input, (*path, "undo", "input"), visible.plus("output"))
 
 
-_STEP_RULES = (_kind, _references, _stated_input, _fan_out, _expressions)
+_STEP_RULES = (_kind, _references, _stated_input, _fan_out, _cached_undo, _expressions)
