@@ -28,6 +28,8 @@ class Request:
     env: dict[str, str] = field(repr=False)
     grace: float
     """Seconds between SIGTERM and SIGKILL."""
+    embedded: bool = True
+    """False when the programs use a store that their environment names."""
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,7 @@ class Child:
     def __init__(self, name: str, request: Request, logs: Path) -> None:
         self.name = name
         self.kind = request.programs[name].kind
+        self.embedded = request.embedded
         self.failure: Failure | None = None
         self.retired = False
         """Nobody needs it: it is not started again."""

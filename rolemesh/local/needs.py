@@ -41,7 +41,7 @@ def request_for(mesh_file: Path, programs: Mapping[str, Program], *, embedded: b
     drain = env.get("ROLEMESH_DRAIN")
     env["ROLEMESH_DRAIN"] = drain or f"{_DRAIN_SECONDS}s"
     grace = (_seconds(drain) if drain else _DRAIN_SECONDS) + _EXIT_SECONDS
-    return Request(str(mesh_file), dict(programs), str(Path.cwd()), env, grace)
+    return Request(str(mesh_file), dict(programs), str(Path.cwd()), env, grace, embedded)
 
 
 def _seconds(drain: str) -> float:

@@ -24,7 +24,7 @@ from rolemesh_protocol.errors import InvalidMesh, Misconfigured, RolemeshError, 
 
 class Stack:
     url: str
-    """The store's URL, password included."""
+    """The embedded store's URL, password included. Empty for a command that uses another store."""
     joined: bool
     """The stack was already running."""
     stale: bool
@@ -114,7 +114,8 @@ def attach(
 @contextmanager
 def attach_programs(mesh_file: Path, programs: Mapping[str, Program], *, embedded: bool = True) -> Iterator[Stack]:
     """`attach`, given an absolute path and the children's command lines by name."""
-    find_binary()
+    if embedded:
+        find_binary()
     folder = Folder(mesh_file.parent / ".rolemesh")
     with ExitStack() as leaving:
         try:

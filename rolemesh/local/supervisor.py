@@ -53,7 +53,8 @@ class Supervisor:
             if self._abandoned():
                 break
             self._dismiss_leavers()
-            self._store.start_if_due()
+            if any(command.request and command.request.embedded for command in self._commands):
+                self._store.start_if_due()
             self._assign()
             self._tend()
             self._answer_commands()
@@ -122,12 +123,18 @@ class Supervisor:
         for child in children:
             if child.retired and (child.kind == "worker" or not draining):
                 child.terminate()
-            elif self._store.pid and self._store.url:
-                child.start_if_due(self._store.url)
+            elif (url := self._url(embedded=child.embedded)) is not None:
+                child.start_if_due(url)
         pids = {"supervisor": os.getpid(), "store": self._store.pid}
         pids |= {name: child.pid for name, child in self._children.items()}
         self._publish({name: pid for name, pid in pids.items() if pid})
         rotate_logs(self._folder.logs)
+
+    def _url(self, *, embedded: bool) -> str | None:
+        """None while the embedded store is needed and is not running."""
+        if not embedded:
+            return ""
+        return self._store.url if self._store.pid else None
 
     def _publish(self, pids: dict[str, int]) -> None:
         if (record := Record(self._store.url, pids)) != self._record:
@@ -139,11 +146,12 @@ class Supervisor:
         for command in self._commands:
             if (request := command.request) is None or command.failed:
                 continue
-            if not command.welcomed and self._store.pid and self._store.url:
+            if not command.welcomed and (url := self._url(embedded=request.embedded)) is not None:
                 stale = any(child.predates(request.mesh_file) for child in self._children.values())
-                command.channel.send(Welcome(self._store.url, os.getpid(), stale), timeout=_SEND_SECONDS)
+                command.channel.send(Welcome(url, os.getpid(), stale), timeout=_SEND_SECONDS)
                 command.welcomed = True
-            failures = [self._store.failure, *(self._children[name].failure for name in request.programs)]
+            failures = [self._store.failure] if request.embedded else []
+            failures += (self._children[name].failure for name in request.programs)
             if failure := next(filter(None, failures), None):
                 command.channel.send(failure, timeout=_SEND_SECONDS)
                 command.failed = True
