@@ -6,12 +6,12 @@ from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from rolemesh.client import submitting
+from rolemesh.client.desk import Desk
 from rolemesh.client.steps import describe_steps
 from rolemesh.client.views import MeshStatus, RunEvent, RunFailed, RunInfo, StepInfo, moment
 from rolemesh.client.watcher import Watcher, no_such_run, read_runs
 from rolemesh_agents.attempt.shapes import to_json
 from rolemesh_broker.process.settings import Settings
-from rolemesh_broker.store.frontdesk import FrontDesk
 from rolemesh_orchestrator.engine.state import decode_state
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Code, Conflict, InvalidInput, NotFound, RolemeshError, Unavailable
@@ -30,7 +30,7 @@ class AsyncClient:
         if not (isinstance(mesh, str) and mesh.isidentifier() and mesh.isascii()):
             raise InvalidInput(f"{mesh!r:.80} cannot be a mesh. Give the `name` from its mesh.yaml")
         settings = Settings.load(redis_url=redis_url) if redis_url else Settings.load()
-        self._desk = FrontDesk(settings.store_url, mesh)
+        self._desk = Desk(settings.store_url, mesh)
         self._watcher = Watcher(self._desk)
 
     async def __aenter__(self) -> Self:
@@ -68,8 +68,8 @@ class AsyncClient:
         metadata: Mapping[str, Any] | None = None,
     ) -> list["AsyncRun"]:
         """If it raises partway, the error's `accepted` holds the ids of the leading runs that were stored."""
-        values, encoded = list(inputs), submitting.encode_metadata(metadata)
-        names = [None] * len(values) if ids is None else list(ids)
+        values, encoded = submitting.listed("inputs", inputs), submitting.encode_metadata(metadata)
+        names = [None] * len(values) if ids is None else submitting.listed("ids", ids)
         given = [name for name in names if name is not None]
         if len(names) != len(values) or len(set(map(str, given))) != len(given):
             raise InvalidInput("give one id for each input, and no id twice")

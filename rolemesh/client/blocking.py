@@ -16,6 +16,7 @@ from collections.abc import (
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from rolemesh.client.asynchronous import UNCHANGED, AsyncClient, AsyncRun
+from rolemesh.client.submitting import listed
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -61,10 +62,11 @@ class Client:
     @property
     def _twin(self) -> AsyncClient:
         """A forked process, such as a web server's worker, has lost the loop's thread and starts its own."""
-        with self._lock:
-            if self._pid != os.getpid():
-                self._start()
-            return self._client
+        if self._pid != os.getpid():  # A lock taken on every call could be forked while another thread held it.
+            with self._lock:
+                if self._pid != os.getpid():
+                    self._start()
+        return self._client
 
     def _await(self, awaitable: Awaitable[T]) -> T:
         async def wait() -> T:
@@ -114,10 +116,8 @@ class Client:
         metadata: Mapping[str, Any] | None = None,
     ) -> list["Run"]:
         """If it raises partway, the error's `accepted` holds the ids of the leading runs that were stored."""
-        names = None if ids is None else list(ids)
-        return self._runs(
-            self._twin.submit_many(workflow, list(inputs), ids=names, priority=priority, metadata=metadata)
-        )
+        values, names = listed("inputs", inputs), None if ids is None else listed("ids", ids)
+        return self._runs(self._twin.submit_many(workflow, values, ids=names, priority=priority, metadata=metadata))
 
     def get(self, id: str) -> "Run":
         return Run(self, self._await(self._twin.get(id)).id)

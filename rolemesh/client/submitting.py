@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rolemesh_agents.attempt.shapes import to_json
@@ -16,6 +16,13 @@ from rolemesh_protocol.messages.records import FORMAT, RunHead
 _CHUNK_RUNS = 500
 _CHUNK_BYTES = 16 * MIB
 _RETRY_SECONDS = 10
+
+
+def listed(what: str, items: Iterable[Any]) -> list[Any]:
+    """One text or object can be iterated too, but nobody means a run for each letter or key."""
+    if isinstance(items, str | bytes | Mapping):
+        raise InvalidInput(f"{what} must be a list with one entry for each run, not a {type(items).__name__}")
+    return list(items)
 
 
 def encode_metadata(metadata: Mapping[str, Any] | None) -> bytes | None:

@@ -76,6 +76,8 @@ class Watcher:
         recheck_at = 0.0
         async with aclosing(self._desk.endings()) as endings:
             async for ended in endings:
+                if not self._waiters:  # or the first outage after a quiet spell would seem a long one
+                    self._reached_at = time.monotonic()
                 if time.monotonic() >= recheck_at:
                     ended, recheck_at = list(self._waiters), time.monotonic() + _RECHECK_SECONDS
                 self._unchecked.update(run_id for run_id in ended if run_id in self._waiters)

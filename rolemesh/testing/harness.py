@@ -34,12 +34,15 @@ _NOTES = ("output", "confidence", "evidence", "summary")
 class Harness:
     client: Client
     """For all that `run` and `call` do not cover."""
+    redis_url: str
+    """The temporary store, for code under test that makes its own client."""
 
     def __init__(self, mesh_file: str | Path = "mesh.yaml", *, handlers: Mapping[str, object] = {}) -> None:
         """`handlers` stand in for those of the roles that they name."""
         self._file, self._handlers = Path(mesh_file), handlers
         document = read_mesh(self._file)
         self._document = replace(document, mesh=_for_testing(document.mesh))
+        self._workflows = document.mesh.workflows
         self._workers: dict[str, Worker] = {}
         self._running = ExitStack()
         self._require("role", handlers, document.mesh.roles)
@@ -53,7 +56,7 @@ class Harness:
         with ExitStack() as running:
             running.callback(self._forget_modules, set(sys.modules), list(sys.path))
             folder = Path(running.enter_context(TemporaryDirectory(prefix="rolemesh-")))
-            url = running.enter_context(Valkey(folder)).url
+            self.redis_url = url = running.enter_context(Valkey(folder)).url
             settings = Settings.load(redis_url=url, redis_password=None)
             for name in mesh.roles:
                 role = LoadedRole(self._document, self._file, name, self._handlers.get(name))
@@ -86,6 +89,7 @@ class Harness:
 
     def run(self, workflow: str, input: Any = None, *, timeout: float = 60, **options: Any) -> Any:
         """The workflow's output. Raises RunFailed. `options` are those of `Client.submit`."""
+        self._require("workflow", [workflow], self._workflows)
         return self.client.submit(workflow, input, **options).result(timeout)
 
     def call(self, role: str, input: Any = None, *, timeout: float = 60, **options: Any) -> Result[Any]:
