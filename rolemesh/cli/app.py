@@ -6,7 +6,7 @@ import sys
 import typer
 
 from rolemesh.cli import dead_letters, processes, project, roles, run, runs, up
-from rolemesh.cli.output import BAD_USAGE, say
+from rolemesh.cli.output import BAD_USAGE, PIPE_CLOSED, PipeClosed, say
 from rolemesh_protocol.errors import RolemeshError
 
 
@@ -58,3 +58,5 @@ def main() -> None:
     except RolemeshError as error:
         say(f"error: {str(error).removeprefix('error: ')}")
         sys.exit(BAD_USAGE)
+    except PipeClosed:
+        sys.exit(PIPE_CLOSED)

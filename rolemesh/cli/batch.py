@@ -2,18 +2,21 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from rolemesh.cli import output
 from rolemesh.cli.job import Job
-from rolemesh.cli.output import FAILED, INTERRUPTED, count, say, show
+from rolemesh.cli.output import FAILED, INTERRUPTED, PipeClosed, count, say, show
 from rolemesh.cli.session import Session
 from rolemesh.cli.tally import Tally
 from rolemesh.cli.window import Window
 from rolemesh.client.asynchronous import AsyncRun
 from rolemesh.client.views import MeshStatus
+from rolemesh.rows import Row
 from rolemesh_protocol.errors import InvalidInput, Overloaded, RolemeshError
 from rolemesh_protocol.mesh.duration import parse_duration
 
@@ -28,11 +31,14 @@ class _Flight:
         self.runs: dict[int, tuple[AsyncRun, float]] = {}
         """By position, oldest first, with the time of submission."""
         self.changed = asyncio.Event()
+        self.ended = 0
+        self.unsent: deque[Row] = deque()
 
     def follow(self, group: asyncio.TaskGroup, index: int, run: AsyncRun | RolemeshError) -> None:
         async def wait(run: AsyncRun) -> None:
             ended = await run.wait()
             del self.runs[index]
+            self.ended += 1
             self.tally.add(index, ended)
             self.changed.set()
 
@@ -57,7 +63,7 @@ class _Flight:
                 say(f"Stopped waiting after {timeout}.")
                 for index, (run, _) in self.runs.items():
                     self.tally.add(index, await run.info())
-            except* (RolemeshError, BrokenPipeError) as errors:
+            except* (RolemeshError, PipeClosed) as errors:
                 raise errors.exceptions[0] from None
 
         try:
@@ -66,7 +72,7 @@ class _Flight:
         except KeyboardInterrupt:
             return INTERRUPTED
         finally:
-            with suppress(BrokenPipeError):
+            with suppress(PipeClosed):
                 self.tally.flush()
             self._note_unfinished()
         return self.tally.summarise()
@@ -78,16 +84,18 @@ class _Flight:
                 f"{count(len(run_ids), 'unfinished run')} will go on whenever the mesh is running. "
                 f"See `rolemesh wait {which}` and `rolemesh runs cancel`."
             )
+        if self.unsent and (line := self.unsent[0].line):
+            say(f"Not submitted: {count(len(self.unsent), 'row')}, from line {line} on.")
 
 
 def run_job(job: Job, max_in_flight: int | None, timeout: str | None, *, as_json: bool) -> int:
-    flight = _Flight(Tally(len(job.rows), job.workflow, many=job.from_file, as_json=as_json))
+    flight = _Flight(Tally([row.line for row in job.rows], job.workflow, many=job.from_file, as_json=as_json))
     window = Window(job.session.mesh, job.workflow, max_in_flight if job.from_file else 1)
     missed: list[str] = []
 
     def on_status(status: MeshStatus) -> None:
         oldest = next((time.monotonic() - at for _, at in flight.runs.values()), 0)
-        window.update(status, len(flight.runs), oldest)
+        window.update(status, len(flight.runs), flight.ended, oldest)
         flight.changed.set()
         if (missing := window.missing(status)) and missing != missed:
             say(f"waiting: role {', '.join(missing)} has no worker or is paused, so no more rows are submitted")
@@ -95,9 +103,9 @@ def run_job(job: Job, max_in_flight: int | None, timeout: str | None, *, as_json
 
     async def feed() -> None:
         async with asyncio.TaskGroup() as group:
-            position, most = 0, _SUBMIT_ROWS
-            while position < len(job.rows):
-                rows = job.rows[position : position + max(0, min(most, window.size - len(flight.runs)))]
+            most = _SUBMIT_ROWS
+            while flight.unsent:
+                rows = list(islice(flight.unsent, max(0, min(most, window.size - len(flight.runs)))))
                 try:
                     runs = await job.submit(rows)
                 except Overloaded:
@@ -105,13 +113,13 @@ def run_job(job: Job, max_in_flight: int | None, timeout: str | None, *, as_json
                         raise
                     runs, most = [], max(1, len(rows) // 2)
                 for run in runs:
-                    flight.follow(group, position, run)
-                    position += 1
+                    flight.follow(group, flight.unsent.popleft().number - 1, run)
                 if not runs:
                     flight.changed.clear()
                     await flight.changed.wait()
 
     async def work(session: Session) -> None:
+        flight.unsent.extend(job.rows)
         await session.start_all()
         on_status(await session.client.status())
         await session.watched(feed(), on_status)
@@ -120,7 +128,7 @@ def run_job(job: Job, max_in_flight: int | None, timeout: str | None, *, as_json
 
 
 def wait_for(mesh_file: Path, run_ids: Sequence[str], timeout: str | None, *, as_json: bool) -> int:
-    flight = _Flight(Tally(len(run_ids), None, many=len(run_ids) > 1, as_json=as_json))
+    flight = _Flight(Tally([None] * len(run_ids), None, many=len(run_ids) > 1, as_json=as_json))
 
     async def follow(runs: Sequence[AsyncRun]) -> None:
         async with asyncio.TaskGroup() as group:

@@ -1,7 +1,7 @@
 """What `run` and `submit` were asked to submit. It is all checked before anything is started."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ from rolemesh.client.submitting import encode_metadata
 from rolemesh.rows import Row, read_rows
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Conflict, InvalidInput, RolemeshError
-from rolemesh_protocol.messages.ids import check_run_id
+from rolemesh_protocol.messages.ids import check_run_id, new_id
 
 
 def json_option(option: str, text: str) -> Any:
@@ -33,6 +33,7 @@ class Job:
     id: str | None
     priority: int
     metadata: dict[str, Any] | None
+    _made_ids: dict[int, str] = field(default_factory=dict)
 
     @classmethod
     def read(
@@ -69,8 +70,11 @@ class Job:
             check_run_id(job.id_of(rows[-1]))
         return job
 
-    def id_of(self, row: Row) -> str | None:
-        return f"{self.id}-{row.number}" if self.id and self.from_file else self.id
+    def id_of(self, row: Row) -> str:
+        """The same each time, so that a batch which was partly accepted can be sent again."""
+        if self.id is None:
+            return self._made_ids.setdefault(row.number, new_id())
+        return f"{self.id}-{row.number}" if self.from_file else self.id
 
     async def submit(self, rows: Sequence[Row]) -> list[AsyncRun | RolemeshError]:
         """For each row, its run or why it has none."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rolemesh.client.views import RunInfo
 
-FAILED, BAD_USAGE, INTERRUPTED = 1, 2, 130
+FAILED, BAD_USAGE, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 TABLE_ROWS = 50
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
@@ -28,8 +29,16 @@ def say(text: str) -> None:
     print(inert(text), file=sys.stderr, flush=True)
 
 
+class PipeClosed(Exception):
+    """Whatever read stdout has had enough, as `head` does."""
+
+
 def show(text: str) -> None:
-    print(inert(text), flush=True)
+    try:
+        print(inert(text), flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail too
+        raise PipeClosed from None
 
 
 def _plain(value: Any) -> Any:

@@ -45,20 +45,25 @@ def init(
 def check(
     mesh: MeshFile = DEFAULT_MESH,
     json: Json = False,
-    handlers: Annotated[bool, typer.Option(help="Import each handler and read its type hints.")] = True,
+    handlers: Annotated[bool, typer.Option(help="Import each handler, and start it as a worker would.")] = True,
 ) -> None:
     """Validate the mesh file and its handlers."""
+    import asyncio
     import sys
-    from contextlib import redirect_stdout
+    from contextlib import AsyncExitStack, redirect_stdout
 
     from rolemesh_agents.worker.role import LoadedRole
     from rolemesh_broker.process.meshfile import read_mesh
+
+    async def start(role: LoadedRole) -> None:
+        async with AsyncExitStack() as resources:
+            await role.build(resources)
 
     document, mistakes = read_mesh(mesh), []
     for role in document.mesh.roles if handlers else ():
         try:
             with redirect_stdout(sys.stderr):
-                LoadedRole(document, mesh, role)
+                asyncio.run(start(LoadedRole(document, mesh, role)))
         except InvalidMesh as error:
             mistakes.append(str(error))
     if mistakes:

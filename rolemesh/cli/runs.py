@@ -96,6 +96,9 @@ def cancel(
         runs = [await client.get(run_id) for run_id in run_ids or ()]
         for status in ("queued", "running", "waiting") if everything else ():
             runs += [AsyncRun(client, run.id) async for run in client.runs(status=status)]
+        if not runs:
+            say("There are no unfinished runs.")
+            return
         await session.start_orchestrator()
         await asyncio.gather(*(run.cancel() for run in runs))
         await _report(session, [run.id for run in runs], json=json)

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -17,8 +18,10 @@ _QUIET_PROGRESS_SECONDS = 10
 
 
 class Tally:
-    def __init__(self, total: int, workflow: str | None, *, many: bool, as_json: bool) -> None:
-        self._total, self._workflow, self._many, self._as_json = total, workflow, many, as_json
+    def __init__(self, lines: Sequence[int | None], workflow: str | None, *, many: bool, as_json: bool) -> None:
+        """`lines` has, for each run, the line of the file that holds its input."""
+        self._lines, self._total = lines, len(lines)
+        self._workflow, self._many, self._as_json = workflow, many, as_json
         self._held: dict[int, RunInfo | RolemeshError] = {}
         self._printed = 0
         self._statuses: Counter[str] = Counter()
@@ -53,14 +56,14 @@ class Tally:
         if isinstance(run, RunInfo) and run.usage != NO_USAGE:
             self._usage += run.usage
         while self._printed in self._held:
-            self._print(self._held.pop(self._printed))
+            self._print(self._printed)
             self._printed += 1
         self._progress()
 
     def flush(self) -> None:
         """Print what has ended out of turn, when the rest will not be waited for."""
         for index in sorted(self._held):
-            self._print(self._held.pop(index))
+            self._print(index)
 
     def _progress(self) -> None:
         done, failed = self._statuses.total(), self._codes.total()
@@ -70,7 +73,8 @@ class Tally:
             self._reported = time.monotonic()
             say(f"{done:,} of {self._total:,} done, {failed:,} failed")
 
-    def _print(self, run: RunInfo | RolemeshError) -> None:
+    def _print(self, index: int) -> None:
+        run = self._held.pop(index)
         if isinstance(run, RolemeshError):
             line = {"id": None, "workflow": self._workflow, "status": RunStatus.FAILED, "output": None}
             error = Failure.of(run)
@@ -78,7 +82,8 @@ class Tally:
         elif self._as_json:
             show(as_json(run_line(run)))
         elif self._many:
-            detail = brief(_why(run.error), 300) if run.error else as_json(run.output)
+            where = f"line {self._lines[index]}: " if self._lines[index] else ""
+            detail = where + brief(_why(run.error), 300) if run.error else as_json(run.output)
             show(f"{run.id}  {run.status}  {detail if run.status.ended else ''}".rstrip())
         elif run.status is RunStatus.SUCCEEDED:
             show(as_json(run.output, indent=2))
@@ -90,8 +95,9 @@ class Tally:
 
     def summarise(self) -> int:
         """Returns the exit status."""
-        if self._many:
-            statuses = ", ".join(f"{number:,} {status}" for status, number in self._statuses.most_common())
+        if self._many and self._statuses:
+            counted = ((status, self._statuses[status]) for status in RunStatus)
+            statuses = ", ".join(f"{number:,} {status}" for status, number in counted if number)
             codes = ", ".join(f"{number:,} {code}" for code, number in self._codes.most_common())
             cost = f", ${self._usage.usd:,.4f}" if self._usage.usd is not None else ""
             used = f" {self._usage.tokens:,} tokens{cost}." if self._usage != NO_USAGE else ""

@@ -77,9 +77,12 @@ def _readable(line: LogLine) -> str:
 
 def url(mesh: MeshFile = DEFAULT_MESH, json: Json = False) -> None:
     """Print the URL of the embedded store, password included, for a Client."""
+    from rolemesh.cli.session import is_local
     from rolemesh.local import attach
     from rolemesh_broker.process.meshfile import for_client, read_mesh
 
+    if not is_local():
+        raise InvalidInput("ROLEMESH_REDIS_URL is set, so the embedded store is not in use. Give a Client that URL")
     name = read_mesh(mesh, for_client).mesh.name
     with attach(mesh) as stack:
         if not stack.joined:

@@ -21,25 +21,31 @@ class Window:
         workflows = [mesh.workflows[name] for name in _reachable(mesh, workflow)]
         steps: list[Step] = [step for each in workflows for step in each.steps.values()]
         self._uses = Counter(step.role for step in steps if step.role)
-        self._fans_out = any(step.for_each is not None for step in steps)
+        limits = [mesh.limits[use.name] for role in self._uses for use in mesh.roles[role].limit_uses]
+        self._unpredictable = any(step.for_each is not None for step in steps) or any(
+            limit.tokens_per_minute for limit in limits
+        )
+        """What a run costs depends on its data, so the window grows only by one for each run that ends."""
+        self._ended = 0
         clocks = [each.deadline for each in workflows]
         clocks += [step.queue_timeout or mesh.roles[step.role].queue_timeout for step in steps if step.role]
         self._clock = min(filter(None, clocks), default=None)
         self.size = fixed or (_FEWEST_UNTIMED if self._clock is None else 0)
 
-    def update(self, status: MeshStatus, in_flight: int, oldest: float) -> None:
-        """`oldest` is the age in seconds of the oldest run in flight."""
+    def update(self, status: MeshStatus, in_flight: int, ended: int, oldest: float) -> None:
+        """`ended` counts the runs ended so far. `oldest` is the age in seconds of the oldest run in flight."""
         if self._fixed:
             return
+        newly_ended, self._ended = ended - self._ended, ended
         roles = [status.roles.get(name) for name in self._uses]
         if self._clock is None:
             self.size = min(_MOST, max(_FEWEST_UNTIMED, 2 * sum(role.capacity for role in roles if role)))
         elif not status.leader or not all(role and role.workers and not role.paused for role in roles):
             self.size = 0
-        elif any(role and role.backlog for role in roles) and (self._fans_out or oldest > self._clock / 4):
+        elif any(role and role.backlog for role in roles) and oldest > self._clock / 4:
             self.size = max(1, min(self.size, in_flight) * 3 // 4)
         else:
-            grown = self.size + 1 if self._fans_out else 2 * self.size
+            grown = self.size + newly_ended if self._unpredictable else 2 * self.size
             self.size = max(1, min(grown, self._without_queueing(status, self._clock)))
 
     def _without_queueing(self, status: MeshStatus, clock: float) -> int:
