@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from rolemesh.client.views import RunInfo as RunInfo
     from rolemesh.rows import read_rows as read_rows
     from rolemesh_agents.attempt.context import Context as Context
+    from rolemesh_agents.guards.verdict import Verdict as Verdict
+    from rolemesh_agents.models.attachments import attachment as attachment
+    from rolemesh_protocol.errors import CallFailed as CallFailed
     from rolemesh_protocol.errors import Conflict as Conflict
     from rolemesh_protocol.errors import InvalidInput as InvalidInput
     from rolemesh_protocol.errors import NotFound as NotFound
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
     from rolemesh_protocol.errors import TooLarge as TooLarge
     from rolemesh_protocol.errors import Unavailable as Unavailable
     from rolemesh_protocol.messages.envelope import Envelope as Envelope
+    from rolemesh_protocol.messages.result import Citation as Citation
     from rolemesh_protocol.messages.result import Result as Result
     from rolemesh_protocol.messages.result import Usage as Usage
 
@@ -34,7 +38,10 @@ _EXPORTS = {
     "rolemesh.client.views": ["RunFailed", "RunInfo"],
     "rolemesh.rows": ["read_rows"],
     "rolemesh_agents.attempt.context": ["Context"],
+    "rolemesh_agents.guards.verdict": ["Verdict"],
+    "rolemesh_agents.models.attachments": ["attachment"],
     "rolemesh_protocol.errors": [
+        "CallFailed",
         "Conflict",
         "InvalidInput",
         "NotFound",
@@ -46,7 +53,7 @@ _EXPORTS = {
         "Unavailable",
     ],
     "rolemesh_protocol.messages.envelope": ["Envelope"],
-    "rolemesh_protocol.messages.result": ["Result", "Usage"],
+    "rolemesh_protocol.messages.result": ["Citation", "Result", "Usage"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

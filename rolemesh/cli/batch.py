@@ -120,7 +120,7 @@ def run_job(job: Job, max_in_flight: int | None, timeout: str | None, *, as_json
 
     async def work(session: Session) -> None:
         flight.unsent.extend(job.rows)
-        await session.start_all()
+        await session.start_for([job.workflow])
         on_status(await session.client.status())
         await session.watched(feed(), on_status)
 
@@ -137,10 +137,8 @@ def wait_for(mesh_file: Path, run_ids: Sequence[str], timeout: str | None, *, as
 
     async def work(session: Session) -> None:
         runs = [await session.client.get(run_id) for run_id in run_ids]
-        for run in reversed(runs):
-            if not (await run.status()).ended:
-                await session.start_all()
-                break
+        if unfinished := {info.workflow for run in runs if not (info := await run.info()).status.ended}:
+            await session.start_for(unfinished)
         await session.watched(follow(runs))
 
     return flight.finish(Session(mesh_file), work, timeout)

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from rolemesh.cli.session import Session, require
 from rolemesh.client.asynchronous import AsyncRun
-from rolemesh.client.submitting import encode_metadata
+from rolemesh.client.submitting import check_thread, encode_metadata
 from rolemesh.rows import Row, read_rows
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Conflict, InvalidInput, RolemeshError
@@ -32,6 +32,7 @@ class Job:
     from_file: bool
     id: str | None
     priority: int
+    thread: str | None
     metadata: dict[str, Any] | None
     _made_ids: dict[int, str] = field(default_factory=dict)
 
@@ -44,6 +45,7 @@ class Job:
         file: Path | None,
         id: str | None,
         priority: int,
+        thread: str | None,
         metadata: str | None,
     ) -> Self:
         session = Session(mesh_file)
@@ -64,7 +66,16 @@ class Job:
                     raise InvalidInput(f"--input: {error} ({error.code})") from None
         attached = None if metadata is None else json_option("--metadata", metadata)
         encode_metadata(attached)
-        job = cls(session, workflow, rows, file is not None, id, priority, attached)
+        job = cls(
+            session,
+            workflow,
+            rows,
+            file is not None,
+            id,
+            priority,
+            None if thread is None else check_thread(thread),
+            attached,
+        )
         if id is not None:
             check_run_id(id)
             check_run_id(job.id_of(rows[-1]))
@@ -86,6 +97,7 @@ class Job:
                     [row.value for row in good],
                     ids=[self.id_of(row) for row in good],
                     priority=self.priority,
+                    thread=self.thread,
                     metadata=self.metadata,
                 )
             )

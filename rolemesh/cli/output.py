@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rolemesh.client.views import RunInfo
+    from rolemesh_protocol.messages.result import Usage
 
 FAILED, BAD_USAGE, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 TABLE_ROWS = 50
@@ -69,6 +70,12 @@ def took(start: datetime | None, end: datetime | None) -> str:
     from rolemesh_protocol.mesh.duration import format_duration
 
     return format_duration(max(0, (end - start).total_seconds())) if start and end else ""
+
+
+def used(usage: Usage | None) -> str:
+    if usage is None or not (usage.tokens or usage.usd):
+        return ""
+    return f"{usage.tokens:,} tokens" + ("" if usage.usd is None else f", ${usage.usd:,.4f}")
 
 
 def count(number: int, noun: str) -> str:

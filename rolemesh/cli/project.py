@@ -9,7 +9,7 @@ import typer
 
 from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile
 from rolemesh.cli.output import as_json, count, say, show
-from rolemesh_protocol.errors import InvalidInput, InvalidMesh
+from rolemesh_protocol.errors import InvalidInput, InvalidMesh, Misconfigured
 
 
 def init(
@@ -52,6 +52,7 @@ def check(
     import sys
     from contextlib import AsyncExitStack, redirect_stdout
 
+    from rolemesh_agents.models.caps import unpriced
     from rolemesh_agents.worker.role import LoadedRole
     from rolemesh_broker.process.meshfile import read_mesh
 
@@ -59,15 +60,20 @@ def check(
         async with AsyncExitStack() as resources:
             await role.build(resources)
 
-    document, mistakes = read_mesh(mesh), []
+    document = read_mesh(mesh)
+    mistakes, notes = list(unpriced(document)), set[str]()
     for role in document.mesh.roles if handlers else ():
         try:
             with redirect_stdout(sys.stderr):
                 asyncio.run(start(LoadedRole(document, mesh, role)))
         except InvalidMesh as error:
             mistakes.append(str(error))
+        except Misconfigured as error:  # A key, which only the role's workers need.
+            notes.add(str(error))
+    for note in sorted(notes):
+        say(f"note: {note}")
     if mistakes:
-        raise InvalidMesh("\n".join(mistakes))
+        raise InvalidMesh("\n".join(dict.fromkeys(mistakes)))
     roles, workflows = list(document.mesh.roles), list(document.mesh.workflows)
     if json:
         show(as_json({"id": document.mesh.name, "roles": roles, "workflows": workflows}))

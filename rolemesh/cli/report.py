@@ -1,14 +1,15 @@
-"""A run or a dead letter, for a person to read."""
+"""A run, a dead letter or an approval, for a person to read."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from textwrap import indent
 from typing import Any
 
-from rolemesh.cli.output import as_json, brief, local_time, table, took
+from rolemesh.cli.output import as_json, brief, local_time, table, took, used
 from rolemesh.client.views import RunEvent, RunInfo, StepInfo, moment
 from rolemesh_protocol.messages.records import DeadLetter
 from rolemesh_protocol.messages.result import NO_USAGE
+from rolemesh_protocol.messages.waits import Approval
 
 _ITEMS_SHOWN = 20
 _VALUE_CHARS = 2000
@@ -34,6 +35,7 @@ def describe_run(run: RunInfo, given: Any, steps: Sequence[StepInfo], events: Se
         "Took": took(run.submitted_at, run.ended_at),
         "Deadline": run.deadline and local_time(run.deadline),
         "Fork of": run.forked_from,
+        "Thread": run.thread,
         "Trace": run.trace_id,
         "Usage": usage != NO_USAGE and f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out{cost}",
         "Input": _value(given),
@@ -43,7 +45,7 @@ def describe_run(run: RunInfo, given: Any, steps: Sequence[StepInfo], events: Se
     }
     parts = [_facts(facts)]
     if steps:
-        parts.append(table(("STEP", "STATUS", "BY", "ATTEMPTS", "TOOK", "NOTE"), _step_rows(steps)))
+        parts.append(table(("STEP", "STATUS", "BY", "ATTEMPTS", "TOOK", "USED", "NOTE"), _step_rows(steps)))
     if events:
         rows = (
             (f"{e.at.astimezone():%H:%M:%S.%f}"[:-3], e.type, e.path, brief(as_json(e.details), 200)) for e in events
@@ -79,7 +81,17 @@ def _step_rows(steps: Sequence[StepInfo]) -> list[Sequence[object]]:
         status = "handled" if step.error and step.status == "succeeded" else step.status
         name = "  " * step.path.count("/") + step.path
         duration = took(step.started_at, step.ended_at)
-        rows.append((name, status, step.role or step.child, step.attempts, duration, "; ".join(filter(None, notes))))
+        rows.append(
+            (
+                name,
+                status,
+                step.role or step.child,
+                step.attempts,
+                duration,
+                used(step.usage),
+                "; ".join(filter(None, notes)),
+            )
+        )
     return rows
 
 
@@ -100,3 +112,21 @@ def describe_letter(letter: DeadLetter) -> str:
         title = f"Attempt {attempt.attempt} at {local_time(moment(attempt.at))} on {attempt.worker}: {attempt.code}"
         parts.append(f"{title}\n{indent((attempt.traceback or attempt.message).rstrip(), '  ')}")
     return "\n\n".join(parts) + "\n"
+
+
+def describe_approval(approval: Approval) -> str:
+    """The arguments are never cut, as they are what is decided on."""
+    facts = {
+        "Approval": approval.id,
+        "Status": approval.status + (f" by {approval.by}" if approval.by else ""),
+        "Note": approval.note,
+        "Run": f"{approval.run_id} ({approval.workflow})",
+        "Thread": approval.thread,
+        "Step": approval.step,
+        "Asked": local_time(moment(approval.asked_at)),
+        "Expires": approval.expires_at and local_time(moment(approval.expires_at)),
+        "Decided": approval.decided_at and local_time(moment(approval.decided_at)),
+        "Schema": approval.output_schema and as_json(approval.output_schema),
+        "Answer": approval.status == "answered" and as_json(approval.answer),
+    }
+    return f"{_facts(facts)}\n\n{approval.question}\n\n{as_json(approval.arguments, indent=2)}\n"

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile
-from rolemesh.cli.output import as_json, count, say, show, table
+from rolemesh.cli.output import as_json, count, say, show, table, used
 
 RoleName = Annotated[str, typer.Argument(metavar="ROLE")]
 
@@ -30,11 +30,13 @@ def status(mesh: MeshFile = DEFAULT_MESH, json: Json = False) -> None:
             "no worker" if role.backlog and not role.workers else "",
             f"breaker {role.breaker}: {role.breaker_reason}" if role.breaker_reason else "",
         ]
-        counts = (role.workers, role.capacity, role.backlog, role.running, role.dead_letters)
+        counts = (role.workers, role.capacity, role.backlog, role.running, role.dead_letters, used(role.usage))
         rows.append((name, *counts, "; ".join(filter(None, notes))))
-    show(table(("ROLE", "WORKERS", "SLOTS", "BACKLOG", "RUNNING", "DEAD LETTERS", ""), rows))
+    show(table(("ROLE", "WORKERS", "SLOTS", "BACKLOG", "RUNNING", "DEAD LETTERS", "USED", ""), rows))
     runs = ", ".join(f"{number:,} {state}" for state, number in found.runs.items() if number)
-    show(f"\nRuns: {runs or 'none'}. {count(found.dead_letters, 'dead letter')}.")
+    show(
+        f"\nRuns: {runs or 'none'}. {count(found.dead_letters, 'dead letter')}. {count(found.approvals, 'approval')} waiting."
+    )
     show(f"Orchestrator: {found.leader or 'none is running'}")
 
 

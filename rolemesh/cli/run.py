@@ -17,6 +17,7 @@ Id = Annotated[
     str | None, typer.Option("--id", help="The run's id; ID-1, ID-2... with --inputs. Repeating it is safe.")
 ]
 Priority = Annotated[int, typer.Option(min=0, max=9, help="Higher goes first.")]
+Thread = Annotated[str | None, typer.Option(metavar="NAME", help="A conversation. Its runs go in order.")]
 Metadata = Annotated[str | None, typer.Option(metavar="JSON", help="An object that handlers see as ctx.metadata.")]
 Timeout = Annotated[str | None, typer.Option(metavar="DURATION", help="Stop waiting after this long. The runs go on.")]
 
@@ -27,6 +28,7 @@ def run(
     inputs: Inputs = None,
     id: Id = None,
     priority: Priority = 5,
+    thread: Thread = None,
     metadata: Metadata = None,
     max_in_flight: Annotated[
         int | None,
@@ -40,7 +42,7 @@ def run(
     from rolemesh.cli.batch import run_job
     from rolemesh.cli.job import Job
 
-    job = Job.read(mesh, workflow, input, inputs, id, priority, metadata)
+    job = Job.read(mesh, workflow, input, inputs, id, priority, thread, metadata)
     raise typer.Exit(run_job(job, max_in_flight, timeout, as_json=json))
 
 
@@ -50,6 +52,7 @@ def submit(
     inputs: Inputs = None,
     id: Id = None,
     priority: Priority = 5,
+    thread: Thread = None,
     metadata: Metadata = None,
     mesh: MeshFile = DEFAULT_MESH,
     json: Json = False,
@@ -58,7 +61,7 @@ def submit(
     from rolemesh.cli.batch import submit_job
     from rolemesh.cli.job import Job
 
-    raise typer.Exit(submit_job(Job.read(mesh, workflow, input, inputs, id, priority, metadata), as_json=json))
+    raise typer.Exit(submit_job(Job.read(mesh, workflow, input, inputs, id, priority, thread, metadata), as_json=json))
 
 
 def wait(run_ids: RunIds, timeout: Timeout = None, mesh: MeshFile = DEFAULT_MESH, json: Json = False) -> None:

@@ -53,6 +53,7 @@ def show_runs(
     run_ids: RunIds,
     history: Annotated[bool, typer.Option("--history", help="Add every event of the run.")] = False,
     step: Annotated[str | None, typer.Option(metavar="PATH", help="Print only this step's output.")] = None,
+    journal: Annotated[str | None, typer.Option(metavar="PATH", help="Print only this task's recorded calls.")] = None,
     mesh: MeshFile = DEFAULT_MESH,
     json: Json = False,
 ) -> None:
@@ -64,6 +65,10 @@ def show_runs(
         for run in [await session.client.get(run_id) for run_id in run_ids]:
             if step:
                 show(as_json(await run.output_of(step), indent=None if json else 2))
+                continue
+            if journal:
+                for entry in await run.journal(journal):
+                    show(as_json(entry.model_dump(exclude_none=True), indent=None if json else 2))
                 continue
             info, given, steps = await run.info(), await run.input(), await run.steps()
             events = [event async for event in run.events(follow=False)] if history else []
@@ -106,7 +111,13 @@ def cancel(
     Session(mesh).do(work)
 
 
-def resume(run_ids: RunIds, mesh: MeshFile = DEFAULT_MESH, json: Json = False) -> None:
+def resume(
+    run_ids: RunIds,
+    tokens: Annotated[int | None, typer.Option(metavar="N", help="A new budget of tokens, in all.")] = None,
+    usd: Annotated[float | None, typer.Option(metavar="N", help="A new budget of money, in all.")] = None,
+    mesh: MeshFile = DEFAULT_MESH,
+    json: Json = False,
+) -> None:
     """Go on with failed or cancelled runs, keeping the steps that succeeded."""
     from rolemesh.cli.session import Session
 
@@ -114,7 +125,7 @@ def resume(run_ids: RunIds, mesh: MeshFile = DEFAULT_MESH, json: Json = False) -
         runs = [await session.client.get(run_id) for run_id in run_ids]
         await session.start_orchestrator()
         for run in runs:
-            await run.resume()
+            await run.resume(tokens=tokens, usd=usd)
         await _report(session, run_ids, json=json)
 
     Session(mesh).do(work)

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
@@ -14,6 +14,7 @@ from rolemesh.client.views import MeshStatus
 from rolemesh.local import Stack, attach
 from rolemesh_broker.process.meshfile import for_client, read_mesh
 from rolemesh_protocol.errors import NotFound, Unavailable
+from rolemesh_protocol.mesh.graph import reachable_roles
 from rolemesh_protocol.mesh.model import Mesh
 from rolemesh_protocol.wording import listing, suggestion
 
@@ -39,6 +40,8 @@ class Session:
         self.client: AsyncClient
         self.stack: Stack | None = None
         self._attached = ExitStack()
+        self._roles: set[str] | None = None
+        """Those that the command waits on, if that is known."""
 
     def do(self, work: Callable[["Session"], Awaitable[T]]) -> T:
         """Locally this starts just the store. `work` may ask for more."""
@@ -70,9 +73,12 @@ class Session:
                 complain_at += 30
             await asyncio.sleep(0.02)
 
-    async def start_all(self) -> None:
+    async def start_for(self, workflows: Collection[str]) -> None:
+        """Locally, start the roles that these workflows can reach. Those of others may need keys that are not set."""
+        if all(name in self.mesh.workflows for name in workflows):
+            self._roles = {role for name in workflows for role in reachable_roles(self.mesh, name)}
         if is_local():
-            await self.start(dict.fromkeys(self.mesh.roles, 1))
+            await self.start({role: 1 for role in self.mesh.roles if self._roles is None or role in self._roles})
 
     async def start_orchestrator(self) -> None:
         if is_local():
@@ -98,7 +104,7 @@ class Session:
                 except Unavailable as error:
                     worries = {"store": f"{error}. Trying again"}
                 else:
-                    worries = _worries(status)
+                    worries = _worries(status, self._roles)
                     if on_status:
                         on_status(status)
                 since = {key: since.get(key, time.monotonic()) for key in worries}
@@ -112,9 +118,13 @@ class Session:
             task.cancel()
 
 
-def _worries(status: MeshStatus) -> dict[str, str]:
+def _worries(status: MeshStatus, roles: set[str] | None) -> dict[str, str]:
     worries = {} if status.leader else {"": "no orchestrator is running. Start one with `rolemesh orchestrator`"}
+    if status.approvals:
+        worries["people"] = f"{count(status.approvals, 'request')} for a person. See `rolemesh approvals list`"
     for name, role in status.roles.items():
+        if roles is not None and name not in roles:
+            continue
         tasks = count(role.backlog, "task")
         if role.backlog and not role.workers:
             worries[f"{name} workers"] = (

@@ -22,8 +22,10 @@ class Window:
         steps: list[Step] = [step for each in workflows for step in each.steps.values()]
         self._uses = Counter(step.role for step in steps if step.role)
         limits = [mesh.limits[use.name] for role in self._uses for use in mesh.roles[role].limit_uses]
-        self._unpredictable = any(step.for_each is not None for step in steps) or any(
-            limit.tokens_per_minute for limit in limits
+        self._unpredictable = (
+            any(step.for_each is not None for step in steps)
+            or any(limit.tokens_per_minute for limit in limits)
+            or any(each.limits for each in (*mesh.models.values(), *mesh.tools.values()))
         )
         """What a run costs depends on its data, so the window grows only by one for each run that ends."""
         self._ended = 0

@@ -1,27 +1,39 @@
 """The client. It needs no mesh.yaml, and never starts a store."""
 
 import asyncio
+import getpass
+import os
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from rolemesh.client import submitting
-from rolemesh.client.desk import Desk
 from rolemesh.client.steps import describe_steps
 from rolemesh.client.views import MeshStatus, RunEvent, RunFailed, RunInfo, StepInfo, moment
 from rolemesh.client.watcher import Watcher, no_such_run, read_runs
 from rolemesh_agents.attempt.convert import to_json
 from rolemesh_broker.process.settings import Settings
-from rolemesh_orchestrator.engine.state import decode_state
+from rolemesh_broker.store.frontdesk import FrontDesk
+from rolemesh_orchestrator.engine.state import NodeState, TaskState, decode_state
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Code, Conflict, InvalidInput, NotFound, RolemeshError, Unavailable
 from rolemesh_protocol.messages import events, ids
+from rolemesh_protocol.messages.calls import Entry
 from rolemesh_protocol.messages.records import DeadLetter, RunHead, RunStatus
+from rolemesh_protocol.messages.result import Allowance
+from rolemesh_protocol.messages.waits import Approval
 
 UNCHANGED: Any = object()
 """The default of `redrive`'s input, as null is an input too."""
 
 _POLL_SECONDS = 0.1
+
+
+def _user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        return f"uid {os.getuid()}"
 
 
 class AsyncClient:
@@ -30,7 +42,7 @@ class AsyncClient:
         if not (isinstance(mesh, str) and mesh.isidentifier() and mesh.isascii()):
             raise InvalidInput(f"{mesh!r:.80} cannot be a mesh. Give the `name` from its mesh.yaml")
         settings = Settings.load(redis_url=redis_url) if redis_url else Settings.load()
-        self._desk = Desk(settings.store_url, mesh)
+        self._desk = FrontDesk(settings.store_url, mesh)
         self._watcher = Watcher(self._desk)
 
     async def __aenter__(self) -> Self:
@@ -52,10 +64,11 @@ class AsyncClient:
         *,
         id: str | None = None,
         priority: int = 5,
+        thread: str | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> "AsyncRun":
         """Once this returns, the run is stored. The same id gives the same run; with another input, Conflict."""
-        runs = await self.submit_many(workflow, [input], ids=[id], priority=priority, metadata=metadata)
+        runs = await self.submit_many(workflow, [input], ids=[id], priority=priority, thread=thread, metadata=metadata)
         return runs[0]
 
     async def submit_many(
@@ -65,6 +78,7 @@ class AsyncClient:
         *,
         ids: Iterable[str | None] | None = None,
         priority: int = 5,
+        thread: str | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> list["AsyncRun"]:
         """If it raises partway, the error's `accepted` holds the ids of the leading runs that were stored."""
@@ -73,7 +87,9 @@ class AsyncClient:
         given = [name for name in names if name is not None]
         if len(names) != len(values) or len(set(map(str, given))) != len(given):
             raise InvalidInput("give one id for each input, and no id twice")
-        submissions = [submitting.prepare(workflow, *run, priority, encoded) for run in zip(values, names, strict=True)]
+        submissions = [
+            submitting.prepare(workflow, *run, priority, encoded, thread) for run in zip(values, names, strict=True)
+        ]
         accepted: list[str] = []
         try:
             for chunk in submitting.chunks(submissions):
@@ -107,7 +123,11 @@ class AsyncClient:
         if answer is None and not isinstance(request, events.Cancel):
             raise Unavailable("no orchestrator is running, so nothing was changed. Start one, and try again")
         if answer and (error := answer.error):
-            kinds: dict[str, type[RolemeshError]] = {Code.CONFLICT: Conflict, Code.NOT_FOUND: NotFound}
+            kinds: dict[str, type[RolemeshError]] = {
+                Code.CONFLICT: Conflict,
+                Code.NOT_FOUND: NotFound,
+                Code.INVALID_INPUT: InvalidInput,
+            }
             raise kinds.get(error.code, RolemeshError)(error.message, code=error.code)
         return answer.run_id if answer else None
 
@@ -154,6 +174,46 @@ class AsyncClient:
         """Close these dead letters. Their runs stay as they are, and can then expire."""
         if await self._letters(letter_ids):
             await self._ask(events.Discard(letters=letter_ids))
+
+    # People.
+
+    async def approvals(self, *, run: str | None = None) -> AsyncIterator[Approval]:
+        """What waits for a person, newest first. `run` selects that run's and its children's."""
+        async for approval in self._desk.pending_approvals():
+            if approval.status == "pending" and run in (None, approval.run_id, ids.root_of(approval.run_id)):
+                yield approval
+
+    async def approval(self, id: str) -> Approval:
+        """Pending or decided."""
+        if found := await self._desk.approvals([id]) if id.isprintable() else []:
+            return found[0]
+        raise NotFound(f"there is no approval {id}")
+
+    async def approve(self, id: str, *, by: str | None = None, note: str | None = None) -> Approval:
+        """The same decision twice has no effect, and another one raises Conflict. `by` defaults to the user's name."""
+        return await self._decide(id, "approved", by, note)
+
+    async def reject(
+        self, id: str, *, by: str | None = None, note: str | None = None, release: bool = False
+    ) -> Approval:
+        return await self._decide(id, "rejected", by, note, release=release)
+
+    async def answer(
+        self, id: str, value: Any, *, by: str | None = None, note: str | None = None, release: bool = False
+    ) -> Approval:
+        """`release` gives a thread that was handed over back to the roles."""
+        return await self._decide(
+            id, "answered", by, note, answer=jsonvalue.loads(to_json(None, value)), release=release
+        )
+
+    async def _decide(self, id: str, verdict: Any, by: str | None, note: str | None, **rest: Any) -> Approval:
+        await self.approval(id)
+        await self._ask(events.Decide(approval=id, verdict=verdict, by=by or _user_name(), note=note, **rest))
+        return await self.approval(id)
+
+    async def release(self, thread: str) -> bool:
+        """Give a thread back to the roles. Returns whether it was with a person."""
+        return await self._desk.release_thread(submitting.check_thread(thread))
 
     # Roles.
 
@@ -209,9 +269,15 @@ class AsyncRun:
         if not (await self.status()).ended:
             await self._client._ask(events.Cancel(run_id=self.id))
 
-    async def resume(self) -> None:
-        """Go on with a failed or cancelled run, under a fresh deadline, keeping what succeeded."""
-        await self._client._ask(events.Resume(run_id=self.id))
+    async def resume(self, *, tokens: int | None = None, usd: float | None = None) -> None:
+        """Go on with a failed or cancelled run, under a fresh deadline, keeping what succeeded.
+
+        `tokens` and `usd` set its budget anew. What it has already spent still counts.
+        """
+        if not all(0 < amount < 10**12 for amount in (tokens, usd) if amount is not None):
+            raise InvalidInput("a budget must be a number above 0")
+        raised = Allowance(scope=self.id, tokens=tokens, usd=usd) if tokens or usd else None
+        await self._client._ask(events.Resume(run_id=self.id, raised=raised))
 
     async def input(self) -> Any:
         return (await self._desk.values([(self.id, (await self._client._head(self.id)).input)]))[0]
@@ -222,10 +288,18 @@ class AsyncRun:
 
     async def output_of(self, path: str) -> Any:
         """The output of a step, or of anything else that `steps` lists. Null until it has succeeded."""
-        state = await self._desk.node(self.id, path)
+        return (await self._desk.values([(self.id, (await self._node(path)).output)]))[0]
+
+    async def journal(self, path: str) -> list[Entry]:
+        """The model calls, tool calls, delegations and questions of the task at this path, over all attempts."""
+        state = await self._node(path)
+        return await self._desk.journal(state.key) if isinstance(state, TaskState) else []
+
+    async def _node(self, path: str) -> NodeState:
+        state = await self._desk.node(self.id, path) if path.isprintable() else None
         if state is None:
             raise NotFound(f"run {self.id} has not reached a step {path}")
-        return (await self._desk.values([(self.id, decode_state(state).output)]))[0]
+        return decode_state(state)
 
     async def events(self, *, follow: bool = True) -> AsyncIterator[RunEvent]:
         """The history from its start and, with `follow`, on until the run ends."""

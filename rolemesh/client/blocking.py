@@ -101,10 +101,11 @@ class Client:
         *,
         id: str | None = None,
         priority: int = 5,
+        thread: str | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> "Run":
         """Once this returns, the run is stored. The same id gives the same run; with another input, Conflict."""
-        return self.submit_many(workflow, [input], ids=[id], priority=priority, metadata=metadata)[0]
+        return self.submit_many(workflow, [input], ids=[id], priority=priority, thread=thread, metadata=metadata)[0]
 
     def submit_many(
         self,
@@ -113,11 +114,14 @@ class Client:
         *,
         ids: Iterable[str | None] | None = None,
         priority: int = 5,
+        thread: str | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> list["Run"]:
         """If it raises partway, the error's `accepted` holds the ids of the leading runs that were stored."""
         values, names = listed("inputs", inputs), None if ids is None else listed("ids", ids)
-        return self._runs(self._twin.submit_many(workflow, values, ids=names, priority=priority, metadata=metadata))
+        return self._runs(
+            self._twin.submit_many(workflow, values, ids=names, priority=priority, thread=thread, metadata=metadata)
+        )
 
     def get(self, id: str) -> "Run":
         return Run(self, self._await(self._twin.get(id)).id)
@@ -133,6 +137,12 @@ class Client:
     dead_letters = _iterating(AsyncClient.dead_letters)
     dead_letter = _blocking(AsyncClient.dead_letter)
     discard = _blocking(AsyncClient.discard)
+    approvals = _iterating(AsyncClient.approvals)
+    approval = _blocking(AsyncClient.approval)
+    approve = _blocking(AsyncClient.approve)
+    reject = _blocking(AsyncClient.reject)
+    answer = _blocking(AsyncClient.answer)
+    release = _blocking(AsyncClient.release)
     status = _blocking(AsyncClient.status)
     pause = _blocking(AsyncClient.pause)
     unpause = _blocking(AsyncClient.unpause)
@@ -160,4 +170,5 @@ class Run:
     input = _blocking(AsyncRun.input)
     steps = _blocking(AsyncRun.steps)
     output_of = _blocking(AsyncRun.output_of)
+    journal = _blocking(AsyncRun.journal)
     events = _iterating(AsyncRun.events)

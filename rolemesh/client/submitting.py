@@ -36,7 +36,15 @@ def encode_metadata(metadata: Mapping[str, Any] | None) -> bytes | None:
     return data
 
 
-def prepare(workflow: str, value: Any, run_id: str | None, priority: int, metadata: bytes | None) -> Submission:
+def check_thread(thread: object) -> str:
+    if not (isinstance(thread, str) and 0 < len(thread) <= ids.MAX_ID_CHARS and thread.isprintable()):
+        raise InvalidInput(f"{thread!r:.80} cannot be a thread. Use text of 1 to {ids.MAX_ID_CHARS} characters")
+    return thread
+
+
+def prepare(
+    workflow: str, value: Any, run_id: str | None, priority: int, metadata: bytes | None, thread: str | None
+) -> Submission:
     if not (isinstance(workflow, str) and workflow.isidentifier()):
         raise InvalidInput(f"{workflow!r:.80} cannot be the name of a workflow")
     if type(priority) is not int or not 0 <= priority <= 9:
@@ -47,6 +55,7 @@ def prepare(workflow: str, value: Any, run_id: str | None, priority: int, metada
         id=ids.new_id() if run_id is None else ids.check_run_id(run_id),
         workflow=workflow,
         priority=priority,
+        thread=None if thread is None else check_thread(thread),
         input=jsonvalue.digest(data),
         metadata=jsonvalue.digest(metadata) if metadata else None,
         traceparent=ids.new_traceparent(),

@@ -37,6 +37,7 @@ class RunInfo:
     ended_at: datetime | None
     deadline: datetime | None
     forked_from: str | None
+    thread: str | None
 
     @classmethod
     def of(cls, head: RunHead, output: Any = None) -> Self:
@@ -55,6 +56,7 @@ class RunInfo:
             maybe_moment(head.ended_at),
             maybe_moment(head.deadline),
             head.forked_from,
+            head.thread,
         )
 
 
@@ -101,6 +103,8 @@ class RoleStatus:
     """`closed`, `open`, or `exhausted` once it has held tasks for as long as it may."""
     breaker_reason: str | None
     pids: tuple[int, ...]
+    usage: Usage
+    """Of all its tasks so far."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,7 @@ class MeshStatus:
     inbox: int
     """Events that the orchestrator has yet to handle."""
     dead_letters: int
+    approvals: int
     runs: dict[RunStatus, int]
     roles: dict[str, RoleStatus]
 
@@ -126,10 +131,11 @@ class MeshStatus:
                 "closed" if role.breaker is None else "open" if role.breaker.holding else "exhausted",
                 role.breaker.reason if role.breaker else None,
                 tuple(worker.pid for worker in role.workers),
+                role.usage,
             )
             for name, role in census.roles.items()
         }
-        return cls(census.leader, census.inbox, census.letters, census.runs, roles)
+        return cls(census.leader, census.inbox, census.letters, census.approvals, census.runs, roles)
 
 
 class RunFailed(RolemeshError):

@@ -15,6 +15,9 @@ from typing import Any, Self
 
 from rolemesh.client.blocking import Client
 from rolemesh.local.valkey import Valkey
+from rolemesh.testing.model import Unscripted
+from rolemesh_agents.attempt.kit import StandIns
+from rolemesh_agents.models.chat import Provider
 from rolemesh_agents.worker.role import LoadedRole
 from rolemesh_agents.worker.worker import Worker
 from rolemesh_broker.process.meshfile import read_mesh
@@ -37,15 +40,31 @@ class Harness:
     redis_url: str
     """The temporary store, for code under test that makes its own client."""
 
-    def __init__(self, mesh_file: str | Path = "mesh.yaml", *, handlers: Mapping[str, object] = {}) -> None:
-        """`handlers` stand in for those of the roles that they name."""
-        self._file, self._handlers = Path(mesh_file), handlers
-        document = read_mesh(self._file)
-        self._document = replace(document, mesh=_for_testing(document.mesh))
+    def __init__(
+        self,
+        mesh_file: str | Path = "mesh.yaml",
+        *,
+        handlers: Mapping[str, object] = {},
+        tools: Mapping[str, object] = {},
+        models: Mapping[str, Provider] = {},
+        live: bool = False,
+    ) -> None:
+        """`handlers`, `tools` and `models` stand in for those that they name.
+
+        Only if `live` are the other models, and the webhooks, really called.
+        """
+        self._file = Path(mesh_file)
+        document = read_mesh(self._file, lambda path: path[0] in ("name", "roles", "limits") or live)
+        unscripted = {} if live else {name: Unscripted(name) for name in document.mesh.models}
+        self._stand_ins = StandIns(handlers, tools, {**unscripted, **models})
+        mesh = _for_testing(document.mesh)
+        self._document = replace(document, mesh=mesh if live else mesh.model_copy(update={"webhooks": {}}))
         self._workflows = document.mesh.workflows
         self._workers: dict[str, Worker] = {}
         self._running = ExitStack()
         self._require("role", handlers, document.mesh.roles)
+        self._require("tool", tools, document.mesh.tools)
+        self._require("model", models, document.mesh.models)
 
     def _require(self, kind: str, names: Sequence[str] | Mapping[str, object], known: Mapping[str, object]) -> None:
         if unknown := [name for name in names if name not in known]:
@@ -59,7 +78,7 @@ class Harness:
             self.redis_url = url = running.enter_context(Valkey(folder)).url
             settings = Settings.load(redis_url=url, redis_password=None)
             for name in mesh.roles:
-                role = LoadedRole(self._document, self._file, name, self._handlers.get(name))
+                role = LoadedRole(self._document, self._file, name, self._stand_ins)
                 connection = Connection(url, mesh.name)
                 running.callback(connection.close)
                 self._workers[name] = worker = Worker(role, settings, connection, recycles=False)

@@ -99,7 +99,7 @@ class Session:
         try:
             return await asyncio.shield(flight)
         except (StepAside, Fenced):
-            await self.block()
+            return await self.block()
 
     def _landed(self, flight: asyncio.Task[Any]) -> None:
         del self._flights[flight]
@@ -160,11 +160,7 @@ class Session:
         else:
             self._waits.append(Wait(key=entry.number, delegation=what))
         self._step_aside(None)
-        await self.block()
-
-    async def pause(self, seconds: float) -> NoReturn:
-        self._step_aside(seconds)
-        await self.block()
+        return await self.block()
 
     async def hand_over(self, reason: str) -> NoReturn:
         self._handover, self._suspending = reason, True

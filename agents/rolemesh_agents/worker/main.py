@@ -54,7 +54,7 @@ def main(mesh_file: Path, name: str) -> NoReturn:
         signal.signal(number, lambda *_: worker.drain(next(patience)))
     gc.freeze()
     gc.set_threshold(10_000)
-    log.info("worker ready", concurrency=role.spec.concurrency, revision=role.handler.contract.revision)
+    log.info("worker ready", concurrency=role.spec.concurrency, revision=role.job.contract.revision)
     worker.run()
 
     # Neither of these waits for a stuck thread.

@@ -1,5 +1,6 @@
 """Connections to the store, its scripts, and its errors in our own words."""
 
+import asyncio
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -80,6 +81,16 @@ class Connection:
         self.redis.close()
 
 
+@contextmanager
+def cancellable() -> Iterator[None]:
+    """redis-py sends inside `asyncio.wait_for`, which on Python 3.11 can swallow a cancellation."""
+    task = asyncio.current_task()
+    before = task.cancelling() if task else 0
+    yield
+    if task and task.cancelling() > before:
+        raise asyncio.CancelledError
+
+
 class AsyncConnection:
     """The same for an event loop: clients, and the calls of running attempts."""
 
@@ -93,14 +104,14 @@ class AsyncConnection:
     async def call(self, script: str, *args: Any) -> Any:
         if script not in self._scripts:
             self._scripts[script] = self.redis.register_script(script_source(script, self.keys))
-        with translated(self.url):
+        with translated(self.url), cancellable():
             return await self._scripts[script](args=args)
 
     async def read(self, *commands: tuple[Any, ...]) -> list[Any]:
         pipeline = self.redis.pipeline(transaction=False)
         for command in commands:
             pipeline.execute_command(*command)
-        with translated(self.url):
+        with translated(self.url), cancellable():
             return list(await pipeline.execute())
 
     async def close(self) -> None:

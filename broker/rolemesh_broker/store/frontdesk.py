@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rolemesh_broker.store.connection import AsyncConnection, translated
+from rolemesh_broker.store.connection import AsyncConnection, cancellable, translated
 from rolemesh_broker.store.fitness import check_format
 from rolemesh_broker.store.keys import APPROVAL, HEAD, NODE, VALUE
 from rolemesh_protocol import jsonvalue
@@ -134,7 +134,7 @@ class FrontDesk:
         return values
 
     async def nodes(self, run_id: str) -> dict[str, bytes]:
-        with translated(self._url):
+        with translated(self._url), cancellable():
             scan = self._redis.hscan_iter(self._keys.run + run_id, match=f"{NODE}*", count=5000)
             return {name.decode()[len(NODE) :]: state async for name, state in scan}
 
@@ -164,9 +164,11 @@ class FrontDesk:
         """The ids of runs as they end, with an empty list once listening and after each quiet second."""
         with translated(self._url):
             async with self._redis.pubsub() as channel:
-                await channel.subscribe(self._keys.ended)
+                with cancellable():
+                    await channel.subscribe(self._keys.ended)
                 while True:
-                    message = await channel.get_message(timeout=1)
+                    with cancellable():
+                        message = await channel.get_message(timeout=1)
                     ended = message and message["type"] == "message"
                     yield message["data"].decode().split("\n") if ended else []
 
@@ -208,6 +210,7 @@ class FrontDesk:
             catalogue,
             inbox,
             letters,
+            approvals,
             until,
             info,
             ticketed,

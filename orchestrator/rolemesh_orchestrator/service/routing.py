@@ -89,10 +89,15 @@ class Router:
 
     def _submitted(self, entry: Entry, event: events.Submitted) -> None:
         root_id = ids.root_of(event.run_id)
-        root = self._batch.parts.memory.get(root_id, self._batch.now) if root_id != event.run_id else None
-        if root:
-            root.run.head.descendants += 1
-        if root and root.run.head.descendants > MAX_CHILD_RUNS:
+        descendants = 0
+
+        def count(root: Execution) -> None:
+            nonlocal descendants
+            descendants = root.run.head.descendants = root.run.head.descendants + 1
+
+        if root_id != event.run_id:
+            self._batch.act(root_id, count)
+        if descendants > MAX_CHILD_RUNS:
             message = f"run {root_id} has started {MAX_CHILD_RUNS:,} child runs in all, which is the limit"
             error = Failure(code=Code.TOO_LARGE, message=message)
             self._batch.act(event.run_id, lambda run: run.finish(RunStatus.FAILED, error))

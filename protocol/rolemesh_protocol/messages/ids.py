@@ -18,12 +18,12 @@ def new_id() -> str:
     return os.urandom(8).hex()
 
 
-def check_run_id(run_id: object, what: str = "a run id") -> str:
+def check_run_id(run_id: object) -> str:
     if not (isinstance(run_id, str) and 0 < len(run_id) <= MAX_ID_CHARS and run_id.isprintable()) or (
         {" ", "~"} & set(run_id)
     ):
         raise InvalidInput(
-            f"{run_id!r:.80} cannot be {what}. Use text of 1 to {MAX_ID_CHARS} characters with no space or ~"
+            f"{run_id!r:.80} cannot be a run id. Use text of 1 to {MAX_ID_CHARS} characters with no space or ~"
         )
     return run_id
 

@@ -68,6 +68,13 @@ class Usage(Message):
 NO_USAGE = Usage()
 
 
+class Citation(BaseModel):
+    """A source, and words copied exactly from it."""
+
+    source: str
+    quote: str
+
+
 class Allowance(Message):
     """A budget as it applies to one run and its children, or to one task and its delegates."""
 
