@@ -34,9 +34,8 @@ def status(mesh: MeshFile = DEFAULT_MESH, json: Json = False) -> None:
         rows.append((name, *counts, "; ".join(filter(None, notes))))
     show(table(("ROLE", "WORKERS", "SLOTS", "BACKLOG", "RUNNING", "DEAD LETTERS", "USED", ""), rows))
     runs = ", ".join(f"{number:,} {state}" for state, number in found.runs.items() if number)
-    show(
-        f"\nRuns: {runs or 'none'}. {count(found.dead_letters, 'dead letter')}. {count(found.approvals, 'approval')} waiting."
-    )
+    waiting = f"{count(found.dead_letters, 'dead letter')}. {count(found.approvals, 'approval')} waiting."
+    show(f"\nRuns: {runs or 'none'}. {waiting}")
     show(f"Orchestrator: {found.leader or 'none is running'}")
 
 
