@@ -10,7 +10,7 @@ INLINE_BYTES = 64 * KIB
 """A larger payload is stored once and passed by reference."""
 
 MAX_METADATA_BYTES = 16 * KIB
-"""A run's metadata, which travels in each of its envelopes."""
+"""A run's metadata, and likewise its pinned constraints, which travel in each of its envelopes."""
 
 MAX_RUN_BYTES = 512 * MIB
 """All distinct inputs and outputs of one run together."""
@@ -36,6 +36,12 @@ DEFAULT_TASK_TOKENS = 1_000_000
 MAX_JOURNAL_ENTRIES = 2_000
 MAX_JOURNAL_BYTES = 128 * MIB
 """One task's recorded calls, over all of its attempts."""
+
+MAX_EVENTS = 100
+"""That one task emits."""
+
+MAX_TRIGGERED_RUNS = 10_000
+"""That the events of one submitted run set off, directly or not."""
 
 MAX_ERROR_CHARS = 2_000
 MAX_TRACEBACK_CHARS = 16_000

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from rolemesh.client.views import MeshStatus
+from rolemesh_protocol.mesh.graph import reachable_roles
 from rolemesh_protocol.mesh.model import Mesh, Step
 
 _FEWEST_UNTIMED, _MOST = 256, 2000
@@ -20,17 +21,19 @@ class Window:
         self._mesh, self._fixed = mesh, fixed
         workflows = [mesh.workflows[name] for name in _reachable(mesh, workflow)]
         steps: list[Step] = [step for each in workflows for step in each.steps.values()]
-        self._uses = Counter(step.role for step in steps if step.role)
+        self._uses = Counter(dict.fromkeys(reachable_roles(mesh, workflow), 0))
+        self._uses.update(role for step in steps for role in step.roles[:1])
+        self._needed = {step.role for step in steps if isinstance(step.role, str)}
         limits = [mesh.limits[use.name] for role in self._uses for use in mesh.roles[role].limit_uses]
         self._unpredictable = (
-            any(step.for_each is not None for step in steps)
+            any(step.for_each is not None or step.vote or step.debate or step.plan for step in steps)
             or any(limit.tokens_per_minute for limit in limits)
             or any(each.limits for each in (*mesh.models.values(), *mesh.tools.values()))
         )
         """What a run costs depends on its data, so the window grows only by one for each run that ends."""
         self._ended = 0
         clocks = [each.deadline for each in workflows]
-        clocks += [step.queue_timeout or mesh.roles[step.role].queue_timeout for step in steps if step.role]
+        clocks += [step.queue_timeout for step in steps] + [mesh.roles[role].queue_timeout for role in self._uses]
         self._clock = min(filter(None, clocks), default=None)
         self.size = fixed or (_FEWEST_UNTIMED if self._clock is None else 0)
 
@@ -40,9 +43,10 @@ class Window:
             return
         newly_ended, self._ended = ended - self._ended, ended
         roles = [status.roles.get(name) for name in self._uses]
+        needed = [status.roles.get(name) for name in self._needed]
         if self._clock is None:
             self.size = min(_MOST, max(_FEWEST_UNTIMED, 2 * sum(role.capacity for role in roles if role)))
-        elif not status.leader or not all(role and role.workers and not role.paused for role in roles):
+        elif not status.leader or not all(role and role.workers and not role.paused for role in needed):
             self.size = 0
         elif any(role and role.backlog for role in roles) and oldest > self._clock / 4:
             self.size = max(1, min(self.size, in_flight) * 3 // 4)
@@ -54,8 +58,8 @@ class Window:
         """The most runs that no role's slots, and no limit, would hold back for long."""
         most: list[float] = [_MOST]
         shared: Counter[str] = Counter()
-        for name, uses in self._uses.items():
-            most.append(status.roles[name].capacity / uses)
+        for name, uses in (+self._uses).items():
+            most.append(status.roles[name].capacity / uses if name in self._needed else _MOST)
             shared.update({use.name: uses for use in self._mesh.roles[name].limit_uses})
         for name, uses in shared.items():
             limit = self._mesh.limits[name]
@@ -67,5 +71,5 @@ class Window:
 
     def missing(self, status: MeshStatus) -> list[str]:
         """The roles for want of which nothing is being submitted."""
-        roles = ((name, status.roles.get(name)) for name in self._uses if self.size == 0)
+        roles = ((name, status.roles.get(name)) for name in self._needed if self.size == 0)
         return [name for name, role in roles if not role or not role.workers or role.paused]

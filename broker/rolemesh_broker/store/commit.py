@@ -6,7 +6,7 @@ from typing import Any
 from rolemesh_broker.store.keys import APPROVAL, DEFINITION, HEAD, NODE, VALUE, Keys
 from rolemesh_broker.store.limits import Terms
 from rolemesh_protocol import jsonvalue
-from rolemesh_protocol.bounds import MAX_ANNOUNCEMENTS, MAX_MESSAGE_LETTERS
+from rolemesh_protocol.bounds import MAX_ANNOUNCEMENTS, MAX_MESSAGE_LETTERS, MAX_TRIGGERED_RUNS
 from rolemesh_protocol.messages import ids
 from rolemesh_protocol.messages.events import Answer, Cancel, Posted
 from rolemesh_protocol.messages.records import BreakerState, Catalogue, DeadLetter, RunHead, RunStatus
@@ -107,6 +107,12 @@ class Commit:
         self._add("HINCRBY", self._keys.definition_uses, digest, len(run_ids))
         for run_id in run_ids:
             self._add("HSET", self._keys.run + run_id, DEFINITION, digest)
+
+    def trigger(self, head: RunHead, values: Mapping[str, bytes], max_backlog: int, retention: float) -> None:
+        """Submit a run that an event sets off. One that is refused becomes a dead letter."""
+        fields = [word for digest, data in values.items() for word in (VALUE + digest, data)]
+        limits = (max_backlog, MAX_TRIGGERED_RUNS, round(retention * 1000))
+        self._add("trigger", head.id, head.workflow, head.origin, *limits, HEAD, head.encode(), *fields)
 
     def set_timer(self, run_id: str, at: float | None) -> None:
         if at is None:

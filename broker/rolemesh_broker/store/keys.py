@@ -35,6 +35,8 @@ class Keys:
         """Run id. Set: the journals of its tasks, and of its children's."""
         self.budget = key("budget:")
         """Run id. Hash: the tokens and usd that each budget below it has spent and reserved."""
+        self.chain = key("chain:")
+        """Run id. String, expiring: how many runs its events have set off, directly or not."""
         self.approvals = key("approvals")
         """Sorted set: the pending approvals, by time."""
         self.thread = key("thread:")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from rolemesh_protocol.messages.events import Posted
 from rolemesh_protocol.messages.records import DeadLetter, RunHead
 from rolemesh_protocol.messages.result import AttemptError, Usage
+from rolemesh_protocol.messages.teamwork import Emitted
 from rolemesh_protocol.messages.tickets import Ticket
 from rolemesh_protocol.messages.waits import Approval, Settlement
 
@@ -146,6 +147,12 @@ class Ended:
     head: RunHead
 
 
+@dataclass(frozen=True, slots=True)
+class Emit:
+    key: str
+    event: Emitted
+
+
 Command = (
     Enqueue
     | Dequeue
@@ -159,6 +166,7 @@ Command = (
     | Report
     | Remember
     | Recall
+    | Emit
     | Ended
     | FileApproval
     | Deliver

@@ -9,18 +9,23 @@ from rolemesh_orchestrator.engine.nodes.base import Build
 from rolemesh_orchestrator.engine.nodes.child import Child, ChildSpec
 from rolemesh_orchestrator.engine.nodes.decision import Decision, HumanSpec
 from rolemesh_orchestrator.engine.nodes.fanout import Map, MapSpec
-from rolemesh_orchestrator.engine.nodes.graph import GraphStep
+from rolemesh_orchestrator.engine.nodes.graph import GraphStep, graph_steps
 from rolemesh_orchestrator.engine.nodes.recover import Recover, Stale, ask_about_failure
 from rolemesh_orchestrator.engine.nodes.suspension import Suspendable
 from rolemesh_orchestrator.engine.nodes.value import Value
+from rolemesh_orchestrator.engine.patterns.base import Cast
+from rolemesh_orchestrator.engine.patterns.debate import Debated
+from rolemesh_orchestrator.engine.patterns.plan import Planned
+from rolemesh_orchestrator.engine.patterns.review import Reviewed
+from rolemesh_orchestrator.engine.patterns.vote import Voted
 from rolemesh_orchestrator.engine.taskspec import TaskSpec
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Code, RolemeshError
 from rolemesh_protocol.expressions import Template
 from rolemesh_protocol.mesh.definition import Definition
-from rolemesh_protocol.mesh.graph import dependencies
+from rolemesh_protocol.mesh.graph import board_keys, dependencies, vote_key
 from rolemesh_protocol.mesh.inputs import input_checker
-from rolemesh_protocol.mesh.model import Budget, Step, UseRole, UseValue, Workflow
+from rolemesh_protocol.mesh.model import Step, UseRole, UseValue, Workflow
 from rolemesh_protocol.mesh.needs import Needs
 
 
@@ -29,8 +34,7 @@ class WorkflowPlan:
     steps: dict[str, GraphStep]
     output: Template | None
     undo: dict[str, TaskSpec]
-    deadline: float | None
-    budget: Budget | None
+    spec: Workflow
     check_input: Callable[[Any], None] | None
 
 
@@ -54,20 +58,10 @@ class Plan:
 
     def _workflow(self, workflow: Workflow) -> WorkflowPlan:
         needs = {name: dependencies(step, name) for name, step in workflow.steps.items()}
-        dependents: dict[str, list[str]] = {name: [] for name in needs}
-        for name, earlier in needs.items():
-            for need in earlier:
-                dependents[need].append(name)
-        steps = {
-            name: GraphStep(
-                self._step(step),
-                needs[name],
-                tuple(dependents[name]),
-                None if step.when is True else Template(step.when),
-                step.run_if,
-            )
-            for name, step in workflow.steps.items()
-        }
+        steps = graph_steps({name: self._step(step) for name, step in workflow.steps.items()}, needs)
+        for name, step in workflow.steps.items():
+            when = None if step.when is True else Template(step.when)
+            steps[name] = replace(steps[name], when=when, run_if=step.run_if, reads=board_keys(step, workflow))
         undo = {
             name: replace(self._role(step.undo.role, Template(step.undo.input)), undoes=name)
             for name, step in workflow.steps.items()
@@ -77,8 +71,7 @@ class Plan:
             steps,
             Template(workflow.output) if workflow.has("output") else None,
             undo,
-            workflow.deadline,
-            workflow.budget,
+            workflow,
             input_checker(workflow.input) if workflow.input else None,
         )
 
@@ -98,20 +91,31 @@ class Plan:
             return partial(Child, ChildSpec(step.workflow, given))
         if human := step.human:
             return partial(Decision, HumanSpec(Template(human.question), given, human.output, human.expires).ask)
-        if step.role is None:
+        cast = Cast(given, partial(self._overridden, step, given))
+        if step.vote:
+            return partial(Voted, cast, step.vote, vote_key(step.vote), step.min_confidence)
+        if step.debate:
+            return partial(Debated, cast, step.debate)
+        if step.plan:
+            descriptions = {name: self._definition.roles[name].description for name in step.plan.allow}
+            return partial(Planned, cast, step.plan, descriptions)
+        if not step.roles:
             return partial(Value, Template(step.value))
-        spec = self._role(step.role, given)
-        spec = replace(
+        own = {"cache": step.cache, "keep_stale": step.on_error == "cached", "undoable": step.undo is not None}
+        specs = [self._overridden(step, given, role, **own) for role in step.roles]
+        specs = [replace(spec, min_confidence=step.min_confidence or spec.min_confidence) for spec in specs]
+        spec = replace(specs[0], choices=tuple(specs)) if len(specs) > 1 else specs[0]
+        return partial(Reviewed, cast, spec, step.review) if step.review else partial(Suspendable, spec)
+
+    def _overridden(self, step: Step, given: Template, role: str, **changes: Any) -> TaskSpec:
+        spec = self._role(role, given)
+        return replace(
             spec,
             timeout=step.timeout or spec.timeout,
             queue_timeout=step.queue_timeout or spec.queue_timeout,
             retries=spec.retries if step.retries is None else step.retries,
-            min_confidence=step.min_confidence or spec.min_confidence,
-            cache=step.cache,
-            keep_stale=step.on_error == "cached",
-            undoable=step.undo is not None,
+            **changes,
         )
-        return partial(Suspendable, spec)
 
     def _fallback(self, step: Step, given: Template) -> Build | None:
         match step.on_error:
@@ -140,4 +144,5 @@ class Plan:
             role.min_confidence,
             cache(lambda other: self._role(other, Template(None)) if other in allowed else None),
             role.max_depth,
+            role.reads,
         )

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from rolemesh_orchestrator.engine import budgets
+from rolemesh_orchestrator.engine.board import Board
 from rolemesh_orchestrator.engine.commands import AssignThread, Dequeue, Ended, JoinThread, LeaveThread, Post
 from rolemesh_orchestrator.engine.compile import Plan, WorkflowPlan
 from rolemesh_orchestrator.engine.nodes.base import Node
@@ -49,6 +50,8 @@ class Execution:
     def __init__(self, head: RunHead, plan: Plan, values: dict[str, bytes], states: Mapping[str, NodeState]) -> None:
         self.run = run = Run(head, values)
         self.plan = plan
+        if states:
+            run.board = Board(run, self.workflow.spec.board)
         for path in sorted(states, key=lambda path: (bool(path), path.count("/"))):
             self._restore(path, states[path])
         for node in run.nodes.values():
@@ -102,15 +105,18 @@ class Execution:
         except RolemeshError as error:
             self.finish(RunStatus.FAILED, Failure.of(error))
             return
-        if workflow.deadline:
-            head.deadline = min(at + workflow.deadline, head.deadline or float("inf"))
+        if workflow.spec.deadline:
+            head.deadline = min(at + workflow.spec.deadline, head.deadline or float("inf"))
         if head.deadline is not None and run.now >= head.deadline:
             message = "the run's deadline passed before an orchestrator could start it"
             self.finish(RunStatus.FAILED, Failure(code=Code.DEADLINE_EXCEEDED, message=message))
             return
         if "" not in run.nodes:
+            run.board = Board(run, workflow.spec.board)
+            if pinned := workflow.spec.pinned:
+                head.pinned = run.values.put(list(dict.fromkeys([*(run.values.get(head.pinned) or ()), *pinned])))
             self._new_top("").place(run, None, "")
-        head.budgets = budgets.with_own(head, workflow.budget)
+        head.budgets = budgets.with_own(head, workflow.spec.budget)
         if in_turn and head.thread:
             head.in_line = True
             self.graph.wake(head.deadline)
@@ -224,6 +230,9 @@ class Execution:
         """The request to publish, unless the task is no longer ready."""
         task = self.task(task_id)
         return task.offer() if task and task.state.status is Status.READY else None
+
+    def assign(self, task_id: str, role: str) -> None:
+        self._if_ready(task_id, lambda task: task.assign(role))
 
     def cache_hit(self, task_id: str, result: Result[Any]) -> None:
         self._if_ready(task_id, lambda task: task.cache_hit(result))

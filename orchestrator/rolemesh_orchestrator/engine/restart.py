@@ -10,6 +10,7 @@ from rolemesh_orchestrator.engine.nodes.child import Child
 from rolemesh_orchestrator.engine.nodes.decision import PERSON
 from rolemesh_orchestrator.engine.nodes.task import Task
 from rolemesh_orchestrator.engine.nodes.unwind import UNWIND, Unwind
+from rolemesh_orchestrator.engine.patterns.base import Pattern
 from rolemesh_orchestrator.engine.state import NodeState, Status, TaskState
 from rolemesh_protocol.errors import Conflict
 from rolemesh_protocol.messages import ids
@@ -100,7 +101,8 @@ def _unsettle(execution: Execution, node: Node[Any]) -> None:
         if above.state.status is Status.SUCCEEDED:
             above.move(Status.CANCELLED)
         above = above.parent
-    execution.graph.drop_after(node.step)
+    for later in execution.graph.after(node.step):
+        later.drop()
 
 
 def _carry_over(execution: Execution, dropped: dict[str, dict[str, Redrive]]) -> None:
@@ -125,6 +127,7 @@ def _drop_undone(execution: Execution) -> None:
     for path in unwind.state.targets:
         node = execution.run.nodes.get(path)
         if node and node.state.undone:
+            node = node.parent if isinstance(node.parent, Pattern) else node
             node.drop()
             _unsettle(execution, node)
 

@@ -7,6 +7,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from rolemesh_orchestrator.engine.board import Board
 from rolemesh_orchestrator.engine.commands import Command
 from rolemesh_orchestrator.engine.values import Values
 from rolemesh_protocol.bounds import MAX_TASKS
@@ -37,6 +38,7 @@ class Run:
         self.busy: set[str] = set()
         self.asking: set[str] = set()
         """The paths that are working, and those that wait for a person."""
+        self.board = Board(self, {})
         self.now = head.submitted_at
         self.changes = Changes()
         self.commands: list[Command] = []
@@ -85,3 +87,4 @@ class Run:
         for node in self.nodes.values():
             node.children.clear()
         self.nodes.clear()
+        del self.board

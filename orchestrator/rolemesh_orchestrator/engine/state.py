@@ -35,6 +35,16 @@ class Halt(IntEnum):
     """Running tasks are stopped too."""
 
 
+@dataclass(frozen=True, slots=True)
+class CellState:
+    """A key of the blackboard."""
+
+    version: int
+    value: str | None
+    source: str | None
+    at: float
+
+
 @dataclass(slots=True)
 class BaseState:
     status: Status = Status.NEW
@@ -49,6 +59,10 @@ class BaseState:
     order: int = 0
     """The run's clock when the node ended."""
     undone: bool = False
+    read: dict[str, CellState] | None = None
+    """The blackboard's keys as it saw them."""
+    outdated: bool = False
+    """It was built on a key that has since been corrected."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -61,6 +75,21 @@ class GraphState(BaseState):
     kind: Literal["graph"]
     corrections: dict[str, str] | None = None
     """Corrected inputs, by path, for tasks that are to be made anew."""
+    board: dict[str, CellState] | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class PatternState(BaseState):
+    kind: Literal["review", "vote", "debate", "plan"]
+    input: str | None = None
+    stalemate: bool = False
+    """It failed on its tasks' answers, not because a task failed."""
+    detail: str | None = None
+    """What a person needs to see to settle that."""
+    rounds_before: int = 0
+    """A review's rounds before a person asked for more."""
+    time_up: bool = False
+    plan: str | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -99,6 +128,10 @@ class TaskState(BaseState):
     cached: bool = False
     letter: bool = False
     """Whether the task is an open dead letter."""
+    briefing: str | None = None
+    """What its pattern tells it."""
+    briefed: bool = False
+    """This attempt has read the blackboard."""
     round: int = 0
     """How often it was started again after it had failed."""
     news: bool = False
@@ -138,7 +171,17 @@ class UnwindState(BaseState):
     """Failed undos that wait for their turn to be tried again."""
 
 
-NodeState = PlainState | GraphState | MapState | RecoverState | TaskState | DecisionState | ChildState | UnwindState
+NodeState = (
+    PlainState
+    | GraphState
+    | MapState
+    | RecoverState
+    | PatternState
+    | TaskState
+    | DecisionState
+    | ChildState
+    | UnwindState
+)
 
 _STATE: TypeAdapter[NodeState] = TypeAdapter(Annotated[NodeState, Field(discriminator="kind")])
 

@@ -1,23 +1,33 @@
 """What a task is made from: its role's policy with its step's overrides, and the request that follows."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 from rolemesh_orchestrator.engine import retry
 from rolemesh_orchestrator.engine.run import Run
 from rolemesh_orchestrator.engine.state import TaskState
+from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.bounds import INLINE_BYTES
-from rolemesh_protocol.expressions import Template
 from rolemesh_protocol.mesh.needs import Needs
 from rolemesh_protocol.messages import ids
 from rolemesh_protocol.messages.envelope import ORCHESTRATOR, Envelope
 from rolemesh_protocol.messages.result import default_budget
 
 
+class Renders(Protocol):
+    """A template, or a plan's data."""
+
+    @property
+    def steps(self) -> frozenset[str]: ...
+
+    def render(self, scope: Mapping[str, Any]) -> Any: ...
+
+
 @dataclass(frozen=True)
 class TaskSpec:
     role: str
-    input: Template
+    input: Renders
     timeout: float
     queue_timeout: float | None
     retries: int
@@ -27,18 +37,26 @@ class TaskSpec:
     delegate: Callable[[str], "TaskSpec | None"]
     """The spec of a role that this one may delegate to."""
     max_depth: int
+    reads: tuple[str, ...]
+    choices: tuple["TaskSpec", ...] = ()
+    """One for each role, if the task may go to any of several."""
     cache: float | None = None
     keep_stale: bool = False
     undoable: bool = False
     undoes: str | None = None
     """The step that this task reverses. Such a task has no deadline, and only the default budget."""
 
-    def request(self, run: Run, state: TaskState, step: str) -> bytes:
+    def uncached(self) -> "TaskSpec":
+        return replace(self, cache=None, keep_stale=False, choices=tuple(each.uncached() for each in self.choices))
+
+    def request(self, run: Run, state: TaskState, step: str, briefing: dict[str, Any]) -> bytes:
         """The envelope for the task's current offer."""
         head, task = run.head, ids.task_id(run.id, state.number)
         payload = run.values.encoded[state.input] if state.input else b"null"
         inline = len(payload) <= INLINE_BYTES
         delegated_budget = default_budget(state.budget_scope) if state.budget_scope else None
+        briefed = jsonvalue.dumps(briefing) if briefing else b""
+        briefing_ref = run.values.put_record(briefed) if len(briefed) > INLINE_BYTES else None
         envelope = Envelope(
             msg_id=ids.offer_id(task, state.turn),
             sender=ORCHESTRATOR,
@@ -64,5 +82,7 @@ class TaskSpec:
             thread=head.thread,
             ready_at=state.started_at,
             round=state.round or None,
+            briefing=briefing if briefing and not briefing_ref else None,
+            briefing_ref=briefing_ref,
         )
         return envelope.encode(payload if inline else b"null")

@@ -13,9 +13,11 @@ from rolemesh_orchestrator.service.breaker import Breaker
 from rolemesh_orchestrator.service.cache import Cache
 from rolemesh_orchestrator.service.dispatch import Dispatcher
 from rolemesh_orchestrator.service.memory import Memory
+from rolemesh_orchestrator.service.pools import Pools
+from rolemesh_orchestrator.service.triggers import Triggers
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.bounds import MAX_ERROR_CHARS
-from rolemesh_protocol.errors import Code, Unavailable
+from rolemesh_protocol.errors import Code, RolemeshError, Unavailable
 from rolemesh_protocol.mesh.model import Mesh
 from rolemesh_protocol.messages import announcements, ids
 from rolemesh_protocol.messages.announcements import Announcement
@@ -36,6 +38,8 @@ class Parts:
     board: Board
     dispatcher: Dispatcher
     cache: Cache
+    pools: Pools
+    triggers: Triggers
     breakers: Mapping[str, Breaker]
     revisions: dict[str, str]
     """That of each role's newest live worker."""
@@ -123,6 +127,14 @@ class Batch:
                 commit.leave_thread(thread, execution.run.id)
             case commands.AssignThread(thread, reason):
                 commit.assign_thread(thread, reason, parts.mesh.retention)
+            case commands.Emit():
+                for started in parts.triggers.runs_for(command, execution.run):
+                    if isinstance(started, RolemeshError):
+                        cause = Failure.of(started)
+                        text = jsonvalue.dumps(command.event.model_dump()).decode()
+                        self.file_stray(command.key[:16], cause.message, text, code=cause.code)
+                    else:
+                        commit.trigger(*started, parts.mesh.max_backlog, parts.mesh.retention)
             case commands.Ended(head):
                 if parts.mesh.webhooks and not head.depth:
                     self.announce(announcements.of_run(head))
@@ -132,13 +144,15 @@ class Batch:
             if announcement.event in webhook.events:
                 self.commit.announce(name, jsonvalue.dumps(announcement.model_dump()))
 
-    def file_stray(self, position: str, cause: str, text: str, role: str | None = None) -> None:
+    def file_stray(
+        self, position: str, cause: str, text: str, role: str | None = None, *, code: str = Code.INVALID_MESSAGE
+    ) -> None:
         """Keep a message that belongs to no task."""
         letter = DeadLetter(
             id=f"message-{position}",
             kind="message",
             at=self.now,
-            code=Code.INVALID_MESSAGE,
+            code=code,
             message=cause,
             role=role,
             envelope=text[: 2 * MAX_ERROR_CHARS],

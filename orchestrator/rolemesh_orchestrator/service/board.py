@@ -5,14 +5,16 @@ from collections import defaultdict
 from rolemesh_broker.store.commit import Commit
 from rolemesh_orchestrator.service.cache import Cache
 from rolemesh_orchestrator.service.dispatch import Dispatcher
+from rolemesh_orchestrator.service.pools import Pools
 from rolemesh_protocol.messages import ids
 from rolemesh_protocol.messages.tickets import Ticket
 
 
 class Board:
-    def __init__(self, dispatcher: Dispatcher, cache: Cache) -> None:
+    def __init__(self, dispatcher: Dispatcher, cache: Cache, pools: Pools) -> None:
         self._dispatcher = dispatcher
         self._cache = cache
+        self._pools = pools
         self._tickets: dict[str, Ticket] = {}
         self.by_role: defaultdict[str, dict[str, Ticket]] = defaultdict(dict)
         self._changed: defaultdict[str, dict[str, Ticket | None]] = defaultdict(dict)
@@ -30,7 +32,9 @@ class Board:
 
     def _file(self, ticket: Ticket) -> None:
         self._tickets[ticket.task] = self.by_role[ticket.role][ticket.task] = ticket
-        if ticket.cache_input:
+        if ticket.choices:
+            self._pools.add(ticket)
+        elif ticket.cache_input:
             self._cache.add(ticket)
         elif not ticket.offer:
             self._dispatcher.add(ticket)
@@ -43,7 +47,9 @@ class Board:
             del self.by_role[ticket.role][task]
             self._changed[ticket.role][task] = None
             self._dispatcher.remove(ticket, now)
-            if ticket.cache_input:
+            if ticket.choices:
+                self._pools.remove(ticket)
+            elif ticket.cache_input:
                 self._cache.remove(ticket)
 
     def offered_as(self, offer: str) -> Ticket | None:

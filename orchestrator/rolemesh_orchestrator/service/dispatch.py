@@ -29,6 +29,8 @@ _SUSPECTS_AT_ONCE = Limit(concurrency=8)
 class _Role:
     line: Line = field(default_factory=Line)
     offered: dict[str, Ticket] = field(default_factory=dict)
+    buckets: set[str] = field(default_factory=set)
+    """Those without a key that its tickets need."""
     alone: bool = False
     """Its one offered ticket must have the role to itself."""
 
@@ -71,7 +73,10 @@ class Dispatcher:
     # Tickets coming and going.
 
     def add(self, ticket: Ticket) -> None:
-        self._roles[ticket.role].line.add(ticket)
+        role = self._roles[ticket.role]
+        role.line.add(ticket)
+        if ticket.needs:
+            role.buckets.update(need.bucket for need in ticket.needs if not need.key)
 
     def offered(self, ticket: Ticket, at: float) -> None:
         role = self._roles[ticket.role]
@@ -106,6 +111,17 @@ class Dispatcher:
         return self._gates.next_due()
 
     # Admission.
+
+    def room_for(self, name: str, ticket: Ticket, now: float) -> int:
+        """The role's free slots that no better-ranked ticket is waiting for."""
+        role, breaker = self._roles[name], self._breakers.get(name)
+        room, head = self._capacity[name] - len(role.offered), role.line.head()
+        allowed = breaker.allows(now) if breaker else "all"
+        if allowed == "none" or any(self._gates.crowded(bucket) for bucket in role.buckets):
+            return 0
+        if head and head.rank > ticket.rank:
+            return min(room, 1)
+        return (room if allowed == "all" else min(room, 1)) - len(role.line)
 
     def choose(self, now: float) -> list[Ticket]:
         """The tickets to offer now. They count as offered from here on."""

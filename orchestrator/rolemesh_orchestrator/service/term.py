@@ -24,7 +24,9 @@ from rolemesh_orchestrator.service.breaker import Breaker
 from rolemesh_orchestrator.service.cache import Cache
 from rolemesh_orchestrator.service.dispatch import Dispatcher
 from rolemesh_orchestrator.service.memory import Memory
+from rolemesh_orchestrator.service.pools import Pools
 from rolemesh_orchestrator.service.routing import Router, run_of
+from rolemesh_orchestrator.service.triggers import Triggers
 from rolemesh_protocol.bounds import MIB
 from rolemesh_protocol.errors import Code, InvalidInput, RolemeshError, Unavailable
 from rolemesh_protocol.mesh.model import Mesh
@@ -51,7 +53,9 @@ class Term:
             if role.breaker
         }
         dispatcher, cache = Dispatcher(mesh.limits, breakers, store.admit), Cache(store, mesh.retention)
-        self._parts = Parts(mesh, Memory(store, plan), Board(dispatcher, cache), dispatcher, cache, breakers, {})
+        pools = Pools()
+        board = Board(dispatcher, cache, pools)
+        self._parts = Parts(mesh, Memory(store, plan), board, dispatcher, cache, pools, Triggers(mesh), breakers, {})
         self._events: deque[tuple[Entry, Event | InvalidInput | None]] = deque()
         self._staffed_at: dict[str, float] = {}
         self._next_survey = self._next_sweep = 0.0
@@ -187,6 +191,9 @@ class Term:
                 batch.commit.offer(ticket.role, request.offer, request.expires, needs, undo=undo)
                 outgoing.append(Outgoing(ticket.role, request.offer, request.envelope))
 
+        for ticket, role in parts.pools.assign(partial(parts.dispatcher.room_for, now=batch.now)):
+            parts.board.remove(ticket.task, batch.now)
+            batch.act(ids.run_of(ticket.task), partial(Execution.assign, task_id=ticket.task, role=role))
         chosen = parts.dispatcher.choose(batch.now)
         for index, ticket in enumerate(chosen):
             run_id = ids.run_of(ticket.task)

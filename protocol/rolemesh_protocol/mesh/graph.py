@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from rolemesh_protocol.errors import NotFound
 from rolemesh_protocol.expressions import Template
-from rolemesh_protocol.mesh.model import Mesh, Step, Undo, UseRole, UseValue
+from rolemesh_protocol.mesh.model import Mesh, Step, Undo, UseRole, UseValue, Vote, Workflow
 from rolemesh_protocol.wording import listing, shorten, suggestion
 
 _Entry = TypeVar("_Entry")
@@ -113,3 +113,20 @@ def _shape(name: str, step: Step) -> str:
 def _label(expression: str) -> str:
     text = shorten(" ".join(expression.strip().removeprefix("{{").removesuffix("}}").split()))
     return "".join(f"#{ord(letter)};" if letter in '"#&<>`%$\\' else letter for letter in text)
+
+
+def vote_key(vote: Vote) -> Template:
+    """A plain `a.b` is short for `{{ output.a.b }}`."""
+    if vote.key and "{{" in vote.key:
+        return Template(vote.key)
+    parts = "".join(f"[{part!r}]" for part in vote.key.split(".")) if vote.key else ""
+    return Template(f"{{{{ output{parts} }}}}")
+
+
+def board_keys(step: Step, workflow: Workflow) -> frozenset[str]:
+    """The blackboard's keys that the step's expressions may read."""
+    if not workflow.board:
+        return frozenset()
+    question = step.human.question if step.human else None
+    template = Template([step.input, step.value, step.when, step.for_each, question])
+    return frozenset(workflow.board if "board" in template.names else ())

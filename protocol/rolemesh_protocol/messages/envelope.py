@@ -61,16 +61,22 @@ class Envelope(Message):
     round: int | None = None
     """How often a person has sent the task back after it failed."""
 
+    briefing: Any = None
+    """What the task is told besides its input: see Briefing."""
+    briefing_ref: Id | None = None
+    """Instead of a large one."""
+
     @property
     def first_offer(self) -> bool:
         """Nothing can have been journalled yet."""
-        return self.msg_id.endswith(".1")
+        return self.msg_id.endswith(".1") and self.briefing is None and self.briefing_ref is None
 
     def encode(self, payload: bytes | None = None) -> bytes:
         """One JSON text. `payload` is JSON that is already encoded, and is spliced in as it is."""
         head = self.__pydantic_serializer__.to_json(self, exclude=_USER_DATA, exclude_none=True)
         metadata = b"" if self.metadata is None else b',"metadata":' + jsonvalue.dumps(self.metadata)
-        return b'%b%b,"payload":%b}' % (head[:-1], metadata, payload or jsonvalue.dumps(self.payload))
+        briefing = b"" if self.briefing is None else b',"briefing":' + jsonvalue.dumps(self.briefing)
+        return b'%b%b%b,"payload":%b}' % (head[:-1], metadata, briefing, payload or jsonvalue.dumps(self.payload))
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
@@ -105,7 +111,7 @@ class Envelope(Message):
         )
 
 
-_USER_DATA = {"payload", "metadata"}
+_USER_DATA = {"payload", "metadata", "briefing"}
 
 
 class NewerEnvelope(InvalidInput):

@@ -66,6 +66,12 @@ class RunHead(BaseModel):
     """Its own, and those of the runs above it."""
     raised: Allowance | None = None
     """The budget that it was resumed with."""
+    pinned: str | None = None
+    """The digest of its constraints, those of the runs above it first."""
+    chain: int = 0
+    """How many events in a row led to it."""
+    origin: Id | None = None
+    """The submitted run that began that chain."""
     numbered: int = 0
     """Tasks and child runs so far."""
     descendants: int = 0

@@ -87,6 +87,15 @@ def default_budget(idempotency_key: str) -> tuple[Allowance]:
     return (Allowance(scope=idempotency_key, tokens=DEFAULT_TASK_TOKENS),)
 
 
+class Handoff(BaseModel):
+    """A stage in brief, for a later step that needs less than its whole output."""
+
+    done: str
+    key_outputs: list[str] = Field(default_factory=list)
+    open_risks: list[str] = Field(default_factory=list)
+    next: list[str] = Field(default_factory=list)
+
+
 @dataclass(frozen=True)
 class Result(Generic[T_co]):
     """A task's output, with what the role has to say about it."""
@@ -98,6 +107,9 @@ class Result(Generic[T_co]):
     summary: str | None = None
     warnings: Sequence[str] = ()
     usage: Usage | None = None
+    handoff: Handoff | None = None
+    effects: Any = None
+    """The worker's to fill: writes to the blackboard, and emitted events."""
 
 
 RESULT: TypeAdapter[Result[Any]] = TypeAdapter(Result[Any])

@@ -35,6 +35,8 @@ class Ticket:
     """Even that did not protect the worker, so nothing else of its role runs beside it."""
     cache_input: str | None = None
     cache_age: float = 0
+    choices: tuple[str, ...] = ()
+    """The roles that may do the task, until one is assigned."""
     offer: str | None = None
 
 

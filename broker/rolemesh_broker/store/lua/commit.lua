@@ -27,6 +27,20 @@ function operations.revoke(worker, offer)
   post('lost', cjson.encode({offer = offer, worker = worker, died = false}))
 end
 
+function operations.trigger(run, workflow, origin, max_backlog, most, retention, ...)
+  if redis.call('EXISTS', K.run .. run) == 1 then return end
+  local set_off = redis.call('INCR', K.chain .. origin)
+  redis.call('PEXPIRE', K.chain .. origin, retention)
+  local refusal = (set_off > tonumber(most) and 'the events of run ' .. origin .. ' have set off ' .. most .. ' runs')
+    or (unfinished_runs() >= tonumber(max_backlog) and 'the backlog is at max_backlog')
+  if refusal then
+    local cause = 'an event did not start workflow ' .. workflow .. ', as ' .. refusal
+    return post('rejected', cjson.encode({role = '', cause = cause, text = select(4, ...)}))
+  end
+  redis.call('HSET', K.run .. run, ...)
+  list_submitted(run, now / 1000)
+end
+
 local function give_turn(thread, run)
   post('turn', cjson.encode({run_id = run, handover = redis.call('GET', K.handover .. thread) or nil}))
 end

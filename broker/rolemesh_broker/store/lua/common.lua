@@ -20,3 +20,15 @@ end
 local function has_leader()
   return tonumber(redis.call('HGET', K.leader, 'until') or 0) > now
 end
+
+local function unfinished_runs()
+  local count = 0
+  for _, status in ipairs({'queued', 'running', 'waiting'}) do count = count + redis.call('ZCARD', K.runs_in .. status) end
+  return count
+end
+
+local function list_submitted(run, when)
+  redis.call('ZADD', K.runs, when, run)
+  redis.call('ZADD', K.runs_in .. 'queued', when, run)
+  post('submitted', cjson.encode({run_id = run}))
+end

@@ -1,12 +1,13 @@
 #!lua
 -- Accept runs of one workflow: all of them, or none. Safe to apply twice. A full store refuses the whole script.
--- ARGV: workflow, default backlog limit, the field and JSON of the metadata, then five values for each run:
+-- ARGV: workflow, default backlog limit, the field and JSON of the metadata and of the pinned constraints, then
+-- five values for each run:
 -- id, fingerprint, head, and the field and JSON of its input.
 -- Returns {'ok'}, {'conflict', id}, {'backlog', limit} or {'unknown', the catalogue}.
 --include common
 
 local fresh = {}
-for at = 5, #ARGV, 5 do
+for at = 7, #ARGV, 5 do
   local fingerprint, head = unpack(redis.call('HMGET', K.run .. ARGV[at], 'fingerprint', 'head'))
   if not head then
     fresh[#fresh + 1] = at
@@ -24,18 +25,14 @@ if stored then
   if not known and has_leader() then return {'unknown', stored} end
   limit = catalogue.max_backlog
 end
-local unfinished = #fresh
-for _, status in ipairs({'queued', 'running', 'waiting'}) do
-  unfinished = unfinished + redis.call('ZCARD', K.runs_in .. status)
-end
-if unfinished > limit then return {'backlog', limit} end
+if unfinished_runs() + #fresh > limit then return {'backlog', limit} end
 
 for order, at in ipairs(fresh) do
-  local run, when = ARGV[at], time[1] + (time[2] + order) / 1000000
+  local run = ARGV[at]
   redis.call('HSET', K.run .. run, 'fingerprint', ARGV[at + 1], 'head', ARGV[at + 2], ARGV[at + 3], ARGV[at + 4])
-  if ARGV[3] ~= '' then redis.call('HSET', K.run .. run, ARGV[3], ARGV[4]) end
-  redis.call('ZADD', K.runs, when, run)
-  redis.call('ZADD', K.runs_in .. 'queued', when, run)
-  post('submitted', cjson.encode({run_id = run}))
+  for shared = 3, 5, 2 do
+    if ARGV[shared] ~= '' then redis.call('HSET', K.run .. run, ARGV[shared], ARGV[shared + 1]) end
+  end
+  list_submitted(run, time[1] + (time[2] + order) / 1000000)
 end
 return {'ok'}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from rolemesh_orchestrator.engine.run import Run
@@ -24,6 +24,8 @@ class Node(ABC, Generic[S]):
     parent: Node[Any] | None
     key: str
     path: str
+    defers_effects = False
+    """Whether it decides which of its tasks' writes and events apply."""
 
     def __init__(self, state: S) -> None:
         self.state = state
@@ -40,6 +42,7 @@ class Node(ABC, Generic[S]):
             self.touch()
         else:
             self.state = stored
+            run.board.restore_reading(self)
             if stored.wake_at is not None:
                 run.schedule(stored.wake_at, self.path)
 
@@ -94,10 +97,9 @@ class Node(ABC, Generic[S]):
             del self.parent.children[self.key]
         self.touch()
 
-    def walk(self) -> Iterator[Node[Any]]:
-        yield self
-        for child in self.children.values():
-            yield from child.walk()
+    def undo_targets(self) -> list[Node[Any]]:
+        """The nodes here whose work an `undo` reverses."""
+        return [target for child in self.children.values() for target in child.undo_targets()]
 
     def scope(self) -> Scope:
         return self.parent.scope_of(self.key) if self.parent else {}
@@ -174,5 +176,8 @@ class Node(ABC, Generic[S]):
             "summary": notes.get("summary"),
             "evidence": notes.get("evidence", []),
             "stale": notes.get("stale", False),
+            "outdated": self.state.outdated,
             "errors": [],
+            **{name: notes.get(name) for name in ("handoff", "plan")},
+            **{name: notes.get(name, []) for name in ("findings", "dissent")},
         }

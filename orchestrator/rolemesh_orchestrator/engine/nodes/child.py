@@ -1,6 +1,7 @@
 """A child run, inside its parent's deadline. It is a run of its own; the two talk through the inbox."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from rolemesh_orchestrator.engine.commands import Post, StartChild
 from rolemesh_orchestrator.engine.nodes.base import Node
@@ -41,6 +42,9 @@ class Child(Node[ChildState]):
             self.touch()
             self.restored()
 
+    def undo_targets(self) -> list[Node[Any]]:
+        return [self] if self.state.status is Status.SUCCEEDED else []
+
     def start(self) -> None:
         self.begin()
         try:
@@ -78,8 +82,11 @@ class Child(Node[ChildState]):
             thread=head.thread,
             budgets=head.budgets,
             raised=head.raised,
+            pinned=head.pinned,
+            chain=head.chain,
+            origin=head.origin,
         )
-        values = {digest: run.values.encoded[digest] for digest in (state.input, head.metadata) if digest}
+        values = {digest: run.values.encoded[digest] for digest in (state.input, head.metadata, head.pinned) if digest}
         run.commands.append(StartChild(child, values))
 
     def _resume(self, child: str) -> None:

@@ -123,6 +123,7 @@ class Map(Node[MapState]):
         return super().view() | {
             "confidence": min(confidences, default=None),
             "evidence": [item for view in views for item in view["evidence"]],
+            "handoff": [view["handoff"] for view in views],
             "stale": any(view["stale"] for view in views),
             "errors": [{"index": index, **error} for index, view in enumerate(views) for error in view["errors"]],
         }

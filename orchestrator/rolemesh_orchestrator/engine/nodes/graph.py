@@ -1,10 +1,12 @@
 """A workflow's steps. A step starts once, after all of its dependencies have ended."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from rolemesh_orchestrator.engine.nodes.base import Build, Node, Scope
 from rolemesh_orchestrator.engine.state import DONE, GraphState, Halt, NodeState, PlainState, Status
+from rolemesh_orchestrator.engine.taskspec import Renders
 from rolemesh_protocol.errors import Code, RolemeshError
 from rolemesh_protocol.expressions import Template
 from rolemesh_protocol.messages.result import Failure
@@ -15,8 +17,18 @@ class GraphStep:
     build: Build
     needs: frozenset[str]
     dependents: tuple[str, ...]
-    when: Template | None
-    run_if: str
+    when: Template | None = None
+    run_if: str = "all_succeeded"
+    reads: frozenset[str] = frozenset()
+    """The blackboard's keys that its expressions mention."""
+
+
+def graph_steps(builds: Mapping[str, Build], needs: Mapping[str, frozenset[str]]) -> dict[str, GraphStep]:
+    dependents: dict[str, list[str]] = {name: [] for name in needs}
+    for name, earlier in needs.items():
+        for need in earlier:
+            dependents[need].append(name)
+    return {name: GraphStep(build, needs[name], tuple(dependents[name])) for name, build in builds.items()}
 
 
 class Unstarted(Node[PlainState]):
@@ -33,7 +45,7 @@ class Unstarted(Node[PlainState]):
 
 
 class Graph(Node[GraphState]):
-    def __init__(self, steps: dict[str, GraphStep], output: Template | None) -> None:
+    def __init__(self, steps: dict[str, GraphStep], output: Renders | None) -> None:
         super().__init__(GraphState(kind="graph"))
         self.steps = steps
         self._output = output
@@ -52,11 +64,11 @@ class Graph(Node[GraphState]):
         done = {key for key, child in self.children.items() if child.state.status in DONE}
         self._active = {key for key, child in self.children.items() if not child.ended}
         self._blockers = {key: len(step.needs - done) for key, step in self.steps.items() if key not in done}
-        self._views, self._scopes = {}, {}
+        self.forget_views()
 
     def start(self) -> None:
         self.begin()
-        self.wake(self.run.head.deadline)
+        self.wake(None if self.parent else self.run.head.deadline)
         for child in list(self.children.values()):
             if isinstance(child, Unstarted) and child.state.status is not Status.SKIPPED:
                 child.drop()
@@ -76,6 +88,7 @@ class Graph(Node[GraphState]):
             self.launch(key)
         else:
             self._unstarted(key).start()
+        self.run.board.note_reading(self.children[key], self.steps[key].reads)
 
     def _wanted(self, key: str) -> bool:
         step = self.steps[key]
@@ -141,21 +154,27 @@ class Graph(Node[GraphState]):
         return self._views[key]
 
     def _scope(self, steps: frozenset[str]) -> Scope:
-        return {
-            "input": self.run.values.get(self.run.head.input),
-            "steps": {key: self.view_of(key) for key in steps},
-        }
+        above = self.scope() or {"input": self.run.values.get(self.run.head.input), "board": self.run.board.values()}
+        return {**above, "steps": {key: self.view_of(key) for key in steps}}
+
+    def forget_views(self) -> None:
+        self._views, self._scopes = {}, {}
+
+    def handles(self, child: Node[Any]) -> bool:
+        return bool(self.parent and self.parent.handles(self))
 
     def scope_of(self, key: str) -> Scope:
-        if key not in self._scopes:
+        if key not in self._scopes or self.steps[key].reads:
             self._scopes[key] = self._scope(self.steps[key].needs)
         return self._scopes[key]
 
-    def drop_after(self, key: str) -> None:
-        """Drop every step that depends on this one, directly or not."""
+    def after(self, key: str) -> list[Node[Any]]:
+        """Every step so far that depends on this one, directly or not."""
+        found: dict[str, Node[Any]] = {}
         pending = list(self.steps[key].dependents)
         while pending:
             later = pending.pop()
-            if later in self.children:
-                self.children[later].drop()
+            if later in self.children and later not in found:
+                found[later] = self.children[later]
                 pending.extend(self.steps[later].dependents)
+        return list(found.values())

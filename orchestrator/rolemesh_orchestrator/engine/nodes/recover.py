@@ -91,7 +91,8 @@ def ask_about_failure(node: Node[Any]) -> Question:
         f"Step {node.step} failed with {failed.error.code}: {failed.error.message}\n"
         "Approve to try it again, answer with its output, or reject to let it fail."
     )
-    return Question(kind="error", question=question, arguments=node.run.values.get(getattr(failed, "input", None)))
+    about = getattr(failed, "detail", None) or getattr(failed, "input", None)
+    return Question(kind="error", question=question, arguments=node.run.values.get(about))
 
 
 class Stale(Node[PlainState]):

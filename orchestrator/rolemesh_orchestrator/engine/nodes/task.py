@@ -5,7 +5,7 @@ A result is committed once: only the current offer can answer, and only from the
 
 from typing import Any, NamedTuple
 
-from rolemesh_orchestrator.engine import commands, retry, transitions
+from rolemesh_orchestrator.engine import commands, effects, retry, transitions
 from rolemesh_orchestrator.engine.nodes.base import Node
 from rolemesh_orchestrator.engine.run import Run
 from rolemesh_orchestrator.engine.state import Halt, Status, TaskState
@@ -17,6 +17,7 @@ from rolemesh_protocol.messages import ids
 from rolemesh_protocol.messages.events import Lost, Returned
 from rolemesh_protocol.messages.records import DeadLetter, FailedAttempt
 from rolemesh_protocol.messages.result import NO_USAGE, AttemptError, Failure, Result, Usage, readable
+from rolemesh_protocol.messages.teamwork import Effects
 from rolemesh_protocol.messages.tickets import Ticket
 
 OVERRUN = 60.0
@@ -36,7 +37,8 @@ class Request(NamedTuple):
 
 
 def _notes(result: Result[Any]) -> dict[str, Any]:
-    notes = {name: getattr(result, name) for name in ("confidence", "evidence", "summary", "warnings")}
+    notes = {name: getattr(result, name) for name in ("confidence", "evidence", "summary", "warnings", "effects")}
+    notes["handoff"] = result.handoff.model_dump() if result.handoff else None
     return {name: value for name, value in notes.items() if value not in (None, (), [])}
 
 
@@ -49,7 +51,12 @@ def store_result(run: Run, result: Result[Any], **marks: Any) -> tuple[str, str 
 class Task(Node[TaskState]):
     def __init__(self, spec: TaskSpec) -> None:
         super().__init__(TaskState(kind="task", role=spec.role))
-        self._spec = spec
+        self._given = spec
+
+    @property
+    def _spec(self) -> TaskSpec:
+        given = self._given
+        return next(each for each in given.choices if each.role == self.state.role) if given.choices else given
 
     @property
     def id(self) -> str:
@@ -71,17 +78,20 @@ class Task(Node[TaskState]):
         super().move(transitions.check(self.state.status, status))
         self.run.classify(self.path, busy=status in _BUSY)
 
+    def undo_targets(self) -> list[Node[Any]]:
+        return [self] if self.state.status is Status.SUCCEEDED else []
+
     def start(self) -> None:
         state = self.state
         self.close_letter()
         state.round += state.status is Status.FAILED
         self.begin(Status.NEW)
         state.failures = state.losses = state.crashes = 0
-        state.queue_by = None
+        state.queue_by, state.briefed = None, False
         try:
             if not state.number:
                 state.number = self.run.next_number()
-                state.key = jsonvalue.digest(f"{self.id} {self.run.head.traceparent}".encode())
+                state.key = state.key or jsonvalue.digest(f"{self.id} {self.run.head.traceparent}".encode())
                 self.restored()
                 state.input = (self.run.nodes[""].state.corrections or {}).get(self.path, state.input)
             state.input = state.input or self.run.values.put(self._spec.input.render(self.scope()))
@@ -98,35 +108,62 @@ class Task(Node[TaskState]):
         self.touch()
 
     def cache_input(self) -> str:
-        return jsonvalue.fingerprint([self.run.values.get(self.state.input), self._spec.min_confidence])
+        return jsonvalue.fingerprint(
+            [self.run.values.get(self.state.input), self._spec.min_confidence, self.run.head.pinned]
+        )
 
     def _enqueue(self) -> None:
-        state, spec, head = self.state, self._spec, self.run.head
-        ticket = Ticket(
-            self.id,
-            spec.role,
-            (-head.priority, head.root_submitted_at or head.submitted_at, state.number),
-            spec.needs.of({"input": self.run.values.get(state.input)}) if spec.needs else (),
-            failures=state.failures,
-            suspect=state.losses >= retry.ISOLATE_AFTER_LOSSES,
-            alone=state.losses >= retry.ALONE_AFTER_LOSSES,
-            cache_input=self.cache_input() if spec.cache else None,
-            cache_age=spec.cache or 0,
-        )
+        state, spec = self.state, self._spec
+        ticket = self._ticket(tuple(each.role for each in self._given.choices))
         if spec.queue_timeout and state.queue_by is None:
             state.queue_by = self.run.now + spec.queue_timeout
         self.move(Status.READY)
         self.wake(state.queue_by)
         self.run.commands.append(commands.Enqueue(ticket))
 
+    def _ticket(self, choices: tuple[str, ...]) -> Ticket:
+        state, spec, head = self.state, self._spec, self.run.head
+        return Ticket(
+            self.id,
+            spec.role,
+            (-head.priority, head.root_submitted_at or head.submitted_at, state.number),
+            spec.needs.of({"input": self.run.values.get(state.input)}) if spec.needs and not choices else (),
+            failures=state.failures,
+            suspect=state.losses >= retry.ISOLATE_AFTER_LOSSES,
+            alone=state.losses >= retry.ALONE_AFTER_LOSSES,
+            cache_input=self.cache_input() if spec.cache else None,
+            cache_age=spec.cache or 0,
+            choices=choices,
+        )
+
+    def _request(self) -> bytes:
+        run, state, spec = self.run, self.state, self._spec
+        briefing = dict(run.values.get(state.briefing) or ())
+        if run.head.pinned:
+            briefing["pinned"] = run.values.get(run.head.pinned)
+        if run.board.keys and (board := run.board.briefing(self, state.role, spec.reads)):
+            briefing["board"] = board
+        return spec.request(run, state, self.step, briefing)
+
     # What dispatch decides.
 
+    def assign(self, role: str) -> None:
+        self.state.role = role
+        self.touch()
+        try:
+            self.run.commands.append(commands.Enqueue(self._ticket(())))
+        except RolemeshError as error:
+            self.fail(error)
+
     def offer(self) -> Request:
+        if self.run.board.keys and not self.state.briefed:
+            self.state.briefed = True
+            self.run.board.note_reading(self, self.run.board.visible_to(self.state.role, self._spec.reads))
         self.move(Status.OFFERED)
         self.state.turn += 1
         clocks = (self.state.queue_by, None if self._spec.undoes else self.run.head.deadline)
         expires = min(filter(None, clocks), default=None)
-        return Request(self.offer_id, self._spec.request(self.run, self.state, self.step), expires)
+        return Request(self.offer_id, self._request(), expires)
 
     def cache_hit(self, result: Result[Any]) -> None:
         self.state.cached = True
@@ -167,10 +204,21 @@ class Task(Node[TaskState]):
             else:
                 self._attempt_failed(outcome)
             return
+        try:
+            self.run.board.check(self, Effects.model_validate(outcome.effects).writes if outcome.effects else ())
+        except RolemeshError as refused:
+            stale = refused.code == Code.STALE_WRITE
+            self._attempt_failed(AttemptError(code=refused.code, message=str(refused), retryable=stale))
+            return
         self.run.commands.append(commands.Report(spec.role, not self.state.failures, None))
         self.run.record("attempt_succeeded", path=self.path, attempt=self.state.attempt)
         self._accept(outcome)
-        if (spec.cache or spec.keep_stale) and revision and self.state.status is Status.SUCCEEDED:
+        if (
+            (spec.cache or spec.keep_stale)
+            and revision
+            and not outcome.effects
+            and self.state.status is Status.SUCCEEDED
+        ):
             result = jsonvalue.dumps({"output": outcome.output, **_notes(outcome)})
             key = (spec.role, revision, self.cache_input())
             self.run.commands.append(commands.Remember(*key, result, spec.cache or 0))
@@ -178,6 +226,8 @@ class Task(Node[TaskState]):
     def _accept(self, result: Result[Any]) -> None:
         try:
             stored = store_result(self.run, result)
+            if result.effects and not (self.parent and self.parent.defers_effects):
+                effects.apply(self, _notes(result))
         except RolemeshError as error:
             self.fail(error)
             return
@@ -254,7 +304,7 @@ class Task(Node[TaskState]):
         stored = self.run.values.put_record(failed.model_dump_json(exclude_none=True).encode())
         state.errors = (*state.errors, stored)[-_ERRORS_KEPT:]
         self.run.record(event, path=self.path, attempt=state.attempt, code=error.code, message=error.message)
-        state.attempt += 1
+        state.attempt, state.briefed = state.attempt + 1, False
 
     def _lose(self, error: AttemptError, *, blamed: bool) -> None:
         state = self.state
@@ -274,7 +324,7 @@ class Task(Node[TaskState]):
             self.end(Status.CANCELLED)
             return
         self._note("attempt_failed", error)
-        if error.retryable and error.code != Code.LOW_CONFIDENCE:
+        if error.retryable and error.code not in (Code.LOW_CONFIDENCE, Code.STALE_WRITE):
             self.run.commands.append(commands.Report(spec.role, not state.failures, error))
         state.failures += 1
         delay = retry.backoff(spec.backoff, state.failures, state.key, error.after)
@@ -315,7 +365,7 @@ class Task(Node[TaskState]):
             step=self.step,
             path=self.path,
             attempts=tuple(FailedAttempt.model_validate(run.values.get(error)) for error in state.errors),
-            envelope=jsonvalue.loads(self._spec.request(run, state, self.step)),
+            envelope=jsonvalue.loads(self._request()),
         )
         run.commands.append(commands.FileLetter(letter))
         run.record("dead_letter", path=self.path, task=self.id, code=letter.code, message=letter.message)

@@ -4,10 +4,8 @@ from collections import deque
 from typing import Any
 
 from rolemesh_orchestrator.engine.nodes.base import Node, Scope
-from rolemesh_orchestrator.engine.nodes.child import Child
 from rolemesh_orchestrator.engine.nodes.graph import Graph
 from rolemesh_orchestrator.engine.nodes.suspension import Suspendable
-from rolemesh_orchestrator.engine.nodes.task import Task
 from rolemesh_orchestrator.engine.state import Status, UnwindState
 from rolemesh_orchestrator.engine.taskspec import TaskSpec
 from rolemesh_protocol.messages.result import readable
@@ -26,13 +24,8 @@ class Unwind(Node[UnwindState]):
 
     def find_targets(self) -> tuple[str, ...]:
         """The paths of the tasks and child runs that have something to undo."""
-        done = [
-            node
-            for step in self._specs.keys() & self._graph.children.keys()
-            for node in self._graph.children[step].walk()
-            if isinstance(node, Task | Child) and node.state.status is Status.SUCCEEDED
-            if not isinstance(node.parent, Task)
-        ]
+        steps = self._specs.keys() & self._graph.children.keys()
+        done = [node for step in steps for node in self._graph.children[step].undo_targets()]
         return tuple(node.path for node in sorted(done, key=lambda node: -node.state.order))
 
     def _target(self, key: str) -> Node[Any]:

@@ -3,14 +3,18 @@
 from rolemesh_protocol.mesh.model.base import Name, Section
 from rolemesh_protocol.mesh.model.limits import Budget, Limit, Limited, LimitUse
 from rolemesh_protocol.mesh.model.mesh import Mesh
+from rolemesh_protocol.mesh.model.patterns import Arbiter, BoardKey, Debate, Planning, ReviewRule, Trigger, Vote
 from rolemesh_protocol.mesh.model.resources import Approval, McpServer, Model, Price, Tool, Webhook
 from rolemesh_protocol.mesh.model.roles import Breaker, Guard, Guards, Role, RolePolicy
 from rolemesh_protocol.mesh.model.workflows import Human, Step, Undo, UseRole, UseValue, Workflow
 
 __all__ = [
     "Approval",
+    "Arbiter",
+    "BoardKey",
     "Breaker",
     "Budget",
+    "Debate",
     "Guard",
     "Guards",
     "Human",
@@ -21,15 +25,19 @@ __all__ = [
     "Mesh",
     "Model",
     "Name",
+    "Planning",
     "Price",
+    "ReviewRule",
     "Role",
     "RolePolicy",
     "Section",
     "Step",
     "Tool",
+    "Trigger",
     "Undo",
     "UseRole",
     "UseValue",
+    "Vote",
     "Webhook",
     "Workflow",
 ]

@@ -1,5 +1,7 @@
 """The whole of mesh.yaml."""
 
+from typing import Annotated
+
 from pydantic import Field
 
 from rolemesh_protocol.bounds import DEFAULT_BACKLOG
@@ -34,6 +36,8 @@ class Mesh(Section):
     """Where to announce approvals and dead letters, by name."""
     retention: Duration = 7 * 86400
     """How long a finished run is kept."""
+    max_chain: Annotated[int, Field(ge=1, le=100)] = 5
+    """Runs in a row that events may set off."""
     max_backlog: Count = DEFAULT_BACKLOG
     """`submit` refuses new runs while this many are unfinished."""
 

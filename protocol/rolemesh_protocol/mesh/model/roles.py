@@ -56,6 +56,10 @@ class Guards(Section):
 class RolePolicy(Limited):
     """What the orchestrator knows of a role. It is pinned to each run."""
 
+    description: str = ""
+    """What the role does, for people and for the models that delegate to it or plan with it."""
+    reads: tuple[Name, ...] = ()
+    """The blackboard's keys that it sees, besides those that it owns."""
     timeout: Duration = 300
     """One attempt's running time."""
     queue_timeout: Duration | None = None
@@ -99,12 +103,12 @@ class Role(RolePolicy):
     """The only tools that it can call."""
     max_tool_calls: Annotated[int, Field(ge=1, le=500)] = 20
     """Tool calls in one task."""
+    delegation_reason: Literal["optional", "required"] = "optional"
+    """`required`: a model must say that the work is multi-step, separately deliverable or needs isolation."""
     reasks: Annotated[int, Field(ge=0, le=10)] = 2
     """How often one attempt sends an invalid answer back to the model with the errors."""
     evidence: Literal["optional", "required"] = "optional"
     """`required`: sources, quotes and numbers are checked against what the task received."""
-    description: str = ""
-    """What the role does, for people and for models that may delegate to it."""
     concurrency: Annotated[int, Field(ge=1, le=10_000)] = 32
     """Tasks at once in each worker."""
     isolation: Literal["none", "process"] = "none"

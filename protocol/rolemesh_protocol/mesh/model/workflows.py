@@ -8,6 +8,7 @@ from rolemesh_protocol.bounds import MAX_TASKS
 from rolemesh_protocol.mesh.duration import Duration
 from rolemesh_protocol.mesh.model.base import Count, Name, Retries, Section, Share
 from rolemesh_protocol.mesh.model.limits import Budget
+from rolemesh_protocol.mesh.model.patterns import BoardKey, Debate, Planning, ReviewRule, Trigger, Vote
 
 
 class UseValue(Section):
@@ -41,16 +42,24 @@ class Human(Section):
 
 
 class Step(Section):
-    """One entry of a workflow: exactly one of `role`, `value`, `workflow` and `human`."""
+    """One entry of a workflow: exactly one of `role`, `value`, `workflow`, `human`, `vote`, `debate` and `plan`."""
 
-    role: Name | None = None
-    """Send one task to this role."""
+    role: Name | Annotated[tuple[Name, ...], Field(min_length=1)] | None = None
+    """Send one task to this role, or to whichever of these has most room."""
     value: Any = None
     """Compute a value from expressions, with no worker."""
     workflow: Name | None = None
     """Start a child run of this workflow."""
     human: Human | None = None
     """Wait for a person's answer."""
+    vote: Vote | None = None
+    """Ask several roles, and choose one answer."""
+    debate: Debate | None = None
+    """Let roles argue, and a judge decide."""
+    plan: Planning | None = None
+    """Let a planner choose the steps."""
+    review: ReviewRule | None = None
+    """Have the role's output reviewed and revised."""
     input: Any = None
     """Default: `item` under `for_each`, otherwise the run's input."""
     needs: tuple[Name, ...] = ()
@@ -82,6 +91,11 @@ class Step(Section):
     on_error: Literal["fail", "continue", "cached", "human"] | UseValue | UseRole = "fail"
     """What happens when the step, or one of its items, fails."""
 
+    @property
+    def roles(self) -> tuple[str, ...]:
+        """Those that `role` names."""
+        return (self.role,) if isinstance(self.role, str) else self.role or ()
+
 
 class Workflow(Section):
     """A graph of steps."""
@@ -94,7 +108,17 @@ class Workflow(Section):
     """The time from submission within which a run must end."""
     budget: Budget | None = None
     """Default: 1,000,000 tokens for each task with its delegates."""
+    pinned: tuple[str, ...] = ()
+    """Constraints that every task of the run and its children is given word for word."""
+    board: dict[Name, BoardKey] = Field(default_factory=dict)
+    """The blackboard's keys."""
+    triggers: tuple[str | Trigger, ...] = ()
+    """Events that start a run. A name is short for `{event: NAME}`."""
     steps: Annotated[dict[Name, Step], Field(min_length=1)]
     """The steps, by name."""
     output: Any = None
     """The run's output. Default: `{step: output}` of the steps that nothing depends on."""
+
+    @property
+    def all_triggers(self) -> list[Trigger]:
+        return [Trigger(event=each) if isinstance(each, str) else each for each in self.triggers]

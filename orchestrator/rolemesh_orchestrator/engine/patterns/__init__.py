@@ -1,0 +1,1 @@
+"""Review, vote, debate and plan, built from tasks and graphs."""

@@ -1,0 +1,198 @@
+"""A pattern is a plain function of its tasks' results, run again from the top whenever a round of them has ended.
+
+So it stores nothing but its tasks, and survives whatever they survive.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from rolemesh_orchestrator.engine import effects
+from rolemesh_orchestrator.engine.nodes.base import Node
+from rolemesh_orchestrator.engine.nodes.suspension import Suspendable
+from rolemesh_orchestrator.engine.state import NodeState, PatternState, Status, TaskState
+from rolemesh_orchestrator.engine.taskspec import Renders, TaskSpec
+from rolemesh_protocol.errors import Code, RolemeshError
+from rolemesh_protocol.messages.envelope import explain
+from rolemesh_protocol.messages.result import Failure
+
+M = TypeVar("M", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Cast:
+    """What every pattern is made from."""
+
+    input: Renders
+    role: Callable[[str], TaskSpec]
+
+
+@dataclass(frozen=True)
+class Ask:
+    role: str
+    input: Any
+    briefing: dict[str, Any] | None = None
+    continues: Node[Any] | None = None
+    """A task whose journal and idempotency key this one shares."""
+
+
+class _Pending(Exception):
+    """Tasks are under way."""
+
+
+class Failed(Exception):
+    """A task that the pattern cannot do without."""
+
+    def __init__(self, error: Failure) -> None:
+        self.error = error
+
+
+def expecting(answer: type[BaseModel], *, insists: bool = True) -> dict[str, Any]:
+    return {"expects": answer.model_json_schema(), "insists": insists}
+
+
+def is_empty(output: Any) -> bool:
+    return output is None or output in ([], {}) or (isinstance(output, str) and not output.strip())
+
+
+def comparable(value: Any) -> Any:
+    """Case and spacing make no difference to an answer, and neither does 1 against 1.0."""
+    if isinstance(value, dict):
+        return {key: comparable(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(comparable, value))
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return " ".join(value.casefold().split()) if isinstance(value, str) else value
+
+
+class Pattern(Node[PatternState]):
+    defers_effects = True
+
+    def __init__(self, kind: Any, cast: Cast) -> None:
+        super().__init__(PatternState(kind=kind))
+        self._cast = cast
+        self._active: set[str] = set()
+        self._again: set[str] = set()
+
+    @abstractmethod
+    def decide(self) -> None:
+        """Call `ask` for each round, then end. It must give the same rounds each time."""
+
+    def spec_for(self, key: str, role: str) -> TaskSpec:
+        return self._cast.role(role)
+
+    def tolerates(self, key: str) -> bool:
+        """Whether the pattern goes on when this task fails."""
+        return False
+
+    def rebuild(self, key: str, stored: NodeState) -> Node[Any]:
+        assert isinstance(stored, TaskState)
+        return Suspendable(self.spec_for(key, stored.role))
+
+    def handles(self, child: Node[Any]) -> bool:
+        return self.tolerates(child.key) or bool(self.parent and self.parent.handles(self))
+
+    def restored(self) -> None:
+        self._active = {key for key, child in self.children.items() if not child.ended}
+
+    def undo_targets(self) -> list[Node[Any]]:
+        return [self] if self.state.status is Status.SUCCEEDED else []
+
+    @property
+    def input(self) -> Any:
+        return self.run.values.get(self.state.input)
+
+    def output_of(self, task: Node[Any]) -> Any:
+        return self.run.values.get(task.state.output)
+
+    def read(self, task: Node[Any], answer: type[M]) -> M:
+        try:
+            return answer.model_validate(self.output_of(task))
+        except ValidationError as error:
+            message = f"role {task.state.role} gave no valid {answer.__name__}: {explain(error)}"
+            raise RolemeshError(message, code=Code.INVALID_OUTPUT) from None
+
+    def start(self) -> None:
+        if self.state.stalemate:
+            self.after_stalemate()
+        self.begin()
+        self.state.stalemate, self.state.detail = False, None
+        # A failure that the pattern has gone on from stays as it was.
+        failed = (key for key, child in self.children.items() if child.state.status is Status.FAILED)
+        self._again = {key for key in failed if not self.tolerates(key)}
+        self._advance()
+
+    def after_stalemate(self) -> None:
+        """Its tasks answered, but the answers led nowhere, and a person has asked for another try."""
+        for child in list(self.children.values()):
+            child.drop()
+
+    def child_ended(self, child: Node[Any]) -> None:
+        self._active.discard(child.key)
+        self._advance()
+
+    def _advance(self) -> None:
+        if self._active:
+            return
+        try:
+            self.state.input = self.state.input or self.run.values.put(self._cast.input.render(self.scope()))
+            self.decide()
+        except _Pending:
+            if not self._active:
+                self.end_halted()
+        except Failed as failed:
+            self.fail(failed.error)
+        except RolemeshError as error:
+            self.state.stalemate = True
+            self.fail(error)
+
+    def ask(self, asks: Mapping[str, Ask], *, late: bool = False) -> dict[str, Node[Any]]:
+        """The tasks that succeeded, once all have ended. If `late`, those that have not begun never will."""
+        missing = [] if late else [key for key in asks if key not in self.children]
+        if missing and self.state.halt:
+            raise _Pending
+        # All are made before any is placed, as making one can fail.
+        for key, task in [(key, self._task(key, asks[key])) for key in missing]:
+            self.add(key, task)
+        return self.run_children(list(asks), late=late)
+
+    def _task(self, key: str, ask: Ask) -> Node[Any]:
+        task = Suspendable(self.spec_for(key, ask.role))
+        task.state.input = self.run.values.put(ask.input)
+        task.state.briefing = self.run.values.put(ask.briefing) if ask.briefing else None
+        task.state.key = ask.continues.state.key if ask.continues else ""
+        return task
+
+    def add(self, key: str, child: Node[Any]) -> None:
+        """It starts with the next `run_children` that names it."""
+        child.place(self.run, self, key)
+        self._again.add(key)
+
+    def _is_due(self, key: str) -> bool:
+        return key in self._again or self.children[key].state.status is Status.CANCELLED
+
+    def run_children(self, keys: list[str], *, late: bool = False) -> dict[str, Node[Any]]:
+        starting = [key for key in keys if not late and self._is_due(key)]
+        if starting and not self.state.halt:
+            self._again.difference_update(starting)
+            self._active.update(starting)
+            for key in starting:
+                self.children[key].start()
+        if starting:
+            raise _Pending
+        ended = [self.children[key] for key in keys if key in self.children]
+        for child in ended:
+            if child.state.status is Status.FAILED and not self.tolerates(child.key):
+                raise Failed(child.state.error)
+        return {child.key: child for child in ended if child.state.status is Status.SUCCEEDED}
+
+    def adopt(self, task: Node[Any], output: str | None = None, **notes: Any) -> None:
+        """End with this task's result. Only its effects apply, not those of drafts or of outvoted answers."""
+        own = self.run.values.get(task.state.notes) or {}
+        stored = self.run.values.put(own | notes) if own or notes else None
+        effects.apply(task, own)
+        self.succeed(output or task.state.output, stored)

@@ -1,0 +1,60 @@
+"""`debate`: bounded rounds of argument, and then always the judge."""
+
+from typing import Any
+
+from rolemesh_orchestrator.engine.patterns.base import Ask, Cast, Pattern, comparable, expecting, is_empty
+from rolemesh_orchestrator.engine.state import Halt
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.mesh.model import Debate
+from rolemesh_protocol.messages.teamwork import Argument, Judgement
+
+_JUDGE = "judge"
+_ARGUMENT, _JUDGEMENT = expecting(Argument, insists=False), expecting(Judgement)
+
+
+def _position(said: Any) -> str:
+    return jsonvalue.fingerprint(comparable(said.get("position", said) if isinstance(said, dict) else said))
+
+
+class Debated(Pattern):
+    def __init__(self, cast: Cast, rule: Debate) -> None:
+        super().__init__("debate", cast)
+        self._rule = rule
+
+    def tolerates(self, key: str) -> bool:
+        return key != _JUDGE
+
+    def start(self) -> None:
+        if _JUDGE not in self.children or self.state.stalemate:
+            self.state.time_up = False
+            self.wake(self.run.now + self._rule.time)
+        super().start()
+
+    def timer(self) -> None:
+        if _JUDGE not in self.children and not self.state.halt:
+            self.state.time_up = True
+            for child in self.children.values():
+                child.halt(Halt.ABORT)
+
+    def decide(self) -> None:
+        rule, late = self._rule, self.state.time_up
+        transcript: list[dict[str, Any]] = []
+        ended = "time" if late else "rounds"
+        for round in range(1, rule.rounds + 1):
+            given = {"input": self.input, "round": round, "transcript": list(transcript)}
+            asks = {f"round{round}_{seat + 1}": Ask(role, given, _ARGUMENT) for seat, role in enumerate(rule.roles)}
+            spoken = ((task.state.role, self.output_of(task)) for task in self.ask(asks, late=late).values())
+            said = [{"round": round, "role": role, "said": words} for role, words in spoken if not is_empty(words)]
+            transcript += said
+            if len(said) == len(asks) and len({_position(each["said"]) for each in said}) == 1:
+                ended = "agreement"
+                break
+            if not said:
+                ended = "time" if late else "silence"
+                break
+        ask = Ask(rule.judge, {"input": self.input, "transcript": transcript, "ended": ended}, _JUDGEMENT)
+        judgement = self.read(self.ask({_JUDGE: ask})[_JUDGE], Judgement)
+        self.run.record("debate_ended", path=self.path, ended=ended, speeches=len(transcript))
+        if not transcript:
+            self.run.warn(f"step {self.step}: no debater spoke, so the judge decided alone")
+        self.adopt(self.children[_JUDGE], self.run.values.put(judgement.model_dump()), confidence=judgement.confidence)

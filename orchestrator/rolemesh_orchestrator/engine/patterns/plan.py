@@ -1,0 +1,127 @@
+"""`plan`: a planner proposes a graph, which is checked and then run. A plan is data: nothing in it is rendered."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+from rolemesh_orchestrator.engine.nodes.base import Node, Scope
+from rolemesh_orchestrator.engine.nodes.graph import Graph, graph_steps
+from rolemesh_orchestrator.engine.nodes.suspension import Suspendable
+from rolemesh_orchestrator.engine.patterns.base import Ask, Cast, Pattern, expecting
+from rolemesh_orchestrator.engine.state import NodeState
+from rolemesh_protocol.errors import Code, ExpressionError, RolemeshError
+from rolemesh_protocol.mesh.model import Planning
+from rolemesh_protocol.messages.teamwork import Plan, PlanStep
+
+_RUN, _FROM, _INPUT = "run", "$from", "input"
+_ID = re.compile(r"\w{1,64}")
+
+
+def _references(value: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict) and _FROM in value:
+        yield value
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _references(inner)
+
+
+def _needs(step: PlanStep) -> frozenset[str]:
+    return frozenset([*step.needs, *(str(reference[_FROM]) for reference in _references(step.input))]) - {_INPUT}
+
+
+def faults(plan: Plan, rule: Planning) -> list[str]:
+    """Why the plan cannot be run, in words for the planner."""
+    if not 0 < len(plan.steps) <= rule.max_steps:
+        return [f"the plan has {len(plan.steps)} steps, and must have from 1 to {rule.max_steps}"]
+    found, known = [], [step.id for step in plan.steps]
+    for index, step in enumerate(plan.steps):
+        name = f"step {step.id!r:.70}"
+        if not _ID.fullmatch(step.id) or step.id == _INPUT or step.id in known[:index]:
+            found.append(f'{name} needs an id of its own, of letters, digits and underscores, other than "input"')
+        if step.role not in rule.allow:
+            found.append(f"{name} uses role {step.role!r:.70}, and only {', '.join(rule.allow)} are allowed")
+        found += (f"{name} refers to {need!r:.70}, which is no step" for need in sorted(_needs(step) - {*known}))
+        for reference in _references(step.input):
+            if reference.keys() - {_FROM, "path"} or not all(isinstance(part, str) for part in reference.values()):
+                found.append(f'{name} has a reference that is not {{"$from": ID}} or {{"$from": ID, "path": "a.b"}}')
+    try:
+        TopologicalSorter({step.id: _needs(step) for step in plan.steps}).prepare()
+    except CycleError as cycle:
+        found.append(f"these steps wait for one another: {' -> '.join(cycle.args[1]):.300}")
+    return found[:20]
+
+
+@dataclass(frozen=True)
+class _Data:
+    """A value with its references filled in."""
+
+    value: Any
+    steps: frozenset[str] = frozenset()
+
+    def render(self, scope: Mapping[str, Any]) -> Any:
+        return self._fill(self.value, scope)
+
+    def _fill(self, value: Any, scope: Mapping[str, Any]) -> Any:
+        if isinstance(value, list):
+            return [self._fill(inner, scope) for inner in value]
+        if not isinstance(value, dict):
+            return value
+        if _FROM not in value:
+            return {key: self._fill(inner, scope) for key, inner in value.items()}
+        found = scope["input"] if value[_FROM] == _INPUT else scope["steps"][value[_FROM]]["output"]
+        for part in filter(None, value.get("path", "").split(".")):
+            try:
+                found = found[int(part) if isinstance(found, list) else part]
+            except (LookupError, TypeError, ValueError):
+                raise ExpressionError(
+                    f"the plan reads {value['path']!r:.200} of {value[_FROM]}, which lacks it"
+                ) from None
+        return found
+
+
+class Planned(Pattern):
+    def __init__(self, cast: Cast, rule: Planning, descriptions: Mapping[str, str]) -> None:
+        super().__init__("plan", cast)
+        self._rule, self._descriptions = rule, descriptions
+
+    def rebuild(self, key: str, stored: NodeState) -> Node[Any]:
+        return self._graph() if key == _RUN else super().rebuild(key, stored)
+
+    def scope_of(self, key: str) -> Scope:
+        return {"input": self.input}
+
+    def _graph(self) -> Graph:
+        plan = Plan.model_validate(self.run.values.get(self.state.plan))
+        builds = {
+            step.id: partial(Suspendable, replace(self._cast.role(step.role), input=_Data(step.input)))
+            for step in plan.steps
+        }
+        outputs = _Data({step.id: {_FROM: step.id} for step in plan.steps}, frozenset(builds))
+        return Graph(graph_steps(builds, {step.id: _needs(step) for step in plan.steps}), outputs)
+
+    def decide(self) -> None:
+        if _RUN not in self.children:
+            self.state.plan = self.run.values.put(self._valid_plan().model_dump())
+            if self.state.halt:
+                self.end_halted()
+                return
+            self.run.record("plan_accepted", path=self.path, plan=self.state.plan)
+            self.add(_RUN, self._graph())
+        done = self.run_children([_RUN])[_RUN]
+        self.succeed(done.state.output, self.run.values.put({"plan": self.run.values.get(self.state.plan)}))
+
+    def _valid_plan(self) -> Plan:
+        rule = self._rule
+        roles = [{"name": name, "description": self._descriptions[name]} for name in rule.allow]
+        given = {"input": self.input, "roles": roles, "max_steps": rule.max_steps, "rejected": None}
+        briefing = expecting(Plan) | {"roles": rule.allow}
+        for round in range(1, rule.replans + 2):
+            plan = self.read(self.ask({f"plan{round}": Ask(rule.role, given, briefing)})[f"plan{round}"], Plan)
+            if not (reasons := faults(plan, rule)):
+                return plan
+            given = given | {"rejected": {"plan": plan.model_dump(), "reasons": reasons}}
+        message = f"{rule.role} gave no valid plan in {rule.replans + 1} tries: {'; '.join(reasons)}"
+        raise RolemeshError(message, code=Code.INVALID_PLAN)

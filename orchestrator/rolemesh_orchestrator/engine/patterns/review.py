@@ -1,0 +1,124 @@
+"""`review`: a reviewer finds faults and the author revises. Only an author's or editor's text can be the output."""
+
+import re
+from collections import Counter
+from itertools import count, pairwise
+from typing import Any
+
+from rolemesh_orchestrator.engine.nodes.base import Node
+from rolemesh_orchestrator.engine.patterns.base import Ask, Cast, Pattern, expecting
+from rolemesh_orchestrator.engine.state import Status
+from rolemesh_orchestrator.engine.taskspec import TaskSpec
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import Code, RolemeshError
+from rolemesh_protocol.mesh.model import ReviewRule
+from rolemesh_protocol.messages.result import readable
+from rolemesh_protocol.messages.teamwork import Finding, Review
+
+_BARELY_CHANGED = 0.97
+_EXPECTS = expecting(Review)
+_SET_ASIDE = "(The reviewer wrote a replacement, which was set aside. Mend this in your own words.)"
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict | list):
+        return " ".join(map(_text, value.values() if isinstance(value, dict) else value))
+    return value if isinstance(value, str) else jsonvalue.dumps(value).decode()
+
+
+def _pairs(text: str) -> Counter[tuple[str, str]]:
+    return Counter(pairwise(["", *re.findall(r"[a-z0-9]+|\S", text[:200_000].casefold()), ""]))
+
+
+def similarity(one: str, other: str) -> float:
+    """The share of word pairs that two texts have in common. Chinese is taken a character at a time."""
+    first, second = _pairs(one), _pairs(other)
+    return 2 * (first & second).total() / (first.total() + second.total())
+
+
+def is_rewrite(suggestion: str, draft: str) -> bool:
+    """It could stand in for the draft: about as long, and either much like it or too long for advice."""
+    size, whole = (len(text.encode(errors="replace")) for text in (suggestion, draft))
+    return size >= 0.6 * whole and (size >= 300 or (size >= 30 and similarity(suggestion, draft) >= 0.5))
+
+
+class Reviewed(Pattern):
+    def __init__(self, cast: Cast, author: TaskSpec, rule: ReviewRule) -> None:
+        super().__init__("review", cast)
+        self._author, self._rule = author, rule
+
+    def spec_for(self, key: str, role: str) -> TaskSpec:
+        if not key.startswith("draft"):
+            return super().spec_for(key, role)
+        return self._author if key == "draft1" else self._author.uncached()
+
+    def undo_targets(self) -> list[Node[Any]]:
+        """Drafts share their writes, so they are undone once, whatever the reviewer said."""
+        drafts = [task for key, task in self.children.items() if key.startswith("draft")]
+        done = [task for task in drafts if task.state.status is Status.SUCCEEDED]
+        return sorted(done, key=lambda task: task.state.order)[-1:]
+
+    def after_stalemate(self) -> None:
+        self.state.rounds_before = sum(key.startswith("review") for key in self.children)
+
+    def _one(self, key: str, ask: Ask) -> Node[Any]:
+        return self.ask({key: ask})[key]
+
+    def decide(self) -> None:
+        rule, before = self._rule, self.state.rounds_before
+        draft = first = self._one("draft1", Ask(self._author.role, self.input))
+        feedback: list[dict[str, Any]] = []
+        earlier: list[dict[str, Any]] = []
+        settled = False
+        for round in count(1):
+            about = {"input": self.input, "output": self.output_of(draft)}
+            ask = Ask(rule.role, about | {"round": round, "earlier_findings": earlier}, _EXPECTS)
+            review = self.read(self._one(f"review{round}", ask), Review)
+            findings, rewritten = self._without_rewrites(review, draft)
+            serious = [finding for finding in findings if finding.severity != "minor"]
+            passed = review.verdict == "pass" and not serious
+            if round > before and (
+                passed or settled or review.verdict == "reject" or round >= before + rule.max_rounds
+            ):
+                return self._conclude(draft, review, findings, round)
+            earlier = [finding.model_dump() for finding in findings]
+            if rewritten and rule.editor:
+                revised = self._one(
+                    f"edit{round + 1}", Ask(rule.editor, about | review.model_dump(include={"findings"}))
+                )
+            else:
+                feedback.append({"findings": earlier, "edited": draft.key.startswith("edit")})
+                briefing = {"feedback": list(feedback), "draft": about["output"]}
+                revised = self._one(f"draft{round + 1}", Ask(self._author.role, self.input, briefing, continues=first))
+            # A small change may be the very one that was asked for, so it is reviewed once more.
+            settled = similarity(_text(about["output"]), _text(self.output_of(revised))) >= _BARELY_CHANGED
+            if revised.state.output == draft.state.output and round >= before:
+                return self._conclude(revised, review, findings, round)
+            draft = revised
+        return None
+
+    def _without_rewrites(self, review: Review, draft: Node[Any]) -> tuple[list[Finding], bool]:
+        text = _text(self.output_of(draft))
+        findings = [
+            finding.model_copy(update={"suggestion": _SET_ASIDE}) if is_rewrite(finding.suggestion, text) else finding
+            for finding in review.findings
+        ]
+        return findings, findings != review.findings
+
+    def _conclude(self, draft: Node[Any], review: Review, findings: list[Finding], rounds: int) -> None:
+        serious = [finding for finding in findings if finding.severity != "minor"]
+        left = [finding.model_dump() for finding in findings]
+        refused = bool(serious) or review.verdict == "reject" or (review.verdict == "revise" and not findings)
+        revisions = sum(key.startswith(("draft", "edit")) for key in self.children) - 1
+        details = {"role": self._author.role, "rounds": rounds, "revisions": revisions, "passed": not refused}
+        self.run.record("review_ended", path=self.path, **details)
+        if refused:
+            self.state.detail = self.run.values.put(
+                {"input": self.input, "output": self.output_of(draft), "findings": left}
+            )
+            faults = "; ".join(f"{each.location}: {each.kind}: {each.suggestion}" for each in serious or findings)
+            message = f"{self._rule.role} said {review.verdict} in round {rounds}: {faults or 'it gave no findings'}"
+            raise RolemeshError(message, code=Code.REVIEW_FAILED)
+        if review.verdict != "pass":
+            self.run.warn(readable(f"step {self.step}: the review ended with {len(findings)} minor findings left"))
+        self.adopt(draft, findings=left)

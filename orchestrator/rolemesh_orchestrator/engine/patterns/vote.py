@@ -1,0 +1,124 @@
+"""`vote`: several roles get the same input, and one of their answers is chosen. A tie is a failure."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import Any
+
+from rolemesh_orchestrator.engine.nodes.base import Node
+from rolemesh_orchestrator.engine.patterns.base import Ask, Cast, Pattern, comparable, expecting, is_empty
+from rolemesh_orchestrator.engine.taskspec import TaskSpec
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import Code, ExpressionError, RolemeshError
+from rolemesh_protocol.expressions import Template
+from rolemesh_protocol.mesh.model import Arbiter, Vote
+from rolemesh_protocol.messages.teamwork import Choice
+
+_DATES = ("date", "as_of", "published", "updated", "timestamp", "at")
+_ARBITER = "arbiter"
+
+
+@dataclass(frozen=True)
+class _Ballot:
+    task: Node[Any]
+    role: str
+    view: dict[str, Any]
+    answer: str
+    """The same for answers that agree."""
+    weight: float
+
+    def shown(self) -> dict[str, Any]:
+        return {"role": self.role, **{name: self.view[name] for name in ("output", "confidence", "evidence")}}
+
+
+def _time_of(value: Any) -> float:
+    try:
+        moment = datetime.fromisoformat(value) if isinstance(value, str) else datetime.fromtimestamp(value, UTC)
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    except (TypeError, ValueError, OverflowError, OSError):
+        return -math.inf
+
+
+def _freshness(ballot: _Ballot) -> float:
+    cited = (item for item in ballot.view["evidence"] if isinstance(item, dict))
+    return max((_time_of(item[name]) for item in cited for name in _DATES if name in item), default=-math.inf)
+
+
+class Voted(Pattern):
+    def __init__(self, cast: Cast, rule: Vote, key: Template, min_confidence: float | None) -> None:
+        super().__init__("vote", cast)
+        self._rule, self._key, self._min_confidence = rule, key, min_confidence
+
+    def tolerates(self, key: str) -> bool:
+        return key != _ARBITER
+
+    def spec_for(self, key: str, role: str) -> TaskSpec:
+        """An answer that lacks confidence is dropped, not asked for again."""
+        return replace(super().spec_for(key, role), min_confidence=None)
+
+    def decide(self) -> None:
+        rule = self._rule
+        asks = {f"vote{index + 1}": Ask(role, self.input) for index, role in enumerate(rule.roles)}
+        self.ask(asks)
+        cast = [self._ballot(self.children[key]) for key in asks]
+        ballots = [ballot for ballot in cast if isinstance(ballot, _Ballot)]
+        dropped = [reason for reason in cast if isinstance(reason, str)]
+        self.state.detail = self.run.values.put({"input": self.input, "answers": [each.shown() for each in ballots]})
+        if len(ballots) < (quorum := rule.quorum or len(rule.roles) // 2 + 1):
+            message = f"{len(ballots)} usable answers, and the quorum is {quorum}: {'; '.join(dropped)}"
+            raise RolemeshError(message, code=Code.NO_QUORUM)
+        chosen = self._choose(ballots)
+        share = sum(each.weight for each in ballots if each.answer == chosen.answer) / sum(b.weight for b in ballots)
+        dissent = [each.shown() for each in ballots if each.answer != chosen.answer]
+        details = {"chosen": chosen.role, "dissent": [each["role"] for each in dissent], "dropped": dropped}
+        self.run.record("vote_ended", path=self.path, **details)
+        self.adopt(
+            chosen.task, dissent=dissent, confidence=share if rule.by == "majority" else chosen.view["confidence"]
+        )
+
+    def _ballot(self, task: Node[Any]) -> _Ballot | str:
+        """Or why the answer does not count."""
+        role, view = task.state.role, task.view()
+        if task.state.error:
+            return f"{role} failed with {task.state.error.code}: {task.state.error.message:.200}"
+        least = self._min_confidence or self._cast.role(role).min_confidence
+        if least and (view["confidence"] or 0) < least:
+            return f"{role} is less confident than {least:g}"
+        try:
+            answer = self._key.render({"output": view["output"]})
+        except ExpressionError as error:
+            return f"{role} gave no key: {error!s:.200}"
+        if is_empty(answer):
+            return f"{role} gave an empty answer"
+        return _Ballot(task, role, view, jsonvalue.fingerprint(comparable(answer)), self._rule.weights.get(role, 1))
+
+    def _choose(self, ballots: list[_Ballot]) -> _Ballot:
+        by = self._rule.by
+        support: defaultdict[str, float] = defaultdict(float)
+        for ballot in ballots:
+            support[ballot.answer] += ballot.weight
+        if by == "priority":
+            return ballots[0]
+        if isinstance(by, Arbiter):
+            return self._arbitrate(by.role, ballots) if len(support) > 1 else ballots[0]
+        score = {
+            "majority": lambda ballot: round(support[ballot.answer], 9),
+            "confidence": lambda ballot: round((ballot.view["confidence"] or 0) * ballot.weight, 9),
+            "freshness": _freshness,
+        }[by]
+        best = max(map(score, ballots))
+        leaders = [ballot for ballot in ballots if score(ballot) == best]
+        if len({ballot.answer for ballot in leaders}) > 1:
+            raise RolemeshError(f"{', '.join(each.role for each in leaders)} are tied by {by}", code=Code.VOTE_TIED)
+        return leaders[0]
+
+    def _arbitrate(self, role: str, ballots: list[_Ballot]) -> _Ballot:
+        briefing = expecting(Choice)
+        briefing["expects"]["properties"]["index"]["enum"] = list(range(len(ballots)))
+        candidates = [{"index": index, **ballot.shown()} for index, ballot in enumerate(ballots)]
+        ask = Ask(role, {"input": self.input, "candidates": candidates}, briefing)
+        index = self.read(self.ask({_ARBITER: ask})[_ARBITER], Choice).index
+        if not 0 <= index < len(ballots):
+            raise RolemeshError(f"{role} chose {index}, which is not a candidate", code=Code.INVALID_OUTPUT)
+        return ballots[index]

@@ -1,0 +1,28 @@
+"""Tasks that any of several roles may do. Each waits here until one of them has room, and goes to the one with most."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+from rolemesh_orchestrator.service.line import Line
+from rolemesh_protocol.messages.tickets import Ticket
+
+
+class Pools:
+    def __init__(self) -> None:
+        self._lines: defaultdict[tuple[str, ...], Line] = defaultdict(Line)
+
+    def add(self, ticket: Ticket) -> None:
+        self._lines[ticket.choices].add(ticket)
+
+    def remove(self, ticket: Ticket) -> None:
+        self._lines[ticket.choices].discard(ticket.task)
+
+    def assign(self, room_for: Callable[[str, Ticket], int]) -> Iterator[tuple[Ticket, str]]:
+        """The caller puts each ticket in its role's line before it takes the next."""
+        for choices, line in list(self._lines.items()):
+            while ticket := line.head():
+                room, _, role = max((room_for(role, ticket), -rank, role) for rank, role in enumerate(choices))
+                if room <= 0:
+                    break
+                line.discard(ticket.task)
+                yield ticket, role
