@@ -113,7 +113,7 @@ def refusal(text: str) -> str:
         ("workflows.answer", "budget: {}", "budget caps nothing"),
         (DRAFT, "min_confidence: 0.5", "needs `confidence`"),
         (ASK, "retries: 1", "is a human step, but has `retries`"),
-        (ASK, "min_confidence: 0.5", "only a role step"),
+        (ASK, "min_confidence: 0.5", "only a role or vote step"),
         (ASK, "human: {question: '{{ steps.drat.output }}'}", "unknown step 'drat'"),
         (ASK, "human: {question: q, output: {type: bool}}", "not valid JSON Schema"),
     ],

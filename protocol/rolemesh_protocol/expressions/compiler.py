@@ -85,6 +85,8 @@ def compile_jinja(source: str) -> Expression:
         names=frozenset(names),
         steps=frozenset(rewrite.steps),
         step_fields=frozenset(rewrite.step_fields),
+        board_keys=frozenset(rewrite.board_keys if "board" in names else ()),
+        whole_board=rewrite.whole_board and "board" in names,
     )
 
 

@@ -15,3 +15,5 @@ class Expression:
     names: frozenset[str]
     steps: frozenset[str]
     step_fields: frozenset[tuple[str, str]]
+    board_keys: frozenset[str]
+    whole_board: bool

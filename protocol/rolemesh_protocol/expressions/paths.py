@@ -13,7 +13,7 @@ _KEY = re.compile(
     r"|\[(?P<variable>index|item)\]"
 )
 _PATH = re.compile(
-    rf"\s*\{{\{{\s*(?P<root>input|steps|item|index|output|error)(?P<keys>(?:{_KEY.pattern})*)\s*\}}\}}\s*"
+    rf"\s*\{{\{{\s*(?P<root>input|steps|item|index|output|error|board|event)(?P<keys>(?:{_KEY.pattern})*)\s*\}}\}}\s*"
 )
 
 
@@ -32,6 +32,7 @@ def compile_path(source: str, on_miss: Render) -> Expression | None:
     if root == "steps" and (not step or any(type(key) is not str for key in step)):
         return None
     path = (root, *keys)
+    board_keys = [key for key in keys[:1] if root == "board" and type(key) is str]
 
     def render(scope: Scope) -> Any:
         value: Any = scope
@@ -48,6 +49,8 @@ def compile_path(source: str, on_miss: Render) -> Expression | None:
         names=frozenset([root, *(str(key) for key in keys if type(key) is _Variable)]),
         steps=frozenset(step[:1]),
         step_fields=frozenset([(step[0], step[1])] if len(step) == 2 else []),
+        board_keys=frozenset(board_keys),
+        whole_board=root == "board" and not board_keys,
     )
 
 

@@ -73,6 +73,8 @@ class Rewrite(NodeTransformer):
     def __init__(self) -> None:
         self.steps: set[str] = set()
         self.step_fields: set[tuple[str, str]] = set()
+        self.board_keys: set[str] = set()
+        self.whole_board = False
         self.own_names: set[str] = set()
         """Variables that the template sets before it reads them."""
         self._read: set[str] = set()
@@ -92,6 +94,7 @@ class Rewrite(NodeTransformer):
             if node.name == "null":
                 return nodes.Const(None)
             self._read.add(node.name)
+            self.whole_board |= node.name == "board"
         return node
 
     def visit_Assign(self, node: nodes.Assign | nodes.AssignBlock) -> nodes.Node:
@@ -118,6 +121,9 @@ class Rewrite(NodeTransformer):
             self.steps.add(step)
             if (field := _text_at(keys, 1)) is not None:
                 self.step_fields.add((step, field))
+        elif label == "board" and (key := _text_at(keys, 0)) is not None:
+            self.board_keys.add(key)
+            self._read.add(label)
         else:
             root = self.visit(root)
         return _internal("$follow", root, nodes.Const(label), *keys)

@@ -10,7 +10,7 @@ from rolemesh_protocol.expressions.paths import compile_path
 class Template:
     """Compiled once, rendered many times. A result may share parts with the scope or the source."""
 
-    __slots__ = ("_render", "keeps_type", "names", "source", "step_fields", "steps")
+    __slots__ = ("_render", "board_keys", "keeps_type", "names", "source", "step_fields", "steps", "whole_board")
 
     def __init__(self, source: Any) -> None:
         """Raises ExpressionError for an expression that no data could make right."""
@@ -25,6 +25,10 @@ class Template:
         """The steps that it mentions."""
         self.step_fields = frozenset(pair for each in found for pair in each.step_fields)
         """Each (step, field) that it mentions."""
+        self.board_keys = frozenset(key for each in found for key in each.board_keys)
+        """The blackboard's keys that it mentions."""
+        self.whole_board = any(each.whole_board for each in found)
+        """Whether it uses `board` without naming a key, and so may read any."""
 
     def render(self, scope: Scope) -> Any:
         """A plain JSON value. Raises ExpressionError or TooLarge, and nothing else."""

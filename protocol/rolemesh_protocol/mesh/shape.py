@@ -78,12 +78,16 @@ def _explain(detail: ErrorDetails, data: Any) -> Mistake | None:
             example = f". Try {valid!r}" if valid.isidentifier() and len(valid) <= 64 else ""
             return Mistake(path, f"{shorten(name)!r} in {spell(path[:-1])} is not a name", _NAME_RULE + example)
         if len(slot.options) > 1:  # then this part names the member of the union
-            if section is None:
-                kind = kind if next(parts, None) is None else "union_type"
+            inner = next(parts, None)
+            if isinstance(value, list) and slot.takes_list:
+                if inner is None and kind.endswith("_type"):
+                    return None
+            elif section is None:
+                kind = kind if inner is None else "union_type"
                 break
-            if key != section.__name__:
+            elif key != section.__name__:
                 return None
-            if (inner := next(parts, None)) is None:
+            if inner is None:
                 break
             key = inner
         if section and kind in ("missing", "extra_forbidden"):
@@ -121,12 +125,20 @@ def _wrong_value(path: KeyPath, slot: Slot, value: Any, kind: str, detail: Error
         return not_a_variable(path)
     if kind == "string_too_short":
         return Mistake(path, f"{spell(path)} is empty", "Fill it in")
+    if kind == "string_too_long" and path[2:3] == ("triggers",):
+        return Mistake(path, problem, f"It must be at most {detail['ctx']['max_length']} characters")
     if kind in ("string_pattern_mismatch", "string_too_long"):
         return Mistake(path, problem, _NAME_RULE)
     if kind == "string_unicode":
         return Mistake(path, f"{spell(path)} holds half of a surrogate pair", "Write the character itself")
     if kind == "too_short":
-        return None if value else Mistake(path, f"{spell(path)} is empty", "Add at least one entry")
+        least = detail["ctx"]["min_length"]
+        if len(value) >= least:  # pydantic counts only the valid entries
+            return None
+        problem = f"{spell(path)} has only {len(value)}" if value else f"{spell(path)} is empty"
+        return Mistake(path, problem, "Add at least one entry" if least == 1 else f"Give it at least {least} entries")
+    if kind == "too_long":
+        return Mistake(path, f"{spell(path)} has {len(value):,} entries", f"The most is {detail['ctx']['max_length']}")
     if kind == "value_error":
         # The model's validators say what is wrong with the value, and then how to write it.
         return Mistake(path, problem, str(detail["ctx"]["error"]).rpartition(". ")[2])
@@ -138,7 +150,7 @@ def _wrong_type(path: KeyPath, slot: Slot, value: Any) -> Mistake:
     if isinstance(value, str):
         if meant := suggestion(value, [each for each in slot.literals if isinstance(each, str)]):
             fix = meant
-        elif slot.takes_list:
+        elif slot.takes_list and str not in slot.options:
             fix += ": put it in [ ]"
         elif "{{" in value or "${" in value:
             fix += ", not an expression or a variable"

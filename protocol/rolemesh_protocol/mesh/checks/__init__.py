@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
+from rolemesh_protocol.mesh.checks.board import check_boards
 from rolemesh_protocol.mesh.checks.entries import Draft
 from rolemesh_protocol.mesh.checks.limits import check_limits
 from rolemesh_protocol.mesh.checks.resources import check_resources
@@ -14,5 +15,5 @@ from rolemesh_protocol.mesh.model import Mesh
 def check_mesh(mesh: Mesh, unknown: Collection[KeyPath]) -> Iterator[Mistake]:
     """`unknown` are the places whose values this process does not have. They get the benefit of the doubt."""
     draft = Draft(mesh, unknown)
-    for check in (check_limits, check_resources, check_roles, check_workflows):
+    for check in (check_limits, check_resources, check_roles, check_workflows, check_boards):
         yield from (mistake for mistake in check(draft) if draft.knows(*mistake.path))

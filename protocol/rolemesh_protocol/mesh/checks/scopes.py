@@ -9,12 +9,17 @@ from rolemesh_protocol.expressions import Template
 from rolemesh_protocol.mesh.mistakes import KeyPath, Mistake, choose, spell, walk
 from rolemesh_protocol.wording import listing, suggestion
 
-STEP_FIELDS = ("output", "status", "confidence", "summary", "evidence", "errors", "stale")
+STEP_FIELDS = (
+    *("output", "status", "confidence", "summary", "evidence", "errors", "stale"),
+    *("handoff", "plan", "findings", "dissent", "outdated"),
+)
 
 _PER_ITEM = "It exists only in the input, value, human.question, on_error.use and undo.input of a step with for_each"
 _WHERE_VISIBLE = {
     "item": _PER_ITEM,
     "index": _PER_ITEM,
+    "board": "It exists only in a workflow that has a `board`",
+    "event": "It exists only in triggers. The run gets the event as its input",
     "error": "It exists only in on_error.use",
     "output": "It exists only in undo.input. Elsewhere write steps.NAME.output",
 }
@@ -26,6 +31,7 @@ class Visible:
 
     names: tuple[str, ...]
     steps: Collection[str] = ()
+    board: Collection[str] = ()
 
     def plus(self, *names: str) -> "Visible":
         return replace(self, names=(*self.names, *names))
@@ -63,6 +69,9 @@ def _check_mentions(template: Template, path: KeyPath, visible: Visible) -> Iter
         else:
             fix = suggestion(name, visible.names) or f"Expressions here see only {listing(visible.names)}"
         yield Mistake(path, f"{spell(path)} uses {name!r}, which is not defined there", fix)
+    if "board" in visible.names:
+        for key in sorted(template.board_keys.difference(visible.board)):
+            yield Mistake(path, f"{spell(path)} mentions an unknown board key {key!r}", choose(key, visible.board))
     if "steps" not in visible.names:
         return
     for step in sorted(template.steps):

@@ -1,35 +1,31 @@
 """Workflows and their steps."""
 
+import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+from rolemesh_protocol.bounds import KIB, MAX_METADATA_BYTES
 from rolemesh_protocol.errors import ExpressionError
 from rolemesh_protocol.mesh.checks.entries import Draft, check_inline_schema, check_name
+from rolemesh_protocol.mesh.checks.patterns import check_patterns
 from rolemesh_protocol.mesh.checks.roles import check_output_field
 from rolemesh_protocol.mesh.checks.scopes import Visible, check_one_expression, check_template
-from rolemesh_protocol.mesh.graph import dependencies, find_cycle, model_chain, reachable_roles
+from rolemesh_protocol.mesh.graph import dependencies, find_cycle, model_chain, named_roles, reachable_roles
 from rolemesh_protocol.mesh.mistakes import KeyPath, Mistake, spell
 from rolemesh_protocol.mesh.model import Budget, Mesh, Step, UseRole, UseValue, Workflow
 from rolemesh_protocol.wording import listing
 
+_TASK_KEYS = {"input", "undo", "timeout", "queue_timeout", "retries", "on_error: human", "on_error: {role}"}
 # Each kind of step, and which of the keys that only some kinds take it may have.
 _KEYS_BY_KIND = {
-    "role": {
-        "input",
-        "undo",
-        "timeout",
-        "queue_timeout",
-        "retries",
-        "min_confidence",
-        "cache",
-        "on_error: human",
-        "on_error: cached",
-        "on_error: {role}",
-    },
+    "role": _TASK_KEYS | {"min_confidence", "review", "cache", "on_error: cached"},
     "value": set(),
     "workflow": {"input", "undo", "on_error: human", "on_error: {role}"},
     "human": {"input", "on_error: {role}"},
+    "vote": _TASK_KEYS | {"min_confidence"},
+    "debate": _TASK_KEYS,
+    "plan": _TASK_KEYS,
 }
 _FOR_EACH_KEYS = ("max_parallel", "batch_size", "max_failures")
 
@@ -57,12 +53,17 @@ def _check_budget(draft: Draft, workflow: str, budget: Budget) -> Iterator[Mista
 
 def _check_workflow(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[Mistake]:
     yield from check_inline_schema(workflow.input, (*path, "input"))
-    visible = Visible(("input", "steps"), workflow.steps)
+    yield from _check_pinned(workflow, (*path, "pinned"))
+    yield from _check_triggers(workflow, (*path, "triggers"))
+    visible = Visible(("input", "steps"), workflow.steps, workflow.board)
+    if workflow.board:
+        visible = visible.plus("board")
     waits_for = {}
     for name, step in workflow.steps.items():
         place = _Place(mesh, step, name, (*path, "steps", name), visible)
         for rule in _STEP_RULES:
             yield from rule(place)
+        yield from check_patterns(mesh, step, place.path)
         with suppress(ExpressionError):  # _expressions reports it
             waits_for[name] = dependencies(step, name)
     yield from check_template(workflow.output, (*path, "output"), visible)
@@ -70,6 +71,22 @@ def _check_workflow(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[M
         shown = cycle if len(cycle) <= 12 else [*cycle[:6], f"({len(cycle) - 9:,} more)", *cycle[-3:]]
         problem = f"steps wait for each other in a cycle: {' -> '.join(shown)}"
         yield Mistake((*path, "steps", cycle[0]), problem, "Remove one of these mentions or `needs`")
+
+
+def _check_pinned(workflow: Workflow, path: KeyPath) -> Iterator[Mistake]:
+    text = json.dumps(workflow.pinned, ensure_ascii=False, separators=(",", ":"))
+    if len(text.encode(errors="replace")) > MAX_METADATA_BYTES:
+        problem = f"{spell(path)} is larger than {MAX_METADATA_BYTES // KIB} KiB"
+        yield Mistake(path, problem, "Every task carries it: shorten it, and pass documents as input")
+
+
+def _check_triggers(workflow: Workflow, path: KeyPath) -> Iterator[Mistake]:
+    visible = Visible(("event",))
+    for index, written in enumerate(workflow.triggers):
+        at = (*path, index)
+        if not isinstance(written, str):
+            yield from check_one_expression(written.when, (*at, "when"), visible, "{{ event.amount > 50 }}")
+            yield from check_template(written.input, (*at, "input"), visible)
 
 
 @dataclass(frozen=True)
@@ -99,18 +116,15 @@ def _kind(place: _Place) -> Iterator[Mistake]:
     for key in used:
         owners = [kind for kind, keys in _KEYS_BY_KIND.items() if key in keys]
         if owners and kinds[0] not in owners:
-            fix = f"Remove it: only a {' or '.join(owners)} step takes that"
+            fix = f"Remove it: only a {' or '.join(', '.join(owners).rsplit(', ', 1))} step takes that"
             yield place.mistake(key.partition(":")[0], f"is a {kinds[0]} step, but has `{key}`", fix)
 
 
 def _references(place: _Place) -> Iterator[Mistake]:
     mesh, step, path = place.mesh, place.step, place.path
-    yield from check_name("role", step.role, mesh.roles, (*path, "role"))
+    for at, role in named_roles(step):
+        yield from check_name("role", role, mesh.roles, (*path, *at))
     yield from check_name("workflow", step.workflow, mesh.workflows, (*path, "workflow"))
-    if step.undo:
-        yield from check_name("role", step.undo.role, mesh.roles, (*path, "undo", "role"))
-    if isinstance(step.on_error, UseRole):
-        yield from check_name("role", step.on_error.role, mesh.roles, (*path, "on_error", "role"))
     for index, other in enumerate(step.needs):
         yield from check_name("step", other, place.visible.steps, (*path, "needs", index))
 
@@ -119,8 +133,9 @@ def _answers(place: _Place) -> Iterator[Mistake]:
     step, path = place.step, place.path
     if step.human:
         yield from check_inline_schema(step.human.output, (*path, "human", "output"))
-    if step.role and step.min_confidence is not None:
-        yield from check_output_field(place.mesh, step.role, "confidence", (*path, "min_confidence"))
+    if step.min_confidence is not None:
+        for role in dict.fromkeys(step.vote.roles if step.vote else step.roles):
+            yield from check_output_field(place.mesh, role, "confidence", (*path, "min_confidence"))
 
 
 def _stated_input(place: _Place) -> Iterator[Mistake]:
@@ -148,6 +163,19 @@ def _cached_undo(place: _Place) -> Iterator[Mistake]:
             yield place.mistake("on_error", "has both `on_error: cached` and `undo`", fix)
 
 
+def _cached_team(place: _Place) -> Iterator[Mistake]:
+    step = place.step
+    if len(step.roles) > 1:
+        fix = "Results are kept by role, so name one role, or remove it"
+        if place.uses("cache"):
+            yield place.mistake("cache", "has both `cache` and a list of roles", fix)
+        if step.on_error == "cached":
+            yield place.mistake("on_error", "has both `on_error: cached` and a list of roles", fix)
+    elif step.roles and step.review and step.on_error == "cached":
+        fix = "A cached draft may have failed its review, so remove one of them"
+        yield place.mistake("on_error", "has both `on_error: cached` and `review`", fix)
+
+
 def _expressions(place: _Place) -> Iterator[Mistake]:
     step, path, visible = place.step, place.path, place.visible
     yield from check_one_expression(step.when, (*path, "when"), visible, "{{ input.amount > 50 }}")
@@ -164,4 +192,4 @@ def _expressions(place: _Place) -> Iterator[Mistake]:
         yield from check_template(step.undo.input, (*path, "undo", "input"), visible.plus("output"))
 
 
-_STEP_RULES = (_kind, _references, _answers, _stated_input, _fan_out, _cached_undo, _expressions)
+_STEP_RULES = (_kind, _references, _answers, _stated_input, _fan_out, _cached_undo, _cached_team, _expressions)

@@ -76,10 +76,13 @@ class BoardKey(Section):
     """A value older than this reads as missing."""
 
 
+EventName = Annotated[str, Field(min_length=1, max_length=100)]
+
+
 class Trigger(Section):
     """Start a run of this workflow when a task emits an event."""
 
-    event: Annotated[str, Field(min_length=1, max_length=100)]
+    event: EventName
     """The event's name."""
     when: str | bool = True
     """An expression that sees `event`, its payload."""

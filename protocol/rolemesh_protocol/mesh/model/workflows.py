@@ -8,7 +8,7 @@ from rolemesh_protocol.bounds import MAX_TASKS
 from rolemesh_protocol.mesh.duration import Duration
 from rolemesh_protocol.mesh.model.base import Count, Name, Retries, Section, Share
 from rolemesh_protocol.mesh.model.limits import Budget
-from rolemesh_protocol.mesh.model.patterns import BoardKey, Debate, Planning, ReviewRule, Trigger, Vote
+from rolemesh_protocol.mesh.model.patterns import BoardKey, Debate, EventName, Planning, ReviewRule, Trigger, Vote
 
 
 class UseValue(Section):
@@ -112,7 +112,7 @@ class Workflow(Section):
     """Constraints that every task of the run and its children is given word for word."""
     board: dict[Name, BoardKey] = Field(default_factory=dict)
     """The blackboard's keys."""
-    triggers: tuple[str | Trigger, ...] = ()
+    triggers: tuple[EventName | Trigger, ...] = ()
     """Events that start a run. A name is short for `{event: NAME}`."""
     steps: Annotated[dict[Name, Step], Field(min_length=1)]
     """The steps, by name."""

@@ -1,0 +1,44 @@
+"""Lists of roles, votes and plans."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from rolemesh_protocol.mesh.checks.roles import check_output_field
+from rolemesh_protocol.mesh.checks.scopes import Visible, check_template
+from rolemesh_protocol.mesh.mistakes import KeyPath, Mistake, choose, spell
+from rolemesh_protocol.mesh.model import Mesh, Step, Vote
+
+
+def check_patterns(mesh: Mesh, step: Step, path: KeyPath) -> Iterator[Mistake]:
+    yield from _check_distinct(step.roles, (*path, "role"))
+    if step.plan:
+        yield from _check_distinct(step.plan.allow, (*path, "plan", "allow"))
+    if step.vote:
+        yield from _check_vote(mesh, step.vote, (*path, "vote"))
+
+
+def _check_distinct(roles: Sequence[str], path: KeyPath) -> Iterator[Mistake]:
+    for index, role in enumerate(roles):
+        if roles.index(role) < index:
+            yield Mistake((*path, index), f"{spell((*path, index))} repeats {role!r}", "Name each once")
+
+
+def _check_vote(mesh: Mesh, vote: Vote, path: KeyPath) -> Iterator[Mistake]:
+    voters = dict.fromkeys(vote.roles)
+    if vote.quorum and vote.quorum > len(vote.roles):
+        at = (*path, "quorum")
+        problem = f"{spell(at)} is {vote.quorum}, but there are only {len(vote.roles)} voters"
+        yield Mistake(at, problem, "Lower it, or add voters")
+    for role in vote.weights:
+        if role not in voters:
+            problem = f"{spell(path)} has a weight for {role!r}, which does not vote"
+            yield Mistake((*path, "weights", role), problem, choose(role, voters))
+    if vote.by == "confidence":
+        for role in voters:
+            yield from check_output_field(mesh, role, "confidence", (*path, "by"))
+    at = (*path, "key")
+    if vote.key and "{{" in vote.key:
+        yield from check_template(vote.key, at, Visible(("output",)))
+    elif vote.key is not None and not re.fullmatch(r"[\w-]+(\.[\w-]+)*", vote.key):
+        fix = 'Write it like verdict.label, or like "{{ output.labels[0] }}"'
+        yield Mistake(at, f"{spell(at)} is neither a dotted path nor an expression", fix)
