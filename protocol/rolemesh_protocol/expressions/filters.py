@@ -13,6 +13,7 @@ from markupsafe import Markup
 
 from rolemesh_protocol.expressions import operators
 from rolemesh_protocol.expressions.lookup import present
+from rolemesh_protocol.expressions.merge import merge
 from rolemesh_protocol.expressions.meter import CALL, ITEM, MAX_DIGITS, allocate, check_bits, spend
 from rolemesh_protocol.expressions.values import as_json, as_text, weigh
 from rolemesh_protocol.wording import kind_of
@@ -132,7 +133,7 @@ def _items(value: Any) -> Any:
 
 
 _FILTERS_BY_INPUT: dict[Function, str] = {
-    _as_is: "count first last length tojson urlencode",
+    _as_is: "count first last length merge tojson urlencode",
     _number: "abs filesizeformat float int round",
     _text: "capitalize center e escape forceescape format indent lower replace safe string trim truncate upper",
     _words: "striptags title wordcount wordwrap",
@@ -146,6 +147,7 @@ _OURS: dict[str, Function] = {
     "indent": _indent,
     "join": _join,
     "list": list,
+    "merge": merge,
     "replace": _replace,
     "round": _round,
     "slice": _slice,
