@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from rolemesh_protocol.mesh.checks.board import check_boards
+from rolemesh_protocol.mesh.checks.design import design_warnings
 from rolemesh_protocol.mesh.checks.entries import Draft
 from rolemesh_protocol.mesh.checks.limits import check_limits
 from rolemesh_protocol.mesh.checks.resources import check_resources
@@ -10,6 +11,8 @@ from rolemesh_protocol.mesh.checks.roles import check_roles
 from rolemesh_protocol.mesh.checks.workflows import check_workflows
 from rolemesh_protocol.mesh.mistakes import KeyPath, Mistake
 from rolemesh_protocol.mesh.model import Mesh
+
+__all__ = ["check_mesh", "design_warnings"]
 
 
 def check_mesh(mesh: Mesh, unknown: Collection[KeyPath]) -> Iterator[Mistake]:

@@ -1,0 +1,123 @@
+"""Designs that are valid, but tend to go badly."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from graphlib import TopologicalSorter
+from typing import TYPE_CHECKING
+
+from rolemesh_protocol.mesh.checks.writers import overlapping_writers
+from rolemesh_protocol.mesh.duration import format_duration
+from rolemesh_protocol.mesh.graph import dependencies, named_roles, with_called_roles, with_child_workflows
+from rolemesh_protocol.mesh.mistakes import KeyPath, Mistake, spell
+from rolemesh_protocol.mesh.model import Mesh, Step, Workflow
+
+if TYPE_CHECKING:
+    from rolemesh_protocol.mesh.parse import MeshDocument
+
+MAX_ROLES = 7
+MAX_FEEDERS = 3
+MAX_INSTRUCTION_BYTES = 2000
+TIME_FOR_A_PERSON = 3600
+
+
+def design_warnings(document: MeshDocument) -> list[str]:
+    """Each like "mesh.yaml:12: what, and why it goes badly. What to do", in line order."""
+    mesh = document.mesh
+    found = list(_long_instructions(mesh))
+    for name, workflow in mesh.workflows.items():
+        for rule in (_many_roles, _many_feeders, _timeouts, _people, _pinned_expressions, overlapping_writers):
+            found += rule(mesh, workflow, ("workflows", name))
+    lines = {f"{document.locate(*each.path)}: {each.problem}. {each.fix}": each.path for each in found}
+    return sorted(lines, key=lambda text: int(document.locate(*lines[text]).rpartition(":")[2]))
+
+
+def _long_instructions(mesh: Mesh) -> Iterator[Mistake]:
+    if (size := len(mesh.instructions.encode(errors="replace"))) > MAX_INSTRUCTION_BYTES:
+        problem = f"instructions are {size:,} bytes long: every model call pays for them, and they drown its own prompt"
+        fix = f"Keep them within {MAX_INSTRUCTION_BYTES:,}, and move the rest to the roles that need it"
+        yield Mistake(("instructions",), problem, fix)
+
+
+def _many_roles(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[Mistake]:
+    roles = {role for step in workflow.steps.values() for at, role in named_roles(step) if at[0] != "undo"}
+    if len(roles) > MAX_ROLES:
+        problem = f"workflow {path[-1]!r} has {len(roles)} roles: each hand-over loses context, and errors compound"
+        yield Mistake(path, problem, f"Combine roles, or split it into workflows of at most {MAX_ROLES}")
+
+
+def _many_feeders(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[Mistake]:
+    """A value step is the remedy, and `needs` carries no data."""
+    for name, step in workflow.steps.items():
+        feeders = dependencies(Step(input=step.input, for_each=step.for_each), name)
+        if len(feeders) > MAX_FEEDERS and not step.has("value"):
+            problem = f"step {name!r} is fed by {len(feeders)} steps: it must reconcile them all, and misses details"
+            fix = "Join them first in a `value` step with `merge`, or pass on less"
+            yield Mistake((*path, "steps", name), problem, fix)
+
+
+def _written_time(mesh: Mesh, step: Step) -> float:
+    """The longest that one attempt at the step is allowed, going only by what was written."""
+    roles = [mesh.roles[role] for at, role in named_roles(step) if at[0] not in ("undo", "on_error")]
+    times = [step.timeout] if step.timeout else [role.timeout for role in roles if role.has("timeout")]
+    if step.debate and step.debate.has("time"):
+        times.append(step.debate.time)
+    return max(times, default=0)
+
+
+def _timeouts(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[Mistake]:
+    if workflow.deadline is None:
+        return
+    waits_for = {name: sorted(dependencies(step, name)) for name, step in workflow.steps.items()}
+    ends: dict[str, float] = {}
+    for name in TopologicalSorter(waits_for).static_order():
+        start = max((ends[other] for other in waits_for[name]), default=0)
+        ends[name] = round(start + _written_time(mesh, workflow.steps[name]), 6)
+        if start <= workflow.deadline < ends[name]:
+            problem = (
+                f"timeouts allow {format_duration(ends[name])} up to the end of step {name!r}, and the deadline is "
+                f"{format_duration(workflow.deadline)}: a slow task ends the run before a retry or on_error can help"
+            )
+            yield Mistake((*path, "steps", name, "timeout"), problem, "Shorten the timeouts, or extend the deadline")
+
+
+def _wait_for_person(mesh: Mesh, step: Step) -> Iterator[tuple[str, float | None]]:
+    """What the step may wait for, and when that expires."""
+    if step.human:
+        yield "an answer", step.human.expires
+    if step.on_error == "human":
+        yield "a decision on its failure", None
+    for name in sorted(with_called_roles(mesh, (role for at, role in named_roles(step) if at[0] != "undo"))):
+        role = mesh.roles[name]
+        if any(guard.action == "human" for guard in role.guards.all):
+            yield f"a decision on what a guard of {name!r} finds", None
+        for tool in role.tools:
+            if tool in mesh.tools and (rule := mesh.tools[tool].approval_rule).when is not False:
+                yield f"approval of {tool!r}", rule.expires
+
+
+def _people(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[Mistake]:
+    deadline = workflow.deadline
+    if deadline is None or deadline >= TIME_FOR_A_PERSON:
+        return
+    for name, step in workflow.steps.items():
+        children = sorted(with_child_workflows(mesh, step.workflow))
+        steps = [step, *(inner for child in children for inner in mesh.workflows[child].steps.values())]
+        waits = (wait for each in steps for wait in _wait_for_person(mesh, each))
+        if what := next((what for what, expires in waits if expires is None or expires >= deadline), None):
+            problem = (
+                f"step {name!r} may wait for a person ({what}), and the deadline is {format_duration(deadline)}: "
+                "it keeps running meanwhile, so the run may fail before anyone has looked"
+            )
+            fix = f"Allow at least {format_duration(TIME_FOR_A_PERSON)}, or let the request expire before the deadline"
+            yield Mistake((*path, "deadline"), problem, fix)
+            return
+
+
+def _pinned_expressions(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[Mistake]:
+    for index, text in enumerate(workflow.pinned):
+        if re.search(r"\{\{\s*(input|steps|board)\b", text):
+            at = (*path, "pinned", index)
+            problem = f"{spell(at)} looks like an expression: pinned text reaches tasks as written, braces and all"
+            yield Mistake(at, problem, "Put what varies in a step's input")
