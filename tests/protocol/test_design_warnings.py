@@ -12,7 +12,7 @@ MESH = """\
 name: demo
 limits: {lock: {concurrency: 1}}
 tools: {pay: {handler: t:f}, safe: {handler: t:f, limits: [lock]}}
-roles: {a: &r {handler: r:f}, b: *r, c: *r, d: *r, slow: {<<: *r, timeout: 40s},
+roles: {a: &r {handler: r:f}, b: *r, c: *r, d: {<<: *r, limits: [lock]}, slow: {<<: *r, timeout: 40s},
   payer: {<<: *r, tools: [pay]}, careful: {<<: *r, tools: [safe]}, boss: {<<: *r, delegates: [payer]}}
 workflows:
   w: """
@@ -46,6 +46,7 @@ def warnings(text: str) -> list[str]:
         ("", "s: {vote: {roles: [payer, payer]}}", "several tasks of step 's'"),
         (BOARD, "s: {role: a, for_each: [1, 2]}", "can write board key 'k'"),
         (BOARD, "s: {role: a, for_each: [1, 2], max_parallel: 1}", None),
+        ("board: {k: {owner: d}}", "s: {role: d, for_each: [1, 2]}", None),
         ("pinned: ['In {{ input.language }}']", "s: {role: a}", "looks like an expression"),
         ("triggers: [again]", "s: {role: a}", None),
     ],

@@ -11,7 +11,7 @@ from rolemesh_protocol.mesh.model import Limited, Mesh, Step, Workflow
 _ADVICE = {
     "board key": (
         "the later write is refused as stale",
-        "Order them with `needs` or `max_parallel: 1`, or return the parts and `merge` them",
+        "Order them, give the owner a limit with `concurrency: 1`, or return the parts and `merge` them",
     ),
     "tool": (
         "their writes can interleave or undo each other",
@@ -63,8 +63,8 @@ def _writes(mesh: Mesh, workflow: Workflow, step: Step) -> dict[_Target, bool]:
 
 
 def _targets(mesh: Mesh, workflow: Workflow, roles: set[str]) -> set[_Target]:
-    """A lock does not help with the board: a task reads it before it waits for the lock."""
-    return _tools(mesh, roles) | {("board key", key) for key, spec in workflow.board.items() if spec.owner in roles}
+    unlocked = {role for role in roles if not _locked(mesh, mesh.roles[role])}
+    return _tools(mesh, roles) | {("board key", key) for key, spec in workflow.board.items() if spec.owner in unlocked}
 
 
 def _tools(mesh: Mesh, roles: set[str]) -> set[_Target]:
