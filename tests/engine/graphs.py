@@ -2,6 +2,18 @@
 
 import hashlib
 import json
+from contextlib import suppress
+
+ROLES = ("a", "b", "spare", "undoer", "boss", "careful", "critic", "judge", "planner")
+WORKERS = ["a", "b", "a", "b", "boss", "careful"]
+"""`boss` delegates to `a` and `careful`, and `careful` asks a person."""
+
+PATTERNS = {
+    "review": {"role": "critic"},
+    "vote": {"roles": ["a", "boss", "a"]},
+    "debate": {"roles": ["a", "careful"], "judge": "judge", "rounds": 2},
+    "plan": {"role": "planner", "allow": ["a", "boss"]},
+}
 
 
 class Fails(Exception):
@@ -13,7 +25,23 @@ def work(role, value):
     return hashlib.sha256(json.dumps([role, value], sort_keys=True).encode()).hexdigest()[:6]
 
 
+def answer(role, value, revised=False):
+    """A critic passes the second draft, and a planner's second plan is sound."""
+    if role == "critic":
+        finding = {"location": "all", "kind": "style", "severity": "major", "suggestion": "again"}
+        return {"verdict": "pass"} if value["round"] > 1 else {"verdict": "revise", "findings": [finding]}
+    if role == "judge":
+        return {"decision": work(role, value), "reasons": [], "confidence": None, "open_questions": []}
+    if role == "planner":
+        first = {"id": "x", "role": "a", "input": [{"$from": "input"}], "needs": [] if value["rejected"] else ["z"]}
+        last = {"id": "z", "role": "a", "input": [{"$from": "x"}, {"$from": "y"}]}
+        return {"steps": [first, {"id": "y", "role": "boss", "input": [{"$from": "input"}, 2]}, last]}
+    return work(role, value) + "!" * revised
+
+
 def is_broken(role, value, share):
+    if role in ("critic", "judge", "planner"):
+        value = value["input"]
     return role != "undoer" and int(work("broken " + role, value), 16) % 100 < share
 
 
@@ -24,7 +52,8 @@ def random_mesh(rng):
         for number in range(rng.randint(1, 7 if name == "main" else 3)):
             steps[f"s{number}"] = _random_step(rng, f"{name}.s{number}", list(steps), list(workflows))
         workflows[name] = {"steps": steps}
-    roles = {role: {"handler": "x:y", "retries": 2} for role in ("a", "b", "spare", "undoer")}
+    roles = {role: {"handler": "x:y", "retries": 2} for role in ROLES}
+    roles["boss"]["delegates"] = ["a", "careful"]
     return {"name": "random", "roles": roles, "workflows": workflows}
 
 
@@ -40,11 +69,17 @@ def _random_step(rng, name, earlier, workflows):
         step |= {"for_each": list(range(rng.choice([0, 1, 2, 5]))), "max_parallel": rng.choice([1, 2, 10])}
         step |= {"batch_size": 2} if rng.random() < 0.2 else {}
         given["item"] = "{{ item }}"
-    kind = rng.choices(["role", "value", "workflow"], [6, 1, 2 if workflows else 0])[0]
+    kind = rng.choices(["role", "value", "workflow", "human", *PATTERNS], [8, 2, 3 if workflows else 0, 1, 1, 1, 1, 1])[
+        0
+    ]
     if kind == "value":
         return step | {"value": given}
-    step |= {kind: rng.choice(workflows if kind == "workflow" else ["a", "b"]), "input": given}
-    step["on_error"] = rng.choice(["fail", "fail", "continue", {"use": "instead"}, {"role": "spare"}])
+    if kind == "human":
+        return step | {"human": {"question": "Well?"}, "input": given}
+    step |= {kind: PATTERNS.get(kind) or rng.choice(workflows if kind == "workflow" else WORKERS), "input": given}
+    if kind == "review":
+        step["role"] = rng.choice(WORKERS)
+    step["on_error"] = rng.choice(["fail", "fail", "continue", {"use": "instead"}, {"role": "spare"}, "human"])
     if "for_each" in step and step["on_error"] != "fail" and rng.random() < 0.3:
         step["max_failures"] = 1
     if rng.random() < 0.3:
@@ -78,19 +113,56 @@ def interpret(mesh, workflow, value, share):
     return {name: outputs.get(name) for name in steps if name not in needed}
 
 
-def _once(mesh, step, given, share):
-    def ask(role):
-        if is_broken(role, given, share):
-            raise Fails
-        return work(role, given)
+def _ask(role, value, share, revised=False):
+    if is_broken(role, value, share):
+        raise Fails
+    if role == "boss":
+        value = [_ask("a", [value], share), _ask("careful", [value], share)]
+    return answer(role, value, revised)
 
+
+def _answers(roles, value, share):
+    found = []
+    for role in roles:
+        with suppress(Fails):
+            found.append((role, _ask(role, value, share)))
+    return found
+
+
+def _leaf(mesh, step, given, share):
+    if "review" in step:
+        _ask("critic", {"input": given, "round": 1}, share)
+        return _ask(step["role"], given, share, revised=True)
+    if "vote" in step:
+        return _ask("a", given, share)  # Without its two votes there is no quorum.
+    if "debate" in step:
+        transcript, ended = [], "rounds"
+        for round in (1, 2):
+            said = _answers(["a", "careful"], {"input": given, "round": round, "transcript": transcript}, share)
+            transcript = transcript + [{"round": round, "role": role, "said": words} for role, words in said]
+            if not said:
+                ended = "silence"
+                break
+        return _ask("judge", {"input": given, "transcript": transcript, "ended": ended}, share)
+    if "plan" in step:
+        _ask("planner", {"input": given, "rejected": None}, share)
+        x, y = _ask("a", [given], share), _ask("boss", [given, 2], share)
+        return {"x": x, "y": y, "z": _ask("a", [x, y], share)}
+    return _ask(step["role"], given, share) if "role" in step else interpret(mesh, step["workflow"], given, share)
+
+
+def _once(mesh, step, given, share):
     if "value" in step:
         return given, False
+    if "human" in step:
+        return work("person", given), False
     try:
-        return ask(step["role"]) if "role" in step else interpret(mesh, step["workflow"], given, share), False
+        return _leaf(mesh, step, given, share), False
     except Fails:
         if step["on_error"] == "fail":
             raise
     if step["on_error"] == "continue":
         return None, True
-    return step["on_error"].get("use") or ask("spare"), True
+    if step["on_error"] == "human":
+        return "by hand", True
+    return step["on_error"].get("use") or _ask("spare", given, share), True

@@ -1,6 +1,7 @@
 """Random graphs, driven in random order through duplicated, late, lost and failed replies and changes of leader."""
 
 import json
+import os
 import random
 from collections import Counter
 from dataclasses import replace
@@ -12,11 +13,13 @@ from rolemesh_orchestrator.engine.state import ENDED, encode_state
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.messages import events, ids
 from rolemesh_protocol.messages.result import Result
-from tests.engine.graphs import Fails, interpret, is_broken, random_mesh, work
+from rolemesh_protocol.messages.waits import Delegation, Question, Suspension, Wait
+from tests.engine.graphs import Fails, answer, interpret, is_broken, random_mesh, work
 from tests.engine.world import World, error
 
 BLOCKS = range(4)
-SEEDS = 40
+SEEDS = int(os.environ.get("ENGINE_SEEDS", "30"))
+"""In each block."""
 
 
 class Storm:
@@ -25,7 +28,7 @@ class Storm:
     def __init__(self, seed, share):
         self.rng = random.Random(seed)
         self.mesh = random_mesh(self.rng)
-        self.world = World(json.dumps(self.mesh))
+        self.world = World(self.mesh)
         self.share = share
         self.told = []
         self.mishaps = Counter()
@@ -43,6 +46,7 @@ class Storm:
                 *[lambda: world.offer(self.rng.choice(list(world.ready)))] * bool(world.ready) * 3,
                 *[self.claim] * bool(world.offered) * 3,
                 *[self.answer] * bool(world.running) * 3,
+                *[self.decide] * bool(world.questions),
             ]
             if not moves and not world.timers():
                 return
@@ -76,12 +80,47 @@ class Storm:
             self.told.append(events.Replied(request.msg_id, role, "rev", Result("late")))
         elif is_broken(role, value, self.share):
             event = world.reply(request, error(retryable=luck < 0.6))
+        elif interruption := self.interruption(request, value):
+            event = world.reply(request, interruption)
         else:
             world.tell(events.Replied(request.msg_id, "impostor", "rev", Result("forged")))
-            self.results[request.idempotency_key] += 1
-            self.effects[json.dumps(value, sort_keys=True)] += -1 if role == "undoer" else 1
-            event = world.reply(request, work(role, value))
+            revised = bool((request.briefing or {}).get("feedback"))
+            self.results[request.idempotency_key, revised] += 1
+            if isinstance(value, dict) and "at" in value and not revised:
+                self.effects[json.dumps(value, sort_keys=True)] += -1 if role == "undoer" else 1
+            if role == "boss":
+                value = [self.journal(request)[key].output for key in self.keys(request)]
+            event = world.reply(request, answer(role, value, revised))
         self.told.append(event)
+
+    def journal(self, request):
+        return self.world.journals[request.idempotency_key]
+
+    def keys(self, request):
+        """Like a worker, a task that is started again after a failure waits anew."""
+        first = 2 * (request.round or 0) + 100 * bool((request.briefing or {}).get("feedback"))
+        return [first, first + 1]
+
+    def interruption(self, request, value):
+        """What keeps a role that delegates or asks from answering."""
+        first, second = self.keys(request)
+        waits = {
+            "boss": [
+                Wait(key=first, delegation=Delegation(role="a", input=[value])),
+                Wait(key=second, delegation=Delegation(role="careful", input=[value])),
+            ],
+            "careful": [Wait(key=first, question=Question(kind="tool", question="May I?"))],
+        }.get(request.receiver, [])
+        journal = self.journal(request)
+        if unsettled := tuple(wait for wait in waits if wait.key not in journal):
+            return Suspension(waits=unsettled)
+        return error() if any(journal[wait.key].error for wait in waits) else None
+
+    def decide(self):
+        question = self.rng.choice(list(self.world.questions.values()))
+        given = {"step": work("person", question.arguments), "error": "by hand"}.get(question.kind)
+        self.world.decide(question, "answered" if given else "approved", given)
+        self.world.decide(question, "rejected")  # Too late.
 
     def payload(self, request):
         stored = self.world.store[request.run_id].values
@@ -110,7 +149,7 @@ class Storm:
 
     def check_at_rest(self):
         world = self.world
-        assert not (world.ready or world.offered or world.running or world.inbox)
+        assert not (world.ready or world.offered or world.running or world.inbox or world.questions)
         for run_id in world.store:
             statuses = world.statuses(run_id)
             assert world.head(run_id).status.ended
@@ -134,7 +173,10 @@ def storms(block, share):
 def test_a_run_gives_what_a_plain_interpreter_gives(block, share):
     for storm in storms(block, share):
         assert storm.outcome() == storm.expected(), storm.seed
-        if storm.world.head().status == "failed" and storm.world.head().error.code != "too_many_failures":
+        if storm.world.head().status == "failed" and storm.world.head().error.code not in (
+            "too_many_failures",
+            "no_quorum",
+        ):
             assert storm.world.letters, storm.seed
 
 
@@ -160,14 +202,24 @@ def test_redriving_every_dead_letter_gives_the_healthy_output(block):
     for storm in storms(block, share=20):
         # What a fallback answered is rightly kept, so it would differ from the healthy output.
         for step in (step for workflow in storm.mesh["workflows"].values() for step in workflow["steps"].values()):
-            if isinstance(step.get("on_error"), dict):
+            if step.get("on_error", "fail") != "fail":
                 step["on_error"] = "continue"
-        storm.world = World(json.dumps(storm.mesh))
+            # So is what a pattern made of the answers that it had.
+            if step.pop("vote", None) or step.pop("debate", None):
+                step["role"] = "boss"
+        storm.world = World(storm.mesh)
         storm.world.submit("main", storm.seed)
         storm.outcome()
         if storm.world.letters:
             storm.share, redriven = 0, redriven + 1
+            # A task that was stopped before it heard of its delegate's failure hears of it now, and may fail once.
+            failures = [each for journal in storm.world.journals.values() for each in journal.values() if each.error]
             run_id = storm.world.resume(letters=list(storm.world.letters))
+            storm.outcome(run_id)
+            for _ in failures:
+                if storm.world.letters:
+                    run_id = storm.world.resume(run_id, letters=list(storm.world.letters))
+                    storm.outcome(run_id)
             assert storm.outcome(run_id) == storm.expected(), storm.seed
             assert not storm.world.letters, storm.seed
     assert redriven

@@ -10,11 +10,13 @@ from rolemesh_orchestrator.engine.lifecycle import Execution
 from rolemesh_orchestrator.engine.state import decode_state, encode_state
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.mesh.definition import Definition
+from rolemesh_protocol.mesh.model import Mesh
 from rolemesh_protocol.mesh.parse import parse_mesh
 from rolemesh_protocol.messages import events, ids
 from rolemesh_protocol.messages.envelope import Envelope
 from rolemesh_protocol.messages.records import FORMAT, RunHead
 from rolemesh_protocol.messages.result import AttemptError, Result
+from rolemesh_protocol.messages.waits import Suspension
 
 TRACEPARENT = f"00-{'1' * 32}-{'2' * 16}-01"
 
@@ -29,7 +31,11 @@ class Stored:
 
 class World:
     def __init__(self, mesh):
-        self.mesh = parse_mesh(dedent(mesh), filename="mesh.yaml", environ={}).mesh
+        """YAML is checked as a user's is. Data is not, which saves most of a random run's time."""
+        if isinstance(mesh, str):
+            self.mesh = parse_mesh(dedent(mesh), filename="mesh.yaml", environ={}).mesh
+        else:
+            self.mesh = Mesh.model_validate(mesh)
         self.plan = Plan(Definition.of(self.mesh).encode())
         self.now = 1000.0
         self.store, self.loaded = {}, {}
@@ -39,6 +45,7 @@ class World:
         self.asked = defaultdict(set)
         """Offers that were withdrawn, stopped or revoked, by the kind of command."""
         self.offers = Counter()
+        self.questions, self.journals, self.emitted = {}, defaultdict(dict), []
 
     # The store.
 
@@ -88,15 +95,21 @@ class World:
             case commands.Post(event):
                 self.inbox.append(events.decode_event(event.kind, event.encode()))
             case commands.StartChild(head, values):
-                assert head.id not in self.store
-                self.store[head.id] = Stored(head.encode(), values)
-                self.inbox.append(events.Submitted(run_id=head.id))
+                self.admit(head, values)
             case commands.FileLetter(letter):
                 self.letters[letter.id] = letter
             case commands.CloseLetter(task, _):
                 del self.letters[task]
             case commands.Remember(role, _, key, result):
                 self.cache[role, key] = Result(**jsonvalue.loads(result))
+            case commands.FileApproval(approval) if approval.status == "pending":
+                self.questions[approval.id] = approval
+            case commands.FileApproval(approval):
+                del self.questions[approval.id]
+            case commands.Deliver(journal, key, settlement):
+                self.journals[journal][key] = settlement
+            case commands.Emit():
+                self.emitted.append(command)
             case commands.Recall(path, role, key):
                 execution.recalled(path, self.cache.get((role, key)), 0)
 
@@ -109,8 +122,21 @@ class World:
         self.store[run_id] = Stored(RunHead(format=FORMAT, input=digest, **fields).encode(), {digest: data})
         self.act(run_id, lambda run: run.submitted(self.now))
 
+    def admit(self, head, values):
+        assert head.id not in self.store
+        self.store[head.id] = Stored(head.encode(), values)
+        self.inbox.append(events.Submitted(run_id=head.id))
+        return head.id
+
     def cancel(self, run_id="r"):
         self.act(run_id, lambda run: run.cancel())
+
+    def decide(self, question, verdict, answer=None):
+        event = events.Decide(approval=question.id, verdict=verdict, by="ann", answer=answer)
+        self.act(question.run_id, lambda run: run.decide(event))
+
+    def history(self, type, run_id="r"):
+        return [entry for entry in self.store[run_id].history if entry["type"] == type]
 
     def resume(self, run_id="r", letters=(), **correction):
         redrive = events.Redrive(corrected=bool(correction), **correction)
@@ -147,6 +173,10 @@ class World:
             case events.Discard(letters=(letter,)):
                 self.act(ids.run_of(letter), lambda run: run.discard(letter))
 
+    def assign(self, task, role):
+        assert role in self.ready.pop(task).choices
+        self.act(ids.run_of(task), lambda run: run.assign(task, role))
+
     def offer(self, task):
         del self.ready[task]
         request = self.act(ids.run_of(task), lambda run: run.offer(task))
@@ -180,7 +210,7 @@ class World:
 
     def reply(self, request, outcome):
         del self.running[request.msg_id]
-        outcome = outcome if isinstance(outcome, AttemptError | Result) else Result(outcome)
+        outcome = outcome if isinstance(outcome, AttemptError | Result | Suspension) else Result(outcome)
         return self.tell(events.Replied(request.msg_id, request.receiver, "rev", outcome))
 
     def lose(self, request, *, died=True, alone=False):
@@ -190,6 +220,23 @@ class World:
     def give_back(self, offer, reason="withdrawn"):
         assert self.offered.pop(offer, None) or self.running.pop(offer)
         return self.tell(events.Returned(offer=offer, reason=reason))
+
+    def play(self, **roles):
+        """Answer what is ready, with a new leader each time. A role is a function of its request, a value, or a
+        tuple of those to give in turn. Returns the requests by role. No time passes."""
+        requests = defaultdict(list)
+        while self.inbox or any(ticket.role in roles for ticket in self.ready.values()):
+            self.forget()
+            if self.inbox:
+                self.deliver()
+                continue
+            role = next(ticket.role for ticket in self.ready.values() if ticket.role in roles)
+            requests[role].append(request := self.take(role))
+            answer = roles[role]
+            if isinstance(answer, tuple):
+                answer = answer[min(len(requests[role]), len(answer)) - 1]
+            self.reply(request, answer(request) if callable(answer) else answer)
+        return requests
 
     def finish(self, handle):
         """Answer every task in order until nothing is left to do. Returns the requests."""
@@ -207,3 +254,13 @@ class World:
 
 def error(message="no", *, retryable=False, **fields):
     return AttemptError(code=fields.pop("code", "handler_error"), message=message, retryable=retryable, **fields)
+
+
+def team(step, *, roles=None, more=None, **workflow):
+    """A submitted run whose first step is `s`. Unless `more` steps follow, its output is all that they would see."""
+    names = ("a", "b", "c", "boss", "editor", "spare", "undoer")
+    roles = {name: {"handler": "x:y", **(roles or {}).get(name, {})} for name in names}
+    main = {"steps": {"s": step, **(more or {})}, **({} if more else {"output": "{{ steps.s }}"}), **workflow}
+    world = World(jsonvalue.dumps({"name": "team", "roles": roles, "workflows": {"main": main}}).decode())
+    world.submit("main", "topic")
+    return world

@@ -41,7 +41,7 @@ class Board:
     def note_reading(self, node: Node[Any], keys: Iterable[str]) -> None:
         """What a task has read stays as it was until its attempt is over, also across a suspension."""
         if read := {key: self._cell(key) for key in keys if key in self.keys}:
-            node.state.read, node.state.outdated = (node.state.read or {}) | read, False
+            node.state.read = (node.state.read or {}) | read
             node.touch()
             self.restore_reading(node)
             self._run.record("board_read", path=node.path, versions={key: cell.version for key, cell in read.items()})
@@ -82,19 +82,19 @@ class Board:
             graph.state.board = (graph.state.board or {}) | {key: CellState(old.version + 1, value, task.path, run.now)}
             graph.touch()
             run.record("board_written", path=task.path, key=key, version=old.version + 1)
-            if old.version and value != old.value:
-                self._mark_outdated(key, task)
+            self._mark_outdated(key, value, task)
 
-    def _mark_outdated(self, key: str, writer: Node[Any]) -> None:
-        """Those who read an earlier value, and the steps that took their outputs. The owner has built on it."""
-        run = self._run
-        readers = (run.nodes.get(path) for path in self._readers.pop(key, ()))
-        marked = [
-            node
-            for node in readers
-            if node and node.state.read and node.state.read.get(key, _UNWRITTEN).value
-            if getattr(node.state, "role", None) != writer.state.role
-        ]
+    def _mark_outdated(self, key: str, value: str, writer: Node[Any]) -> None:
+        """Those who read another value, and the steps that took their outputs. The owner has built on it."""
+        run, marked = self._run, []
+        for node in filter(None, map(run.nodes.get, self._readers.pop(key, ()))):
+            seen = (node.state.read or {}).get(key, _UNWRITTEN).value
+            if seen is None or getattr(node.state, "role", None) == writer.state.role:
+                continue
+            if seen == value:
+                self._readers[key].add(node.path)
+            else:
+                marked.append(node)
         graph: Any = run.nodes[""]
         for step in {node.step for node in marked} & graph.children.keys():
             marked += (later for later in (graph.children[step], *graph.after(step)) if later.step != writer.step)

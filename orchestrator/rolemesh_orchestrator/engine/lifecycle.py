@@ -114,7 +114,8 @@ class Execution:
         if "" not in run.nodes:
             run.board = Board(run, workflow.spec.board)
             if pinned := workflow.spec.pinned:
-                head.pinned = run.values.put(list(dict.fromkeys([*(run.values.get(head.pinned) or ()), *pinned])))
+                given = run.values.get(head.pinned) or []
+                head.pinned = run.values.put([*given, *(each for each in pinned if each not in given)])
             self._new_top("").place(run, None, "")
         head.budgets = budgets.with_own(head, workflow.spec.budget)
         if in_turn and head.thread:

@@ -84,6 +84,8 @@ class PatternState(BaseState):
     input: str | None = None
     stalemate: bool = False
     """It failed on its tasks' answers, not because a task failed."""
+    unusable: str | None = None
+    """The key of the task whose answer made no sense. Another try asks it anew."""
     detail: str | None = None
     """What a person needs to see to settle that."""
     rounds_before: int = 0

@@ -1,7 +1,7 @@
-"""What a task is made from: its role's policy with its step's overrides, and the request that follows."""
+"""What a task is made from: its role's policy with its step's overrides, and the records that follow."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from rolemesh_orchestrator.engine import retry
@@ -12,7 +12,9 @@ from rolemesh_protocol.bounds import INLINE_BYTES
 from rolemesh_protocol.mesh.needs import Needs
 from rolemesh_protocol.messages import ids
 from rolemesh_protocol.messages.envelope import ORCHESTRATOR, Envelope
+from rolemesh_protocol.messages.records import DeadLetter, FailedAttempt
 from rolemesh_protocol.messages.result import default_budget
+from rolemesh_protocol.messages.tickets import Ticket
 
 
 class Renders(Protocol):
@@ -46,8 +48,40 @@ class TaskSpec:
     undoes: str | None = None
     """The step that this task reverses. Such a task has no deadline, and only the default budget."""
 
-    def uncached(self) -> "TaskSpec":
-        return replace(self, cache=None, keep_stale=False, choices=tuple(each.uncached() for each in self.choices))
+    def of_role(self, role: str) -> "TaskSpec":
+        return next(each for each in self.choices if each.role == role) if self.choices else self
+
+    def ticket(self, run: Run, state: TaskState, choices: tuple[str, ...], cache_input: str | None) -> Ticket:
+        head = run.head
+        return Ticket(
+            ids.task_id(run.id, state.number),
+            self.role,
+            (-head.priority, head.root_submitted_at or head.submitted_at, state.number),
+            self.needs.of({"input": run.values.get(state.input)}) if self.needs and not choices else (),
+            failures=state.failures,
+            suspect=state.losses >= retry.ISOLATE_AFTER_LOSSES,
+            alone=state.losses >= retry.ALONE_AFTER_LOSSES,
+            cache_input=cache_input,
+            cache_age=self.cache or 0,
+            choices=choices,
+        )
+
+    def dead_letter(self, run: Run, state: TaskState, path: str, request: bytes) -> DeadLetter:
+        assert state.error
+        return DeadLetter(
+            id=ids.task_id(run.id, state.number),
+            kind="undo" if self.undoes else "task",
+            at=run.now,
+            code=state.error.code,
+            message=state.error.message,
+            role=state.role,
+            run_id=run.id,
+            workflow=run.head.workflow,
+            step=self.undoes or path.partition("/")[0],
+            path=path,
+            attempts=tuple(FailedAttempt.model_validate(run.values.get(error)) for error in state.errors),
+            envelope=jsonvalue.loads(request),
+        )
 
     def request(self, run: Run, state: TaskState, step: str, briefing: dict[str, Any]) -> bytes:
         """The envelope for the task's current offer."""

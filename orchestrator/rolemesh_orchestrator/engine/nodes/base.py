@@ -166,6 +166,16 @@ class Node(ABC, Generic[S]):
         """Whether this node has an answer to the child's failure."""
         return False
 
+    def give_up(self) -> None:
+        """File the tasks that made this node fail as dead letters."""
+        for child in self.children.values():
+            if child.state.status is Status.FAILED and not self.tolerates(child.key):
+                child.give_up()
+
+    def tolerates(self, key: str) -> bool:
+        """Whether this node goes on when that child fails."""
+        return False
+
     def view(self) -> dict[str, Any]:
         """What expressions see as `steps.NAME`."""
         notes = self.run.values.get(self.state.notes) or {}

@@ -79,6 +79,7 @@ class Graph(Node[GraphState]):
 
     def _begin_step(self, key: str) -> None:
         self._active.add(key)
+        rendered = key in self.children and getattr(self.children[key].state, "input", None)
         try:
             wanted = key in self.children or self._wanted(key)
         except RolemeshError as error:
@@ -88,7 +89,8 @@ class Graph(Node[GraphState]):
             self.launch(key)
         else:
             self._unstarted(key).start()
-        self.run.board.note_reading(self.children[key], self.steps[key].reads)
+        if not rendered:
+            self.run.board.note_reading(self.children[key], self.steps[key].reads)
 
     def _wanted(self, key: str) -> bool:
         step = self.steps[key]

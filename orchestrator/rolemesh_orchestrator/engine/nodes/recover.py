@@ -5,11 +5,12 @@ from typing import Any
 from rolemesh_orchestrator.engine.commands import Recall
 from rolemesh_orchestrator.engine.nodes.base import Build, Node, Scope
 from rolemesh_orchestrator.engine.nodes.decision import Decision
-from rolemesh_orchestrator.engine.nodes.task import Task, store_result
+from rolemesh_orchestrator.engine.nodes.task import Task
+from rolemesh_orchestrator.engine.results import store_result
 from rolemesh_orchestrator.engine.state import PlainState, RecoverState, Status
 from rolemesh_protocol.errors import RolemeshError
 from rolemesh_protocol.mesh.duration import format_duration
-from rolemesh_protocol.messages.result import Result
+from rolemesh_protocol.messages.result import Failure, Result
 from rolemesh_protocol.messages.waits import Question
 
 TRY, FALLBACK = "try", "fallback"
@@ -28,6 +29,9 @@ class Recover(Node[RecoverState]):
 
     def handles(self, child: Node[Any]) -> bool:
         return child.key == TRY and self._fallback is not None
+
+    def doom(self, error: Failure) -> None:
+        """A failure below is for `on_error` to deal with, so it stops nothing above."""
 
     def start(self) -> None:
         self.begin()
@@ -64,7 +68,7 @@ class Recover(Node[RecoverState]):
         if fallback.state.status is Status.CANCELLED and self.state.halt:
             self.end(Status.CANCELLED)
             return
-        if isinstance(first, Task) and not isinstance(fallback, Task):
+        if not isinstance(fallback, Task):
             first.give_up()
         self.fail(fallback.state.error or first.state.error)
 

@@ -50,6 +50,8 @@ class Suspendable(Task):
         state.throttled = only_time
         if state.halt:
             self.end(Status.CANCELLED)
+        elif suspension.handover is not None and self._spec.undoes:
+            self.fail(self._failure(Code.NOT_PERMITTED, f"an undo cannot hand its run over: {suspension.handover}"))
         elif only_time:
             self._pause(suspension.seconds or 0)
         else:

@@ -5,9 +5,8 @@ A result is committed once: only the current offer can answer, and only from the
 
 from typing import Any, NamedTuple
 
-from rolemesh_orchestrator.engine import commands, effects, retry, transitions
+from rolemesh_orchestrator.engine import commands, results, retry, transitions
 from rolemesh_orchestrator.engine.nodes.base import Node
-from rolemesh_orchestrator.engine.run import Run
 from rolemesh_orchestrator.engine.state import Halt, Status, TaskState
 from rolemesh_orchestrator.engine.taskspec import TaskSpec
 from rolemesh_protocol import jsonvalue
@@ -15,9 +14,8 @@ from rolemesh_protocol.errors import Code, RolemeshError
 from rolemesh_protocol.mesh.duration import format_duration
 from rolemesh_protocol.messages import ids
 from rolemesh_protocol.messages.events import Lost, Returned
-from rolemesh_protocol.messages.records import DeadLetter, FailedAttempt
+from rolemesh_protocol.messages.records import FailedAttempt
 from rolemesh_protocol.messages.result import NO_USAGE, AttemptError, Failure, Result, Usage, readable
-from rolemesh_protocol.messages.teamwork import Effects
 from rolemesh_protocol.messages.tickets import Ticket
 
 OVERRUN = 60.0
@@ -36,18 +34,6 @@ class Request(NamedTuple):
     """From then on it cannot be claimed."""
 
 
-def _notes(result: Result[Any]) -> dict[str, Any]:
-    notes = {name: getattr(result, name) for name in ("confidence", "evidence", "summary", "warnings", "effects")}
-    notes["handoff"] = result.handoff.model_dump() if result.handoff else None
-    return {name: value for name, value in notes.items() if value not in (None, (), [])}
-
-
-def store_result(run: Run, result: Result[Any], **marks: Any) -> tuple[str, str | None]:
-    """The digests of the output and of the notes."""
-    notes = _notes(result) | marks
-    return run.values.put(result.output), run.values.put(notes) if notes else None
-
-
 class Task(Node[TaskState]):
     def __init__(self, spec: TaskSpec) -> None:
         super().__init__(TaskState(kind="task", role=spec.role))
@@ -55,8 +41,7 @@ class Task(Node[TaskState]):
 
     @property
     def _spec(self) -> TaskSpec:
-        given = self._given
-        return next(each for each in given.choices if each.role == self.state.role) if given.choices else given
+        return self._given.of_role(self.state.role)
 
     @property
     def id(self) -> str:
@@ -108,13 +93,13 @@ class Task(Node[TaskState]):
         self.touch()
 
     def cache_input(self) -> str:
-        return jsonvalue.fingerprint(
-            [self.run.values.get(self.state.input), self._spec.min_confidence, self.run.head.pinned]
-        )
+        run = self.run
+        return jsonvalue.fingerprint([run.values.get(self.state.input), self._spec.min_confidence, run.head.pinned])
 
     def _enqueue(self) -> None:
         state, spec = self.state, self._spec
-        ticket = self._ticket(tuple(each.role for each in self._given.choices))
+        # Delegates and approvals belong to the role that asked for them, so a task that has any stays with it.
+        ticket = self._ticket(() if self.children else tuple(each.role for each in self._given.choices))
         if spec.queue_timeout and state.queue_by is None:
             state.queue_by = self.run.now + spec.queue_timeout
         self.move(Status.READY)
@@ -122,19 +107,7 @@ class Task(Node[TaskState]):
         self.run.commands.append(commands.Enqueue(ticket))
 
     def _ticket(self, choices: tuple[str, ...]) -> Ticket:
-        state, spec, head = self.state, self._spec, self.run.head
-        return Ticket(
-            self.id,
-            spec.role,
-            (-head.priority, head.root_submitted_at or head.submitted_at, state.number),
-            spec.needs.of({"input": self.run.values.get(state.input)}) if spec.needs and not choices else (),
-            failures=state.failures,
-            suspect=state.losses >= retry.ISOLATE_AFTER_LOSSES,
-            alone=state.losses >= retry.ALONE_AFTER_LOSSES,
-            cache_input=self.cache_input() if spec.cache else None,
-            cache_age=spec.cache or 0,
-            choices=choices,
-        )
+        return self._spec.ticket(self.run, self.state, choices, self.cache_input() if self._spec.cache else None)
 
     def _request(self) -> bytes:
         run, state, spec = self.run, self.state, self._spec
@@ -148,6 +121,7 @@ class Task(Node[TaskState]):
     # What dispatch decides.
 
     def assign(self, role: str) -> None:
+        self.state.briefed &= role == self.state.role
         self.state.role = role
         self.touch()
         try:
@@ -205,7 +179,7 @@ class Task(Node[TaskState]):
                 self._attempt_failed(outcome)
             return
         try:
-            self.run.board.check(self, Effects.model_validate(outcome.effects).writes if outcome.effects else ())
+            results.check_effects(self, outcome)
         except RolemeshError as refused:
             stale = refused.code == Code.STALE_WRITE
             self._attempt_failed(AttemptError(code=refused.code, message=str(refused), retryable=stale))
@@ -219,15 +193,15 @@ class Task(Node[TaskState]):
             and not outcome.effects
             and self.state.status is Status.SUCCEEDED
         ):
-            result = jsonvalue.dumps({"output": outcome.output, **_notes(outcome)})
+            result = jsonvalue.dumps({"output": outcome.output, **results.notes_of(outcome)})
             key = (spec.role, revision, self.cache_input())
             self.run.commands.append(commands.Remember(*key, result, spec.cache or 0))
 
     def _accept(self, result: Result[Any]) -> None:
         try:
-            stored = store_result(self.run, result)
+            stored = results.store_result(self.run, result)
             if result.effects and not (self.parent and self.parent.defers_effects):
-                effects.apply(self, _notes(result))
+                results.apply_effects(self, results.notes_of(result))
         except RolemeshError as error:
             self.fail(error)
             return
@@ -353,20 +327,7 @@ class Task(Node[TaskState]):
             return
         state.letter = True
         self.touch()
-        letter = DeadLetter(
-            id=self.id,
-            kind="undo" if self._spec.undoes else "task",
-            at=run.now,
-            code=state.error.code,
-            message=state.error.message,
-            role=state.role,
-            run_id=run.id,
-            workflow=run.head.workflow,
-            step=self.step,
-            path=self.path,
-            attempts=tuple(FailedAttempt.model_validate(run.values.get(error)) for error in state.errors),
-            envelope=jsonvalue.loads(self._request()),
-        )
+        letter = self._spec.dead_letter(run, state, self.path, self._request())
         run.commands.append(commands.FileLetter(letter))
         run.record("dead_letter", path=self.path, task=self.id, code=letter.code, message=letter.message)
 

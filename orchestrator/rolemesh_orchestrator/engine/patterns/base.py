@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from rolemesh_orchestrator.engine import effects
+from rolemesh_orchestrator.engine import results
 from rolemesh_orchestrator.engine.nodes.base import Node
 from rolemesh_orchestrator.engine.nodes.suspension import Suspendable
 from rolemesh_orchestrator.engine.state import NodeState, PatternState, Status, TaskState
@@ -85,10 +85,6 @@ class Pattern(Node[PatternState]):
     def spec_for(self, key: str, role: str) -> TaskSpec:
         return self._cast.role(role)
 
-    def tolerates(self, key: str) -> bool:
-        """Whether the pattern goes on when this task fails."""
-        return False
-
     def rebuild(self, key: str, stored: NodeState) -> Node[Any]:
         assert isinstance(stored, TaskState)
         return Suspendable(self.spec_for(key, stored.role))
@@ -113,14 +109,19 @@ class Pattern(Node[PatternState]):
         try:
             return answer.model_validate(self.output_of(task))
         except ValidationError as error:
-            message = f"role {task.state.role} gave no valid {answer.__name__}: {explain(error)}"
-            raise RolemeshError(message, code=Code.INVALID_OUTPUT) from None
+            raise self.unusable(task, f"gave no valid {answer.__name__}: {explain(error)}") from None
+
+    def unusable(self, task: Node[Any], fault: str) -> RolemeshError:
+        self.state.unusable = task.key
+        return RolemeshError(f"role {task.state.role} {fault}", code=Code.INVALID_OUTPUT)
 
     def start(self) -> None:
-        if self.state.stalemate:
+        if self.state.unusable:
+            self.children[self.state.unusable].drop()
+        elif self.state.stalemate:
             self.after_stalemate()
         self.begin()
-        self.state.stalemate, self.state.detail = False, None
+        self.state.stalemate, self.state.unusable, self.state.detail = False, None, None
         # A failure that the pattern has gone on from stays as it was.
         failed = (key for key, child in self.children.items() if child.state.status is Status.FAILED)
         self._again = {key for key in failed if not self.tolerates(key)}
@@ -138,6 +139,7 @@ class Pattern(Node[PatternState]):
     def _advance(self) -> None:
         if self._active:
             return
+        self.touch()
         try:
             self.state.input = self.state.input or self.run.values.put(self._cast.input.render(self.scope()))
             self.decide()
@@ -147,7 +149,7 @@ class Pattern(Node[PatternState]):
         except Failed as failed:
             self.fail(failed.error)
         except RolemeshError as error:
-            self.state.stalemate = True
+            self.state.stalemate = not self.state.unusable
             self.fail(error)
 
     def ask(self, asks: Mapping[str, Ask], *, late: bool = False) -> dict[str, Node[Any]]:
@@ -159,6 +161,9 @@ class Pattern(Node[PatternState]):
         for key, task in [(key, self._task(key, asks[key])) for key in missing]:
             self.add(key, task)
         return self.run_children(list(asks), late=late)
+
+    def ask_one(self, key: str, ask: Ask) -> Node[Any]:
+        return self.ask({key: ask})[key]
 
     def _task(self, key: str, ask: Ask) -> Node[Any]:
         task = Suspendable(self.spec_for(key, ask.role))
@@ -194,5 +199,5 @@ class Pattern(Node[PatternState]):
         """End with this task's result. Only its effects apply, not those of drafts or of outvoted answers."""
         own = self.run.values.get(task.state.notes) or {}
         stored = self.run.values.put(own | notes) if own or notes else None
-        effects.apply(task, own)
+        results.apply_effects(task, own)
         self.succeed(output or task.state.output, stored)

@@ -53,8 +53,9 @@ class Debated(Pattern):
                 ended = "time" if late else "silence"
                 break
         ask = Ask(rule.judge, {"input": self.input, "transcript": transcript, "ended": ended}, _JUDGEMENT)
-        judgement = self.read(self.ask({_JUDGE: ask})[_JUDGE], Judgement)
+        judgement = self.read(self.ask_one(_JUDGE, ask), Judgement)
         self.run.record("debate_ended", path=self.path, ended=ended, speeches=len(transcript))
         if not transcript:
             self.run.warn(f"step {self.step}: no debater spoke, so the judge decided alone")
-        self.adopt(self.children[_JUDGE], self.run.values.put(judgement.model_dump()), confidence=judgement.confidence)
+        notes = judgement.model_dump(include={"confidence"}, exclude_none=True)
+        self.adopt(self.children[_JUDGE], self.run.values.put(judgement.model_dump()), **notes)

@@ -11,6 +11,7 @@ from rolemesh_orchestrator.engine.nodes.base import Node, Scope
 from rolemesh_orchestrator.engine.nodes.graph import Graph, graph_steps
 from rolemesh_orchestrator.engine.nodes.suspension import Suspendable
 from rolemesh_orchestrator.engine.patterns.base import Ask, Cast, Pattern, expecting
+from rolemesh_orchestrator.engine.results import apply_effects
 from rolemesh_orchestrator.engine.state import NodeState
 from rolemesh_protocol.errors import Code, ExpressionError, RolemeshError
 from rolemesh_protocol.mesh.model import Planning
@@ -104,24 +105,27 @@ class Planned(Pattern):
 
     def decide(self) -> None:
         if _RUN not in self.children:
-            self.state.plan = self.run.values.put(self._valid_plan().model_dump())
+            planner, plan = self._valid_plan()
             if self.state.halt:
                 self.end_halted()
                 return
+            self.state.plan = self.run.values.put(plan.model_dump())
+            apply_effects(planner, self.run.values.get(planner.state.notes) or {})
             self.run.record("plan_accepted", path=self.path, plan=self.state.plan)
             self.add(_RUN, self._graph())
         done = self.run_children([_RUN])[_RUN]
         self.succeed(done.state.output, self.run.values.put({"plan": self.run.values.get(self.state.plan)}))
 
-    def _valid_plan(self) -> Plan:
+    def _valid_plan(self) -> tuple[Node[Any], Plan]:
         rule = self._rule
         roles = [{"name": name, "description": self._descriptions[name]} for name in rule.allow]
         given = {"input": self.input, "roles": roles, "max_steps": rule.max_steps, "rejected": None}
         briefing = expecting(Plan) | {"roles": rule.allow}
         for round in range(1, rule.replans + 2):
-            plan = self.read(self.ask({f"plan{round}": Ask(rule.role, given, briefing)})[f"plan{round}"], Plan)
+            planner = self.ask_one(f"plan{round}", Ask(rule.role, given, briefing))
+            plan = self.read(planner, Plan)
             if not (reasons := faults(plan, rule)):
-                return plan
+                return planner, plan
             given = given | {"rejected": {"plan": plan.model_dump(), "reasons": reasons}}
         message = f"{rule.role} gave no valid plan in {rule.replans + 1} tries: {'; '.join(reasons)}"
         raise RolemeshError(message, code=Code.INVALID_PLAN)

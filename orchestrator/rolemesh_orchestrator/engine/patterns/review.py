@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 from itertools import count, pairwise
 from typing import Any
 
@@ -50,7 +51,7 @@ class Reviewed(Pattern):
     def spec_for(self, key: str, role: str) -> TaskSpec:
         if not key.startswith("draft"):
             return super().spec_for(key, role)
-        return self._author if key == "draft1" else self._author.uncached()
+        return self._author if key == "draft1" else replace(self._author.of_role(role), cache=None, keep_stale=False)
 
     def undo_targets(self) -> list[Node[Any]]:
         """Drafts share their writes, so they are undone once, whatever the reviewer said."""
@@ -61,19 +62,17 @@ class Reviewed(Pattern):
     def after_stalemate(self) -> None:
         self.state.rounds_before = sum(key.startswith("review") for key in self.children)
 
-    def _one(self, key: str, ask: Ask) -> Node[Any]:
-        return self.ask({key: ask})[key]
-
     def decide(self) -> None:
         rule, before = self._rule, self.state.rounds_before
-        draft = first = self._one("draft1", Ask(self._author.role, self.input))
+        draft = authored = self.ask_one("draft1", Ask(self._author.role, self.input))
         feedback: list[dict[str, Any]] = []
         earlier: list[dict[str, Any]] = []
         settled = False
         for round in count(1):
-            about = {"input": self.input, "output": self.output_of(draft)}
+            given = self.run.values.get(authored.state.input)  # A redrive may have corrected it.
+            about = {"input": given, "output": self.output_of(draft)}
             ask = Ask(rule.role, about | {"round": round, "earlier_findings": earlier}, _EXPECTS)
-            review = self.read(self._one(f"review{round}", ask), Review)
+            review = self.read(self.ask_one(f"review{round}", ask), Review)
             findings, rewritten = self._without_rewrites(review, draft)
             serious = [finding for finding in findings if finding.severity != "minor"]
             passed = review.verdict == "pass" and not serious
@@ -83,16 +82,19 @@ class Reviewed(Pattern):
                 return self._conclude(draft, review, findings, round)
             earlier = [finding.model_dump() for finding in findings]
             if rewritten and rule.editor:
-                revised = self._one(
+                revised = self.ask_one(
                     f"edit{round + 1}", Ask(rule.editor, about | review.model_dump(include={"findings"}))
                 )
             else:
                 feedback.append({"findings": earlier, "edited": draft.key.startswith("edit")})
                 briefing = {"feedback": list(feedback), "draft": about["output"]}
-                revised = self._one(f"draft{round + 1}", Ask(self._author.role, self.input, briefing, continues=first))
+                ask = Ask(authored.state.role, given, briefing, continues=authored)
+                revised = authored = self.ask_one(f"draft{round + 1}", ask)
             # A small change may be the very one that was asked for, so it is reviewed once more.
-            settled = similarity(_text(about["output"]), _text(self.output_of(revised))) >= _BARELY_CHANGED
-            if revised.state.output == draft.state.output and round >= before:
+            settled = (
+                round > before and similarity(_text(about["output"]), _text(self.output_of(revised))) >= _BARELY_CHANGED
+            )
+            if revised.state.output == draft.state.output and round > before:
                 return self._conclude(revised, review, findings, round)
             draft = revised
         return None

@@ -118,7 +118,7 @@ class Voted(Pattern):
         briefing["expects"]["properties"]["index"]["enum"] = list(range(len(ballots)))
         candidates = [{"index": index, **ballot.shown()} for index, ballot in enumerate(ballots)]
         ask = Ask(role, {"input": self.input, "candidates": candidates}, briefing)
-        index = self.read(self.ask({_ARBITER: ask})[_ARBITER], Choice).index
+        index = self.read(self.ask_one(_ARBITER, ask), Choice).index
         if not 0 <= index < len(ballots):
-            raise RolemeshError(f"{role} chose {index}, which is not a candidate", code=Code.INVALID_OUTPUT)
+            raise self.unusable(self.children[_ARBITER], f"chose {index}, which is not a candidate")
         return ballots[index]
