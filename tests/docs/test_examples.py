@@ -1,0 +1,120 @@
+"""The examples in the docs work.
+
+This finds every page by itself: *.md at the top, all under docs/, and each folder's README.md. A page gets one
+scratch folder, which holds a copy of examples/, and its blocks are taken from top to bottom.
+
+    ```LANGUAGE title="PATH"   Is written to that file. A mesh.yaml must also pass the checks of the mesh model.
+    ```python                  Is run as a script in a process of its own. Show results with `assert`.
+    ```sh                      Is run by `bash -e`, with this environment's `rolemesh`, `python` and `pytest`.
+    ```sh status=1             The same, and must exit with that status.
+    ```LANGUAGE output         Each line must appear in what the last block printed. `...` stands for anything.
+    ```yaml                    A fragment of mesh.yaml. Its keys and types are checked, but not its references.
+    ```yaml at="roles.writer"  The same, for a fragment that belongs under that key.
+    ```json                    Must parse.
+    ```text, ```mermaid        Is only read.
+
+Any other language fails. The only exemption is a first line that the reader sees, `# Not tested: THE REASON`.
+
+A Python block costs about a second, even with rolemesh.testing's Harness and ScriptedModel. `rolemesh run` starts a
+process for each role, and costs several.
+"""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from ruamel.yaml import YAML
+
+from rolemesh_protocol.mesh.model import Mesh
+from rolemesh_protocol.mesh.parse import parse_mesh
+from tests.cluster import clean_environment
+from tests.docs.pages import PAGES, ROOT, Block, Page
+
+INTERPRETERS = {"python": [sys.executable, "-c"], "sh": ["bash", "-e", "-o", "pipefail", "-c"]}
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder = folder
+        self.printed = ""
+
+    def take(self, block):
+        if block.exempt:
+            return
+        assert set(block.marks) <= {"title", "status", "output", "at"}, "unknown mark"
+        if "title" in block.marks:
+            self.write(self.folder / block.marks["title"], block.text)
+        elif "output" in block.marks:
+            for line in block.text.splitlines():
+                assert re.search(".*".join(map(re.escape, line.split("..."))), self.printed), self.printed
+        elif block.language in INTERPRETERS:
+            self.run([*INTERPRETERS[block.language], block.text], int(block.marks.get("status", 0)))
+        elif block.language == "yaml":
+            fragment = YAML(typ="safe").load(block.text)
+            for key in reversed(block.marks["at"].split(".") if "at" in block.marks else []):
+                fragment = {key: fragment}
+            Mesh.model_validate({"name": "fragment"} | fragment)
+        elif block.language == "json":
+            json.loads(block.text)
+        else:
+            assert block.language in ("text", "mermaid"), "a block in this language cannot be tested"
+
+    def write(self, path, text):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, "utf-8")
+        if path.name == "mesh.yaml":
+            parse_mesh(text, filename=path.name, environ={}, needs=lambda _: False)
+        elif path.suffix == ".py":
+            compile(text, path.name, "exec")
+
+    def run(self, command, status):
+        env = clean_environment(PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+        done = subprocess.run(
+            command, cwd=self.folder, env=env, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8"
+        )
+        self.printed = done.stdout + done.stderr
+        assert done.returncode == status, self.printed
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page.blocks], ids=lambda page: page.name)
+def test_the_examples_work(page, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    project = Project(tmp_path)
+    for block in page.blocks:
+        try:
+            project.take(block)
+        except Exception as error:
+            error.add_note(f"in the block at {block.where}")
+            raise
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_relative_links_resolve(page):
+    for link in page.links:
+        if not re.match(r"\w+:", link):
+            file, _, anchor = link.partition("#")
+            target = (page.path.parent / file).resolve() if file else page.path
+            assert target.exists(), link
+            assert not anchor or anchor in Page(str(target)).anchors, link
+
+
+@pytest.mark.parametrize(
+    ("language", "marks", "text"),
+    [
+        ("sh", {}, "false\ntrue"),
+        ("sh", {}, "# Not tested:\nfalse"),
+        ("python", {}, "assert 1 == 2"),
+        ("yaml", {"at": "roles.writer"}, "retrys: 1"),
+        ("yaml", {"title": "mesh.yaml"}, "name: a\nworkflows: {w: {steps: {s: {role: nobody}}}}"),
+        ("text", {"output": ""}, "never printed"),
+        ("bash", {}, "true"),
+    ],
+)
+def test_a_wrong_example_is_caught(language, marks, text, tmp_path):
+    with pytest.raises(Exception, match=r"^$|assert|Assertion|retrys|nobody|cannot be tested"):
+        Project(tmp_path).take(Block("here", language, marks, text))
