@@ -199,6 +199,13 @@ class Commit:
     def announce(self, webhook: str, announcement: bytes) -> None:
         self._add("XADD", self._keys.outbox + webhook, "MAXLEN", "~", MAX_ANNOUNCEMENTS, "*", "body", announcement)
 
+    def announced(self, webhook: str, position: str) -> None:
+        self._add("XDEL", self._keys.outbox + webhook, position)
+
+    def set_webhooks(self, names: Iterable[str], seconds: float) -> None:
+        """What waits for any other webhook is kept this long, in case it comes back."""
+        self._add("set_webhooks", max(1, round(seconds * 1000)), *names)
+
     # The rest.
 
     def charge(self, run_id: str, role: str, usage: Usage, scopes: Sequence[str]) -> None:

@@ -42,7 +42,9 @@ class Keys:
         self.handover = key("handover:")
         """Thread. String, expiring: why it is with a person."""
         self.outbox = key("outbox:")
-        """Webhook. Stream: announcements that have yet to be delivered."""
+        """Webhook. Stream: announcements that have yet to be delivered. It expires once mesh.yaml drops the webhook."""
+        self.webhooks = key("webhooks")
+        """Set: the names of the leader's webhooks."""
         self.usage = key("usage:")
         """Role. Hash: its input_tokens, output_tokens and usd so far."""
         self.runs = key("runs")

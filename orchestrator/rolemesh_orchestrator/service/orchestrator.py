@@ -4,12 +4,14 @@ import os
 import socket
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
+from typing import TYPE_CHECKING
 
 import structlog
 
 from rolemesh_broker.process.settings import Settings
 from rolemesh_broker.queues.producer import Publisher
+from rolemesh_broker.store.commit import Commit
 from rolemesh_broker.store.connection import Connection
 from rolemesh_broker.store.fitness import inspect_store
 from rolemesh_broker.store.leader import Deposed, Leadership
@@ -20,6 +22,9 @@ from rolemesh_protocol.mesh.definition import Definition
 from rolemesh_protocol.mesh.model import Mesh
 from rolemesh_protocol.messages import ids
 
+if TYPE_CHECKING:
+    from rolemesh_orchestrator.service.webhooks.courier import Courier
+
 log = structlog.get_logger()
 
 _LONGEST_STEP = 120.0
@@ -29,6 +34,10 @@ _LONGEST_STEP = 120.0
 class Orchestrator:
     def __init__(self, mesh: Mesh, settings: Settings, publisher: Publisher) -> None:
         self._mesh, self._settings, self._publisher = mesh, settings, publisher
+        if mesh.webhooks:  # Otherwise the HTTP client is never loaded.
+            from rolemesh_orchestrator.service.webhooks.receiver import Receiver
+
+            self._receivers = [Receiver(name, webhook, os.environ) for name, webhook in mesh.webhooks.items()]
         self._plan = Plan(Definition.of(mesh).encode())
         self.name = f"{socket.gethostname()}-{os.getpid()}-{ids.new_id()[:4]}"
         self._store = Leadership(Connection(settings.store_url, mesh.name), self.name, settings)
@@ -65,11 +74,24 @@ class Orchestrator:
 
     def _lead(self) -> None:
         self._progress = time.monotonic()
-        with closing(Term(self._mesh, self._plan, self._store, self._publisher, self._settings)) as term:
+        with ExitStack() as stack:
+            term = stack.enter_context(
+                closing(Term(self._mesh, self._plan, self._store, self._publisher, self._settings))
+            )
+            courier = stack.enter_context(closing(self._courier())) if self._mesh.webhooks else None
             log.info("leading", epoch=self._store.epoch)
             while not self._stopping.is_set():
-                term.step()
+                term.step(courier.save if courier else None)
                 self._progress = time.monotonic()
+        if courier:  # So that a clean stop repeats no delivery.
+            commit = Commit(self._store.connection.keys)
+            courier.save(commit)
+            self._store.commit(commit)
+
+    def _courier(self) -> "Courier":
+        from rolemesh_orchestrator.service.webhooks.courier import Courier
+
+        return Courier(self._mesh.name, self._receivers, self._settings, self._store.now)
 
     def _renew(self) -> None:
         """Apart from the loop, so that one long batch does not cost the leadership."""

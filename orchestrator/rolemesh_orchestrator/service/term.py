@@ -5,6 +5,7 @@ Nothing is published before it is committed. After any error the term is over an
 
 import time
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from itertools import chain
 
@@ -60,6 +61,7 @@ class Term:
         commit.set_catalogue(
             Catalogue(roles=tuple(mesh.roles), workflows=tuple(mesh.workflows), max_backlog=mesh.max_backlog)
         )
+        commit.set_webhooks(mesh.webhooks, mesh.retention)
         store.commit(commit)
         self._began = store.now()
         # The last leader may have died between committing an offer and publishing it.
@@ -71,7 +73,8 @@ class Term:
     def close(self) -> None:
         self._inbox.close()
 
-    def step(self) -> None:
+    def step(self, also: Callable[[Commit], None] | None = None) -> None:
+        """`also` adds to the commit."""
         store, parts = self._store, self._parts
         if not self._events:
             self._events.extend((entry, None if entry.parcel else _decode(entry, entry.body)) for entry in self._read())
@@ -88,6 +91,8 @@ class Term:
         self._save_breakers(batch.commit)
         parts.memory.save(batch.commit)
         parts.board.save(batch.commit)
+        if also:
+            also(batch.commit)
         if batch.commit:
             store.commit(batch.commit)
         parts.memory.committed(batch.now)

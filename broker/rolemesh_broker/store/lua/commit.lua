@@ -42,6 +42,17 @@ function operations.leave_thread(thread, run)
   if following then give_turn(thread, following) end
 end
 
+function operations.set_webhooks(lifetime, ...)
+  for _, name in ipairs(redis.call('SMEMBERS', K.webhooks)) do
+    redis.call('PEXPIRE', K.outbox .. name, lifetime)
+  end
+  redis.call('DEL', K.webhooks)
+  for _, name in ipairs({...}) do
+    redis.call('SADD', K.webhooks, name)
+    redis.call('PERSIST', K.outbox .. name)
+  end
+end
+
 function operations.close_stray(letter)
   local role = redis.call('HGET', K.strays, letter)
   if not role then return end

@@ -1,0 +1,1 @@
+"""Deliver the announcements that commits leave for each webhook."""

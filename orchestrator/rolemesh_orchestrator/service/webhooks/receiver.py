@@ -1,0 +1,109 @@
+"""One request to one webhook. What it reports holds no address, no secret and none of the receiver's words."""
+
+import asyncio
+import base64
+import hmac
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+
+import httpx2
+
+from rolemesh_orchestrator.service.webhooks import chat
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.bounds import KIB
+from rolemesh_protocol.errors import InvalidInput, Misconfigured
+from rolemesh_protocol.mesh.model import Webhook
+from rolemesh_protocol.messages.announcements import Announcement
+
+TIMEOUT = 15.0
+"""For a whole request, however slowly its answer trickles in."""
+
+_SHORTEST_KEY = 24
+_ANSWER_BYTES = 16 * KIB
+_WECOM_WAITS = {-1: 0, 45033: 0, 45009: 60}
+"""The errors that pass, with the seconds to wait: busy, too many at once, and too many in a minute."""
+
+
+@dataclass(frozen=True, slots=True)
+class Miss:
+    why: str
+    refused: bool = False
+    """The receiver is there, and does not want this request."""
+    after: float = 0
+
+
+class Receiver:
+    def __init__(self, name: str, webhook: Webhook, environ: Mapping[str, str]) -> None:
+        self.name, self._webhook = name, webhook
+        self._key = _signing_key(name, webhook.secret_env or "", environ) if webhook.format == "json" else b""
+
+    async def send(self, http: httpx2.AsyncClient, message_id: str, announcement: Announcement) -> Miss | None:
+        body, headers = self._body(announcement), {"content-type": "application/json"}
+        if self._key:
+            now = str(int(time.time()))
+            signature = base64.b64encode(hmac.digest(self._key, f"{message_id}.{now}.".encode() + body, "sha256"))
+            headers |= {
+                "webhook-id": message_id,
+                "webhook-timestamp": now,
+                "webhook-signature": f"v1,{signature.decode()}",
+            }
+        try:
+            async with (
+                asyncio.timeout(TIMEOUT),
+                http.stream("POST", self._webhook.url, content=body, headers=headers) as response,
+            ):
+                if not response.is_success:
+                    status = response.status_code
+                    refused = status < 500 and status not in (408, 425, 429)
+                    return Miss(f"HTTP {status}", refused, _seconds(response.headers.get("retry-after", "")))
+                return await _wecom_verdict(response) if self._webhook.format == "wecom" else None
+        except TimeoutError:
+            return Miss(f"no answer in {TIMEOUT:g} s")
+        except httpx2.HTTPError as error:
+            return Miss(type(error).__name__)
+
+    def _body(self, announcement: Announcement) -> bytes:
+        if self._webhook.format != "json":
+            return jsonvalue.dumps((chat.slack if self._webhook.format == "slack" else chat.wecom)(announcement))
+        when = datetime.fromtimestamp(announcement.at, UTC).isoformat()
+        return jsonvalue.dumps({"type": announcement.event, "timestamp": when, "data": announcement.data})
+
+
+def _signing_key(name: str, variable: str, environ: Mapping[str, str]) -> bytes:
+    secret = environ.get(variable, "").strip()
+    with suppress(ValueError):
+        text = secret.removeprefix("whsec_")
+        if len(key := base64.b64decode(text + "=" * (-len(text) % 4), validate=True)) >= _SHORTEST_KEY:
+            return key
+    problem = f"is not {_SHORTEST_KEY} or more bytes in base64" if secret else "is not set"
+    raise Misconfigured(
+        f"webhook {name} is signed with {variable}, which {problem}. "
+        "Set it to what `echo whsec_$(openssl rand -base64 32)` prints, and give the receiver the same"
+    )
+
+
+def _seconds(retry_after: str) -> float:
+    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", retry_after):
+        return float(retry_after)
+    try:
+        return parsedate_to_datetime(retry_after).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return 0
+
+
+async def _wecom_verdict(response: httpx2.Response) -> Miss | None:
+    body = b""
+    async for chunk in response.aiter_bytes():
+        body += chunk
+        if len(body) > _ANSWER_BYTES:
+            break
+    try:
+        code = int(jsonvalue.loads(body)["errcode"])
+    except (InvalidInput, ValueError, LookupError, TypeError):
+        return Miss("an answer that is not WeCom's", refused=True)
+    return Miss(f"WeCom error {code}", code not in _WECOM_WAITS, _WECOM_WAITS.get(code, 0)) if code else None
