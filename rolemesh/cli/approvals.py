@@ -82,7 +82,9 @@ def _decide(
         await session.start_orchestrator()
         for each in approval_ids:
             approval = await decide(session.client, each)
-            show(as_json(_line(approval)) if json else f"{approval.id}  {approval.status} by {approval.by}")
+            show(
+                as_json(_line(approval)) if json else f"{approval.id}  {approval.status} by {brief(approval.by or '')}"
+            )
         await session.note_if_idle()
 
     Session(mesh).do(work)

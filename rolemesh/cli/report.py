@@ -1,5 +1,6 @@
 """A run, a dead letter or an approval, for a person to read."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from textwrap import indent
@@ -16,7 +17,7 @@ _VALUE_CHARS = 2000
 
 
 def _facts(facts: Mapping[str, object]) -> str:
-    return "\n".join(f"{name:<10} {value}" for name, value in facts.items() if value)
+    return "\n".join(f"{name:<10} {value}".replace("\n", "\n" + " " * 11) for name, value in facts.items() if value)
 
 
 def _value(value: Any) -> str:
@@ -115,7 +116,7 @@ def describe_letter(letter: DeadLetter) -> str:
 
 
 def describe_approval(approval: Approval) -> str:
-    """The arguments are never cut, as they are what is decided on."""
+    """The arguments are what is decided on, so they are never cut, and their invisible characters are spelled out."""
     facts = {
         "Approval": approval.id,
         "Status": approval.status + (f" by {approval.by}" if approval.by else ""),
@@ -123,10 +124,16 @@ def describe_approval(approval: Approval) -> str:
         "Run": f"{approval.run_id} ({approval.workflow})",
         "Thread": approval.thread,
         "Step": approval.step,
+        "Tool": approval.tool,
         "Asked": local_time(moment(approval.asked_at)),
         "Expires": approval.expires_at and local_time(moment(approval.expires_at)),
         "Decided": approval.decided_at and local_time(moment(approval.decided_at)),
         "Schema": approval.output_schema and as_json(approval.output_schema),
         "Answer": approval.status == "answered" and as_json(approval.answer),
+        "Question": approval.question,
+        "Arguments": "".join(
+            char if char.isprintable() or char == "\n" else json.dumps(char)[1:-1]
+            for char in as_json(approval.arguments, indent=2)
+        ),
     }
-    return f"{_facts(facts)}\n\n{approval.question}\n\n{as_json(approval.arguments, indent=2)}\n"
+    return _facts(facts) + "\n"

@@ -50,6 +50,9 @@ class Suspendable(Task):
         state.throttled = only_time
         if state.halt:
             self.end(Status.CANCELLED)
+        elif suspension.handover is not None and self._spec.undoes:  # The run is past the point of being answered.
+            message = f"an undo cannot hand its run over. It asked to because: {suspension.handover}"
+            self.fail(RolemeshError(message, code=Code.NOT_PERMITTED))
         elif only_time:
             self._pause(suspension.seconds or 0)
         else:
