@@ -5,6 +5,7 @@ import redis
 
 from rolemesh.testing import Harness, ScriptedModel, tool_call
 from rolemesh_protocol.errors import Conflict, InvalidInput, NotFound
+from rolemesh_protocol.messages.events import Turn
 from tests.people.desk import asked, times_done, write_desk
 from tests.processes import until
 
@@ -20,9 +21,14 @@ def model():
 
 
 @pytest.fixture(scope="module")
-def client(folder, model):
+def mesh(folder, model):
     with Harness(write_desk(folder), models={"small": model}) as harness:
-        yield harness.client
+        yield harness
+
+
+@pytest.fixture
+def client(mesh):
+    return mesh.client
 
 
 def test_a_tool_waits_for_approval_only_when_its_rule_says_so_and_holds_no_worker(client, folder):
@@ -211,6 +217,16 @@ def test_a_thread_that_is_handed_over_stays_with_a_person_until_released(client,
     assert second.wait(60).error.code == "rejected"
     assert client.submit(workflow, {}, thread=workflow).result(60) == "by the clerk"
     assert not client.release(workflow)
+
+
+def test_a_turn_that_was_given_just_before_a_release_does_not_undo_it(mesh, client):
+    ahead, run = (client.submit("clerk", job, thread="released") for job in ({"hold": "never"}, {}))
+    until(lambda: list(run.events(follow=False)))
+    with redis.from_url(mesh.redis_url) as store:
+        store.xadd("desk:inbox", {"kind": Turn.kind, "body": Turn(run_id=run.id, handover="earlier").encode()})
+    assert asked(client, run).kind == "handover"
+    ahead.cancel()
+    assert not client.release("released")
 
 
 def test_an_undo_that_hands_over_fails_instead_of_waiting_for_ever(client):

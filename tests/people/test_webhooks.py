@@ -119,6 +119,13 @@ def test_an_unusable_secret_is_named_but_not_shown(secret, problem):
     assert not secret or secret not in str(caught.value)
 
 
+def test_an_unusable_proxy_setting_is_reported_at_the_start(monkeypatch):
+    monkeypatch.setenv("https_proxy", "gopher://127.0.0.1")
+    monkeypatch.setenv("no_proxy", "")
+    with pytest.raises(Misconfigured, match="HTTPS_PROXY"):
+        sending.Receiver("ops", sending.Webhook(url="http://127.0.0.1/", format="slack"), {})
+
+
 def texts(**data):
     announcement = Announcement(event="approval", at=0, data={"id": "r.q1", "question": "Well?"} | data)
     return chat.slack(announcement)["text"], chat.wecom(announcement)["text"]["content"]

@@ -196,6 +196,10 @@ class Commit:
         else:
             self._add("SET", self._keys.handover + thread, reason, "PX", round(seconds * 1000))
 
+    def renew_thread(self, thread: str, seconds: float) -> None:
+        """It stays with a person, if it still is."""
+        self._add("PEXPIRE", self._keys.handover + thread, round(seconds * 1000))
+
     def announce(self, webhook: str, announcement: bytes) -> None:
         self._add("XADD", self._keys.outbox + webhook, "MAXLEN", "~", MAX_ANNOUNCEMENTS, "*", "body", announcement)
 

@@ -48,6 +48,8 @@ class Batch:
         self.now = now
         self.approvals: dict[str, Approval] = {}
         """Those that this batch has changed."""
+        self.inheriting: set[str] = set()
+        """Runs that go to a person because their thread was with one. It may have been released since."""
 
     def act(self, run_id: str, action: Callable[[Execution], object]) -> bool:
         """Returns whether the run exists. A fault in the engine fails this run and no other."""
@@ -121,6 +123,8 @@ class Batch:
                 commit.join_thread(thread, execution.run.id)
             case commands.LeaveThread(thread):
                 commit.leave_thread(thread, execution.run.id)
+            case commands.AssignThread(thread, str()) if execution.run.id in self.inheriting:
+                commit.renew_thread(thread, parts.mesh.retention)
             case commands.AssignThread(thread, reason):
                 commit.assign_thread(thread, reason, parts.mesh.retention)
             case commands.Ended(head):

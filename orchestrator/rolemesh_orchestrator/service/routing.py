@@ -47,6 +47,8 @@ class Router:
             case events.ChildEnded() | events.ChildWaiting():
                 self._act(entry, event.parent.run_id, lambda run: run.child_event(event))
             case events.Turn():
+                if event.handover is not None:
+                    self._batch.inheriting.add(event.run_id)
                 self._act(entry, event.run_id, lambda run: run.turn(event))
             case events.HandOver():
                 self._act(entry, event.run_id, lambda run: run.hand_over(event.reason))

@@ -73,7 +73,7 @@ class Courier:
     async def _serve(self, receiver: Receiver) -> None:
         async with (
             aclosing(Outbox(self._settings.store_url, self._mesh, receiver.name)) as outbox,
-            httpx2.AsyncClient(timeout=None, follow_redirects=False) as http,
+            receiver.client() as http,
         ):
             while not self._closing.is_set():
                 try:

@@ -41,6 +41,14 @@ class Receiver:
     def __init__(self, name: str, webhook: Webhook, environ: Mapping[str, str]) -> None:
         self.name, self._webhook = name, webhook
         self._key = _signing_key(name, webhook.secret_env or "", environ) if webhook.format == "json" else b""
+        try:
+            self.client()
+        except (OSError, ValueError, ImportError, httpx2.InvalidURL) as error:
+            advice = "Check HTTPS_PROXY, ALL_PROXY and SSL_CERT_FILE"
+            raise Misconfigured(f"webhook {name} has no HTTP client ({type(error).__name__}). {advice}") from None
+
+    def client(self) -> httpx2.AsyncClient:
+        return httpx2.AsyncClient(timeout=None, follow_redirects=False)
 
     async def send(self, http: httpx2.AsyncClient, message_id: str, announcement: Announcement) -> Miss | None:
         body, headers = self._body(announcement), {"content-type": "application/json"}
