@@ -3,6 +3,7 @@
 A call is known by a digest of its request and its occurrence, not by its position, which `asyncio.gather` would change.
 """
 
+import threading
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -24,6 +25,8 @@ class Journal:
         self._live = {entry.key: entry for entry in self._entries.values() if not self._past(entry.void_from)}
         self._occurrences: Counter[str] = Counter()
         self._unsaved: dict[int, Entry] = {}
+        self._lock = threading.RLock()
+        """`ctx.now` and `ctx.uuid` come straight from a sync handler's thread."""
         self.unmatched = {
             key: entry
             for key, entry in self._live.items()
@@ -37,8 +40,9 @@ class Journal:
     def key(self, *request: Any) -> str:
         """For the next occurrence of this request."""
         digest = jsonvalue.fingerprint(request)
-        self._occurrences[digest] += 1
-        return f"{digest}:{self._occurrences[digest]}"
+        with self._lock:
+            self._occurrences[digest] += 1
+            return f"{digest}:{self._occurrences[digest]}"
 
     def find(self, key: str) -> Entry | None:
         self.unmatched.pop(key, None)
@@ -52,18 +56,23 @@ class Journal:
                 "Split the work with for_each"
             )
             raise CallFailed(Code.TOO_LARGE, message)
-        number, at = max(self._entries, default=0) + 1, round(time.time(), 3)
-        known = {"number": number, "key": key, "kind": kind, "name": name, "attempt": self._attempt, "at": at}
-        entry = self._entries[number] = self._live[key] = Entry.model_validate(known | {"request": request} | fields)
-        self.changed(entry)
+        fields |= {"key": key, "kind": kind, "name": name, "request": request}
+        with self._lock:
+            entry = Entry(
+                number=max(self._entries, default=0) + 1, attempt=self._attempt, at=round(time.time(), 3), **fields
+            )
+            self._entries[entry.number] = self._live[key] = entry
+            self.changed(entry)
         return entry
 
     def changed(self, entry: Entry) -> None:
-        self._unsaved[entry.number] = entry
+        with self._lock:
+            self._unsaved[entry.number] = entry
 
     def take_unsaved(self) -> list[tuple[int, bytes]]:
-        taken = [(number, entry.encode()) for number, entry in self._unsaved.items()]
-        self._unsaved.clear()
+        with self._lock:
+            taken = [(number, entry.encode()) for number, entry in self._unsaved.items()]
+            self._unsaved.clear()
         self._bytes += sum(len(data) for _, data in taken)
         return taken
 

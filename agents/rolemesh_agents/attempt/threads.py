@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import inspect
+import threading
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import suppress
@@ -32,7 +33,8 @@ async def call_function(
             loop.call_soon_threadsafe(done.set)
 
     if threads is None:
-        loop.run_in_executor(None, work)
+        # In a pool a tool could use up its timeout in the queue, and start after it had been given up.
+        threading.Thread(target=work, daemon=True).start()
     else:
         threads.submit(work)
     while not ended:

@@ -62,7 +62,16 @@ class RoleOffer:
             told = failure.code not in _ENDS_THE_TASK if delegating else isinstance(failure, ToolFailed)
             if not told or getattr(failure, "wants_retry", False):
                 raise
-            return as_data(name, {"error": str(failure)})
+            outside = isinstance(failure, ToolFailed) and failure.code == Code.TOOL_ERROR
+            error = {"error": str(failure)}
+        return as_data(name, await self._screened(error) if outside else error)
+
+    async def _screened(self, error: dict[str, str]) -> Any:
+        """A tool's error may quote outside text just as its result may."""
+        try:
+            return await self._kit.screening.screen(self._calls.session, "tool_results", error)
+        except ToolFailed as blocked:
+            return {"error": str(blocked)}
 
     def _turn_away(self, why: str) -> str:
         self._kit.toolbox.count(self._calls.session)
