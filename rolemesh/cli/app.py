@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from rolemesh.cli import approvals, dead_letters, processes, project, roles, run, runs, up
+from rolemesh.cli import approvals, dead_letters, deployment, processes, project, roles, run, runs, up
 from rolemesh.cli.output import BAD_USAGE, PIPE_CLOSED, PipeClosed, say
 from rolemesh_protocol.errors import RolemeshError
 
@@ -36,7 +36,7 @@ def build() -> typer.Typer:
     app = _group("Run teams of agents as a distributed system.")
     app.callback()(_options)
     for command in (
-        *(project.init, project.check, project.graph, project.schema),
+        *(project.init, project.check, project.graph, project.schema, deployment.deployment),
         *(run.run, run.submit, run.wait),
         *(up.up, up.url, processes.orchestrator, processes.worker, roles.status),
     ):

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from rolemesh.cli.deployment import deployment
 from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile
 from rolemesh.cli.output import as_json, count, say, show
 from rolemesh_protocol.errors import InvalidInput, InvalidMesh, Misconfigured
@@ -38,6 +39,7 @@ def init(
             (folder / file).write_text(text, "utf-8")
     except OSError as error:
         raise InvalidInput(f"cannot write to {folder}: {error.strerror}") from None
+    deployment(folder / mesh.name)
     where = "" if folder.resolve() == Path.cwd() else f"  cd {shlex.quote(str(folder))}\n"
     say(f"Created {', '.join(sorted(texts))}. Try it:\n{where}  rolemesh run digest --inputs inputs.jsonl")
 

@@ -1,0 +1,1 @@
+"""The files that take a project to Compose and Kubernetes."""

@@ -1,0 +1,49 @@
+"""A Compose file with one service for each role of a mesh."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from hashlib import sha256
+from importlib.resources import files
+from pathlib import Path
+
+from jinja2 import Environment, StrictUndefined
+
+from rolemesh.deploy.variables import Variables
+from rolemesh_broker.process.meshfile import read_mesh
+
+MARK = "# Written by Rolemesh"
+
+
+@dataclass(frozen=True)
+class _Process:
+    service: str
+    words: list[str]
+    variables: list[str]
+
+
+def service_name(role: str) -> str:
+    """A DNS label that no other role has. The chart's _names.tpl has the same rule."""
+    label = role.lower().replace("_", "-")
+    if re.fullmatch(r"[a-z0-9]+(_[a-z0-9]+)*", role) and len(role) <= 22:
+        return f"worker-{label}"
+    return f"worker-{label[:12].strip('-')}--{sha256(role.encode()).hexdigest()[:8]}"
+
+
+def compose_file(mesh_file: Path, *, build: Mapping[str, str], monitoring: str, refresh: str) -> str:
+    """`build` must give an image with the mesh file's folder at /app. `refresh` is the command that calls this."""
+    read_mesh(mesh_file, lambda _: False)  # for its account of a file that cannot be read
+    variables = Variables.of(mesh_file.read_text("utf-8-sig"), str(mesh_file))
+    processes = [_Process("orchestrator", ["orchestrator"], sorted(variables.orchestrator))]
+    processes += [_Process(service_name(role), ["worker", role], sorted(own)) for role, own in variables.roles.items()]
+    jinja = Environment(trim_blocks=True, keep_trailing_newline=True, undefined=StrictUndefined)
+    jinja.filters["literal"] = lambda text: json.dumps(text.replace("$", "$$"), ensure_ascii=False)
+    template = jinja.from_string(files(__package__).joinpath("compose.yml.jinja").read_text("utf-8"))
+    return template.render(
+        header=f"{MARK}. Run `{refresh}` after changing the mesh's roles or variables.",
+        mesh_file=mesh_file.name,
+        processes=processes,
+        build=dict(build),
+        monitoring=monitoring,
+    )
