@@ -12,8 +12,8 @@ from rolemesh_agents.attempt.handler import Signature
 from rolemesh_agents.attempt.shape import Shape
 from rolemesh_agents.attempt.threads import call_function
 from rolemesh_agents.models.chat import ToolSchema
-from rolemesh_agents.tools.toolbox import Run
-from rolemesh_protocol.errors import InvalidInput, InvalidMesh, PermanentError
+from rolemesh_agents.tools.toolbox import Run, checked_result
+from rolemesh_protocol.errors import InvalidMesh
 
 
 class FunctionTool:
@@ -47,11 +47,9 @@ class FunctionTool:
         async def run(ctx: Context) -> Any:
             context = {self._signature.context: ctx} if self._signature.context else {}
             call = partial(self._function, *positional, **named, **context)
-            returned = await call_function(call, is_async=self._signature.is_async, threads=None)
-            try:
-                return self._result.plain(returned)
-            except InvalidInput as error:
-                raise PermanentError(f"it ran, but its result is not valid: {error}") from None
+            return checked_result(
+                self._result, await call_function(call, is_async=self._signature.is_async, threads=None)
+            )
 
         return self._arguments.plain(model), run
 

@@ -12,16 +12,19 @@ import mcp
 from mcp.client.streamable_http import streamable_http_client
 
 from rolemesh_agents.attempt.context import Context
-from rolemesh_agents.attempt.shape import Shape
+from rolemesh_agents.attempt.shape import ANY, Shape
 from rolemesh_agents.models.chat import ToolSchema
-from rolemesh_agents.tools.toolbox import CutOff, Run
-from rolemesh_protocol.errors import CallFailed, Code, Misconfigured, PermanentError
+from rolemesh_agents.tools.toolbox import CutOff, Run, checked_result
+from rolemesh_protocol.errors import CallFailed, Code, Misconfigured, PermanentError, RetryableError
 from rolemesh_protocol.mesh.model import McpServer
 from rolemesh_protocol.wording import listing
 
 _CONNECT_SECONDS = 30
-_REFUSED = (mcp.types.INVALID_PARAMS, mcp.types.METHOD_NOT_FOUND, mcp.types.INVALID_REQUEST)
+_REFUSED = (mcp.types.INVALID_PARAMS, mcp.types.METHOD_NOT_FOUND)
 """The server turned the call away, so the tool has not run."""
+
+_GONE = (mcp.types.CONNECTION_CLOSED, mcp.types.INVALID_REQUEST)
+"""The process has ended, or an HTTP server no longer knows the session."""
 
 
 def _cause(error: BaseException) -> str:
@@ -62,6 +65,14 @@ class _Link:
             if not self.ready.done():
                 self.ready.set_result(cause)
 
+    async def stands(self) -> bool:
+        """Any answer will do: newer servers know no ping."""
+        try:
+            await self.client.session.send_ping()
+        except Exception as error:  # noqa: BLE001 - as above
+            return isinstance(error, mcp.MCPError) and error.code not in _GONE
+        return True
+
 
 class Server:
     def __init__(self, name: str, spec: McpServer, folder: Path, environ: Mapping[str, str]) -> None:
@@ -88,6 +99,13 @@ class Server:
             raise CallFailed(Code.TOOL_ERROR, f"cannot reach MCP server {self.name} ({where}): {cause}", retryable=True)
         return link
 
+    async def proven_link(self) -> _Link:
+        """A call on a connection that had already broken would look like one that was cut off."""
+        link = await self.link()
+        if not await link.stands():
+            link.closing.set()
+        return await self.link()
+
     async def close(self) -> None:
         if self._link:
             self._link.closing.set()
@@ -113,17 +131,18 @@ class ServerTool:
         self._arguments.load(arguments)
 
         async def run(ctx: Context) -> Any:
-            link = await self._server.link()
+            try:
+                link = await self._server.proven_link()
+            except CallFailed as failure:
+                raise RetryableError(str(failure)) from None  # Nothing was sent.
             try:
                 meta: Any = {"rolemesh/idempotency-key": ctx.idempotency_key}
                 result = await link.client.call_tool(self._remote_name, arguments, meta=meta)
             except Exception as error:  # noqa: BLE001 - transports raise all kinds, and in groups
                 if isinstance(error, mcp.MCPError) and error.code in _REFUSED:
                     raise PermanentError(str(error)) from None
-                if not isinstance(error, RuntimeError):  # That is a result which does not match its schema.
-                    link.closing.set()
                 raise CutOff(f"MCP server {self._server.name} gave no valid answer: {_cause(error)}") from None
-            return _result(result)
+            return checked_result(ANY, _result(result))
 
         return arguments, run
 

@@ -14,9 +14,10 @@ from rolemesh_agents.attempt import outcome
 from rolemesh_agents.attempt.admission import Admission
 from rolemesh_agents.attempt.context import Context
 from rolemesh_agents.attempt.session import Session, blaming
+from rolemesh_agents.attempt.shape import Shape
 from rolemesh_agents.models.chat import ToolSchema
 from rolemesh_protocol import jsonvalue
-from rolemesh_protocol.errors import CallFailed, Code, ExpressionError, InvalidInput, RetryableError
+from rolemesh_protocol.errors import CallFailed, Code, ExpressionError, InvalidInput, PermanentError, RetryableError
 from rolemesh_protocol.expressions import Template
 from rolemesh_protocol.mesh.duration import format_duration
 from rolemesh_protocol.mesh.model import Tool
@@ -55,6 +56,13 @@ class _Tool:
     implementation: Implementation
     needs: Needs
     gated: Template
+
+
+def checked_result(shape: Shape, returned: Any) -> Any:
+    try:
+        return shape.plain(returned)
+    except InvalidInput as error:
+        raise PermanentError(f"it ran, but its result is not valid: {error}") from None
 
 
 def refusal(settlement: Settlement, what: str) -> tuple[Code, str]:

@@ -1,0 +1,62 @@
+"""A real MCP server: over stdio, or over HTTP on the listening socket whose descriptor it is given."""
+
+import asyncio
+import os
+import socket
+import sys
+
+import mcp
+import uvicorn
+from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+
+server = MCPServer("sample", log_level="ERROR")
+
+
+@server.tool()
+def add(a: int, b: int) -> int:
+    """Add two numbers."""
+    return a + b
+
+
+@server.tool()
+def fail() -> str:
+    raise ToolError("the shelf is empty")
+
+
+@server.tool()
+def fault() -> str:
+    raise mcp.MCPError(mcp.types.INTERNAL_ERROR, "the database is down")
+
+
+@server.tool()
+def huge() -> str:
+    return "x" * (17 << 20)
+
+
+@server.tool()
+def die() -> str:
+    os._exit(1)
+
+
+@server.tool()
+def pid() -> int:
+    return os.getpid()
+
+
+@server.tool()
+def environment() -> dict[str, str]:
+    return dict(os.environ)
+
+
+@server.tool()
+def unlisted() -> str:
+    return "it ran"
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 1:
+        server.run()
+    else:
+        http = uvicorn.Server(uvicorn.Config(server.streamable_http_app(), log_level="error"))
+        asyncio.run(http.serve([socket.socket(fileno=int(sys.argv[1]))]))
