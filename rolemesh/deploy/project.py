@@ -59,6 +59,7 @@ def write_deployment(mesh_file: Path) -> Outcome:
         folder.offer("values.yaml", _VALUES)
         for name, patterns in _IGNORED.items():  # before there is a secret to leak
             folder.complete(name, {f"^{re.escape(pattern)}$": pattern for pattern in patterns})
+        folder.offer("workers.env", "# Provider keys, and what else only workers may see: NAME=value\n", mode=0o600)
         lines = {rf"^(export )?{name}\s*=": f"{name}={secrets.token_hex(24)}" for name in _PASSWORDS}
         folder.complete(".env", lines, mode=0o600)
     except OSError as error:
@@ -88,9 +89,10 @@ class _Folder:
                 (self._path / file).write_text(text, "utf-8")
             self.outcome.written.append(name)
 
-    def offer(self, name: str, text: str) -> None:
+    def offer(self, name: str, text: str, mode: int = 0o666) -> None:
         """A file that is the user's from then on."""
         if not (self._path / name).exists():
+            (self._path / name).touch(mode)
             (self._path / name).write_text(text, "utf-8")
             self.outcome.written.append(name)
 
