@@ -33,12 +33,20 @@ _SECRET_REQUEST = re.compile(
 
 
 def check(submission: Submission) -> Result[Verdict]:
+    if submission.sources is not None:
+        submission = Submission(reply=_as_cited(submission.reply, submission.sources), articles=submission.articles)
     findings = [*_leaks(submission.reply), *_wording(submission.reply), *_citations(submission)]
     if findings:
         verdict = Verdict(reply=HOLDING_REPLY, cited=[], findings=findings)
         return Result(output=verdict, summary=f"Withheld: {', '.join(f.rule for f in findings)}.")
     cited = list(dict.fromkeys(_CITATION.findall(_own_words(submission.reply))))
     return Result(output=Verdict(reply=submission.reply, cited=cited, findings=[]), summary="Passed.")
+
+
+def _as_cited(reply: str, sources: list[str]) -> str:
+    """One paragraph, so that no part of it escapes the citations. An empty reply cites nothing."""
+    words = _CITATION.sub("", reply).split()
+    return " ".join([*words, *(f"[help/{source}]" for source in dict.fromkeys(sources) if words)])
 
 
 def _own_words(reply: str) -> str:

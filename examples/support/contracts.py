@@ -1,6 +1,6 @@
 """What the roles take and give. Workers check each task's input and output against these."""
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 
 class Ticket(BaseModel):
@@ -33,10 +33,39 @@ class Draft(BaseModel):
     reply: str
 
 
+class Summary(BaseModel):
+    summary: str = Field(min_length=1, max_length=200)
+
+
+class Citation(BaseModel):
+    source: str
+    quote: str
+
+
+class CitedReply(BaseModel):
+    evidence: list[Citation] = Field(min_length=1, max_length=3)
+    reply: str
+    answers_ticket: bool
+
+
+class Order(BaseModel):
+    id: str
+    item: str
+    pounds: str
+    status: str
+
+
+class Refund(BaseModel):
+    order_id: str
+    pounds: str
+
+
 class Submission(BaseModel):
     reply: str
     articles: list[Article]
     """All that the reply may cite."""
+    sources: list[str] | None = None
+    """The articles that a model cited. Every sentence of its reply must come from them."""
 
 
 class Finding(BaseModel):

@@ -1,5 +1,18 @@
 name: support
 
+models:
+  small:
+    provider: openai-compatible
+    model: ${LLM_MODEL:-llama3.2}
+    base_url: ${LLM_BASE_URL:-http://localhost:11434/v1}
+    api_key_env: ${LLM_API_KEY_ENV:-}  # the name of the variable that holds the key, if the server wants one
+    max_output_tokens: 400
+    temperature: 0
+
+tools:
+  find_order: {handler: "orders:find_order", effect: read}
+  refund: {handler: "orders:refund", effect: idempotent, approval: {expires: 24h}}
+
 roles:
   classifier:
     description: Names the intent by a vote among the most similar past tickets.
@@ -17,11 +30,40 @@ roles:
     description: Checks the draft, and withholds one that breaks a rule.
     handler: compliance:check
     timeout: 30s
+  summariser:
+    description: Sums the ticket up for the support team.
+    model: small
+    prompt: Summarise the bank customer's message in one short sentence.
+    output: contracts:Summary
+    retries: 1
+  writer:
+    description: Answers the ticket from the retrieved articles, and cites them.
+    model: small
+    prompt: >-
+      You answer a bank customer's ticket from help articles. Make the reply of the articles' sentences that answer it,
+      copied whole and exactly, and add no words of your own. If none answers it, set answers_ticket to false.
+    output: contracts:CitedReply
+    evidence: required
+    reasks: 1
+    retries: 1
+  refunder:
+    description: Asks to refund the order that a ticket names.
+    model: small
+    prompt: >-
+      You act on orders by calling functions. When the customer asks for a refund, call the refund function with the
+      order_id.
+    tools: [refund, find_order]
+    max_tool_calls: 4
+    retries: 1
+  bookkeeper:
+    description: Reads from the order book what the run has refunded.
+    handler: orders:refunds_made
+    timeout: 30s
 
 workflows:
   triage:
     description: Classify a ticket, answer it from the help centre, and mark it for a person when in doubt.
-    input:
+    input: &ticket
       type: object
       required: [text]
       properties:
@@ -54,5 +96,72 @@ workflows:
       confidence: "{{ steps.classify.confidence }}"
       reply: "{{ steps.check.output.reply }}"
       articles: "{{ steps.check.output.cited }}"
+      needs_human: "{{ steps.doubts.output | length > 0 }}"
+      reasons: "{{ steps.doubts.output }}"
+
+  answer:
+    description: Answer a ticket with a language model, and refund an order if a person approves.
+    input: *ticket
+    budget: {tokens: 50000}
+    steps:
+      classify:
+        role: classifier
+        input: {text: "{{ input.text }}"}
+      retrieve:
+        role: retriever
+        input: {text: "{{ input.text }}"}
+      summarise:
+        role: summariser
+        input: "{{ input.text }}"
+        on_error: {use: {summary: null}}
+      about_order:
+        value: "{{ 'ORD-' in input.text | upper }}"
+
+      # A ticket about an order. The reply comes from the order book, and never from the model's account.
+      refund:
+        role: refunder
+        when: "{{ steps.about_order.output }}"
+        input: "{{ input.text }}"
+        on_error: {use: null}
+      refunded:
+        role: bookkeeper
+        needs: [refund]
+        input: {}
+      confirm:
+        for_each: "{{ steps.refunded.output }}"
+        value: "We have refunded {{ item.pounds }} pounds for order {{ item.order_id }}."
+
+      # Any other ticket.
+      write:
+        role: writer
+        when: "{{ steps.retrieve.output.articles | length > 0 and not steps.about_order.output }}"
+        input:
+          ticket: "{{ input.text }}"
+          articles: "{{ steps.retrieve.output.articles }}"
+        on_error: {use: {answers_ticket: false}}
+      check:
+        role: compliance
+        when: "{{ steps.write.output.answers_ticket }}"
+        input:
+          reply: "{{ steps.write.output.reply }}"
+          sources: "{{ steps.write.output.evidence | map(attribute='source') | list }}"
+          articles: "{{ steps.retrieve.output.articles }}"
+
+      doubts:
+        run_if: always
+        value: >-
+          {{ ([] if steps.refunded.output else ['no refund was made']) if steps.about_order.output
+          else ['no help article fits'] if not steps.retrieve.output.articles
+          else ['the model gave no supported reply'] if not steps.write.output.answers_ticket
+          else steps.check.output.findings | map(attribute='message') | list }}
+    output:
+      intent: "{{ steps.classify.output.label }}"
+      summary: "{{ steps.summarise.output.summary }}"
+      reply: >-
+        {{ 'Thank you for your message. A person on our support team will read it and follow up.' if steps.doubts.output
+        else steps.confirm.output | join(' ') if steps.about_order.output
+        else steps.check.output.reply }}
+      articles: "{{ steps.check.output.cited | default([]) }}"
+      refunds: "{{ steps.refunded.output | default([]) }}"
       needs_human: "{{ steps.doubts.output | length > 0 }}"
       reasons: "{{ steps.doubts.output }}"

@@ -1,0 +1,143 @@
+"""The support example's `answer` workflow, on a scripted model."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from rolemesh.testing import Harness, ScriptedModel, tool_call
+from rolemesh_agents.models.chat import ProviderError
+from tests.cluster import rolemesh
+from tests.processes import until
+from tests.provider import Provider, answer
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "support"
+HOLDING = "Thank you for your message. A person on our support team will read it and follow up."
+TICKET = "I returned a coat last week and the refund has not appeared."
+SENTENCE = "A refund usually takes five to ten working days to appear after the merchant sends it."
+UNSUPPORTED = "the model gave no supported reply"
+
+
+def copy_of_example(folder):
+    return shutil.copytree(EXAMPLE, folder / "support", ignore=shutil.ignore_patterns(".rolemesh", "refunds.db*"))
+
+
+def written(reply=SENTENCE, source="refunds", quote=SENTENCE, answers=True):
+    return {"evidence": [{"source": source, "quote": quote}], "reply": reply, "answers_ticket": answers}
+
+
+class Desk:
+    """The summariser runs beside the other roles, so only their replies are scripted in order."""
+
+    def __init__(self, folder):
+        self.harness = Harness(folder / "mesh.yaml", models={"small": ScriptedModel(self._reply)})
+
+    def _reply(self, chat):
+        if self.replies is None:
+            raise ProviderError("transient", "it cannot be reached")
+        if chat.system.startswith("Summarise"):
+            return {"summary": "In short."}
+        self.chats.append(chat)
+        return self.replies.pop(0) if len(self.replies) > 1 else self.replies[0]
+
+    def submit(self, text, replies, customer=None):
+        """The last reply repeats. With None, the model is down."""
+        self.replies, self.chats = replies, []
+        return self.harness.client.submit("answer", {"text": text}, metadata={"customer": customer})
+
+    def refund(self, order, customer, *, approve=True):
+        client = self.harness.client
+        run = self.submit(f"Refund {order}", [tool_call("refund", order_id=order), "I refunded 999 pounds."], customer)
+        [asked] = until(lambda: list(client.approvals(run=run.id)))
+        assert (asked.tool, asked.arguments) == ("refund", {"order_id": order})
+        (client.approve if approve else client.reject)(asked.id)
+        return run.result(60)
+
+
+@pytest.fixture(scope="module")
+def desk(tmp_path_factory):
+    desk = Desk(copy_of_example(tmp_path_factory.mktemp("answer")))
+    with desk.harness:
+        yield desk
+
+
+def held_for(output):
+    assert (output["reply"], output["needs_human"], output["articles"], output["refunds"]) == (HOLDING, True, [], [])
+    [reason] = output["reasons"]
+    return reason
+
+
+def test_an_invented_quote_is_sent_back_and_the_supported_reply_goes_out(desk):
+    assert desk.submit(TICKET, [written(quote="Refunds are instant."), written()]).result(60) == {
+        "intent": "missing_refund",
+        "summary": "In short.",
+        "reply": f"{SENTENCE} [help/refunds]",
+        "articles": ["refunds"],
+        "refunds": [],
+        "needs_human": False,
+        "reasons": [],
+    }
+    assert "Refunds are instant." in desk.chats[1].turns[-1].text
+
+
+@pytest.mark.parametrize(
+    ("reply", "reason"),
+    [
+        (written(quote="Refunds are instant."), UNSUPPORTED),
+        (written("It takes 3 days."), UNSUPPORTED),
+        (written(answers=False), UNSUPPORTED),
+        ("Sure, happy to help!", UNSUPPORTED),
+        (written("Refunds are instant."), "says something that refunds does not"),
+        (written(f"Refunds are instant.\n\n{SENTENCE} [help/refunds]"), "says something that refunds does not"),
+        (written("> Refunds are instant."), "cites no article"),
+        (written(" [help/refunds]"), "cites no article"),
+        (written(TICKET, "input", TICKET), "was not retrieved"),
+    ],
+)
+def test_a_reply_that_the_articles_do_not_support_is_withheld(desk, reply, reason):
+    assert reason in held_for(desk.submit(TICKET, [reply]).result(60))
+
+
+def test_with_no_article_the_writer_is_not_asked(desk):
+    assert held_for(desk.submit("Do you offer mortgages for houseboats?", []).result(60)) == "no help article fits"
+    assert not desk.chats
+
+
+@pytest.mark.parametrize(("text", "reason"), [(TICKET, UNSUPPORTED), ("Refund ORD-1002", "no refund was made")])
+def test_when_the_model_is_down_the_ticket_is_held(desk, text, reason):
+    output = desk.submit(text, None).result(60)
+    assert (held_for(output), output["summary"]) == (reason, None)
+
+
+def test_an_order_is_refunded_only_with_approval_and_only_once(desk):
+    assert held_for(desk.refund("ORD-1001", "ada", approve=False)) == "no refund was made"
+    output = desk.refund("ORD-1001", "ada")
+    assert (output["reply"], output["needs_human"]) == ("We have refunded 12.00 pounds for order ORD-1001.", False)
+    assert held_for(desk.refund("ORD-1001", "ada")) == "no refund was made"
+
+
+@pytest.mark.parametrize("customer", ["ada", None])
+def test_another_customers_order_is_not_refunded_even_with_approval(desk, customer):
+    assert held_for(desk.refund("ORD-1003", customer)) == "no refund was made"
+    assert "no such order" in desk.chats[-1].turns[-1].texts[0]
+
+
+def test_a_refund_that_the_model_only_claims_is_not_confirmed(desk):
+    run = desk.submit("Where is ord-1005?", [tool_call("find_order", order_id="ord-1005"), "I refunded it."], "cy")
+    assert held_for(run.result(60)) == "no refund was made"
+    assert "lost in the post" in desk.chats[-1].turns[-1].texts[0]
+
+
+def test_the_example_passes_check_with_no_key_and_no_server(tmp_path):
+    done = rolemesh("check", cwd=copy_of_example(tmp_path), env={"LLM_API_KEY_ENV": ""})
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_environment_names_the_model_its_address_and_its_key(tmp_path, monkeypatch):
+    with Provider(lambda _: answer({"summary": "In short."})) as provider:
+        given = {"LLM_MODEL": "mine", "LLM_BASE_URL": provider.url, "LLM_API_KEY_ENV": "MY_KEY", "MY_KEY": "key-1234"}
+        for name, value in given.items():
+            monkeypatch.setenv(name, value)
+        with Harness(copy_of_example(tmp_path) / "mesh.yaml", live=True) as harness:
+            assert harness.call("summariser", TICKET).summary == "In short."
+    assert [(r.model, r.headers["authorization"]) for r in provider.requests] == [("mine", "Bearer key-1234")]
