@@ -15,6 +15,7 @@ from rolemesh import Client
 from rolemesh.local.valkey import Valkey
 from rolemesh_broker.process.meshfile import for_client, read_mesh
 from rolemesh_broker.process.tether import Tethered
+from rolemesh_broker.store.connection import parameters
 from rolemesh_broker.store.keys import Keys
 from tests.processes import until
 
@@ -81,9 +82,12 @@ class Process:
 
 
 class Cluster:
-    """`env` goes to every process. ROLEMESH_LEASE shortens all recovery times together."""
+    """`env` goes to every process. ROLEMESH_LEASE shortens all recovery times together.
 
-    def __init__(self, mesh_file, *, scratch=None, env=None, store_config=None):
+    `store` stands in for the embedded one: a context manager with a `url` and a `pid`.
+    """
+
+    def __init__(self, mesh_file, *, scratch=None, env=None, store_config=None, store=None):
         self.mesh_file = Path(mesh_file)
         self.folder = Path(scratch or self.mesh_file.parent)
         self.mesh = read_mesh(self.mesh_file, for_client).mesh
@@ -91,13 +95,14 @@ class Cluster:
         self.env = dict(env or {})
         self.processes = []
         (self.folder / "store").mkdir(parents=True, exist_ok=True)
-        self.store = Valkey(self.folder / "store", config=store_config or {})
+        self.store = store or Valkey(self.folder / "store", config=store_config or {})
         self._running = ExitStack()
 
     def __enter__(self):
         self._running.enter_context(self.store)
         self.env.setdefault("ROLEMESH_REDIS_URL", self.store.url)
-        self.redis = self._running.enter_context(redis.from_url(self.store.url, protocol=2))
+        pool = redis.ConnectionPool(**parameters(self.store.url) | {"socket_timeout": None})
+        self.redis = self._running.enter_context(redis.Redis.from_pool(pool))
         self.client = self._running.enter_context(Client(self.mesh.name, self.store.url))
         return self
 

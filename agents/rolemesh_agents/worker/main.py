@@ -16,7 +16,7 @@ from rolemesh_agents.worker.worker import Worker
 from rolemesh_broker.process.logs import configure_logs
 from rolemesh_broker.process.meshfile import for_worker, read_mesh
 from rolemesh_broker.process.settings import Settings
-from rolemesh_broker.queues.consumer import RoleConsumer
+from rolemesh_broker.queues.consumer import RoleConsumer, check_broker
 from rolemesh_broker.store.connection import Connection
 from rolemesh_broker.store.fitness import inspect_store
 
@@ -31,7 +31,7 @@ def main(mesh_file: Path, name: str) -> NoReturn:
     role = LoadedRole(document, mesh_file, name)
     inspect_store(connection)  # The orchestrator reports what it can lose.
     if settings.queue_url != settings.store_url:
-        Connection(settings.queue_url, role.mesh).read(("PING",))
+        check_broker(settings.queue_url, role.mesh, name)
     worker = Worker(role, settings, connection)
     consumer = RoleConsumer(settings.queue_url, role.mesh, name, worker)
     worker.on_room = consumer.wake

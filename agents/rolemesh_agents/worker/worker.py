@@ -22,8 +22,9 @@ from rolemesh_agents.worker.holdings import CANCELLED, HANDED_BACK, UNWANTED, Ho
 from rolemesh_agents.worker.role import LoadedRole
 from rolemesh_agents.worker.stage import Stage
 from rolemesh_broker.process.settings import Settings
-from rolemesh_broker.store.connection import Connection
+from rolemesh_broker.store.connection import Connection, StoreChanged
 from rolemesh_broker.store.leases import Exchanged, Leases, Report
+from rolemesh_broker.store.reconcile import offers_held
 from rolemesh_protocol.bounds import MAX_ERROR_CHARS, MIB
 from rolemesh_protocol.errors import InvalidInput, RolemeshError
 from rolemesh_protocol.messages import ids
@@ -43,6 +44,7 @@ class Worker:
     def __init__(self, role: LoadedRole, settings: Settings, connection: Connection, *, recycles: bool = True) -> None:
         self._role, self._settings, self._recycles = role, settings, recycles
         self._leases = Leases(connection, settings.lease, role.job.contract)
+        self._connection, self._store_changed = connection, False
         self._mail: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._stage = Stage(role, connection.url, lambda *ended: self._mail.put(partial(self._finished, *ended)))
         self._held = Holdings(role, self._stage.cancel)
@@ -203,14 +205,17 @@ class Worker:
 
     def _exchange(self) -> None:
         """What does not land now stays queued for the next try."""
-        if self._capacity != self._info.capacity:
+        if self._capacity != self._info.capacity or self._store_changed:
             self._info = self._describe(self._info.id)
-        reports = _first_reports(self._held.reports)
-        # Until an answer has landed its lease stands, and a duplicate of its envelope would be granted.
-        claims = _first_claims(self._waiting) if len(reports) == len(self._held.reports) else []
         try:
+            if self._store_changed:
+                self._reconcile()
+            reports = _first_reports(self._held.reports)
+            # Until an answer has landed its lease stands, and a duplicate of its envelope would be granted.
+            claims = _first_claims(self._waiting) if len(reports) == len(self._held.reports) else []
             exchanged = self._leases.exchange(self._info, reports, claims)
         except RolemeshError as error:
+            self._store_changed |= isinstance(error, StoreChanged)
             if self._trouble != str(error):
                 log.warning("waiting for the store", error=str(error))
             self._trouble, self._next_beat = str(error), time.monotonic() + self._settings.beat / 4
@@ -231,6 +236,17 @@ class Worker:
         self._begin(claims, exchanged, now)
         for offers, why in ((exchanged.stops, CANCELLED), (exchanged.unwanted, UNWANTED)):
             self._held.interrupt(filter(None, map(self._held.active.get, offers)), why, now)
+
+    def _reconcile(self) -> None:
+        """Nothing else would end a lease whose answer was lost. And the id of a lost offer may go to another task."""
+        held = self._held
+        known = {*held.active, *held.stuck, *(report.offer for report in held.reports)}
+        for offer in (offers_held(self._connection, self._info.id) | self._waiting.keys()) - known:
+            held.reports.append(Report(offer, Returned.kind, Returned(offer=offer, reason="draining").encode()))
+        while self._waiting:
+            self._waiting.popitem()
+            self._release()
+        self._store_changed = False
 
     def _begin(self, claims: list[Envelope], exchanged: Exchanged, now: float) -> None:
         attempts = []

@@ -1,7 +1,9 @@
 """The ROLEMESH_* environment variables."""
 
+import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import quote, urlsplit
+from urllib.parse import parse_qsl, quote, urlsplit
 
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -9,12 +11,17 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from rolemesh_protocol.errors import Misconfigured
 from rolemesh_protocol.mesh.duration import Duration
 
+_STORES = ("redis", "rediss", "redis+sentinel", "rediss+sentinel")
+_BROKERS = (*_STORES, "amqp", "amqps")
+_TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="ROLEMESH_", env_ignore_empty=True, frozen=True)
 
     redis_url: SecretStr | None = None
     redis_password: SecretStr | None = None
+    redis_sentinel_password: SecretStr | None = None
     broker_url: SecretStr | None = None
     lease: Annotated[Duration, Field(ge=1)] = 8
     """How long a silent worker keeps its tasks. The other recovery times follow from it."""
@@ -39,19 +46,20 @@ class Settings(BaseSettings):
                 "ROLEMESH_REDIS_URL is not set. Set it to the mesh's Redis, such as redis://host:6379/0, "
                 "or use `rolemesh up` to run everything on this machine"
             )
-        url = _checked("ROLEMESH_REDIS_URL", self.redis_url.get_secret_value())
-        parts = urlsplit(url)
-        if self.redis_password is None or parts.password:
-            return url
-        password = quote(self.redis_password.get_secret_value(), safe="")
-        host = parts.netloc.rpartition("@")[2]
-        return parts._replace(netloc=f"{parts.username or ''}:{password}@{host}").geturl()
+        parts = urlsplit(_checked("ROLEMESH_REDIS_URL", self.redis_url.get_secret_value(), _STORES))
+        if self.redis_password and not parts.password:
+            host = parts.netloc.rpartition("@")[2]
+            parts = parts._replace(netloc=f"{parts.username or ''}:{_quoted(self.redis_password)}@{host}")
+        if self.redis_sentinel_password and parts.scheme.endswith("+sentinel"):
+            option = f"sentinel_password={_quoted(self.redis_sentinel_password)}"
+            parts = parts._replace(query=f"{parts.query}&{option}".lstrip("&"))
+        return parts.geturl()
 
     @property
     def queue_url(self) -> str:
         if self.broker_url is None:
             return self.store_url
-        return _checked("ROLEMESH_BROKER_URL", self.broker_url.get_secret_value())
+        return _checked("ROLEMESH_BROKER_URL", self.broker_url.get_secret_value(), _BROKERS)
 
     @property
     def beat(self) -> float:
@@ -64,18 +72,43 @@ class Settings(BaseSettings):
         return self.lease * 5 / 8
 
 
-def _checked(variable: str, url: str) -> str:
+def _quoted(secret: SecretStr) -> str:
+    return quote(secret.get_secret_value(), safe="")
+
+
+def _is_well_formed(url: str, schemes: tuple[str, ...]) -> bool:
     try:
-        parts = urlsplit(url.strip())
-        usable = parts.scheme in ("redis", "rediss") and parts.hostname and parts.port != 0
+        parts = urlsplit(url)
+        hosts = [urlsplit(f"//{host}") for host in parts.netloc.rpartition("@")[2].split(",")]
+        if parts.scheme not in schemes or not all(host.hostname and host.port != 0 for host in hosts):
+            return False
     except ValueError:
-        usable = False
-    if not usable:
+        return False
+    if "@" in parts.path or parts.fragment:  # A password has spilled over, and `redact` would show it.
+        return False
+    if parts.scheme.endswith("+sentinel"):
+        return bool(re.fullmatch(r"/[^/]+(/\d*)?", parts.path))
+    return len(hosts) == 1
+
+
+def _checked(variable: str, url: str, schemes: tuple[str, ...]) -> str:
+    url = url.strip()
+    if not _is_well_formed(url, schemes):
+        rabbitmq = ", amqp://user:password@host:5672/vhost" if "amqp" in schemes else ""
         raise Misconfigured(
-            f"{variable} must look like redis://host:6379/0, or rediss://... for TLS. "
+            f"{variable} must look like redis://host:6379/0{rabbitmq} or "
+            "redis+sentinel://host:26379,host2:26379/SERVICE/0, with rediss in place of redis for TLS. "
             "Percent-encode a password in it, or use ROLEMESH_REDIS_PASSWORD"
         )
-    return url.strip()
+    parts = urlsplit(url)
+    for name, value in parse_qsl(parts.query):
+        if parts.scheme.startswith("amqp") and name not in _TLS_FILES:
+            raise Misconfigured(f"{variable} takes only these options for RabbitMQ: {', '.join(_TLS_FILES)}")
+        if name.startswith("ssl_") and not parts.scheme.startswith(("rediss", "amqps")):
+            raise Misconfigured(f"{variable} has TLS options, but {parts.scheme}:// is plain text. Use rediss or amqps")
+        if name in _TLS_FILES and not Path(value).is_file():
+            raise Misconfigured(f"{variable} gives {value} as {name}, and there is no such file")
+    return url
 
 
 def redact(url: str) -> str:

@@ -1,8 +1,8 @@
-"""The Celery worker of one role. It hands each envelope to the role's Intake and acknowledges nothing."""
+"""The consumer of one role's queue. It hands each envelope to the role's Intake. On Redis it is a Celery worker."""
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 import kombu
@@ -11,8 +11,12 @@ from celery.backends.base import DisabledBackend
 from celery.loaders.base import BaseLoader
 from celery.worker.consumer import Consumer
 
-from rolemesh_broker.queues.producer import TASK
-from rolemesh_broker.queues.transport import Intake, Transport, connection_options
+from rolemesh_broker.queues.message import TASK, Intake
+from rolemesh_broker.queues.pulse import Pulse
+from rolemesh_broker.queues.rabbitmq.link import Link, is_amqp, translated
+from rolemesh_broker.queues.rabbitmq.receiver import Receiver
+from rolemesh_broker.queues.transport import Transport, connection_options
+from rolemesh_broker.store.connection import Connection
 from rolemesh_broker.store.keys import Keys
 
 _SURVIVES_RESTARTS = {
@@ -71,14 +75,47 @@ def _body(message: Any) -> bytes:
     return body if isinstance(body, bytes) else str(body).encode(errors="backslashreplace")
 
 
+def check_broker(url: str, mesh: str, role: str) -> None:
+    """Raises Unavailable or Misconfigured unless the role's queue can be reached."""
+    if is_amqp(url):
+        with translated(url), closing(Link(url)) as link:
+            link.declare(Keys(mesh).queue + role)
+    else:
+        with closing(Connection(url, mesh)) as connection:
+            connection.read(("PING",))
+
+
 class RoleConsumer:
     def __init__(self, url: str, mesh: str, role: str, intake: Intake) -> None:
-        self._woken, self._wake = os.pipe()
+        woken, self._wake = os.pipe()
         os.set_blocking(self._wake, False)
-        self._app: Any = _App(mesh, set_as_current=False, fixups=[], loader=_Loader)
+        self._pulse = Pulse()
+        kind = Receiver if is_amqp(url) else _CeleryWorker
+        self._receiver = kind(url, Keys(mesh).queue + role, intake, self._pulse, woken)
+
+    def run(self, name: str, on_ready: Callable[[], None]) -> None:
+        """Consume for as long as the process lives. Returns only if Celery gives up."""
+        self._receiver.run(name, on_ready)
+
+    def wake(self) -> None:
+        """There is room again. Any thread may call this."""
+        with suppress(BlockingIOError):
+            os.write(self._wake, b".")
+
+    def stalled_for(self) -> float:
+        """Seconds for which the loop has not turned, or has had room and not asked a live broker for messages.
+
+        A broker that freezes in mid-command counts until that times out, after 10 s. Any thread may call this.
+        """
+        return self._pulse.stalled_for()
+
+
+class _CeleryWorker:
+    def __init__(self, url: str, queue: str, intake: Intake, pulse: Pulse, woken: int) -> None:
+        self._app: Any = _App("rolemesh", set_as_current=False, fixups=[], loader=_Loader)
         self._app.conf.update(
-            broker_transport_options=connection_options(url, intake)[1],
-            task_queues=[kombu.Queue(Keys(mesh).queue + role, no_ack=True, no_declare=True)],
+            broker_transport_options=connection_options(url, intake, pulse)[1],
+            task_queues=[kombu.Queue(queue, no_ack=True, no_declare=True)],
             **_SURVIVES_RESTARTS,
         )
 
@@ -87,7 +124,6 @@ class RoleConsumer:
             return lambda message, *_: intake.deliver(_body(message))
 
         self._app.task(name=TASK, Strategy=strategy, shared=False, lazy=False)(_attempt)
-        woken = self._woken
 
         class Wakeable(bootsteps.StartStopStep):
             def register_with_event_loop(self, _consumer: Any, hub: Any) -> None:
@@ -96,7 +132,6 @@ class RoleConsumer:
         self._app.steps["consumer"].add(Wakeable)
 
     def run(self, name: str, on_ready: Callable[[], None]) -> None:
-        """Consume for as long as the process lives. Returns only if Celery gives up."""
         self._app.WorkController(
             hostname=name,
             pool_cls="solo",
@@ -107,11 +142,6 @@ class RoleConsumer:
             without_heartbeat=True,
             ready_callback=lambda _consumer: on_ready(),
         ).start()
-
-    def wake(self) -> None:
-        """There is room again. Any thread may call this."""
-        with suppress(BlockingIOError):
-            os.write(self._wake, b".")
 
 
 def _attempt(envelope: str) -> None:

@@ -1,25 +1,20 @@
 """Publish requests to the roles' queues."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import kombu
 from kombu.exceptions import KombuError
 
+from rolemesh_broker.queues.message import TASK, Outgoing
+from rolemesh_broker.queues.rabbitmq.link import is_amqp
+from rolemesh_broker.queues.rabbitmq.sender import Sender
 from rolemesh_broker.queues.transport import Transport, connection_options
 from rolemesh_broker.store.connection import translated
 from rolemesh_broker.store.keys import Keys
 from rolemesh_protocol.errors import Unavailable
 
-TASK = "rolemesh.attempt"
-
-
-@dataclass(frozen=True, slots=True)
-class Outgoing:
-    role: str
-    offer: str
-    envelope: bytes
+__all__ = ["TASK", "Outgoing", "Producer", "Publisher"]
 
 
 class Publisher(Protocol):
@@ -30,6 +25,17 @@ class Publisher(Protocol):
 class Producer:
     """The body of each Celery message is the envelope itself, which kombu never decodes."""
 
+    def __init__(self, url: str, mesh: str) -> None:
+        self._sender = Sender(url, mesh) if is_amqp(url) else _RedisSender(url, mesh)
+
+    def publish(self, requests: Sequence[Outgoing]) -> None:
+        self._sender.publish(requests)
+
+    def close(self) -> None:
+        self._sender.close()
+
+
+class _RedisSender:
     def __init__(self, url: str, mesh: str) -> None:
         self._url = url
         self._queue = Keys(mesh).queue

@@ -6,14 +6,15 @@ anything that is pushed to its queue, and still publishes when Redis is full.
 
 import json
 from queue import Empty
-from typing import Any, Protocol
+from typing import Any
+from urllib.parse import urlsplit
 
-import redis
 from kombu.transport import redis as stock
 from kombu.transport import virtual
 
-from rolemesh_broker.process.settings import redact
-from rolemesh_broker.store.connection import OPTIONS
+from rolemesh_broker.queues.message import Intake
+from rolemesh_broker.queues.pulse import Pulse
+from rolemesh_broker.store.connection import OPTIONS, parameters
 
 _PUSH = """#!lua flags=allow-oom
 for at = 1, #ARGV, 2 do redis.call('LPUSH', ARGV[at], ARGV[at + 1]) end"""
@@ -24,31 +25,24 @@ local count = math.min(tonumber(ARGV[2]), math.ceil((redis.call('LLEN', ARGV[1])
 return count > 0 and redis.call('RPOP', ARGV[1], count) or {}"""
 
 
-class Intake(Protocol):
-    """The worker, as its queue sees it."""
-
-    crew: int
-    """How many workers share the queue."""
-
-    def room(self) -> int: ...
-
-    def deliver(self, envelope: bytes) -> None: ...
-
-    def reject(self, message: bytes, cause: str) -> None: ...
-
-
-def connection_options(url: str, intake: Intake | None = None) -> tuple[str, dict[str, Any]]:
-    """kombu's URL and transport options. The URL that it may log holds no password."""
-    options = {"url": url, "intake": intake, "ack_emulation": False, "priority_steps": [0]}
-    return redact(url).replace("rediss://", "redis://"), options | OPTIONS | {"health_check_interval": 5}
+def connection_options(
+    url: str, intake: Intake | None = None, pulse: Pulse | None = None
+) -> tuple[str, dict[str, Any]]:
+    """kombu's URL, which is only for its logs and holds no password, and its transport options."""
+    options = {"url": url, "intake": intake, "pulse": pulse or Pulse(), "ack_emulation": False, "priority_steps": [0]}
+    host = urlsplit(url).netloc.rpartition("@")[2].partition(",")[0]
+    return f"redis://{host}", options | OPTIONS | {"health_check_interval": 5}
 
 
 class _Room(virtual.QoS):
     channel: Any
 
     def can_consume(self) -> bool:
+        if self.channel.intake.room() > 0:
+            return True
+        self.channel.pulse.beat()
         # A pop that is under way is always read, or its message would be lost.
-        return bool(self.channel._in_poll or self.channel.intake.room() > 0)
+        return bool(self.channel._in_poll)
 
 
 class _Pushes:
@@ -70,9 +64,10 @@ class _Pushes:
 
 
 class Channel(stock.Channel):
-    from_transport_options = (*stock.Channel.from_transport_options, "url", "intake")
+    from_transport_options = (*stock.Channel.from_transport_options, "url", "intake", "pulse")
     url: str
     intake: Intake
+    pulse: Pulse
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -82,10 +77,16 @@ class Channel(stock.Channel):
         self._pop_share = self._commands.register_script(_POP_SHARE)
 
     def _connparams(self, asynchronous: bool = False) -> dict[str, Any]:
-        """redis-py reads the URL, so that TLS is verified exactly as it is for the store."""
-        given = redis.connection.parse_url(self.url)  # type: ignore[no-untyped-call]
-        self.connection_class = given.pop("connection_class", redis.Connection)
-        return {**super()._connparams(asynchronous), **OPTIONS, **given}
+        """TLS and Sentinel work exactly as they do for the store."""
+        given, pulse = parameters(self.url), self.pulse
+
+        class Connection(given.pop("connection_class")):  # type: ignore[misc]
+            def connect_check_health(self, *args: Any, **kwargs: Any) -> None:
+                with pulse.connecting():
+                    super().connect_check_health(*args, **kwargs)
+
+        self.connection_class = Connection
+        return {**super()._connparams(asynchronous), **given}
 
     def conn_or_acquire(self, client: Any = None) -> Any:
         return super().conn_or_acquire(client or self._commands)
@@ -103,6 +104,7 @@ class Channel(stock.Channel):
             raise
         finally:
             self._in_poll = None
+        self.pulse.beat()
         if not popped:
             raise Empty
         queue, room = popped[0].decode(), self.intake.room()

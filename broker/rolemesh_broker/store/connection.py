@@ -2,16 +2,19 @@
 
 import asyncio
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.resources import files
 from typing import Any
+from urllib.parse import urlsplit
 
 import redis
 import redis.asyncio
 
 from rolemesh_broker.process.settings import redact
 from rolemesh_broker.store.keys import Keys
+from rolemesh_broker.store.sentinel import SentinelRefused, following, following_async, without_sentinels
 from rolemesh_protocol.bounds import INLINE_BYTES
 from rolemesh_protocol.errors import Misconfigured, Overloaded, Unavailable
 
@@ -22,6 +25,20 @@ OPTIONS: dict[str, Any] = {
     "protocol": 2,
 }
 """redis-py verifies the certificate and host name of a rediss:// URL, and retries nothing."""
+
+
+class StoreChanged(Unavailable):
+    """Redis has restarted or failed over, so the caller's last writes may be undone. The command was not sent."""
+
+
+def parameters(url: str, *, asynchronous: bool = False) -> dict[str, Any]:
+    """For a connection pool of redis-py."""
+    module: Any = redis.asyncio.connection if asynchronous else redis.connection
+    sentinel = urlsplit(url).scheme.endswith("+sentinel")
+    given = {"connection_class": module.Connection, **module.parse_url(without_sentinels(url) if sentinel else url)}
+    if sentinel:
+        given["connection_class"] = (following_async if asynchronous else following)(given["connection_class"], url)
+    return OPTIONS | {name: value for name, value in given.items() if not name.startswith("sentinel_")}
 
 
 def script_source(name: str, keys: Keys) -> str:
@@ -39,6 +56,10 @@ def script_source(name: str, keys: Keys) -> str:
 def translated(url: str) -> Iterator[None]:
     try:
         yield
+    except SentinelRefused:
+        raise Misconfigured(
+            f"Sentinel at {redact(url)} refused the password. Check ROLEMESH_REDIS_SENTINEL_PASSWORD"
+        ) from None
     except redis.AuthenticationError:
         raise Misconfigured(
             f"Redis at {redact(url)} refused the password. Check ROLEMESH_REDIS_PASSWORD or the URL"
@@ -54,20 +75,51 @@ def translated(url: str) -> Iterator[None]:
         raise Unavailable(f"cannot reach Redis at {redact(url)}: {error}") from None
 
 
+class _Pool(redis.ConnectionPool):
+    """A pool reconnects unnoticed. This one tells each thread, once, that it has reached another server.
+
+    So a leader never commits what it read from one master to the next, whose inbox may give the same ids to other
+    events, and a worker knows when to compare its leases with the store's.
+    """
+
+    def __init__(self, url: str) -> None:
+        super().__init__(redis_connect_func=self._identify, **parameters(url))
+        self._where, self._known = redact(url), threading.local()
+
+    @staticmethod
+    def _identify(connection: Any) -> None:
+        connection.on_connect()
+        connection.send_command("INFO", "server")
+        connection.run_id = re.findall(rb"run_id:(\w+)", connection.read_response())
+
+    def get_connection(self, *args: Any, **kwargs: Any) -> Any:
+        connection: Any = super().get_connection(*args, **kwargs)
+        before, self._known.run_id = getattr(self._known, "run_id", connection.run_id), connection.run_id
+        if before != connection.run_id:
+            self.release(connection)
+            self.disconnect(inuse_connections=False)
+            raise StoreChanged(f"Redis at {self._where} has restarted or failed over")
+        return connection
+
+
 class Connection:
     """A blocking connection, for the orchestrator and workers."""
 
     def __init__(self, url: str, mesh: str) -> None:
         self.url = url
         self.keys = Keys(mesh)
-        self.redis: Any = redis.Redis.from_url(url, **OPTIONS)
+        self.redis: Any = redis.Redis.from_pool(_Pool(url))
         self._scripts: dict[str, Any] = {}
 
     def call(self, script: str, *args: Any) -> Any:
         if script not in self._scripts:
             self._scripts[script] = self.redis.register_script(script_source(script, self.keys))
         with translated(self.url):
-            return self._scripts[script](args=args)
+            try:
+                return self._scripts[script](args=args)
+            except redis.ReadOnlyError:  # Demoted. Its host name may lead to the new master by now.
+                self.redis.connection_pool.disconnect(inuse_connections=False)
+                raise
 
     def read(self, *commands: tuple[Any, ...]) -> list[Any]:
         """Several commands in one round trip."""
@@ -97,7 +149,9 @@ class AsyncConnection:
     def __init__(self, url: str, mesh: str) -> None:
         self.url = url
         self.keys = Keys(mesh)
-        pool = redis.asyncio.BlockingConnectionPool.from_url(url, max_connections=16, timeout=None, **OPTIONS)
+        pool = redis.asyncio.BlockingConnectionPool(
+            **{"max_connections": 16, "timeout": None, **parameters(url, asynchronous=True)}
+        )
         self.redis: Any = redis.asyncio.Redis.from_pool(pool)
         self._scripts: dict[str, Any] = {}
 
@@ -105,7 +159,11 @@ class AsyncConnection:
         if script not in self._scripts:
             self._scripts[script] = self.redis.register_script(script_source(script, self.keys))
         with translated(self.url), cancellable():
-            return await self._scripts[script](args=args)
+            try:
+                return await self._scripts[script](args=args)
+            except redis.ReadOnlyError:
+                await self.redis.connection_pool.disconnect(inuse_connections=False)
+                raise
 
     async def read(self, *commands: tuple[Any, ...]) -> list[Any]:
         pipeline = self.redis.pipeline(transaction=False)
