@@ -6,6 +6,7 @@ scratch folder, which holds a copy of examples/, and its blocks are taken from t
     ```LANGUAGE title="PATH"   Is written to that file. A mesh.yaml must also pass the checks of the mesh model.
     ```python                  Is run as a script in a process of its own. Show results with `assert`.
     ```sh                      Is run by `bash -e`, with this environment's `rolemesh`, `python` and `pytest`.
+                               `uv run COMMAND` is just COMMAND, so that nothing is installed.
     ```sh status=1             The same, and must exit with that status.
     ```LANGUAGE output         Each line must appear in what the last block printed. `...` stands for anything.
     ```yaml                    A fragment of mesh.yaml. Its keys and types are checked, but not its references.
@@ -13,7 +14,8 @@ scratch folder, which holds a copy of examples/, and its blocks are taken from t
     ```json                    Must parse.
     ```text, ```mermaid        Is only read.
 
-Any other language fails. The only exemption is a first line that the reader sees, `# Not tested: THE REASON`.
+Any other language fails. The only exemption is a first line that the reader sees, `# Not tested: THE REASON` or
+`# Not run by the tests: THE REASON`.
 
 A Python block costs about a second, even with rolemesh.testing's Harness and ScriptedModel. `rolemesh run` starts a
 process for each role, and costs several.
@@ -35,7 +37,8 @@ from rolemesh_protocol.mesh.parse import parse_mesh
 from tests.cluster import clean_environment
 from tests.docs.pages import PAGES, ROOT, Block, Page
 
-INTERPRETERS = {"python": [sys.executable, "-c"], "sh": ["bash", "-e", "-o", "pipefail", "-c"]}
+SHELL = 'set -eo pipefail; uv() { [ "$1" = run ] && "${@:2}"; }; eval "$0"'
+INTERPRETERS = {"python": [sys.executable, "-c"], "sh": ["bash", "-c", SHELL]}
 
 
 class Project:
@@ -116,5 +119,5 @@ def test_relative_links_resolve(page):
     ],
 )
 def test_a_wrong_example_is_caught(language, marks, text, tmp_path):
-    with pytest.raises(Exception, match=r"^$|assert|Assertion|retrys|nobody|cannot be tested"):
+    with pytest.raises(Exception, match=r"assert|Assertion|retrys|nobody|cannot be tested"):
         Project(tmp_path).take(Block("here", language, marks, text))

@@ -1,0 +1,100 @@
+"""The reference tables name all that the code has."""
+
+import re
+from typing import get_args
+
+import pytest
+import typer
+
+from rolemesh import AsyncClient, AsyncRun, Context
+from rolemesh.cli.app import build
+from rolemesh_broker.process.settings import Settings
+from rolemesh_orchestrator.engine.transitions import TRANSITIONS
+from rolemesh_protocol.errors import Code
+from rolemesh_protocol.expressions.filters import FILTERS
+from rolemesh_protocol.mesh.checks.scopes import STEP_FIELDS
+from rolemesh_protocol.mesh.model import Mesh, Section
+from tests.docs.pages import PAGES, Page
+
+REFERENCE = Page("docs/mesh-yaml.md")
+HEADINGS = {
+    "Top level": ["Mesh"],
+    "Roles": ["Role", "Guards"],
+    "Breaker": ["Breaker"],
+    "Guards": ["Guard"],
+    "Workflows": ["Workflow", "Budget"],
+    "Steps": ["Step", "Human", "Undo", "UseValue", "UseRole"],
+    "Limits": ["Limit"],
+    "Uses of a limit": ["LimitUse"],
+    "Models": ["Model", "Price"],
+    "Tools": ["Tool", "Approval"],
+    "MCP servers": ["McpServer"],
+    "Webhooks": ["Webhook"],
+}
+
+
+def quoted(text):
+    return set(re.findall(r"`([^`\n]+)`", text))
+
+
+def first_column(text):
+    return quoted(" ".join(re.findall(r"^\|([^|]*)", text, re.MULTILINE)))
+
+
+def sections(hint):
+    if isinstance(hint, type) and issubclass(hint, Section):
+        return {hint}.union(*(sections(field.annotation) for field in hint.model_fields.values()))
+    return set().union(*map(sections, get_args(hint)))
+
+
+SECTIONS = {section.__name__: section for section in sections(Mesh)}
+
+
+@pytest.mark.parametrize("name", sorted(SECTIONS))
+def test_every_key_of_the_mesh_model_is_under_its_heading(name):
+    (heading,) = [heading for heading, names in HEADINGS.items() if name in names]
+    text, keys = REFERENCE.section(heading), set(SECTIONS[name].model_fields)
+    if name == HEADINGS[heading][0]:
+        assert keys == first_column(text)
+    else:
+        assert keys <= quoted(text)
+
+
+def test_every_filter_and_field_of_a_step_is_listed():
+    assert {*FILTERS, *STEP_FIELDS} <= quoted(REFERENCE.section("Expressions"))
+
+
+def test_the_error_codes_are_those_of_the_code():
+    assert first_column(Page("docs/failures.md").section("Error codes")) == set(Code)
+
+
+def test_the_diagram_is_the_table_of_transitions():
+    (diagram,) = [block.text for block in Page("docs/architecture.md").blocks if "stateDiagram" in block.text]
+    assert set(re.findall(r"(\w+) --> (\w+)", diagram)) == {
+        (old, new) for old in TRANSITIONS for new in TRANSITIONS[old]
+    }
+
+
+def test_the_commands_are_those_of_the_program():
+    commands = set()
+    for name, command in typer.main.get_command(build()).commands.items():
+        commands |= {f"{name} {verb}" for verb in getattr(command, "commands", ())} or {name}
+    listed = first_column(Page("docs/cli.md").section("Commands"))
+    assert {re.sub(r" [A-Z\[].*", "", usage) for usage in listed} == commands
+
+
+def test_every_setting_is_listed():
+    listed = first_column(Page("docs/cli.md").section("Environment"))
+    assert {f"ROLEMESH_{name.upper()}" for name in Settings.model_fields} <= listed
+
+
+@pytest.mark.parametrize(
+    ("api", "page"), [(AsyncClient, "docs/client.md"), (AsyncRun, "docs/client.md"), (Context, "docs/handlers.md")]
+)
+def test_every_public_method_is_listed(api, page):
+    public = {name for name in vars(api) if not name.startswith("_")} - {"calls", "for_tool"}
+    assert public <= set(re.findall(r"`(?:await )?(?:ctx\.)?(\w+)[`(]", Page(page).prose))
+
+
+def test_the_readme_links_to_every_page_of_the_manual():
+    assert {page.name for page in PAGES if page.name.startswith("docs/")} <= set(Page("README.md").links)
