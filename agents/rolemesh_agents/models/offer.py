@@ -63,8 +63,8 @@ class RoleOffer:
             if not told or getattr(failure, "wants_retry", False):
                 raise
             outside = isinstance(failure, ToolFailed) and failure.code == Code.TOOL_ERROR
-            error = {"error": str(failure)}
-        return as_data(name, await self._screened(error) if outside else error)
+            said = {"error": str(failure)}
+        return as_data(name, await self._screened(said) if outside else said)
 
     async def _screened(self, error: dict[str, str]) -> Any:
         """A tool's error may quote outside text just as its result may."""
