@@ -202,8 +202,19 @@ class Commit:
         else:
             self._add("SET", self._keys.handover + thread, reason, "PX", round(seconds * 1000))
 
+    def renew_thread(self, thread: str, seconds: float) -> None:
+        """It stays with a person, if it still is."""
+        self._add("PEXPIRE", self._keys.handover + thread, round(seconds * 1000))
+
     def announce(self, webhook: str, announcement: bytes) -> None:
         self._add("XADD", self._keys.outbox + webhook, "MAXLEN", "~", MAX_ANNOUNCEMENTS, "*", "body", announcement)
+
+    def announced(self, webhook: str, position: str) -> None:
+        self._add("XDEL", self._keys.outbox + webhook, position)
+
+    def set_webhooks(self, names: Iterable[str], seconds: float) -> None:
+        """What waits for any other webhook is kept this long, in case it comes back."""
+        self._add("set_webhooks", max(1, round(seconds * 1000)), *names)
 
     # The rest.
 
