@@ -29,8 +29,16 @@ if TYPE_CHECKING:
     from rolemesh_protocol.errors import Unavailable as Unavailable
     from rolemesh_protocol.messages.envelope import Envelope as Envelope
     from rolemesh_protocol.messages.result import Citation as Citation
+    from rolemesh_protocol.messages.result import Handoff as Handoff
     from rolemesh_protocol.messages.result import Result as Result
     from rolemesh_protocol.messages.result import Usage as Usage
+    from rolemesh_protocol.messages.teamwork import Argument as Argument
+    from rolemesh_protocol.messages.teamwork import Choice as Choice
+    from rolemesh_protocol.messages.teamwork import Finding as Finding
+    from rolemesh_protocol.messages.teamwork import Judgement as Judgement
+    from rolemesh_protocol.messages.teamwork import Plan as Plan
+    from rolemesh_protocol.messages.teamwork import PlanStep as PlanStep
+    from rolemesh_protocol.messages.teamwork import Review as Review
 
 _EXPORTS = {
     "rolemesh.client.asynchronous": ["AsyncClient", "AsyncRun"],
@@ -53,7 +61,8 @@ _EXPORTS = {
         "Unavailable",
     ],
     "rolemesh_protocol.messages.envelope": ["Envelope"],
-    "rolemesh_protocol.messages.result": ["Citation", "Result", "Usage"],
+    "rolemesh_protocol.messages.result": ["Citation", "Handoff", "Result", "Usage"],
+    "rolemesh_protocol.messages.teamwork": ["Argument", "Choice", "Finding", "Judgement", "Plan", "PlanStep", "Review"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from rolemesh.cli.session import Session, require
 from rolemesh.client.asynchronous import AsyncRun
-from rolemesh.client.submitting import check_thread, encode_metadata
+from rolemesh.client.submitting import check_thread, encode_metadata, encode_pinned
 from rolemesh.rows import Row, read_rows
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Conflict, InvalidInput, RolemeshError
@@ -33,6 +33,7 @@ class Job:
     id: str | None
     priority: int
     thread: str | None
+    pinned: list[str]
     metadata: dict[str, Any] | None
     _made_ids: dict[int, str] = field(default_factory=dict)
 
@@ -46,6 +47,7 @@ class Job:
         id: str | None,
         priority: int,
         thread: str | None,
+        pinned: list[str],
         metadata: str | None,
     ) -> Self:
         session = Session(mesh_file)
@@ -66,6 +68,7 @@ class Job:
                     raise InvalidInput(f"--input: {error} ({error.code})") from None
         attached = None if metadata is None else json_option("--metadata", metadata)
         encode_metadata(attached)
+        encode_pinned(pinned)
         job = cls(
             session,
             workflow,
@@ -74,6 +77,7 @@ class Job:
             id,
             priority,
             None if thread is None else check_thread(thread),
+            pinned,
             attached,
         )
         if id is not None:
@@ -98,6 +102,7 @@ class Job:
                     ids=[self.id_of(row) for row in good],
                     priority=self.priority,
                     thread=self.thread,
+                    pinned=self.pinned,
                     metadata=self.metadata,
                 )
             )

@@ -57,6 +57,7 @@ def check(
     from rolemesh_agents.models.caps import unpriced
     from rolemesh_agents.worker.role import LoadedRole
     from rolemesh_broker.process.meshfile import read_mesh
+    from rolemesh_protocol.mesh.checks import design_warnings
 
     async def start(role: LoadedRole) -> None:
         async with AsyncExitStack() as resources:
@@ -72,13 +73,16 @@ def check(
             mistakes.append(str(error))
         except Misconfigured as error:  # A key, which only the role's workers need.
             notes.add(str(error))
+    warnings = design_warnings(document)
+    for warning in warnings:
+        say(f"warning: {warning}")
     for note in sorted(notes):
         say(f"note: {note}")
     if mistakes:
         raise InvalidMesh("\n".join(dict.fromkeys(mistakes)))
     roles, workflows = list(document.mesh.roles), list(document.mesh.workflows)
     if json:
-        show(as_json({"id": document.mesh.name, "roles": roles, "workflows": workflows}))
+        show(as_json({"id": document.mesh.name, "roles": roles, "workflows": workflows, "warnings": warnings}))
     else:
         show(f"{mesh} is valid: {count(len(roles), 'role')}, {count(len(workflows), 'workflow')}")
 

@@ -76,6 +76,7 @@ def _step_rows(steps: Sequence[StepInfo]) -> list[Sequence[object]]:
         notes = [
             ", ".join(f"{number:,} {status}" for status, number in counts.items()),
             "cached" if step.cached else "",
+            "built on a corrected board key" if step.outdated else "",
             "undone" if step.undone else "",
             brief(f"{step.error.code}: {step.error.message}") if step.error else "",
         ]

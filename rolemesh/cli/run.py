@@ -18,6 +18,7 @@ Id = Annotated[
 ]
 Priority = Annotated[int, typer.Option(min=0, max=9, help="Higher goes first.")]
 Thread = Annotated[str | None, typer.Option(metavar="NAME", help="A conversation. Its runs go in order.")]
+Pinned = Annotated[list[str] | None, typer.Option(metavar="TEXT", help="A constraint for every task. Repeatable.")]
 Metadata = Annotated[str | None, typer.Option(metavar="JSON", help="An object that handlers see as ctx.metadata.")]
 Timeout = Annotated[str | None, typer.Option(metavar="DURATION", help="Stop waiting after this long. The runs go on.")]
 
@@ -29,6 +30,7 @@ def run(
     id: Id = None,
     priority: Priority = 5,
     thread: Thread = None,
+    pin: Pinned = None,
     metadata: Metadata = None,
     max_in_flight: Annotated[
         int | None,
@@ -42,7 +44,7 @@ def run(
     from rolemesh.cli.batch import run_job
     from rolemesh.cli.job import Job
 
-    job = Job.read(mesh, workflow, input, inputs, id, priority, thread, metadata)
+    job = Job.read(mesh, workflow, input, inputs, id, priority, thread, pin or [], metadata)
     raise typer.Exit(run_job(job, max_in_flight, timeout, as_json=json))
 
 
@@ -53,6 +55,7 @@ def submit(
     id: Id = None,
     priority: Priority = 5,
     thread: Thread = None,
+    pin: Pinned = None,
     metadata: Metadata = None,
     mesh: MeshFile = DEFAULT_MESH,
     json: Json = False,
@@ -61,7 +64,9 @@ def submit(
     from rolemesh.cli.batch import submit_job
     from rolemesh.cli.job import Job
 
-    raise typer.Exit(submit_job(Job.read(mesh, workflow, input, inputs, id, priority, thread, metadata), as_json=json))
+    raise typer.Exit(
+        submit_job(Job.read(mesh, workflow, input, inputs, id, priority, thread, pin or [], metadata), as_json=json)
+    )
 
 
 def wait(run_ids: RunIds, timeout: Timeout = None, mesh: MeshFile = DEFAULT_MESH, json: Json = False) -> None:

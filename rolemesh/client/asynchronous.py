@@ -13,7 +13,7 @@ from rolemesh.client.views import MeshStatus, RunEvent, RunFailed, RunInfo, Step
 from rolemesh.client.watcher import Watcher, no_such_run, read_runs
 from rolemesh_agents.attempt.convert import to_json
 from rolemesh_broker.process.settings import Settings
-from rolemesh_broker.store.frontdesk import FrontDesk
+from rolemesh_broker.store.frontdesk import FrontDesk, Shared
 from rolemesh_orchestrator.engine.state import NodeState, TaskState, decode_state
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Code, Conflict, InvalidInput, NotFound, RolemeshError, Unavailable
@@ -65,10 +65,13 @@ class AsyncClient:
         id: str | None = None,
         priority: int = 5,
         thread: str | None = None,
+        pinned: Sequence[str] = (),
         metadata: Mapping[str, Any] | None = None,
     ) -> "AsyncRun":
         """Once this returns, the run is stored. The same id gives the same run; with another input, Conflict."""
-        runs = await self.submit_many(workflow, [input], ids=[id], priority=priority, thread=thread, metadata=metadata)
+        runs = await self.submit_many(
+            workflow, [input], ids=[id], priority=priority, thread=thread, pinned=pinned, metadata=metadata
+        )
         return runs[0]
 
     async def submit_many(
@@ -79,21 +82,23 @@ class AsyncClient:
         ids: Iterable[str | None] | None = None,
         priority: int = 5,
         thread: str | None = None,
+        pinned: Sequence[str] = (),
         metadata: Mapping[str, Any] | None = None,
     ) -> list["AsyncRun"]:
         """If it raises partway, the error's `accepted` holds the ids of the leading runs that were stored."""
-        values, encoded = submitting.listed("inputs", inputs), submitting.encode_metadata(metadata)
+        values = submitting.listed("inputs", inputs)
+        shared = Shared(submitting.encode_metadata(metadata), submitting.encode_pinned(pinned))
         names = [None] * len(values) if ids is None else submitting.listed("ids", ids)
         given = [name for name in names if name is not None]
         if len(names) != len(values) or len(set(map(str, given))) != len(given):
             raise InvalidInput("give one id for each input, and no id twice")
         submissions = [
-            submitting.prepare(workflow, *run, priority, encoded, thread) for run in zip(values, names, strict=True)
+            submitting.prepare(workflow, *run, priority, shared, thread) for run in zip(values, names, strict=True)
         ]
         accepted: list[str] = []
         try:
             for chunk in submitting.chunks(submissions):
-                await submitting.send(self._desk, chunk, encoded)
+                await submitting.send(self._desk, chunk, shared)
                 accepted += (submission.head.id for submission in chunk)
         except RolemeshError as error:
             error.accepted = tuple(accepted)

@@ -102,10 +102,13 @@ class Client:
         id: str | None = None,
         priority: int = 5,
         thread: str | None = None,
+        pinned: Sequence[str] = (),
         metadata: Mapping[str, Any] | None = None,
     ) -> "Run":
         """Once this returns, the run is stored. The same id gives the same run; with another input, Conflict."""
-        return self.submit_many(workflow, [input], ids=[id], priority=priority, thread=thread, metadata=metadata)[0]
+        return self.submit_many(
+            workflow, [input], ids=[id], priority=priority, thread=thread, pinned=pinned, metadata=metadata
+        )[0]
 
     def submit_many(
         self,
@@ -115,12 +118,15 @@ class Client:
         ids: Iterable[str | None] | None = None,
         priority: int = 5,
         thread: str | None = None,
+        pinned: Sequence[str] = (),
         metadata: Mapping[str, Any] | None = None,
     ) -> list["Run"]:
         """If it raises partway, the error's `accepted` holds the ids of the leading runs that were stored."""
         values, names = listed("inputs", inputs), None if ids is None else listed("ids", ids)
         return self._runs(
-            self._twin.submit_many(workflow, values, ids=names, priority=priority, thread=thread, metadata=metadata)
+            self._twin.submit_many(
+                workflow, values, ids=names, priority=priority, thread=thread, pinned=pinned, metadata=metadata
+            )
         )
 
     def get(self, id: str) -> "Run":

@@ -17,7 +17,9 @@ def describe_steps(run_id: str, states: Mapping[str, NodeState]) -> list[StepInf
         step, *inner = path.split("/")
         top = states.get(step)
         began = top and (top.started_at or top.ended_at)
-        parts = [(int(part) if part.isdigit() else -1, part != "try", part) for part in inner]
+        above = ["/".join([step, *inner[:depth]]) for depth in range(1, len(inner) + 1)]
+        begun = [(node.started_at or 0, node.order) if (node := states.get(each)) else (0, 0) for each in above]
+        parts = [(int(part) if part.isdigit() else -1, when, part) for part, when in zip(inner, begun, strict=True)]
         return began or float("inf"), (top and top.order) or float("inf"), step, parts
 
     return [_describe(run_id, path, states[path]) for path in sorted(filter(None, states), key=place)]
@@ -32,6 +34,7 @@ def _describe(run_id: str, path: str, state: NodeState) -> StepInfo:
         maybe_moment(state.started_at),
         maybe_moment(state.ended_at),
         state.undone,
+        state.outdated,
     )
     if isinstance(state, TaskState):
         begun = state.status is Status.RUNNING or (state.status is Status.SUCCEEDED and not state.cached)

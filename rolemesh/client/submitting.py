@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rolemesh_agents.attempt.convert import to_json
-from rolemesh_broker.store.frontdesk import FrontDesk, Submission
+from rolemesh_broker.store.frontdesk import FrontDesk, Shared, Submission
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.bounds import KIB, MAX_METADATA_BYTES, MIB
 from rolemesh_protocol.errors import InvalidInput, TooLarge, Unavailable
@@ -36,6 +36,16 @@ def encode_metadata(metadata: Mapping[str, Any] | None) -> bytes | None:
     return data
 
 
+def encode_pinned(pinned: Sequence[str]) -> bytes | None:
+    rules = [pinned] if isinstance(pinned, str) else list(pinned)
+    if not all(isinstance(rule, str) for rule in rules):
+        raise InvalidInput("pinned must be a list of texts")
+    data = jsonvalue.dumps(rules)
+    if len(data) > MAX_METADATA_BYTES:
+        raise TooLarge(f"pinned constraints may be {MAX_METADATA_BYTES // KIB} KiB as JSON")
+    return data if rules else None
+
+
 def check_thread(thread: object) -> str:
     if not (isinstance(thread, str) and 0 < len(thread) <= ids.MAX_ID_CHARS and thread.isprintable()):
         raise InvalidInput(f"{thread!r:.80} cannot be a thread. Use text of 1 to {ids.MAX_ID_CHARS} characters")
@@ -43,7 +53,7 @@ def check_thread(thread: object) -> str:
 
 
 def prepare(
-    workflow: str, value: Any, run_id: str | None, priority: int, metadata: bytes | None, thread: str | None
+    workflow: str, value: Any, run_id: str | None, priority: int, shared: Shared, thread: str | None
 ) -> Submission:
     if not (isinstance(workflow, str) and workflow.isidentifier()):
         raise InvalidInput(f"{workflow!r:.80} cannot be the name of a workflow")
@@ -57,7 +67,8 @@ def prepare(
         priority=priority,
         thread=None if thread is None else check_thread(thread),
         input=jsonvalue.digest(data),
-        metadata=jsonvalue.digest(metadata) if metadata else None,
+        metadata=jsonvalue.digest(shared.metadata) if shared.metadata else None,
+        pinned=jsonvalue.digest(shared.pinned) if shared.pinned else None,
         traceparent=ids.new_traceparent(),
         submitted_at=time.time(),
     )
@@ -77,12 +88,12 @@ def chunks(submissions: Sequence[Submission]) -> Iterator[list[Submission]]:
         yield chunk
 
 
-async def send(desk: FrontDesk, chunk: Sequence[Submission], metadata: bytes | None) -> None:
+async def send(desk: FrontDesk, chunk: Sequence[Submission], shared: Shared) -> None:
     """Submitting twice is safe, so a store that was there a moment ago is tried again."""
     give_up = time.monotonic() + _RETRY_SECONDS
     while True:
         try:
-            return await desk.submit(chunk, metadata)
+            return await desk.submit(chunk, shared)
         except Unavailable:
             if not desk.reached or time.monotonic() > give_up:
                 raise

@@ -72,6 +72,8 @@ class StepInfo:
     started_at: datetime | None
     ended_at: datetime | None
     undone: bool
+    outdated: bool
+    """It was built on a key of the blackboard that has since been corrected."""
     role: str | None = None
     task_id: str | None = None
     attempts: int | None = None

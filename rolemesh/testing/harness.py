@@ -31,7 +31,7 @@ from rolemesh_protocol.messages.result import Result
 from rolemesh_protocol.wording import listing
 
 _BACKOFF = 0.01
-_NOTES = ("output", "confidence", "evidence", "summary")
+_NOTES = ("output", "confidence", "evidence", "summary", "handoff")
 
 
 class Harness:

@@ -16,6 +16,7 @@ from rolemesh_protocol.messages.ids import trace_of
 
 if TYPE_CHECKING:
     from rolemesh_agents.attempt.calls import Calls
+    from rolemesh_agents.attempt.team import Blackboard, Revision
 
 T = TypeVar("T")
 
@@ -147,6 +148,24 @@ class Context:
     async def hand_over(self, reason: str) -> NoReturn:
         """Stop the run and let a person answer it, and the later runs of its thread."""
         await self._at_home(self.calls.session.hand_over(str(reason)))
+
+    @property
+    def pinned(self) -> tuple[Any, ...]:
+        """The run's constraints, word for word."""
+        return self.calls.session.team.briefing.pinned
+
+    @property
+    def board(self) -> "Blackboard":
+        return self.calls.session.team.board
+
+    @property
+    def revision(self) -> "Revision | None":
+        """The draft and the findings, when a reviewer has sent the output back."""
+        return self.calls.session.team.revision
+
+    def emit(self, name: str, payload: Any = None) -> None:
+        """Announce an event, once, when the task succeeds. It starts the workflows that it triggers."""
+        self.calls.session.team.emit(name, payload)
 
     def now(self) -> datetime:
         """The time, in UTC, at which the first attempt got here."""

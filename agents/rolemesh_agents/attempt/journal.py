@@ -17,7 +17,8 @@ from rolemesh_protocol.messages.envelope import Envelope
 
 
 class Journal:
-    def __init__(self, request: Envelope, entries: Iterable[Entry] = ()) -> None:
+    def __init__(self, request: Envelope, entries: Iterable[Entry] = (), revision: int = 0) -> None:
+        self._revision = revision
         self._attempt, self._round = request.attempt, request.round or 0
         self._entries = {entry.number: entry for entry in entries}
         self._recorded = len(self._entries)
@@ -31,6 +32,7 @@ class Journal:
             key: entry
             for key, entry in self._live.items()
             if entry.acts and entry.kind == "tool" and not entry.error and not self._past(entry.excused_from)
+            if entry.revision == revision
         }
         """Writes of earlier attempts that this one has not asked for yet."""
 
@@ -48,6 +50,12 @@ class Journal:
         self.unmatched.pop(key, None)
         return self._live.get(key)
 
+    def written_for_earlier_draft(self, name: str, arguments: Any) -> Entry | None:
+        """A revision repeats no write."""
+        earlier = (entry for entry in self._live.values() if entry.revision < self._revision and entry.kind == "tool")
+        same = (entry for entry in earlier if entry.name == name and entry.request == arguments)
+        return next((entry for entry in same if entry.acts and entry.done and not entry.error), None)
+
     def add(self, key: str, kind: str, name: str, request: Any = None, **fields: Any) -> Entry:
         """It takes the place of any earlier entry with this key."""
         if len(self._entries) >= MAX_JOURNAL_ENTRIES or self._bytes > MAX_JOURNAL_BYTES:
@@ -56,7 +64,7 @@ class Journal:
                 "Split the work with for_each"
             )
             raise CallFailed(Code.TOO_LARGE, message)
-        fields |= {"key": key, "kind": kind, "name": name, "request": request}
+        fields |= {"key": key, "kind": kind, "name": name, "request": request, "revision": self._revision}
         with self._lock:
             entry = Entry(
                 number=max(self._entries, default=0) + 1, attempt=self._attempt, at=round(time.time(), 3), **fields
@@ -94,6 +102,8 @@ class Journal:
         if not on_output and len(self._entries) > self._recorded:
             return
         for entry in sorted(self._live.values(), key=lambda entry: -entry.number):
+            if entry.revision < self._revision:
+                return
             if entry.acts and not (entry.error or (entry.settlement and entry.settlement.error)):
                 return
             if entry.kind == "model" or entry.error:

@@ -43,12 +43,14 @@ def failed(error: AttemptError) -> Outcome:
     return Outcome(error.model_dump_json(exclude_none=True).encode(), error.usage, error)
 
 
-def succeeded(returned: Any, output: Shape) -> Outcome:
+def succeeded(returned: Any, output: Shape, effects: Any = None) -> Outcome:
     """Raises InvalidInput if the handler returned something else than it declares."""
+    if effects and not isinstance(returned, Result):
+        returned = Result(returned)
     if not isinstance(returned, Result):
         return Outcome(b'{"output":%b}' % output.dump(returned))
     try:
-        result = RESULT.validate_python(vars(replace(returned, output=None)))
+        result = RESULT.validate_python(vars(replace(returned, output=None, effects=effects)))
     except ValidationError as error:
         raise InvalidInput(explain(error)) from None
     notes = to_json(None, {name: value for name, value in vars(result).items() if name != "output"})

@@ -16,13 +16,15 @@ from rolemesh_agents.attempt.journal import Journal
 from rolemesh_agents.attempt.kit import Kit
 from rolemesh_agents.attempt.outcome import Outcome
 from rolemesh_agents.attempt.session import Session, blaming
-from rolemesh_agents.attempt.shape import ANY
+from rolemesh_agents.attempt.shape import ANY, Shape
+from rolemesh_agents.attempt.team import Team, board_effects
 from rolemesh_agents.attempt.threads import call_function
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import CallFailed, Code, InvalidInput, TooLarge
 from rolemesh_protocol.messages.calls import Ledger
 from rolemesh_protocol.messages.envelope import Envelope
 from rolemesh_protocol.messages.result import Result
+from rolemesh_protocol.messages.teamwork import NO_BRIEFING, Briefing
 
 
 class Runner:
@@ -35,13 +37,15 @@ class Runner:
         """Returns only when the handler has really stopped. Nothing that the handler raises gets out."""
         structlog.contextvars.bind_contextvars(**log_fields(request))
         try:
-            if self._plain:
+            if self._plain and request.briefing is None and request.briefing_ref is None:
                 return await self._handle(request, payload, ctx, None)
             store = ledger()
-            journal = Journal(request, () if request.first_offer else await store.journal())
+            told = await store.value(request.briefing_ref) if request.briefing_ref else request.briefing
+            briefing = Briefing.model_validate(told) if told else NO_BRIEFING
+            journal = Journal(request, () if request.first_offer else await store.journal(), len(briefing.feedback))
         except BaseException as error:  # noqa: BLE001 - sys.exit() in a handler must not end the worker
             return outcome.failed(outcome.raised(error, self._kit.scrub))
-        return await self._in_session(Session(request, payload, store, journal), ctx)
+        return await self._in_session(Session(request, payload, store, journal, Team(briefing)), ctx)
 
     async def _in_session(self, session: Session, ctx: Context) -> Outcome:
         ctx.calls, raised = Calls(session, self._kit), None
@@ -71,7 +75,9 @@ class Runner:
         request, screening, journal = session.request, self._kit.screening, session.journal
         session.payload = await screening.screen(session, "input", session.payload)
         # A guard may make the task wait, and must then be shown the same output again.
-        key = journal.key("output") if screening.covers("output") else ""
+        briefing = session.team.briefing
+        versions = {key: cell.version for key, cell in briefing.board.items() if cell.writable}
+        key = journal.key("output", len(briefing.feedback), versions) if screening.covers("output") else ""
         entry = journal.find(key)
         if entry is None:
             ended = await self._handle(request, session.payload, ctx, session)
@@ -86,7 +92,7 @@ class Runner:
         try:
             passed = await screening.screen(session, "output", result.output, entry)
             if passed is result.output:
-                return outcome.succeeded(result, ANY)
+                return outcome.succeeded(result, ANY, result.effects)
             shape = self._job.declared_output
             rewritten = self._job.result_of(shape.plain(shape.load(passed)))
         except InvalidInput as error:
@@ -97,8 +103,9 @@ class Runner:
             if failure.code == Code.BLOCKED:
                 journal.handler_failed(on_output=True)
             raise
-        # The notes may repeat what the guard has taken out.
-        return outcome.succeeded(replace(rewritten, confidence=result.confidence, usage=result.usage), ANY)
+        # The notes may repeat what the guard has taken out, and so may the fields that a model writes to the board.
+        effects = board_effects(session.team, rewritten.output) if self._kit.role.model else result.effects
+        return outcome.succeeded(replace(rewritten, confidence=result.confidence, usage=result.usage), ANY, effects)
 
     async def _handle(self, request: Envelope, payload: Any, ctx: Context, session: Session | None) -> Outcome:
         job = self._job
@@ -113,7 +120,9 @@ class Runner:
             lambda: self._call(value, ctx), is_async=job.is_async, threads=self._threads, on_cancel=interrupt
         )
         try:
-            ended = outcome.succeeded(returned, job.output)
+            ended = outcome.succeeded(returned, job.output, session.team.effects() if session else None)
+            if session and session.team.briefing.insists:
+                Shape.of(session.team.briefing.expects, "output").load(jsonvalue.loads(ended.payload)["output"])
         except TooLarge as error:
             raise CallFailed(Code.TOO_LARGE, f"the handler's output: {error}") from None
         except InvalidInput as error:

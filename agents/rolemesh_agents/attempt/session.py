@@ -13,6 +13,7 @@ from itertools import count
 from typing import Any, NoReturn, TypeVar
 
 from rolemesh_agents.attempt.journal import Journal
+from rolemesh_agents.attempt.team import Team
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import CallFailed, Code
 from rolemesh_protocol.messages.calls import Entry, Fenced, Ledger, Receipt
@@ -42,7 +43,8 @@ def blaming(failure: CallFailed, *entries: Entry) -> CallFailed:
 
 
 class Session:
-    def __init__(self, request: Envelope, payload: Any, ledger: Ledger, journal: Journal) -> None:
+    def __init__(self, request: Envelope, payload: Any, ledger: Ledger, journal: Journal, team: Team) -> None:
+        self.team = team
         self.request, self.payload, self.ledger, self.journal = request, payload, ledger, journal
         self.loop = asyncio.get_running_loop()
         self.counts: Counter[str] = Counter()

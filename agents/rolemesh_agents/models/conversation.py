@@ -5,7 +5,7 @@ Every turn is journalled, so after a crash or a wait the loop runs again from th
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from rolemesh_agents.attempt.session import Session, blaming
@@ -45,24 +45,32 @@ class Brief:
     reasks: int
     problems: Callable[[Any], list[str]] = lambda _: []
     """What else is wrong with an answer of the right shape."""
+    background: str = ""
+    """Delimited data that follows the message."""
+    follow_up: Callable[[int, Any], str | None] = lambda _number, _answer: None
+    """What to say to the valid answer of this number, if it is not the last."""
 
 
-def _system(brief: Brief, offer: Offer) -> str:
-    parts = [brief.prompt, delimit.RULE if offer.names else ""]
+def _system(brief: Brief, offer: Offer, pinned: Sequence[Any]) -> str:
+    parts = [brief.prompt, delimit.RULE if offer.names or brief.background else ""]
     if brief.output:
         matching = f" that matches this schema:\n{delimit.as_text(brief.output.schema)}" if brief.output.schema else "."
         parts.append(f"Give your final answer as nothing but JSON{matching}")
+    if pinned:  # Last, as they differ from run to run.
+        parts.append("\n- ".join(["These constraints always hold:", *map(delimit.as_text, pinned)]))
     return "\n\n".join(filter(None, parts))
 
 
 async def converse(session: Session, desk: ModelDesk, brief: Brief, offer: Offer, message: Any) -> Any:
     """The answer: text, or a value of the output's type."""
-    system, said = _system(brief, offer), user_message(message)
+    system, said = _system(brief, offer, session.team.briefing.pinned), user_message(message)
+    if brief.background:
+        said = replace(said, text=f"{said.text}\n\n{brief.background}")
     turns: list[Turn] = [said]
     news: Any = {"system": system, "user": said.text, "tools": list(offer.names)}
     identity = jsonvalue.fingerprint([news, [attached.data for attached in said.attachments]])
     rejected: list[Entry] = []
-    reasked, must_answer = 0, False
+    answers, reasked, must_answer = 0, 0, False
 
     async def chat() -> Chat:
         schema = brief.output.schema if brief.output else None
@@ -79,15 +87,18 @@ async def converse(session: Session, desk: ModelDesk, brief: Brief, offer: Offer
             try:
                 answer = _read(reply.text, brief.output)
                 problems, must_answer = brief.problems(answer), False
-                if not problems:
-                    return answer
             except InvalidInput as error:
                 problems, must_answer = [str(error)], brief.output is not None
             rejected.append(entry)
-            if (reasked := reasked + 1) > brief.reasks:
+            if not problems:
+                answers, reasked, rejected = answers + 1, 0, []
+                if (complaint := brief.follow_up(answers, answer)) is None:
+                    return answer
+            elif (reasked := reasked + 1) > brief.reasks:
                 message = f"model {brief.model} gave no valid answer in {reasked} tries: {'; '.join(problems)}"
                 raise blaming(CallFailed(Code.INVALID_OUTPUT, message, retryable=True), *rejected)
-            complaint = "\n- ".join(["Your answer was not accepted:", *problems]) + "\nGive the whole answer again."
+            else:
+                complaint = "\n- ".join(["Your answer was not accepted:", *problems]) + "\nGive the whole answer again."
             turns += (reply, Said(complaint))
             news = {"user": complaint}
         identity = jsonvalue.fingerprint([identity, entry.number, news])

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 _ENDS_THE_TASK = (Code.DEPTH_EXCEEDED, Code.BUDGET_EXCEEDED, Code.TOO_MANY_CALLS, Code.NOT_PERMITTED, Code.TOO_LARGE)
 """A model that was only told of these would ask again."""
 
+_REASONS = ("multi_step", "separately_deliverable", "isolated")
+
 
 class RoleOffer:
     def __init__(self, calls: "Calls", names: Sequence[str]) -> None:
@@ -36,6 +38,10 @@ class RoleOffer:
             return await self._kit.toolbox.schema(name)
         takes = dict(await self._kit.delegate_schema(self._calls.session, name))
         parameters: dict[str, Any] = {"type": "object", "properties": {"input": takes}, "required": ["input"]}
+        if self._kit.role.delegation_reason == "required":
+            why = "Why not do it yourself: it takes several steps, is a deliverable of its own, or needs isolation."
+            parameters["properties"]["reason"] = {"type": "string", "enum": list(_REASONS), "description": why}
+            parameters["required"].append("reason")
         if definitions := takes.pop("$defs", None):
             parameters["$defs"] = definitions
         description = self._kit.mesh.roles[name].description or f"Hand a piece of work to {name}."
@@ -53,6 +59,8 @@ class RoleOffer:
         delegating = name in self._kit.role.delegates
         if delegating and not (isinstance(arguments, dict) and "input" in arguments):
             return self._turn_away('the arguments must be an object with the key "input"')
+        if delegating and self._kit.role.delegation_reason == "required" and arguments.get("reason") not in _REASONS:
+            return self._turn_away(f"do this yourself, unless you can give a reason: {', '.join(_REASONS)}")
         try:
             calling = (
                 self._calls.delegate(name, arguments["input"]) if delegating else self._calls.tool(name, arguments)

@@ -1,24 +1,35 @@
 """A role that is a prompt, an output type and a list of tools."""
 
 from contextlib import AsyncExitStack
-from functools import partial
 from typing import Any
+
+from pydantic import ValidationError
 
 from rolemesh_agents.attempt.calls import Calls
 from rolemesh_agents.attempt.context import Context
 from rolemesh_agents.attempt.handler import Call, code_digest, contract_of, find
 from rolemesh_agents.attempt.kit import Kit
 from rolemesh_agents.attempt.shape import ANY, Shape
+from rolemesh_agents.attempt.team import board_effects
 from rolemesh_agents.guards.evidence import check_evidence
+from rolemesh_agents.models.briefing import background, follow_up
 from rolemesh_agents.models.conversation import Brief
 from rolemesh_protocol.errors import InvalidMesh
 from rolemesh_protocol.mesh.graph import model_chain
-from rolemesh_protocol.messages.result import Result
+from rolemesh_protocol.messages.result import Handoff, Result
 
 _CITE = (
     'List your sources in `evidence`, each as {"source": its id, "quote": words copied exactly from it}. '
     "Use no number that is not in a source that you cite, or in the request."
 )
+
+
+def _handoff(field: Any) -> Handoff | None:
+    """A field of that name but another shape is the user's own."""
+    try:
+        return Handoff.model_validate(field)
+    except ValidationError:
+        return None
 
 
 class ModelRole:
@@ -66,10 +77,22 @@ class ModelRole:
         return self._run
 
     async def _run(self, value: Any, ctx: Context) -> Result[Any]:
-        role, calls = self._kit.role, ctx.calls
-        brief = Brief(role.model or "", self._prompt, self._answer, role.reasks, partial(self._problems, calls))
-        answer = await calls.converse(brief, self.input.plain(value), (*role.tools, *role.delegates))
-        return self.result_of(self.declared_output.plain(answer))
+        role, calls, team = self._kit.role, ctx.calls, ctx.calls.session.team
+        expected = team.briefing.expects if role.output is None else None
+        shape = Shape.of(expected, "output") if expected else self._answer
+        plain = (shape or self.declared_output).plain
+        brief = Brief(
+            role.model or "",
+            self._prompt,
+            shape,
+            role.reasks,
+            lambda answer: self._problems(calls, plain(answer)),
+            await background(calls),
+            lambda number, answer: follow_up(calls, number, plain(answer)),
+        )
+        output = plain(await calls.converse(brief, self.input.plain(value), (*role.tools, *role.delegates)))
+        board_effects(team, output)
+        return self.result_of(output)
 
     @staticmethod
     def result_of(output: Any) -> Result[Any]:
@@ -80,10 +103,13 @@ class ModelRole:
             confidence=confidence if type(confidence) in (int, float) else None,
             evidence=evidence if isinstance(evidence, list) else (),
             summary=summary if isinstance(summary, str) else None,
+            handoff=_handoff(fields.get("handoff")),
         )
 
-    def _problems(self, calls: Calls, answer: Any) -> list[str]:
-        result, session = self.result_of(self.declared_output.plain(answer)), calls.session
+    def _problems(self, calls: Calls, output: Any) -> list[str]:
+        result, session = self.result_of(output), calls.session
+        if session.team.briefing.insists:
+            Shape.of(session.team.briefing.expects, "output").load(output)
         if result.confidence is not None and not 0 <= result.confidence <= 1:
             return ["confidence must be a number from 0 to 1"]
         if self._kit.role.evidence == "required":

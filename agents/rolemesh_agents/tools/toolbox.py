@@ -114,6 +114,7 @@ class Toolbox:
             message = self._scrub(f"the arguments for {tool.name} are not valid: {error}")
             invalid = AttemptError(code=Code.INVALID_INPUT, message=message)
             return session.journal.add(key, "tool", tool.name, given, done=True, error=invalid)
+        entry = entry or session.journal.written_for_earlier_draft(tool.name, arguments)
         if entry is None and _needs_approval(tool, arguments):
             await self._approve(session, tool, key, arguments)
         while entry is None or not entry.done:

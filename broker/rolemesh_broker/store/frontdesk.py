@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from rolemesh_broker.store.connection import AsyncConnection, cancellable, translated
 from rolemesh_broker.store.fitness import check_format
@@ -26,6 +26,13 @@ from rolemesh_protocol.messages.waits import Approval
 
 _ANSWER_SECONDS = 60
 _PAGE = 200
+
+
+class Shared(NamedTuple):
+    """The JSON that runs which are submitted together have in common."""
+
+    metadata: bytes | None
+    pinned: bytes | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,11 +88,12 @@ class FrontDesk:
 
     # Writes.
 
-    async def submit(self, submissions: Sequence[Submission], metadata: bytes | None) -> None:
-        """All or none. The runs share a workflow and metadata."""
+    async def submit(self, submissions: Sequence[Submission], shared: Shared) -> None:
+        """All or none. The runs share a workflow."""
         first = submissions[0].head
-        args: list[Any] = [first.workflow, DEFAULT_BACKLOG, VALUE + first.metadata if first.metadata else ""]
-        args.append(metadata or "")
+        args: list[Any] = [first.workflow, DEFAULT_BACKLOG]
+        for data in shared:
+            args += (VALUE + jsonvalue.digest(data), data) if data else ("", "")
         for run in submissions:
             args += (run.head.id, run.fingerprint, run.head.encode(), VALUE + run.head.input, run.input)
         match await self._call("submit", *args):

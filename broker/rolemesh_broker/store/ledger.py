@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from rolemesh_broker.store.connection import AsyncConnection
+from rolemesh_broker.store.keys import VALUE
 from rolemesh_broker.store.limits import need_terms
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Unavailable
@@ -76,6 +77,11 @@ class StoreLedger:
     async def hold_back(self, model: str, seconds: float | None) -> int:
         return int(
             await self._call("hold", model, "" if seconds is None else round(min(seconds, _LONGEST_HOLD) * 1000))
+        )
+
+    async def value(self, digest: str) -> Any:
+        return jsonvalue.loads(
+            await self._read("HGET", self._connection.keys.run + self._request.run_id, VALUE + digest)
         )
 
     async def contract(self, role: str) -> RoleContract | None:

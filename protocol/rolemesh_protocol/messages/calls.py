@@ -24,6 +24,8 @@ class Entry(BaseModel):
     name: str
     request: Any = None
     attempt: int
+    revision: int = 0
+    """Drafts under review share one journal."""
     at: float
     acts: bool = False
     """It changes something outside."""
@@ -103,5 +105,8 @@ class Ledger(Protocol):
 
     async def hold_back(self, model: str, seconds: float | None) -> int:
         """Make all workers wait with this model. Returns how often that has happened since its last answer."""
+
+    async def value(self, digest: str) -> Any:
+        """One of the run's stored values."""
 
     async def contract(self, role: str) -> RoleContract | None: ...

@@ -1,0 +1,41 @@
+"""Put what a task was told besides its input into words for its model."""
+
+from typing import Any
+
+from rolemesh_agents.attempt.calls import Calls
+from rolemesh_agents.models.delimit import as_data, as_text
+
+
+async def background(calls: Calls) -> str:
+    """What follows the input. A revision keeps that of the first draft, so that its conversation replays."""
+    session, team = calls.session, calls.session.team
+
+    async def role_inputs() -> Any:
+        return {role: await calls.kit.delegate_schema(session, role) for role in team.briefing.roles}
+
+    parts = [as_data("board", dict(team.board))] if team.board else []
+    if team.briefing.roles:
+        schemas = (await session.checkpoint("role inputs", None, role_inputs)).result
+        parts.append(f"Each role's input must match its JSON Schema:\n{as_text(schemas)}")
+    text, entry = "\n\n".join(parts), session.journal.find("background")
+    if team.revision:
+        return entry.result if entry else ""
+    if text != (entry.result if entry else ""):
+        session.journal.add("background", "checkpoint", "background", done=True, result=text)
+    return text
+
+
+def follow_up(calls: Calls, number: int, answer: Any) -> str | None:
+    """The reviewer's findings on the model's answer of this number, if it was sent back."""
+    journal, briefing = calls.session.journal, calls.session.team.briefing
+    if number > len(briefing.feedback):
+        return None
+    if entry := journal.find(f"feedback:{number}"):
+        return str(entry.result)
+    findings = [finding.model_dump() for finding in briefing.feedback[number - 1].findings]
+    parts = ["A reviewer found these faults. Mend them, and give your whole answer again.", as_data("review", findings)]
+    if number == len(briefing.feedback) and briefing.draft != answer:
+        parts += ["The reviewer saw this version:", as_data("draft", briefing.draft)]
+    text = "\n".join(parts)
+    journal.add(f"feedback:{number}", "checkpoint", "feedback", done=True, result=text)
+    return text
