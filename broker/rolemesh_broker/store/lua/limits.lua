@@ -4,6 +4,10 @@
 -- request_burst, token_burst, minute_tokens, day_requests, day_tokens, day_usd, concurrency.
 -- A bucket: the level of each rate and the time from which it refills, the day's totals, the slots in use, the
 -- tokens taken in each of the last seconds, and the call that is first in line.
+--
+-- A model call's need is a ceiling, and most calls use far less. The minute and the day are charged all of it, so they
+-- hold whatever the call uses. The rate is charged only the share that such calls have lately used, or calls that fit
+-- in the minute would run one at a time.
 
 local DAY = 86400000
 local SLOT_WAIT = 250
@@ -11,9 +15,11 @@ local TURN_WAIT = 10
 local FIRST_FOR = 500
 -- The first calls after a pause are the slowest to arrive. Refilling late keeps them from bunching with the next.
 local COLD_START = 250
+-- The weight of the latest call in a bucket's used_share.
+local LEARNING = 0.2
 
 local FIELDS = {'requests', 'requests_at', 'tokens', 'tokens_at', 'day', 'day_requests', 'day_tokens', 'day_usd', 'slots',
-  'first_arrived', 'first_until', 'first', 'seconds'}
+  'first_arrived', 'first_until', 'first', 'seconds', 'used_share'}
 local TEXTS = {first = true, seconds = true}
 -- A minute, with time for a request to reach the provider.
 local WINDOW = 62
@@ -72,6 +78,18 @@ local function window_wait(bucket, need)
   return WINDOW * 1000
 end
 
+local function paced_tokens(bucket, need)
+  return need.ceiling and math.ceil(need.tokens * (bucket.used_share or 1)) or need.tokens
+end
+
+local function token_wait(bucket, need)
+  local wait = math.max(
+    rate_wait(bucket, 'tokens', need.token_rate, math.min(paced_tokens(bucket, need), need.token_burst or 0)),
+    window_wait(bucket, need))
+  -- A call that is under way may give tokens back at any moment.
+  return need.ceiling and bucket.slots > 0 and math.min(wait, SLOT_WAIT) or wait
+end
+
 local function is_behind(bucket, caller, arrived)
   return (bucket.first_until or 0) > now and bucket.first ~= caller and bucket.first_arrived <= (arrived or now)
 end
@@ -86,9 +104,8 @@ local function wait_for(need, caller, arrived)
   end
   return math.max(
     rate_wait(bucket, 'requests', need.request_rate, 1),
-    rate_wait(bucket, 'tokens', need.token_rate, math.min(need.tokens, need.token_burst or 0)),
+    token_wait(bucket, need),
     (need.concurrency and bucket.slots >= need.concurrency) and SLOT_WAIT or 0,
-    window_wait(bucket, need),
     is_behind(bucket, caller, arrived) and TURN_WAIT or 0)
 end
 
@@ -121,7 +138,8 @@ local function take(needs)
     local bucket = bucket_of(need)
     if need.request_rate then spend(bucket, 'requests', 1) end
     if need.token_rate then
-      spend(bucket, 'tokens', need.tokens)
+      need.paced = paced_tokens(bucket, need)
+      spend(bucket, 'tokens', need.paced)
       bucket.recent[second], need.second = (bucket.recent[second] or 0) + need.tokens, second
     end
     bucket.day_requests, bucket.day_tokens = bucket.day_requests + 1, bucket.day_tokens + need.tokens
@@ -135,7 +153,12 @@ local function release(needs, tokens, usd)
     local bucket, extra = bucket_of(need), tokens and tokens - need.tokens or 0
     if need.token_rate and bucket.tokens then
       -- What was reserved and not used comes back even past the burst, or generous estimates would waste the quota.
-      bucket.tokens = math.min(need.token_burst + need.tokens, bucket.tokens - extra)
+      local paced, used = need.paced or need.tokens, need.tokens + extra
+      bucket.tokens = math.min(need.token_burst + paced, bucket.tokens + paced - used)
+      if need.ceiling and used > 0 then
+        local share = math.min(1, used / need.tokens)
+        bucket.used_share = share * LEARNING + (bucket.used_share or share) * (1 - LEARNING)
+      end
       local at = extra > 0 and second or need.second
       if extra > 0 or bucket.recent[at] then bucket.recent[at] = (bucket.recent[at] or 0) + extra end
     end
