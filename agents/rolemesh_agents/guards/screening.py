@@ -75,7 +75,7 @@ class Screening:
         try:
             if guard.role:
                 key = session.journal.key("guard", guard.role, value)
-                settlement, entry = await session.wait(key, Delegation(role=guard.role, input=value))
+                settlement, entry = await session.wait(key, Delegation(role=guard.role, input=value, guards=True))
                 if error := settlement.error:
                     raise blaming(CallFailed(error.code, f"{name} failed: {error.message}"), entry)
                 said = settlement.output

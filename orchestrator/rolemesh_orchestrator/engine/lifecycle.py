@@ -160,9 +160,10 @@ class Execution:
             self.run.head.usage += event.usage
         details = {"model": event.model, **event.usage.model_dump(), "seconds": event.seconds}
         self.run.record("model_call", path=task and task.path, estimated=event.estimated, **details)
-        if event.near_budget:
-            self.run.record("budget_warning", scope=event.near_budget)
-            self.run.warn("80% of the budget has been spent")
+
+    def near_budget(self, scope: str) -> None:
+        self.run.record("budget_warning", scope=scope)
+        self.run.warn("80% of the budget has been spent")
 
     def offer_event(self, event: Started | Replied | Returned | Lost) -> None:
         task = self.task(ids.task_of(event.offer))

@@ -132,11 +132,11 @@ class Batch:
             case commands.AssignThread(thread, reason):
                 commit.assign_thread(thread, reason, parts.mesh.retention)
             case commands.Emit():
-                for started in parts.triggers.runs_for(command, execution.run):
+                for index, started in enumerate(parts.triggers.runs_for(command, execution.run)):
                     if isinstance(started, RolemeshError):
                         cause = Failure.of(started)
                         text = jsonvalue.dumps(command.event.model_dump()).decode()
-                        self.file_stray(command.key[:16], cause.message, text, code=cause.code)
+                        self.file_stray(f"{command.key[:16]}-{index}", cause.message, text, code=cause.code)
                     else:
                         commit.trigger(*started, parts.mesh.max_backlog, parts.mesh.retention)
             case commands.Ended(head):

@@ -44,6 +44,10 @@ class Router:
                 self._submitted(entry, event)
             case events.Spent():
                 self._act(entry, ids.run_of(event.task), lambda run: run.spent(event))
+                if scope := event.near_budget:  # A run's id, or else the key of a task with the default budget.
+                    warn = partial(Execution.near_budget, scope=scope)
+                    if not self._batch.act(scope, warn):
+                        self._batch.act(ids.run_of(event.task), warn)
             case events.ChildEnded() | events.ChildWaiting():
                 self._act(entry, event.parent.run_id, lambda run: run.child_event(event))
             case events.Turn():

@@ -21,6 +21,7 @@ class Question(Message):
 class Delegation(Message):
     role: str
     input: Any = None
+    guards: bool = False
 
 
 class Wait(Message):

@@ -33,7 +33,7 @@ def open_provider(name: str, spec: Model, environ: Mapping[str, str]) -> Provide
     """Sends nothing. The first call takes a second or more, to import the SDK."""
     key = api_key(name, spec, environ)
     if spec.provider in _EXTRAS and not _installed(_EXTRAS[spec.provider]):
-        raise Misconfigured(f"model '{name}' needs an extra. Run: pip install 'rolemesh[{spec.provider}]'")
+        raise Misconfigured(f"model '{name}' needs Rolemesh installed with its extra: rolemesh[{spec.provider}]")
 
     from rolemesh_agents.models.providers.direct import DirectProvider
     from rolemesh_agents.models.providers.wire import Wire

@@ -75,7 +75,7 @@ class Decision(Node[DecisionState]):
             self.fail(error)
             return
         expires = run.now + question.expires_in if question.expires_in else None
-        asker = self.parent and self.parent.children.get("try", self.parent)
+        asker = self.parent.children["try"] if self.parent and question.kind == "error" else self.parent
         approval = Approval(
             **dict(question),
             id=ids.approval_id(run.id, number),

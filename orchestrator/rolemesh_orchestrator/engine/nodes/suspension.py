@@ -6,7 +6,7 @@ Each wait is a child. How it ended goes into the task's journal, and the task is
 from dataclasses import replace
 from typing import Any
 
-from rolemesh_orchestrator.engine.commands import Deliver, Post
+from rolemesh_orchestrator.engine.commands import AssignThread, Deliver, Post
 from rolemesh_orchestrator.engine.nodes.base import Node
 from rolemesh_orchestrator.engine.nodes.decision import Decision
 from rolemesh_orchestrator.engine.nodes.task import Request, Task
@@ -58,6 +58,8 @@ class Suspendable(Task):
             self.move(Status.WAITING)
             self.wake(None if suspension.seconds is None else run.now + suspension.seconds)
             if suspension.handover is not None:
+                if run.head.thread:  # Before the run can give up its place in the thread.
+                    run.commands.append(AssignThread(run.head.thread, suspension.handover))
                 run.commands.append(Post(HandOver(run_id=ids.root_of(run.id), reason=suspension.handover)))
                 return
             for wait in suspension.waits:
@@ -84,6 +86,7 @@ class Suspendable(Task):
     def _new_delegate(self, delegation: Delegation) -> Node[Any]:
         state, spec = self.state, self._spec
         depth_left = spec.max_depth if state.depth_left is None else min(state.depth_left, spec.max_depth)
+        depth_left += delegation.guards  # No guard can lead back to itself, so guards need no bound.
         if depth_left == 0:
             message = f"delegation has gone as deep as max_depth allows, and {state.role} asked for {delegation.role}"
             raise RolemeshError(message, code=Code.DEPTH_EXCEEDED)
