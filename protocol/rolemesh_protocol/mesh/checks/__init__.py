@@ -6,6 +6,7 @@ from rolemesh_protocol.mesh.checks.board import check_boards
 from rolemesh_protocol.mesh.checks.design import design_warnings
 from rolemesh_protocol.mesh.checks.entries import Draft
 from rolemesh_protocol.mesh.checks.limits import check_limits
+from rolemesh_protocol.mesh.checks.memory import check_memory
 from rolemesh_protocol.mesh.checks.resources import check_resources
 from rolemesh_protocol.mesh.checks.roles import check_roles
 from rolemesh_protocol.mesh.checks.workflows import check_workflows
@@ -18,5 +19,5 @@ __all__ = ["check_mesh", "design_warnings"]
 def check_mesh(mesh: Mesh, unknown: Collection[KeyPath]) -> Iterator[Mistake]:
     """`unknown` are the places whose values this process does not have. They get the benefit of the doubt."""
     draft = Draft(mesh, unknown)
-    for check in (check_limits, check_resources, check_roles, check_workflows, check_boards):
+    for check in (check_limits, check_resources, check_roles, check_workflows, check_boards, check_memory):
         yield from (mistake for mistake in check(draft) if draft.knows(*mistake.path))

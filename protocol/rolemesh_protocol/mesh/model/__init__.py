@@ -2,6 +2,7 @@
 
 from rolemesh_protocol.mesh.model.base import Name, Section
 from rolemesh_protocol.mesh.model.limits import Budget, Limit, Limited, LimitUse
+from rolemesh_protocol.mesh.model.memory import Namespace, RoleMemory
 from rolemesh_protocol.mesh.model.mesh import Mesh
 from rolemesh_protocol.mesh.model.patterns import Arbiter, BoardKey, Debate, Planning, ReviewRule, Trigger, Vote
 from rolemesh_protocol.mesh.model.resources import Approval, McpServer, Model, Price, Tool, Webhook
@@ -25,10 +26,12 @@ __all__ = [
     "Mesh",
     "Model",
     "Name",
+    "Namespace",
     "Planning",
     "Price",
     "ReviewRule",
     "Role",
+    "RoleMemory",
     "RolePolicy",
     "Section",
     "Step",

@@ -8,6 +8,7 @@ from rolemesh_protocol.bounds import DEFAULT_BACKLOG
 from rolemesh_protocol.mesh.duration import Duration
 from rolemesh_protocol.mesh.model.base import Count, Name, Section
 from rolemesh_protocol.mesh.model.limits import Limit
+from rolemesh_protocol.mesh.model.memory import Namespace
 from rolemesh_protocol.mesh.model.resources import McpServer, Model, Tool, Webhook
 from rolemesh_protocol.mesh.model.roles import Role
 from rolemesh_protocol.mesh.model.workflows import Workflow
@@ -28,6 +29,8 @@ class Mesh(Section):
     """The tools, by name."""
     mcp_servers: dict[Name, McpServer] = Field(default_factory=dict)
     """The servers that tools name."""
+    memories: dict[Name, Namespace] = Field(default_factory=dict)
+    """The namespaces of long-term memory, by name."""
     roles: dict[Name, Role] = Field(default_factory=dict)
     """The roles, by name."""
     workflows: dict[Name, Workflow] = Field(default_factory=dict)
@@ -40,6 +43,11 @@ class Mesh(Section):
     """Runs in a row that events may set off."""
     max_backlog: Count = DEFAULT_BACKLOG
     """`submit` refuses new runs while this many are unfinished."""
+
+    @property
+    def most_turns(self) -> int:
+        """The most turns of a thread that any role asks for."""
+        return max((role.memory.turns or 0 for role in self.roles.values() if role.memory), default=0)
 
     @property
     def key_variables(self) -> list[str]:

@@ -19,12 +19,12 @@ class Price(Section):
 
 
 class Model(Limited):
-    """A language model."""
+    """A language model, or one that gives embeddings."""
 
-    provider: Literal["openai-compatible", "openai", "anthropic", "google"] = "openai-compatible"
-    """`openai-compatible` is any server that speaks Chat Completions."""
+    provider: Literal["openai-compatible", "openai", "anthropic", "google", "onnx"] = "openai-compatible"
+    """`openai-compatible` is any server that speaks Chat Completions. `onnx` gives embeddings in the worker."""
     model: Annotated[str, Field(min_length=1)]
-    """The provider's name for it."""
+    """The provider's name for it. For `onnx`: a folder beside mesh.yaml, or a Hugging Face repository."""
     base_url: str | None = None
     """Required for `openai-compatible`."""
     api_key_env: Variable | None = None

@@ -7,6 +7,7 @@ from pydantic import Field
 from rolemesh_protocol.mesh.duration import Duration
 from rolemesh_protocol.mesh.model.base import Count, Name, Retries, Section, Share
 from rolemesh_protocol.mesh.model.limits import Limited
+from rolemesh_protocol.mesh.model.memory import RoleMemory, Similarity
 
 
 class Breaker(Section):
@@ -25,10 +26,14 @@ class Breaker(Section):
 class Guard(Section):
     """One check: exactly one of `check`, `handler` and `role`."""
 
-    check: Literal["injection"] | None = None
+    check: Literal["injection", "relevance"] | None = None
     """A built-in check."""
     action: Literal["block", "human"] = "block"
     """What a built-in check does when it finds something."""
+    embeddings: Name | None = None
+    """For `relevance`: the entry of `models` that gives embeddings."""
+    min_similarity: Similarity = 0.2
+    """For `relevance`: an output less like the task's input than this is stopped."""
     handler: str | None = None
     """`module:name` of a function that returns a `Verdict`."""
     role: Name | None = None
@@ -109,6 +114,8 @@ class Role(RolePolicy):
     """How often one attempt sends an invalid answer back to the model with the errors."""
     evidence: Literal["optional", "required"] = "optional"
     """`required`: sources, quotes and numbers are checked against what the task received."""
+    memory: RoleMemory | None = None
+    """What it knows of earlier runs."""
     concurrency: Annotated[int, Field(ge=1, le=10_000)] = 32
     """Tasks at once in each worker."""
     isolation: Literal["none", "process"] = "none"

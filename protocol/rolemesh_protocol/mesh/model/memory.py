@@ -1,0 +1,47 @@
+"""Memory across runs."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from rolemesh_protocol.mesh.duration import Duration
+from rolemesh_protocol.mesh.model.base import Name, Section
+
+REMEMBER = "remember"
+"""The built-in tool of roles that may write."""
+
+Similarity = Annotated[float, Field(ge=-1, le=1)]
+
+
+class Namespace(Section):
+    """Long-term memory of one kind."""
+
+    description: str = ""
+    """What belongs in it. A model that may write to it reads this."""
+    scope: str = "thread"
+    """Who shares memories: `thread`, `shared` for all runs, or an expression that sees `metadata` and `thread`."""
+    expires: Annotated[Duration, Field(le=3650 * 86400)] = 90 * 86400
+    """How long an item is kept after it was last written."""
+    max_items: Annotated[int, Field(ge=1, le=10_000)] = 1000
+    """Items in one scope. Beyond it the oldest is dropped."""
+    embeddings: Name | None = None
+    """An entry of `models` to search by meaning with. Default: search by words, with BM25."""
+    min_similarity: Similarity = 0.2
+    """With `embeddings`: an item less like the query than this is not recalled."""
+
+
+class RoleMemory(Section):
+    """What a role knows of earlier runs."""
+
+    turns: Annotated[int, Field(ge=1, le=100)] | None = None
+    """The last turns of the run's thread that it gets, with a summary of those before."""
+    summary_model: Name | None = None
+    """The model that writes the summary. Default: the opening words of each turn."""
+    summary_tokens: Annotated[int, Field(ge=50, le=10_000)] = 500
+    """The longest summary."""
+    read: tuple[Name, ...] = ()
+    """The entries of `memories` that it may recall from."""
+    write: tuple[Name, ...] = ()
+    """The entries of `memories` in which it may remember and forget."""
+    recall_tokens: Annotated[int, Field(ge=50, le=100_000)] = 1000
+    """The most that a model role recalls for one task, or a handler in one call."""
