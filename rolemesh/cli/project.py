@@ -10,38 +10,36 @@ import typer
 from rolemesh.cli.deployment import deployment
 from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile
 from rolemesh.cli.output import as_json, count, say, show
+from rolemesh.cli.templates import FIRST_RUN, Template, template_files
 from rolemesh_protocol.errors import InvalidInput, InvalidMesh, Misconfigured
 
 
 def init(
     folder: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="Default: that of the mesh file.")] = None,
     mesh: MeshFile = DEFAULT_MESH,
+    template: Annotated[Template, typer.Option(help="What to start from.")] = Template.STARTER,
 ) -> None:
     """Start a project."""
     import shlex
-    from importlib.resources import files
 
     from rolemesh_protocol.mesh.schema import mesh_schema
 
     folder = folder or mesh.parent
     name = re.sub(r"\W+", "_", folder.resolve().name, flags=re.ASCII).strip("_")[:60]
     name = name if name.isidentifier() else f"mesh_{name}".rstrip("_")
-    starter = [file for file in files("rolemesh").joinpath("starter").iterdir() if file.is_file()]
-    texts = {file.name: file.read_text("utf-8") for file in starter}
-    texts[mesh.name] = texts.pop(DEFAULT_MESH.name).replace("name: starter", f"name: {as_json(name)}")
-    texts["test_roles.py"] = texts["test_roles.py"].replace(as_json(DEFAULT_MESH.name), as_json(mesh.name))
+    texts = template_files(template, name, mesh.name)
     texts["mesh.schema.json"] = as_json(mesh_schema(), indent=1) + "\n"
     if taken := sorted(file for file in texts if (folder / file).exists()):
         raise InvalidInput(f"{folder} already has {', '.join(taken)}. Name another folder")
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         for file, text in texts.items():
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
             (folder / file).write_text(text, "utf-8")
     except OSError as error:
         raise InvalidInput(f"cannot write to {folder}: {error.strerror}") from None
     deployment(folder / mesh.name)
     where = "" if folder.resolve() == Path.cwd() else f"  cd {shlex.quote(str(folder))}\n"
-    say(f"Created {', '.join(sorted(texts))}. Try it:\n{where}  rolemesh run digest --inputs inputs.jsonl")
+    say(f"Created {', '.join(sorted(texts))}. Try it:\n{where}  {FIRST_RUN[template]}")
 
 
 def check(

@@ -1,4 +1,3 @@
-# yaml-language-server: $schema=mesh.schema.json
 name: starter
 
 roles:                                # each gets its own queue and workers

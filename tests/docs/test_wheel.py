@@ -26,3 +26,5 @@ def test_the_installed_wheel_starts_a_project_that_runs(tmp_path):
     run(rolemesh, "init", "demo")
     runs = json_lines(run(rolemesh, "run", "digest", "--inputs", "inputs.jsonl", "--json", cwd=tmp_path / "demo"))
     assert [each["output"]["sentences"] for each in runs] == [3, 3]
+    run(rolemesh, "init", "desk", "--template", "support")
+    assert (tmp_path / "desk/help/refunds.md").is_file()
