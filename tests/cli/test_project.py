@@ -51,7 +51,9 @@ def test_init_overwrites_nothing(cli, tmp_path):
 
 def test_a_valid_mesh_is_checked_and_drawn(cli, project):
     project("print('noise')\ndef work(value): ...")
-    assert cli("check", "--json").lines == [{"id": "checked", "roles": ["worker"], "workflows": ["work"]}]
+    assert cli("check", "--json").lines == [
+        {"id": "checked", "roles": ["worker"], "workflows": ["work"], "warnings": []}
+    ]
     assert cli("check").out == "mesh.yaml is valid: 1 role, 1 workflow\n"
     assert cli("graph").out.startswith("flowchart")
     assert cli("graph", "work", "--json").lines == [{"id": "work", "mermaid": cli("graph").out.removesuffix("\n")}]
