@@ -14,7 +14,7 @@ from rolemesh_protocol.messages import ids
 from rolemesh_protocol.messages.envelope import ORCHESTRATOR, Envelope
 from rolemesh_protocol.messages.records import DeadLetter, FailedAttempt
 from rolemesh_protocol.messages.result import default_budget
-from rolemesh_protocol.messages.tickets import Ticket
+from rolemesh_protocol.messages.tickets import Need, Ticket
 
 
 class Renders(Protocol):
@@ -51,19 +51,23 @@ class TaskSpec:
     def of_role(self, role: str) -> "TaskSpec":
         return next(each for each in self.choices if each.role == role) if self.choices else self
 
-    def ticket(self, run: Run, state: TaskState, choices: tuple[str, ...], cache_input: str | None) -> Ticket:
+    def _needs(self, run: Run, state: TaskState) -> tuple[Need, ...]:
+        return self.needs.of({"input": run.values.get(state.input)}) if self.needs else ()
+
+    def ticket(self, run: Run, state: TaskState, choices: tuple["TaskSpec", ...], cache_input: str | None) -> Ticket:
         head = run.head
         return Ticket(
             ids.task_id(run.id, state.number),
             self.role,
             (-head.priority, head.root_submitted_at or head.submitted_at, state.number),
-            self.needs.of({"input": run.values.get(state.input)}) if self.needs and not choices else (),
+            () if choices else self._needs(run, state),
             failures=state.failures,
             suspect=state.losses >= retry.ISOLATE_AFTER_LOSSES,
             alone=state.losses >= retry.ALONE_AFTER_LOSSES,
             cache_input=cache_input,
             cache_age=self.cache or 0,
-            choices=choices,
+            choices=tuple(each.role for each in choices),
+            choice_needs=tuple(each._needs(run, state) for each in choices),
         )
 
     def dead_letter(self, run: Run, state: TaskState, path: str, request: bytes) -> DeadLetter:

@@ -6,7 +6,7 @@ So a backlog holds no worker, and a new worker gets work at once.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rolemesh_broker.store.limits import Terms, need_terms
 from rolemesh_orchestrator.service.breaker import Breaker
@@ -24,13 +24,16 @@ _SUSPECTS = "!suspects"
 _SUSPECTS_AT_ONCE = Limit(concurrency=8)
 """Each needs a process of its own."""
 
+_ASSIGNED_AT_ONCE = 32
+"""To a role with limits. Each costs a question to the store."""
+
+_SOON = 0.005
+
 
 @dataclass(slots=True)
 class _Role:
     line: Line = field(default_factory=Line)
     offered: dict[str, Ticket] = field(default_factory=dict)
-    buckets: set[str] = field(default_factory=set)
-    """Those without a key that its tickets need."""
     alone: bool = False
     """Its one offered ticket must have the role to itself."""
 
@@ -45,6 +48,8 @@ class Dispatcher:
         self._capacity: Counter[str] = Counter()
         self._unclaimed: dict[str, tuple[float, Ticket]] = {}
         """By task, oldest first, with the time of the offer."""
+        self._recheck = float("inf")
+        """When a limit may admit a ticket that has no role yet."""
 
     def staff(self, workers: Iterable[WorkerInfo], paused: frozenset[str]) -> None:
         self._capacity = Counter()
@@ -73,10 +78,7 @@ class Dispatcher:
     # Tickets coming and going.
 
     def add(self, ticket: Ticket) -> None:
-        role = self._roles[ticket.role]
-        role.line.add(ticket)
-        if ticket.needs:
-            role.buckets.update(need.bucket for need in ticket.needs if not need.key)
+        self._roles[ticket.role].line.add(ticket)
 
     def offered(self, ticket: Ticket, at: float) -> None:
         role = self._roles[ticket.role]
@@ -108,25 +110,56 @@ class Dispatcher:
             yield ticket
 
     def next_due(self) -> float:
-        return self._gates.next_due()
+        return min(self._gates.next_due(), self._recheck)
 
     # Admission.
 
     def room_for(self, name: str, ticket: Ticket, now: float) -> int:
-        """The role's free slots that no better-ranked ticket is waiting for."""
+        """The role's free slots that no better-ranked ticket is waiting for, or none if its limits would hold this."""
         role, breaker = self._roles[name], self._breakers.get(name)
         room, head = self._capacity[name] - len(role.offered), role.line.head()
         allowed = breaker.allows(now) if breaker else "all"
-        if allowed == "none" or any(self._gates.crowded(bucket) for bucket in role.buckets):
-            return 0
         if head and head.rank > ticket.rank:
-            return min(room, 1)
-        return (room if allowed == "all" else min(room, 1)) - len(role.line)
+            room = min(room, 1)
+        else:
+            room = (room if allowed == "all" else min(room, 1)) - len(role.line)
+        return room if room > 0 and allowed != "none" and self._would_admit(name, ticket, now) else 0
+
+    def _would_admit(self, name: str, ticket: Ticket, now: float) -> bool:
+        """Limits with a key are left to the gates, where a busy key holds up no other ticket."""
+        options = {
+            role: replace(ticket, role=role, needs=needs)
+            for role, needs in zip(ticket.choices, ticket.choice_needs, strict=False)
+        }
+        option = options.get(name, ticket)
+        if self.impossible(option):
+            return all(map(self.impossible, options.values()))  # Then it is assigned, and fails.
+        option = replace(option, needs=tuple(need for need in option.needs if not need.key), suspect=False)
+        if not (buckets := self._buckets(option)):
+            return True
+        if self._gates.ahead_of(option, buckets):
+            return False
+        wait = _SOON
+        if len(self._roles[name].line) < _ASSIGNED_AT_ONCE:
+            lines = (role.line for role in self._roles.values() if len(role.line) <= _ASSIGNED_AT_ONCE)
+            ahead = [
+                terms for line in lines for each in line if each.rank < ticket.rank and (terms := self.terms(each))
+            ]
+            if not (refusals := self._admit(self._promised(), [*ahead, self.terms(option)])[-1]):
+                return True
+            wait = max(_SOON, *refusals.values())
+        self._recheck = min(now + wait, self._recheck if self._recheck > now else float("inf"))
+        return False
+
+    def _promised(self) -> list[list[Terms]]:
+        return [terms for _, ticket in self._unclaimed.values() if (terms := self.terms(ticket))]
 
     def choose(self, now: float) -> list[Ticket]:
         """The tickets to offer now. They count as offered from here on."""
         chosen: list[Ticket] = []
         probed: set[str] = set()
+        if self._recheck <= now:
+            self._recheck = float("inf")
         while True:
             for ticket in self._gates.open(now):
                 self.add(ticket)
@@ -166,7 +199,7 @@ class Dispatcher:
             else:
                 asking.append(ticket)
         if asking:
-            promised = [terms for _, ticket in self._unclaimed.values() if (terms := self.terms(ticket))]
+            promised = self._promised()
             for ticket, refusals in zip(asking, self._admit(promised, list(map(self.terms, asking))), strict=True):
                 if refusals:
                     self._gates.park(ticket, self._buckets(ticket), refusals, now)

@@ -41,9 +41,6 @@ class Gates:
         heads = ((bucket, self._gates[bucket].line.head()) for bucket in buckets if bucket in self._gates)
         return [bucket for bucket, head in heads if head and head.rank < ticket.rank]
 
-    def crowded(self, bucket: str) -> bool:
-        return bucket in self._gates and len(self._gates[bucket].line) > 0
-
     def insists(self, task: str) -> bool:
         return task in self._waits and self._waits[task].switches >= _PATIENCE
 

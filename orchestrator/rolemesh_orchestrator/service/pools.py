@@ -19,10 +19,12 @@ class Pools:
 
     def assign(self, room_for: Callable[[str, Ticket], int]) -> Iterator[tuple[Ticket, str]]:
         """The caller puts each ticket in its role's line before it takes the next."""
-        for choices, line in list(self._lines.items()):
-            while ticket := line.head():
-                room, _, role = max((room_for(role, ticket), -rank, role) for rank, role in enumerate(choices))
-                if room <= 0:
-                    break
-                line.discard(ticket.task)
+        lines = dict(self._lines)
+        while heads := [head for line in lines.values() if (head := line.head())]:
+            ticket = min(heads, key=lambda head: head.rank)
+            room, _, role = max((room_for(role, ticket), -rank, role) for rank, role in enumerate(ticket.choices))
+            if room <= 0:
+                del lines[ticket.choices]
+            else:
+                self.remove(ticket)
                 yield ticket, role

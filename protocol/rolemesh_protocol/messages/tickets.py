@@ -38,6 +38,8 @@ class Ticket:
     choices: tuple[str, ...] = ()
     """The roles that may do the task, until one is assigned."""
     offer: str | None = None
+    choice_needs: tuple[tuple[Need, ...], ...] = ()
+    """What each of `choices` would take."""
 
 
 TICKET = TypeAdapter(Ticket)

@@ -99,14 +99,14 @@ class Task(Node[TaskState]):
     def _enqueue(self) -> None:
         state, spec = self.state, self._spec
         # Delegates and approvals belong to the role that asked for them, so a task that has any stays with it.
-        ticket = self._ticket(() if self.children else tuple(each.role for each in self._given.choices))
+        ticket = self._ticket(() if self.children else self._given.choices)
         if spec.queue_timeout and state.queue_by is None:
             state.queue_by = self.run.now + spec.queue_timeout
         self.move(Status.READY)
         self.wake(state.queue_by)
         self.run.commands.append(commands.Enqueue(ticket))
 
-    def _ticket(self, choices: tuple[str, ...]) -> Ticket:
+    def _ticket(self, choices: tuple[TaskSpec, ...]) -> Ticket:
         return self._spec.ticket(self.run, self.state, choices, self.cache_input() if self._spec.cache else None)
 
     def _request(self) -> bytes:
