@@ -93,7 +93,9 @@ class Runner:
             passed = await screening.screen(session, "output", result.output, entry)
             if passed is result.output:
                 return outcome.succeeded(result, ANY, result.effects)
-            shape = self._job.declared_output
+            role = self._kit.role
+            fixed = briefing.insists or (briefing.expects and role.model and role.output is None)
+            shape = Shape.of(briefing.expects, "output") if fixed else self._job.declared_output
             rewritten = self._job.result_of(shape.plain(shape.load(passed)))
         except InvalidInput as error:
             raise blaming(
