@@ -13,6 +13,7 @@ from rolemesh_protocol.messages.result import NO_USAGE
 from rolemesh_protocol.messages.waits import Approval
 
 _ITEMS_SHOWN = 20
+_PATTERNS = ("review", "vote", "debate", "plan")
 _VALUE_CHARS = 2000
 
 
@@ -87,7 +88,7 @@ def _step_rows(steps: Sequence[StepInfo]) -> list[Sequence[object]]:
             (
                 name,
                 status,
-                step.role or step.child,
+                step.role or step.child or (step.kind if step.kind in _PATTERNS else None),
                 step.attempts,
                 duration,
                 used(step.usage),

@@ -18,11 +18,16 @@ def describe_steps(run_id: str, states: Mapping[str, NodeState]) -> list[StepInf
         top = states.get(step)
         began = top and (top.started_at or top.ended_at)
         above = ["/".join([step, *inner[:depth]]) for depth in range(1, len(inner) + 1)]
-        begun = [(node.started_at or 0, node.order) if (node := states.get(each)) else (0, 0) for each in above]
+        begun = [_begun(node) if (node := states.get(each)) else (0, 0) for each in above]
         parts = [(int(part) if part.isdigit() else -1, when, part) for part, when in zip(inner, begun, strict=True)]
         return began or float("inf"), (top and top.order) or float("inf"), step, parts
 
     return [_describe(run_id, path, states[path]) for path in sorted(filter(None, states), key=place)]
+
+
+def _begun(state: NodeState) -> tuple[float, float]:
+    """Tasks that began together go by their numbers, not by which ended first."""
+    return state.started_at or 0, state.number if isinstance(state, TaskState) else float("inf")
 
 
 def _describe(run_id: str, path: str, state: NodeState) -> StepInfo:
