@@ -5,6 +5,8 @@ from typing import Any
 from rolemesh_agents.attempt.calls import Calls
 from rolemesh_agents.models.delimit import as_data, as_text
 
+_NEW_BOARD = "The board now holds:"
+
 
 async def background(calls: Calls) -> str:
     """What follows the input. A revision keeps that of the first draft, so that its conversation replays."""
@@ -30,12 +32,24 @@ def follow_up(calls: Calls, number: int, answer: Any) -> str | None:
     journal, briefing = calls.session.journal, calls.session.team.briefing
     if number > len(briefing.feedback):
         return None
-    if entry := journal.find(f"feedback:{number}"):
+    latest, entry = number == len(briefing.feedback), journal.find(f"feedback:{number}")
+    if entry and not latest:
         return str(entry.result)
     findings = [finding.model_dump() for finding in briefing.feedback[number - 1].findings]
     parts = ["A reviewer found these faults. Mend them, and give your whole answer again.", as_data("review", findings)]
-    if number == len(briefing.feedback) and briefing.draft != answer:
+    if latest and briefing.draft != answer:
         parts += ["The reviewer saw this version:", as_data("draft", briefing.draft)]
-    text = "\n".join(parts)
-    journal.add(f"feedback:{number}", "checkpoint", "feedback", done=True, result=text)
+    text = "\n".join([*parts, *_board_news(calls, number)])
+    if not entry or entry.result != text:
+        journal.add(f"feedback:{number}", "checkpoint", "feedback", done=True, result=text)
     return text
+
+
+def _board_news(calls: Calls, number: int) -> list[str]:
+    """A revision reads the board anew, and its writes count as made on that reading. So the model must see it."""
+    journal, board = calls.session.journal, calls.session.team.board
+    keys = ["background", *(f"feedback:{earlier}" for earlier in range(1, number))]
+    first, *later = (str(entry.result) if (entry := journal.find(key)) else "" for key in keys)
+    told = next((text for text in reversed(later) if _NEW_BOARD in text), first)
+    now = as_data("board", dict(board))
+    return [_NEW_BOARD, now] if board and now not in told else []
