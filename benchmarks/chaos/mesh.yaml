@@ -7,6 +7,7 @@ roles:
   front: {handler: "roles:add", backoff: 0.1s}
   back: {handler: "roles:add_blocking", backoff: 0.1s}
   gated: {handler: "roles:add", limits: [gate]}
+  chair: {handler: "roles:chair", delegates: [chair, back]}
 
 workflows:
   diamond:
@@ -49,3 +50,29 @@ workflows:
         input: {n: "{{ input.n }}"}
         undo: {role: back, input: {undo: true, to: ["{{ output }}"]}}
       confirm: {role: front, needs: [reserve], input: "{{ input.confirm }}"}
+
+  reviewed:
+    steps:
+      draft: {role: back, review: {role: chair}}
+      after: {role: front, input: {to: ["{{ steps.draft.output }}"]}}
+    output: ["{{ steps.draft.output }}", "{{ steps.after.output }}"]
+
+  voted:
+    steps:
+      poll: {vote: {roles: [back, front, gated], key: n, quorum: 3}}
+    output: ["{{ steps.poll.output }}", "{{ steps.poll.dissent[0].output }}"]
+
+  debated:
+    steps:
+      talk: {debate: {roles: [front, back], judge: chair, rounds: 2}}
+    output: [{n: "{{ steps.talk.output.decision | int }}"}]
+
+  planned:
+    steps:
+      work: {plan: {role: chair, allow: [front, back]}}
+    output: ["{{ steps.work.output.left }}", "{{ steps.work.output.both }}"]
+
+  delegated:
+    steps:
+      top: {role: chair}
+    output: ["{{ steps.top.output }}"]

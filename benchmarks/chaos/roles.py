@@ -24,7 +24,9 @@ def _finish(job, ctx, role):
         raise PermanentError("refused, as planned")
     if ctx.attempt <= job.get("stumbles", 0):
         raise RetryableError("not yet, as planned")
-    total = job.get("n", 0) + sum(given["n"] for given in job.get("to", ()))
+    total = job.get("n", 0) + sum(given["n"] for given in job.get("to", ())) + (job.get("miscounted_by") == role)
+    if ctx.revision:
+        total = ctx.revision.draft["n"] + ctx.revision.number
     return {"n": total, "task": ctx.task_id, "nonce": os.urandom(8).hex(), "padding": "x" * job.get("padding", 0)}
 
 
@@ -36,3 +38,30 @@ async def add(job, ctx):
 def add_blocking(job, ctx):
     time.sleep(_begin(job, ctx))
     return _finish(job, ctx, "back")
+
+
+async def chair(job, ctx):
+    """Reviews, judges, plans or delegates, by what it is given."""
+    if "earlier_findings" in job:
+        await add({"to": [job["output"]]}, ctx)
+        fault = {"location": "n", "kind": "size", "severity": "major", "suggestion": "More."}
+        enough = job["output"]["n"] == job["input"]["n"] + 3
+        return {"verdict": "pass"} if enough else {"verdict": "revise", "findings": [fault]}
+    if "transcript" in job:
+        await add({"to": [speech["said"] for speech in job["transcript"]]}, ctx)
+        return {"decision": str(job["input"]["n"] + len(job["transcript"]))}
+    if "rejected" in job:
+        await add({}, ctx)
+        return {"steps": _plan(cyclic=not job["rejected"])}
+    calls = [ctx.delegate("back", {"n": job["n"]})]
+    if job["depth"] > 1:
+        calls.append(ctx.delegate("chair", job | {"depth": job["depth"] - 1}))
+    return await add({"to": await asyncio.gather(*calls)}, ctx)
+
+
+def _plan(*, cyclic):
+    return [
+        {"id": "left", "role": "front", "input": {"$from": "both" if cyclic else "input"}},
+        {"id": "right", "role": "back", "input": {"n": 5}},
+        {"id": "both", "role": "front", "input": {"to": [{"$from": "left"}, {"$from": "right"}]}},
+    ]

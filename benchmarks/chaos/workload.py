@@ -60,7 +60,28 @@ def cancelled(n):
     return Job("booking", {"n": n, "confirm": {"seconds": 3600}}, status="cancelled", undone=True, cancel_at="confirm")
 
 
-KINDS = {diamond: 16, spread: 10, nested: 10, retried: 6, rescued: 4, large: 2, failed: 1, cancelled: 1}
+def reviewed(n):
+    return Job("reviewed", {"n": n}, [n + 3, n + 3])
+
+
+def voted(n):
+    return Job("voted", {"n": n, "miscounted_by": "back"}, [n, n + 1])
+
+
+def debated(n):
+    return Job("debated", {"n": n}, [n + 4])
+
+
+def planned(n):
+    return Job("planned", {"n": n}, [n, n + 5])
+
+
+def delegated(n):
+    return Job("delegated", {"n": n, "depth": 3}, [3 * n])
+
+
+KINDS = {diamond: 10, spread: 7, nested: 6, retried: 5, rescued: 3, large: 2, failed: 1, cancelled: 1}
+KINDS |= dict.fromkeys((reviewed, voted, debated, planned, delegated), 3)
 """How many of each there are in every fifty runs."""
 
 
