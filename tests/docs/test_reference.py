@@ -22,6 +22,8 @@ HEADINGS = {
     "Roles": ["Role", "Guards"],
     "Breaker": ["Breaker"],
     "Guards": ["Guard"],
+    "A role's memory": ["RoleMemory"],
+    "Memories": ["Namespace"],
     "Workflows": ["Workflow", "Budget", "BoardKey"],
     "Steps": ["Step", "Human", "Undo", "UseValue", "UseRole"],
     "Review": ["ReviewRule"],

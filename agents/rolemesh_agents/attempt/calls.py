@@ -1,10 +1,12 @@
 """What `ctx` does: one attempt's calls, on its role's kit."""
 
+import asyncio
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
 from uuid import UUID
 
 from rolemesh_agents.attempt.kit import Kit
@@ -15,14 +17,36 @@ from rolemesh_agents.models.conversation import Brief, converse
 from rolemesh_agents.models.offer import RoleOffer
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import CallFailed, Code
+from rolemesh_protocol.mesh.model.memory import REMEMBER
 from rolemesh_protocol.messages.waits import Delegation
 from rolemesh_protocol.wording import listing
+
+if TYPE_CHECKING:
+    from rolemesh_agents.memory.access import Memory
+
+T = TypeVar("T")
 
 
 class Calls:
     def __init__(self, session: Session, kit: Kit) -> None:
         self.session, self.kit = session, kit
         self.loop = session.loop
+
+    async def at_home(self, call: Coroutine[Any, Any, T]) -> T:
+        """A sync handler makes its calls with `asyncio.run`, on another loop than the worker's."""
+        if asyncio.get_running_loop() is self.loop:
+            return await call
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, self.loop))
+
+    @cached_property
+    def memory(self) -> "Memory":
+        from rolemesh_agents.memory.access import Memory
+
+        return Memory(self)
+
+    def is_remember(self, name: str) -> bool:
+        """Whether this names the built-in tool."""
+        return name == REMEMBER and bool(self.kit.role.memory and self.kit.role.memory.write)
 
     async def tool(self, name: str, arguments: Any) -> Any:
         result = await self.kit.toolbox.call(self.session, name, ANY.plain(arguments))
@@ -53,7 +77,9 @@ class Calls:
 
     async def converse(self, brief: Brief, message: Any, tools: Sequence[str]) -> Any:
         role = self.kit.role
-        if others := [name for name in tools if name not in (*role.tools, *role.delegates)]:
+        if others := [
+            name for name in tools if name not in (*role.tools, *role.delegates) and not self.is_remember(name)
+        ]:
             raise CallFailed(Code.NOT_PERMITTED, f"this role lists no tool or delegate {others[0]!r:.80}")
         prompt = "\n\n".join(filter(None, (self.kit.mesh.instructions.strip(), brief.prompt.strip())))
         brief = replace(brief, prompt=prompt)

@@ -1,7 +1,6 @@
 """What a handler may know about the attempt that it is running, and the calls that it may make."""
 
-import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar, overload
 from uuid import UUID
@@ -17,6 +16,7 @@ from rolemesh_protocol.messages.ids import trace_of
 if TYPE_CHECKING:
     from rolemesh_agents.attempt.calls import Calls
     from rolemesh_agents.attempt.team import Blackboard, Revision
+    from rolemesh_agents.memory.access import Memory
 
 T = TypeVar("T")
 
@@ -108,15 +108,9 @@ class Context:
     def calls(self, calls: "Calls") -> None:
         self._calls = calls
 
-    async def _at_home(self, call: Coroutine[Any, Any, T]) -> T:
-        """A sync handler makes its calls with `asyncio.run`, on another loop than the worker's."""
-        if asyncio.get_running_loop() is self.calls.loop:
-            return await call
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, self.calls.loop))
-
     async def tool(self, name: str, /, **arguments: Any) -> Any:
         """Call one of the role's tools, and get its result as JSON."""
-        return await self._at_home(self.calls.tool(name, arguments))
+        return await self.calls.at_home(self.calls.tool(name, arguments))
 
     @overload
     async def ask(self, model: str, message: Any, *, system: str = "", tools: Sequence[str] = ()) -> str: ...
@@ -135,19 +129,19 @@ class Context:
         self, model: str, message: Any, *, output: Any = None, system: str = "", tools: Sequence[str] = ()
     ) -> Any:
         """Ask a model. `output` is a type or a JSON Schema, and `tools` are those of the role's that it may call."""
-        return await self._at_home(self.calls.ask(model, message, output, system, tools))
+        return await self.calls.at_home(self.calls.ask(model, message, output, system, tools))
 
     async def delegate(self, role: str, input: Any = None) -> Any:
         """Have one of the role's delegates do a task, and get its output. Waiting for it holds no worker."""
-        return await self._at_home(self.calls.delegate(role, input))
+        return await self.calls.at_home(self.calls.delegate(role, input))
 
     async def checkpoint(self, name: str, function: Callable[[], Any]) -> Any:
         """Call the function once for all attempts, and get what it returns as JSON."""
-        return await self._at_home(self.calls.checkpoint(name, function))
+        return await self.calls.at_home(self.calls.checkpoint(name, function))
 
     async def hand_over(self, reason: str) -> NoReturn:
         """Stop the run and let a person answer it, and the later runs of its thread."""
-        await self._at_home(self.calls.session.hand_over(str(reason)))
+        await self.calls.at_home(self.calls.session.hand_over(str(reason)))
 
     @property
     def pinned(self) -> tuple[Any, ...]:
@@ -157,6 +151,11 @@ class Context:
     @property
     def board(self) -> "Blackboard":
         return self.calls.session.team.board
+
+    @property
+    def memory(self) -> "Memory":
+        """The thread's earlier turns, and long-term memory."""
+        return self.calls.memory
 
     @property
     def revision(self) -> "Revision | None":

@@ -26,6 +26,7 @@ from rolemesh_protocol.secrets import Scrubber
 from rolemesh_protocol.wording import listing
 
 if TYPE_CHECKING:
+    from rolemesh_agents.memory.library import Library
     from rolemesh_agents.tools.servers import Server
 
 _CONTRACT_SECONDS = 30
@@ -46,7 +47,7 @@ class Kit:
     ) -> None:
         """Imports the role's tools and guards. Nothing is reached until it is used."""
         self.mesh, self.role, self.folder, self.stand_ins = document.mesh, document.mesh.roles[name], folder, stand_ins
-        self._document, self._environ = document, environ
+        self._document, self.environ = document, environ
         self.scrub = Scrubber(environ, self.mesh.key_variables)
         self._endpoints: dict[str, Endpoint] = {}
         self._servers: dict[str, Server] = {}
@@ -59,7 +60,19 @@ class Kit:
         for reference in filter(None, (guard.handler for guard in self.role.guards.all)):
             with self.located(f"a guard of role {name}", "roles", name, "guards"):
                 functions[reference] = GuardFunction(find(reference, folder))
-        self.screening = Screening(self.role.guards.on, functions)
+        self.screening = Screening(self.role.guards.on, functions, lambda name: self.library.embedders[name])
+        self._library: Library | None = None
+
+    @property
+    def library(self) -> "Library":
+        return self._library or self.open_library()
+
+    def open_library(self) -> "Library":
+        """Raises if a key, a variable or an extra is missing."""
+        from rolemesh_agents.memory.library import Library
+
+        self._library = Library(self)
+        return self._library
 
     @contextmanager
     def located(self, what: str, *path: str) -> Iterator[None]:
@@ -68,14 +81,14 @@ class Kit:
         except InvalidMesh as error:
             raise InvalidMesh(self.scrub(f"{self._document.locate(*path)}: {what}: {error}")) from None
 
-    def _require(self, section: str, name: str, user: Limited) -> None:
+    def require(self, section: str, name: str, user: Limited | None = None) -> None:
         self._document.require(section, name)
-        for use in user.limit_uses:
+        for use in user.limit_uses if user else ():
             self._document.require("limits", use.name)
 
     def _tool(self, name: str) -> Implementation:
         spec = self.mesh.tools[name]
-        self._require("tools", name, spec)
+        self.require("tools", name, spec)
         if spec.mcp is None or name in self.stand_ins.tools:
             with self.located(f"tool {name}", "tools", name, "handler"):
                 function = self.stand_ins.tools.get(name) or find(spec.handler or "", self.folder)
@@ -84,7 +97,7 @@ class Kit:
 
         if spec.mcp not in self._servers:
             self._document.require("mcp_servers", spec.mcp)
-            self._servers[spec.mcp] = Server(spec.mcp, self.mesh.mcp_servers[spec.mcp], self.folder, self._environ)
+            self._servers[spec.mcp] = Server(spec.mcp, self.mesh.mcp_servers[spec.mcp], self.folder, self.environ)
         return ServerTool(name, self._servers[spec.mcp], spec.name or name, spec.description)
 
     def open_models(self, model: str) -> list[Endpoint]:
@@ -94,8 +107,8 @@ class Kit:
             if name not in self._endpoints:
                 spec = self.mesh.models[name]
                 if (provider := self.stand_ins.models.get(name)) is None:
-                    self._require("models", name, spec)
-                    provider = open_provider(name, spec, self._environ)
+                    self.require("models", name, spec)
+                    provider = open_provider(name, spec, self.environ)
                 self._endpoints.setdefault(name, Endpoint(name, spec, provider))
         return [self._endpoints[name] for name in names]
 
@@ -122,4 +135,5 @@ class Kit:
 
     async def close(self) -> None:
         closers: list[Callable[[], Any]] = [endpoint.provider.close for endpoint in self._endpoints.values()]
+        closers += [self._library.close] if self._library else []
         await asyncio.gather(*(close() for close in (*closers, *(server.close for server in self._servers.values()))))

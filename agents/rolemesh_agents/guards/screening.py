@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rolemesh_agents.attempt.context import Context
 from rolemesh_agents.attempt.handler import Signature
@@ -15,6 +15,9 @@ from rolemesh_protocol.errors import CallFailed, Code, InvalidInput, InvalidMesh
 from rolemesh_protocol.mesh.model import Guard
 from rolemesh_protocol.messages.calls import Entry
 from rolemesh_protocol.messages.waits import Delegation, Question
+
+if TYPE_CHECKING:
+    from rolemesh_agents.memory.embeddings import Embedder
 
 _PLACES = {"input": "input", "output": "output", "tool_results": "tool result"}
 
@@ -36,9 +39,14 @@ class GuardFunction:
 
 
 class Screening:
-    def __init__(self, guards: Callable[[str], Sequence[Guard]], functions: Mapping[str, GuardFunction]) -> None:
+    def __init__(
+        self,
+        guards: Callable[[str], Sequence[Guard]],
+        functions: Mapping[str, GuardFunction],
+        embedder: Callable[[str], "Embedder"],
+    ) -> None:
         self._guards = {place: guards(place) for place in _PLACES}
-        self._functions = functions
+        self._functions, self._embedder = functions, embedder
 
     def covers(self, place: str) -> bool:
         return bool(self._guards[place])
@@ -67,6 +75,10 @@ class Screening:
         return value
 
     async def _verdict(self, session: Session, guard: Guard, name: str, value: Any) -> tuple[Verdict, list[Entry]]:
+        if guard.check == "relevance":
+            from rolemesh_agents.guards.relevance import judge
+
+            return await judge(session, self._embedder(guard.embeddings or ""), guard, value)
         if guard.check:
             from rolemesh_agents.guards.injection import find_injection
 

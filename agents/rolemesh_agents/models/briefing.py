@@ -16,6 +16,10 @@ async def background(calls: Calls) -> str:
         return {role: await calls.kit.delegate_schema(session, role) for role in team.briefing.roles}
 
     parts = [as_data("board", dict(team.board))] if team.board else []
+    if calls.kit.role.memory and not team.revision:
+        from rolemesh_agents.memory.prompting import remembered
+
+        parts += await remembered(calls)
     if team.briefing.roles:
         schemas = (await session.checkpoint("role inputs", None, role_inputs)).result
         parts.append(f"Each role's input must match its JSON Schema:\n{as_text(schemas)}")

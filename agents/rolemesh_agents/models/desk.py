@@ -58,8 +58,8 @@ class ModelDesk:
         key = session.journal.key("model", model, identity)
 
         async def call() -> Entry:
-            began = time.monotonic()
-            endpoint, reply, receipt, reservation = await self._first_answer(session, model, await chat())
+            began, endpoints = time.monotonic(), await self._chain(model)
+            endpoint, reply, receipt, reservation = await self._first_answer(session, endpoints, await chat())
             result = {
                 "model": endpoint.name,
                 "text": reply.text,
@@ -80,10 +80,15 @@ class ModelDesk:
         calls = tuple(ToolCall(*call) for call in said["calls"])
         return Reply(said["text"], calls, said["finish"], native=said["native"]), entry
 
+    async def ask_unrecorded(self, session: Session, endpoint: Endpoint, chat: Chat) -> Reply:
+        """Limited and paid for like any other, but as a part of a call in flight that has its own entry."""
+        _, reply, receipt, reservation = await self._first_answer(session, [endpoint], chat)
+        await self._settle(session, receipt, reservation)
+        return reply
+
     async def _first_answer(
-        self, session: Session, model: str, chat: Chat
+        self, session: Session, endpoints: list[Endpoint], chat: Chat
     ) -> tuple[Endpoint, Reply, Receipt, Reservation]:
-        endpoints = await self._chain(model)
         failures: list[ProviderError] = []
         for endpoint in endpoints:
             try:

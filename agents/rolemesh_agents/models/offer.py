@@ -34,6 +34,10 @@ class RoleOffer:
         return tuple(await asyncio.gather(*map(self._schema, self.names)))
 
     async def _schema(self, name: str) -> ToolSchema:
+        if self._calls.is_remember(name):
+            from rolemesh_agents.memory.prompting import remember_schema
+
+            return remember_schema(self._calls)
         if name not in self._kit.role.delegates:
             return await self._kit.toolbox.schema(name)
         takes = dict(await self._kit.delegate_schema(self._calls.session, name))
@@ -62,6 +66,10 @@ class RoleOffer:
         if delegating and self._kit.role.delegation_reason == "required" and arguments.get("reason") not in _REASONS:
             return self._turn_away(f"do this yourself, unless you can give a reason: {', '.join(_REASONS)}")
         try:
+            if self._calls.is_remember(name):
+                from rolemesh_agents.memory.prompting import remember
+
+                return as_data(name, await remember(self._calls, arguments))
             calling = (
                 self._calls.delegate(name, arguments["input"]) if delegating else self._calls.tool(name, arguments)
             )

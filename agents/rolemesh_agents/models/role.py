@@ -16,6 +16,7 @@ from rolemesh_agents.models.briefing import background, follow_up
 from rolemesh_agents.models.conversation import Brief
 from rolemesh_protocol.errors import InvalidMesh
 from rolemesh_protocol.mesh.graph import model_chain
+from rolemesh_protocol.mesh.model.memory import REMEMBER
 from rolemesh_protocol.messages.result import Handoff, Result
 
 _CITE = (
@@ -90,7 +91,12 @@ class ModelRole:
             await background(calls),
             lambda number, answer: follow_up(calls, number, plain(answer)),
         )
-        output = plain(await calls.converse(brief, self.input.plain(value), (*role.tools, *role.delegates)))
+        offered = [*role.tools, *role.delegates]
+        if role.memory:
+            from rolemesh_agents.memory.prompting import writable
+
+            offered += [REMEMBER] if writable(calls) else []
+        output = plain(await calls.converse(brief, self.input.plain(value), offered))
         board_effects(team, output)
         return self.result_of(output)
 

@@ -42,4 +42,6 @@ class LoadedRole:
         resources.callback(threads.shutdown, wait=False)
         resources.push_async_callback(self._kit.close)
         with self._located():
+            if self.spec.memory or any(guard.embeddings for guard in self.spec.guards.all):
+                self._kit.open_library()
             return Runner(self.job, await self.job.build(resources), self._kit, threads)

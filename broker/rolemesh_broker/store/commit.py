@@ -196,6 +196,10 @@ class Commit:
     def leave_thread(self, thread: str, run_id: str) -> None:
         self._add("leave_thread", thread, run_id)
 
+    def add_turn(self, thread: str, head: RunHead, turn: bytes, kept: int, seconds: float) -> None:
+        """A run that succeeds again, after a redrive, replaces its turn."""
+        self._add("add_turn", thread, f"{head.id} {head.submitted_at}", turn, kept, max(1, round(seconds * 1000)))
+
     def assign_thread(self, thread: str, reason: str | None, seconds: float) -> None:
         if reason is None:
             self._add("DEL", self._keys.handover + thread)

@@ -30,7 +30,8 @@ class Keys:
         self.family = key("family:")
         """Run id. Set: the child runs below it, at all depths."""
         self.journal = key("journal:")
-        """Idempotency key. Hash: each entry by its number, s:NUMBER for how a wait ended, and the owning run."""
+        """Idempotency key. Hash: each entry by its number, s:NUMBER for how a wait ended, m:KEY for each
+        change to memory, and the owning run."""
         self.journals = key("journals:")
         """Run id. Set: the journals of its tasks, and of its children's."""
         self.budget = key("budget:")
@@ -43,6 +44,13 @@ class Keys:
         """Thread. List: its runs that have yet to end or to wait for a person, in order."""
         self.handover = key("handover:")
         """Thread. String, expiring: why it is with a person."""
+        self.turns = key("turns:")
+        """Thread. Hash, expiring: count, dropped and origin; t:NUMBER for each turn, with k:NUMBER and n:RUN between
+        it and its run; s:NAME for each summary, and c:NAME for the last turn that it covers."""
+        self.memories = key("memories:")
+        """Namespace and scope. Hash, expiring: version, i:ID for each item, v:ID for its vector."""
+        self.memory_order = key("memory_order:")
+        """Namespace and scope. Sorted set, expiring: the ids, by when they were written."""
         self.outbox = key("outbox:")
         """Webhook. Stream: announcements that have yet to be delivered. It expires once mesh.yaml drops the webhook."""
         self.webhooks = key("webhooks")

@@ -12,6 +12,7 @@ from rolemesh_protocol.errors import Unavailable
 from rolemesh_protocol.messages import ids
 from rolemesh_protocol.messages.calls import Entry, Fenced, Receipt, Refusal, Reservation
 from rolemesh_protocol.messages.envelope import Envelope
+from rolemesh_protocol.messages.memory import MemoryStore
 from rolemesh_protocol.messages.records import RoleContract
 
 _LONGEST_HOLD = 86400
@@ -36,6 +37,12 @@ class StoreLedger:
 
     async def _read(self, *command: Any) -> Any:
         return (await _outwaiting(lambda: self._connection.read(command)))[0]
+
+    @property
+    def memory(self) -> MemoryStore:
+        from rolemesh_broker.store.memory import StoreMemory
+
+        return StoreMemory(self._connection.keys, self._call, self._read, self._worker, self._request)
 
     async def journal(self) -> list[Entry]:
         return Entry.decode_all(await self._read("HGETALL", self._connection.keys.journal + self._journal))

@@ -22,7 +22,8 @@ from rolemesh_protocol.mesh.model import Mesh
 from rolemesh_protocol.messages import announcements, ids
 from rolemesh_protocol.messages.announcements import Announcement
 from rolemesh_protocol.messages.events import Submitted
-from rolemesh_protocol.messages.records import DeadLetter
+from rolemesh_protocol.messages.memory import SPARE_TURNS, encode_turn
+from rolemesh_protocol.messages.records import DeadLetter, RunHead, RunStatus
 from rolemesh_protocol.messages.result import Failure
 from rolemesh_protocol.messages.waits import Approval
 
@@ -140,8 +141,15 @@ class Batch:
                     else:
                         commit.trigger(*started, parts.mesh.max_backlog, parts.mesh.retention)
             case commands.Ended(head):
+                self._add_turn(head, execution.run.values.encoded)
                 if parts.mesh.webhooks and not head.depth:
                     self.announce(announcements.of_run(head))
+
+    def _add_turn(self, head: RunHead, values: Mapping[str, bytes]) -> None:
+        mesh = self.parts.mesh
+        if head.thread and not head.depth and head.status is RunStatus.SUCCEEDED and (most := mesh.most_turns):
+            turn = encode_turn(head.id, head.workflow, values[head.input], values.get(head.output or "", b"null"))
+            self.commit.add_turn(head.thread, head, turn, most + SPARE_TURNS, mesh.retention)
 
     def announce(self, announcement: Announcement) -> None:
         for name, webhook in self.parts.mesh.webhooks.items():

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.mesh.model import Limit
+from rolemesh_protocol.messages.memory import MemoryStore
 from rolemesh_protocol.messages.records import RoleContract
 from rolemesh_protocol.messages.result import Allowance, AttemptError, Usage
 from rolemesh_protocol.messages.tickets import Need
@@ -94,6 +95,9 @@ class Fenced(Exception):
 
 class Ledger(Protocol):
     """One attempt's way to the store. Each method outwaits an outage, and is safe to repeat."""
+
+    @property
+    def memory(self) -> MemoryStore: ...
 
     async def journal(self) -> list[Entry]: ...
 

@@ -31,6 +31,8 @@ def api_key(name: str, spec: Model, environ: Mapping[str, str]) -> str | None:
 
 def open_provider(name: str, spec: Model, environ: Mapping[str, str]) -> Provider:
     """Sends nothing. The first call takes a second or more, to import the SDK."""
+    if spec.provider == "onnx":
+        raise Misconfigured(f"model '{name}' gives only embeddings, and cannot be asked")
     key = api_key(name, spec, environ)
     if spec.provider in _EXTRAS and not _installed(_EXTRAS[spec.provider]):
         raise Misconfigured(f"model '{name}' needs Rolemesh installed with its extra: rolemesh[{spec.provider}]")

@@ -56,6 +56,18 @@ function operations.leave_thread(thread, run)
   if following then give_turn(thread, following) end
 end
 
+function operations.add_turn(thread, run, turn, kept, lifetime)
+  local key = K.turns .. thread
+  local number = tonumber(redis.call('HGET', key, 'n:' .. run)) or redis.call('HINCRBY', key, 'count', 1)
+  redis.call('HSETNX', key, 'origin', run)
+  redis.call('HSET', key, 't:' .. number, turn, 'k:' .. number, run, 'n:' .. run, number)
+  for old = (redis.call('HGET', key, 'dropped') or 0) + 1, number - kept do
+    redis.call('HDEL', key, 't:' .. old, 'k:' .. old, 'n:' .. redis.call('HGET', key, 'k:' .. old))
+    redis.call('HSET', key, 'dropped', old)
+  end
+  redis.call('PEXPIRE', key, lifetime)
+end
+
 function operations.set_webhooks(lifetime, ...)
   for _, name in ipairs(redis.call('SMEMBERS', K.webhooks)) do
     redis.call('PEXPIRE', K.outbox .. name, lifetime)

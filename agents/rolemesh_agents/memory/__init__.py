@@ -1,0 +1,1 @@
+"""Memory across runs. Only roles that use it import it."""

@@ -1,0 +1,87 @@
+"""Memory across runs as it is stored, and an attempt's way to it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from rolemesh_protocol import jsonvalue
+
+SPARE_TURNS = 100
+"""Kept beyond the most that a role asks for, until a summary takes them in."""
+
+_TURN_BYTES = 16 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """A run of the thread that succeeded."""
+
+    run_id: str
+    workflow: str
+    input: Any
+    output: Any
+
+
+def encode_turn(run_id: str, workflow: str, input: bytes, output: bytes) -> bytes:
+    """From encoded values. A large one becomes text: the start of its JSON."""
+
+    def bounded(data: bytes) -> bytes:
+        if len(data) <= _TURN_BYTES:
+            return data
+        return jsonvalue.dumps(data[:_TURN_BYTES].removeprefix(b'"').decode(errors="ignore") + "…")
+
+    return b"[%b,%b,%b,%b]" % (jsonvalue.dumps(run_id), jsonvalue.dumps(workflow), bounded(input), bounded(output))
+
+
+@dataclass(frozen=True, slots=True)
+class Transcript:
+    summary: str
+    turns: list[Turn]
+    """Those that the summary does not cover, oldest first."""
+    count: int
+    """The number of the last turn."""
+    origin: str
+    """Tells this thread from an expired one of the same name."""
+
+
+@dataclass(frozen=True, slots=True)
+class Shelf:
+    """The items of one namespace in one scope."""
+
+    name: str
+    seconds: float
+    max_items: int
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    kind: Literal["remember", "forget", "clear"]
+    id: str = ""
+    item: bytes = b""
+    vector: bytes = b""
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    version: int
+    stamps: dict[str, int]
+    """When each item was written, in microseconds."""
+
+
+class MemoryStore(Protocol):
+    """Each method outwaits an outage, and is safe to repeat."""
+
+    async def transcript(self, thread: str, summary: str) -> Transcript:
+        """`summary` names one way of summarising."""
+
+    async def save_summary(self, thread: str, origin: str, summary: str, through: int, text: str) -> None:
+        """Unless one that goes as far is stored. Raises Fenced."""
+
+    async def change(self, shelf: Shelf, call: str, change: Change) -> int:
+        """Once for each `call` of the task. Returns how many items it touched. Raises Fenced."""
+
+    async def listing(self, shelf: Shelf, known: int) -> Listing | None:
+        """None if the version is still the known one."""
+
+    async def items(self, shelf: Shelf, ids: Sequence[str]) -> list[tuple[bytes | None, bytes | None]]:
+        """Each item and its vector."""
