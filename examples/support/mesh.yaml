@@ -21,6 +21,7 @@ roles:
   retriever:
     description: Finds the help articles that fit the ticket.
     handler: retriever:Retriever
+    memory: {turns: 3}
     timeout: 30s
   drafter:
     description: Assembles a reply from the articles' sentences, and cites them.
@@ -44,6 +45,16 @@ roles:
       copied whole and exactly, and add no words of your own. If none answers it, set answers_ticket to false.
     output: contracts:CitedReply
     evidence: required
+    memory: {turns: 3}
+    reasks: 1
+    retries: 1
+  reviewer:
+    description: Judges whether the reply answers the ticket, and never writes one.
+    model: small
+    prompt: >-
+      Review the reply in `output` to the ticket in `input`. It may use only the articles' own sentences. It is a major
+      fault if it misses what the customer asked and an article covers that. Otherwise say pass, with no findings.
+    memory: {turns: 3}
     reasks: 1
     retries: 1
   refunder:
@@ -133,12 +144,11 @@ workflows:
 
       # Any other ticket.
       write:
-        role: writer
+        workflow: reviewed_reply
         when: "{{ steps.retrieve.output.articles | length > 0 and not steps.about_order.output }}"
         input:
           ticket: "{{ input.text }}"
           articles: "{{ steps.retrieve.output.articles }}"
-        on_error: {use: {answers_ticket: false}}
       check:
         role: compliance
         when: "{{ steps.write.output.answers_ticket }}"
@@ -152,6 +162,7 @@ workflows:
         value: >-
           {{ ([] if steps.refunded.output else ['no refund was made']) if steps.about_order.output
           else ['no help article fits'] if not steps.retrieve.output.articles
+          else ['the reply did not pass review'] if steps.write.output.error | default('') == 'review_failed'
           else ['the model gave no supported reply'] if not steps.write.output.answers_ticket
           else steps.check.output.findings | map(attribute='message') | list }}
     output:
@@ -165,3 +176,12 @@ workflows:
       refunds: "{{ steps.refunded.output | default([]) }}"
       needs_human: "{{ steps.doubts.output | length > 0 }}"
       reasons: "{{ steps.doubts.output }}"
+
+  reviewed_reply:
+    description: A part of `answer`. Write a reply from the articles, and revise it once if the reviewer asks.
+    steps:
+      write:
+        role: writer
+        review: {role: reviewer, max_rounds: 2}
+        on_error: {use: {answers_ticket: false, error: "{{ error.code }}"}}
+    output: "{{ steps.write.output }}"

@@ -7,7 +7,7 @@ import bm25s
 from contracts import Article, Articles, Ticket
 from terms import topic_words
 
-from rolemesh import Result
+from rolemesh import Context, Result
 
 HELP_CENTRE = Path(__file__).with_name("help")
 MAX_ARTICLES = 2
@@ -38,14 +38,22 @@ class Retriever:
         self._index = bm25s.BM25()
         self._index.index(documents, show_progress=False)
 
-    def __call__(self, ticket: Ticket) -> Result[Articles]:
-        topics = topic_words(ticket.text.strip()[:CHARS_READ])
-        articles = self._fitting(topics) if topics else []
+    async def __call__(self, ticket: Ticket, ctx: Context) -> Result[Articles]:
+        """A follow-up may name no topic. It then gets the articles of the thread's latest ticket that did."""
+        turns = (await ctx.memory.conversation()).turns
+        earlier = [turn.input for turn in reversed(turns) if turn.workflow == "answer"]
+        # A very long input is remembered as text.
+        texts = [ticket.text, *(each["text"] if isinstance(each, dict) else each for each in earlier)]
+        articles = next(filter(None, map(self.search, texts)), [])
         return Result(
             output=Articles(articles=articles),
             evidence=[{"source": article.id, "quote": article.sentences[0]} for article in articles],
             summary=", ".join(article.title for article in articles) or "No article fits.",
         )
+
+    def search(self, text: str) -> list[Article]:
+        topics = topic_words(text.strip()[:CHARS_READ])
+        return self._fitting(topics) if topics else []
 
     def _fitting(self, topics: set[str]) -> list[Article]:
         """An article fits when it scores well, and its title or keywords name something in the ticket."""

@@ -8,6 +8,7 @@ import pytest
 from rolemesh.testing import Harness, ScriptedModel, tool_call
 from rolemesh_agents.models.chat import ProviderError
 from tests.cluster import rolemesh
+from tests.examples.scripted import PASS, revise
 from tests.processes import until
 from tests.provider import Provider, answer
 
@@ -37,13 +38,17 @@ class Desk:
             raise ProviderError("transient", "it cannot be reached")
         if chat.system.startswith("Summarise"):
             return {"summary": "In short."}
+        if chat.system.startswith("Review"):
+            self.reviewed.append(chat)
+            return self.reviews[: len(self.reviewed)][-1]
         self.chats.append(chat)
         return self.replies.pop(0) if len(self.replies) > 1 else self.replies[0]
 
-    def submit(self, text, replies, customer=None):
+    def submit(self, text, replies, customer=None, *, reviews=(PASS,), thread=None):
         """The last reply repeats. With None, the model is down."""
         self.replies, self.chats = replies, []
-        return self.harness.client.submit("answer", {"text": text}, metadata={"customer": customer})
+        self.reviews, self.reviewed = reviews, []
+        return self.harness.client.submit("answer", {"text": text}, metadata={"customer": customer}, thread=thread)
 
     def refund(self, order, customer, *, approve=True):
         client = self.harness.client
@@ -96,6 +101,22 @@ def test_an_invented_quote_is_sent_back_and_the_supported_reply_goes_out(desk):
 )
 def test_a_reply_that_the_articles_do_not_support_is_withheld(desk, reply, reason):
     assert reason in held_for(desk.submit(TICKET, [reply]).result(60))
+
+
+def test_a_reply_that_misses_the_question_is_revised_or_withheld(desk):
+    beside_the_point, fault = written("Refunds are instant."), revise("Say how long it takes.")
+    output = desk.submit(TICKET, [beside_the_point, written()], reviews=[fault, PASS]).result(60)
+    assert output["reply"] == f"{SENTENCE} [help/refunds]"
+    assert "Say how long it takes." in desk.chats[1].turns[-1].text
+    assert held_for(desk.submit(TICKET, [written()], reviews=[fault]).result(60)) == "the reply did not pass review"
+
+
+def test_a_follow_up_is_answered_from_its_own_threads_earlier_ticket(desk):
+    follow_up = "And how long is that, usually?"
+    desk.submit(TICKET, [written()], thread="ada").result(60)
+    assert desk.submit(follow_up, [written()], thread="ada").result(60)["articles"] == ["refunds"]
+    assert all(TICKET in chats[0].turns[0].text for chats in (desk.chats, desk.reviewed))
+    assert held_for(desk.submit(follow_up, [written()], thread="bo").result(60)) == "no help article fits"
 
 
 def test_with_no_article_the_writer_is_not_asked(desk):

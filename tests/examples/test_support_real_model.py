@@ -30,9 +30,9 @@ def cluster(tmp_path_factory):
             yield cluster
 
 
-def replies(run, step):
+def replies(run, step, task="try"):
     """What the model said in a step, by its journal."""
-    said = [entry.result for entry in run.journal(f"{step}/try") if entry.kind == "model"]
+    said = [entry.result for entry in run.journal(f"{step}/{task}") if entry.kind == "model"]
     for reply in said:
         print(f"\n{step}: {reply['text']!r} {reply['calls']} {reply['usage']}")
         assert reply["usage"]["output_tokens"] > 0
@@ -64,7 +64,9 @@ def test_the_customer_gets_the_articles_words_or_a_person(cluster):
     run = cluster.client.submit("answer", {"text": "I returned a coat last week and the refund has not appeared."})
     output = run.result(300)
     print(output)
-    assert json.loads(replies(run, "write")[0]["text"]).keys() == {"evidence", "reply", "answers_ticket"}
+    [child] = [cluster.client.get(step.child) for step in run.steps() if step.child]
+    draft = replies(child, "write", "try/draft1")[0]
+    assert json.loads(draft["text"]).keys() == {"evidence", "reply", "answers_ticket"}
     assert output["intent"] == "missing_refund"
     if output["needs_human"]:
         assert "A person on our support team" in output["reply"]

@@ -59,7 +59,7 @@ def answer(support: Any, check: Call) -> Call:
     retriever = support.retriever.Retriever()
 
     def verdict(text: str) -> Any:
-        articles = retriever(support.contracts.Ticket(text=text)).output.articles
+        articles = retriever.search(text)
         draft = support.drafter.draft(support.contracts.Brief(text=text, articles=articles))
         return check(draft.output.reply, articles)
 
