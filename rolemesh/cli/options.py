@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 DEFAULT_MESH = Path("mesh.yaml")
+LOOPBACK = "127.0.0.1"
 
 
 def _file(path: Path) -> Path:
@@ -21,4 +22,5 @@ Most = Annotated[
     int | None,
     typer.Option("--limit", min=1, metavar="N", help="Show the newest N. Default: 50, or all with --json."),
 ]
+Host = Annotated[str, typer.Option("--host", metavar="ADDRESS", help="Where --port listens. 0.0.0.0 is everywhere.")]
 RunIds = Annotated[list[str], typer.Argument(metavar="RUN...", show_default=False)]

@@ -1,28 +1,48 @@
 """status, and pausing roles."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile
 from rolemesh.cli.output import as_json, count, say, show, table, used
 
+if TYPE_CHECKING:
+    from rolemesh.client.views import MeshStatus
+
 RoleName = Annotated[str, typer.Argument(metavar="ROLE")]
 
 
-def status(mesh: MeshFile = DEFAULT_MESH, json: Json = False) -> None:
+def status(
+    mesh: MeshFile = DEFAULT_MESH,
+    json: Json = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date until Ctrl-C.")] = False,
+) -> None:
     """Show each role's workers, backlog and dead letters."""
     from rolemesh.cli.session import Session
 
-    found = Session(mesh).do(lambda session: session.client.status(list(session.mesh.roles)))
-    if json:
-        for name, role in found.roles.items():
-            fields = {key: value for key, value in vars(role).items() if key != "name"}
-            show(as_json({"id": name, "role": name, **fields}))
-        if not found.leader:
-            say("note: no orchestrator is running")
+    if watch:
+        from rolemesh.cli.watch import keep_showing
+
+        keep_showing(Session(mesh), _as_lines if json else _as_table, redraw=not json)
         return
+    found = Session(mesh).do(lambda session: session.client.status(list(session.mesh.roles)))
+    if text := _as_lines(found) if json else _as_table(found):
+        show(text)
+    if json and not found.leader:
+        say("note: no orchestrator is running")
+
+
+def _as_lines(found: "MeshStatus") -> str:
+    lines = []
+    for name, role in found.roles.items():
+        fields = {key: value for key, value in vars(role).items() if key != "name"}
+        lines.append(as_json({"id": name, "role": name, **fields}))
+    return "\n".join(lines)
+
+
+def _as_table(found: "MeshStatus") -> str:
     rows = []
     for name, role in found.roles.items():
         notes = [
@@ -32,11 +52,10 @@ def status(mesh: MeshFile = DEFAULT_MESH, json: Json = False) -> None:
         ]
         counts = (role.workers, role.capacity, role.backlog, role.running, role.dead_letters, used(role.usage))
         rows.append((name, *counts, "; ".join(filter(None, notes))))
-    show(table(("ROLE", "WORKERS", "SLOTS", "BACKLOG", "RUNNING", "DEAD LETTERS", "USED", ""), rows))
+    roles = table(("ROLE", "WORKERS", "SLOTS", "BACKLOG", "RUNNING", "DEAD LETTERS", "USED", ""), rows)
     runs = ", ".join(f"{number:,} {state}" for state, number in found.runs.items() if number)
     waiting = f"{count(found.dead_letters, 'dead letter')}. {count(found.approvals, 'approval')} waiting."
-    show(f"\nRuns: {runs or 'none'}. {waiting}")
-    show(f"Orchestrator: {found.leader or 'none is running'}")
+    return f"{roles}\n\nRuns: {runs or 'none'}. {waiting}\nOrchestrator: {found.leader or 'none is running'}"
 
 
 def _set_paused(role: str, mesh: Path, *, paused: bool) -> None:

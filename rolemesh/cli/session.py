@@ -55,9 +55,9 @@ class Session:
                 self.stack = self._attached.enter_context(attach(self.mesh_file))
             return asyncio.run(connected())
 
-    async def start(self, workers: Mapping[str, int], *, embedded: bool = True) -> None:
+    async def start(self, workers: Mapping[str, int], *, embedded: bool = True, metrics: bool = False) -> None:
         """Have the local stack run the orchestrator and these workers, and wait until they are all there."""
-        wanted = attach(self.mesh_file, orchestrator=True, workers=workers, embedded=embedded)
+        wanted = attach(self.mesh_file, orchestrator=True, workers=workers, embedded=embedded, metrics=metrics)
         self.stack = stack = self._attached.enter_context(wanted)
         if stack.stale:
             say(f"note: {self.mesh_file} has changed since the running mesh started. Restart it to use the change")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile
+from rolemesh.cli.options import DEFAULT_MESH, LOOPBACK, Host, Json, MeshFile
 from rolemesh.cli.output import as_json, count, say, show
 from rolemesh_protocol.errors import InvalidInput, Unavailable
 
@@ -22,6 +22,11 @@ def up(
         list[str] | None,
         typer.Option(metavar="ROLE=N", help="Workers for a role. Default: 1.", show_default=False),
     ] = None,
+    host: Host = LOOPBACK,
+    port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, metavar="N", help="For all metrics. Default: 9464, or the next that is free."),
+    ] = None,
 ) -> None:
     """Run the whole mesh on this machine until Ctrl-C."""
     import asyncio
@@ -29,6 +34,7 @@ def up(
     from contextlib import suppress
 
     from rolemesh.cli.session import Session, is_local, require
+    from rolemesh.local.metrics import Gathered, listen
 
     session = Session(mesh)
     workers = dict.fromkeys(session.mesh.roles, 1)
@@ -38,10 +44,17 @@ def up(
             raise InvalidInput(f"--scale takes ROLE=N, with N from 0 to {_MOST_WORKERS}, not {setting!r}")
         require("role", role, workers)
         workers[role] = int(number)
+    endpoint = listen(host, port)
 
     async def follow(session: Session) -> None:
         await session.client.status()
-        await session.start(workers, embedded=is_local())
+        earlier = session.stack.pids() if session.stack else {}
+        await session.start(workers, embedded=is_local(), metrics=True)
+        assert session.stack
+        Gathered(session.stack.endpoints).serve_on(endpoint)
+        say(f"Metrics: {endpoint.url}/metrics")
+        if silent := [name for name, url in session.stack.endpoints().items() if url is None and name in earlier]:
+            say(f"note: no metrics come from {', '.join(silent)}, which another command had already started")
         say(f"Mesh {session.mesh.name} is up with {count(sum(workers.values()), 'worker')}. Ctrl-C stops it.")
         while session.stack:
             session.stack.check()

@@ -6,6 +6,7 @@ socket         Where commands tell the supervisor what they need.
 stack.json     The store's URL, which is kept between stacks, and the pid of each process.
 store/         Valkey's data.
 logs/          Each process's output.
+addresses/     Where each process that `up` started serves its metrics.
 """
 
 import json
@@ -30,6 +31,7 @@ class Folder:
         self.path = path
         self.store = path / "store"
         self.logs = path / "logs"
+        self.addresses = path / "addresses"
         self.socket = path / "socket"
         self._record = path / "stack.json"
 

@@ -9,6 +9,7 @@ import socket
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from rolemesh.local.channel import Channel, Failure, Goodbye, Program, Request, Welcome
@@ -36,6 +37,7 @@ class Stack:
         self._channel: Channel | None = None
         self._supervisor: int | None = None
         self._error: RolemeshError | None = None
+        self._programs: list[str] = []
 
     def check(self) -> None:
         """Raise if the supervisor has gone, or if something that this command needs will not run."""
@@ -56,7 +58,17 @@ class Stack:
         """The running processes by name: `supervisor`, `store`, `orchestrator`, `ROLE.1` and so on."""
         return self._folder.read_record().pids
 
+    def endpoints(self) -> dict[str, str | None]:
+        """Where each process that this command needs serves its metrics. None if it does not, or not yet."""
+        pids, found = self.pids(), dict[str, str | None]((name, None) for name in self._programs)
+        for name in found:
+            with suppress(OSError, ValueError):
+                pid, url = (self._folder.addresses / name).read_text().split()
+                found[name] = url if int(pid) == pids.get(name) else None
+        return found
+
     def _join(self, request: Request) -> None:
+        self._programs = list(request.programs)
         while not try_lock(self._lock, shared=True):
             time.sleep(0.01)  # a stack is stopping
         self._follower = Follower(self._folder.logs)
@@ -98,7 +110,12 @@ class Stack:
 
 
 def attach(
-    mesh_file: Path, *, orchestrator: bool = False, workers: Mapping[str, int] = {}, embedded: bool = True
+    mesh_file: Path,
+    *,
+    orchestrator: bool = False,
+    workers: Mapping[str, int] = {},
+    embedded: bool = True,
+    metrics: bool = False,
 ) -> AbstractContextManager[Stack]:
     """Start or join the stack beside `mesh_file`. Entering waits for the store, not for the processes.
 
@@ -108,6 +125,9 @@ def attach(
     programs = mesh_programs(mesh_file, orchestrator=orchestrator, workers=workers)
     if not embedded:
         programs = {f"external:{name}": program for name, program in programs.items()}
+    for name, program in programs.items() if metrics else ():
+        file = Folder(mesh_file.parent / ".rolemesh").addresses / name
+        programs[name] = replace(program, argv=[*program.argv, "--port", "0", "--address-file", str(file)])
     return attach_programs(mesh_file, programs, embedded=embedded)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import count
 
+from rolemesh_agents.attempt.readings import Reading
 from rolemesh_agents.attempt.session import Session, StepAside
 from rolemesh_protocol.errors import CallFailed, Code
 from rolemesh_protocol.mesh.duration import format_duration
@@ -80,6 +81,7 @@ class Admission:
                 if place is None or self._queues[buckets].places[0] is place:
                     refusal = await session.ledger.reserve(reservation)
                     if refusal is None:
+                        session.readings += (Reading("limit_passed", need.limit) for need, _ in reservation.needs)
                         return
                     wait = _wait_for(refusal, session, reservation, left, longest_hold)
                     if refusal.reason == "limit":
@@ -93,6 +95,9 @@ class Admission:
         finally:
             if place:
                 self._leave(buckets, place)
+            session.readings += (
+                Reading("limit_wait", need.limit, time.monotonic() - began) for need, _ in reservation.needs
+            )
             session.waited = max(session.waited, waited + time.monotonic() - began)
 
     def _join(self, buckets: tuple[str, ...], reservation: Reservation) -> _Place:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from rolemesh_agents.attempt.convert import to_json
+from rolemesh_agents.attempt.readings import Reading
 from rolemesh_agents.attempt.shape import Shape
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import CallFailed, Code, InvalidInput, PermanentError, RetryableError
@@ -29,6 +30,7 @@ class Outcome:
     suspended: bool = False
     stragglers: Sequence[asyncio.Future[Any]] = ()
     """Tools that timed out and have yet to stop."""
+    readings: Sequence[Reading] = ()
 
     @property
     def msg_type(self) -> Literal["response", "error", "event"]:

@@ -65,7 +65,8 @@ class Runner:
             if failure is None or isinstance(failure, _BadOutput):
                 session.journal.handler_failed(on_output=failure is not None)
         await session.close()
-        return replace(ended, stragglers=tuple(task for task in session.stragglers if not task.done()))
+        stragglers = tuple(task for task in session.stragglers if not task.done())
+        return replace(ended, stragglers=stragglers, readings=session.readings)
 
     async def _guarded(self, session: Session, ctx: Context) -> Outcome:
         request, screening, journal = session.request, self._kit.screening, session.journal

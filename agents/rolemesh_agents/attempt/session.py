@@ -13,6 +13,7 @@ from itertools import count
 from typing import Any, NoReturn, TypeVar
 
 from rolemesh_agents.attempt.journal import Journal
+from rolemesh_agents.attempt.readings import Reading
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import CallFailed, Code
 from rolemesh_protocol.messages.calls import Entry, Fenced, Ledger, Receipt
@@ -48,6 +49,7 @@ class Session:
         self.counts: Counter[str] = Counter()
         self.received: list[tuple[str, Any]] = []
         """What tools and delegates have returned: the sources that evidence may cite."""
+        self.readings: list[Reading] = []
         self.waited = 0.0
         """Seconds spent waiting for limits."""
         self.stopping = asyncio.Event()

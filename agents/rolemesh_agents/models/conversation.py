@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from rolemesh_agents.attempt.readings import Reading
 from rolemesh_agents.attempt.session import Session, blaming
 from rolemesh_agents.attempt.shape import Shape
 from rolemesh_agents.models import delimit
@@ -84,6 +85,8 @@ async def converse(session: Session, desk: ModelDesk, brief: Brief, offer: Offer
             except InvalidInput as error:
                 problems, must_answer = [str(error)], brief.output is not None
             rejected.append(entry)
+            if entry.attempt == session.request.attempt:  # An earlier one has counted what is replayed.
+                session.readings.append(Reading("invalid_reply", entry.result["model"]))
             if (reasked := reasked + 1) > brief.reasks:
                 message = f"model {brief.model} gave no valid answer in {reasked} tries: {'; '.join(problems)}"
                 raise blaming(CallFailed(Code.INVALID_OUTPUT, message, retryable=True), *rejected)

@@ -8,6 +8,7 @@ from typing import Any
 import structlog
 
 from rolemesh_agents.attempt.admission import Admission, Held
+from rolemesh_agents.attempt.readings import Reading
 from rolemesh_agents.attempt.session import Session
 from rolemesh_agents.models import window
 from rolemesh_agents.models.chat import Chat, Provider, ProviderError, Reply, ToolCall
@@ -119,6 +120,7 @@ class ModelDesk:
             try:
                 reply = await endpoint.provider.ask(chat)
             except ProviderError as error:
+                session.readings.append(Reading("model_error", endpoint.name, outcome=error.trouble))
                 limited = error.trouble == "rate_limited"
                 strikes = await session.ledger.hold_back(endpoint.name, error.after) if limited else 0
                 lost = reservation.usage if error.billed else None
@@ -131,6 +133,8 @@ class ModelDesk:
                 continue
             usage = reply.usage or Usage(input_tokens=guess, output_tokens=_size_of(reply, endpoint.spec))
             endpoint.underestimate = max(1 + (endpoint.underestimate - 1) * 0.99, usage.input_tokens / guess)
+            if room := endpoint.pricing.context_window:
+                session.readings.append(Reading("context_use", endpoint.name, usage.input_tokens / room))
             if usage.usd is None:
                 usd = endpoint.pricing.cost(usage.input_tokens, usage.output_tokens)
                 usage = usage.model_copy(update={"usd": usd})

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from rolemesh_agents.attempt import outcome
 from rolemesh_agents.attempt.admission import Admission
 from rolemesh_agents.attempt.context import Context
+from rolemesh_agents.attempt.readings import Reading
 from rolemesh_agents.attempt.session import Session, blaming
 from rolemesh_agents.attempt.shape import Shape
 from rolemesh_agents.models.chat import ToolSchema
@@ -113,6 +114,7 @@ class Toolbox:
         except InvalidInput as error:
             message = self._scrub(f"the arguments for {tool.name} are not valid: {error}")
             invalid = AttemptError(code=Code.INVALID_INPUT, message=message)
+            session.readings.append(Reading("tool_call", tool.name, outcome="invalid_arguments"))
             return session.journal.add(key, "tool", tool.name, given, done=True, error=invalid)
         if entry is None and _needs_approval(tool, arguments):
             await self._approve(session, tool, key, arguments)
@@ -180,6 +182,8 @@ class Toolbox:
             result = AttemptError(code=Code.TOOL_ERROR, message=f"tool {tool.name}: {result}", retryable=True), None
         if not isinstance(result, CutOff):
             entry.done, (entry.error, entry.result) = True, result
+        ending = "cut_off" if late or not entry.done else "failed" if entry.error else "succeeded"
+        session.readings.append(Reading("tool_call", tool.name, entry.seconds, ending))
         session.journal.changed(entry)
         await self._release(session, None if late else reservation)
         return entry

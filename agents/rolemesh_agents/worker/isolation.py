@@ -7,13 +7,16 @@ import socket
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from rolemesh_agents.attempt import outcome
 from rolemesh_agents.attempt.outcome import Outcome
+from rolemesh_agents.attempt.readings import Reading
 from rolemesh_agents.worker.attempt import Attempt
 from rolemesh_agents.worker.role import LoadedRole
 from rolemesh_broker.process.tether import Tethered
+from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Code, InvalidMesh
 from rolemesh_protocol.messages.result import AttemptError, Usage
 
@@ -36,15 +39,17 @@ class Pipe:
 
     async def send_outcome(self, ended: Outcome) -> None:
         usage = ended.usage.model_dump_json().encode() if ended.usage else b""
-        await self.send(ended.msg_type.encode(), usage, ended.payload, b"stuck" if ended.stragglers else b"")
+        readings = jsonvalue.dumps(list(map(list, ended.readings)))
+        await self.send(ended.msg_type.encode(), usage, ended.payload, readings, b"stuck" if ended.stragglers else b"")
 
     async def receive_outcome(self) -> tuple[Outcome, bool]:
         """With whether a tool's thread runs on."""
-        kind, usage, payload, stuck = [await self.receive() for _ in range(4)]
+        kind, usage, payload, measured, stuck = [await self.receive() for _ in range(5)]
+        readings = [Reading(*reading) for reading in jsonvalue.loads(measured)]
         if kind == b"error":
-            return outcome.failed(AttemptError.model_validate_json(payload)), bool(stuck)
+            return replace(outcome.failed(AttemptError.model_validate_json(payload)), readings=readings), bool(stuck)
         used = Usage.model_validate_json(usage) if usage else None
-        return Outcome(payload, used, suspended=kind == b"event"), bool(stuck)
+        return Outcome(payload, used, suspended=kind == b"event", readings=readings), bool(stuck)
 
     def close(self) -> None:
         self._writer.close()

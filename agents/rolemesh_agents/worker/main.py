@@ -5,14 +5,18 @@ import os
 import signal
 import sys
 import threading
+import time
+from functools import partial
 from itertools import chain, repeat
 from pathlib import Path
 from typing import NoReturn
 
 import structlog
 
+from rolemesh_agents.worker.health import unhealthy
 from rolemesh_agents.worker.role import LoadedRole
 from rolemesh_agents.worker.worker import Worker
+from rolemesh_broker.process.address import Address
 from rolemesh_broker.process.logs import configure_logs
 from rolemesh_broker.process.meshfile import for_worker, read_mesh
 from rolemesh_broker.process.settings import Settings
@@ -23,11 +27,18 @@ from rolemesh_broker.store.fitness import inspect_store
 log = structlog.get_logger()
 
 
-def main(mesh_file: Path, name: str) -> NoReturn:
+def main(mesh_file: Path, name: str, address: Address | None = None) -> NoReturn:
     document, settings = read_mesh(mesh_file, for_worker(name)), Settings.load()
     folder, environment = Path.cwd(), dict(os.environ)
     configure_logs(settings, document.mesh, process="worker", role=name)
     connection = Connection(settings.store_url, document.mesh.name)
+    if address:  # Before the handler, which may take minutes to load.
+        from rolemesh_agents.worker.metrics import CallMetrics
+        from rolemesh_broker.process.endpoint import Endpoint
+        from rolemesh_broker.process.metrics import Metrics
+
+        endpoint = Endpoint(address)
+        log.info("listening", url=endpoint.url)
     role = LoadedRole(document, mesh_file, name)
     inspect_store(connection)  # The orchestrator reports what it can lose.
     if settings.queue_url != settings.store_url:
@@ -52,6 +63,10 @@ def main(mesh_file: Path, name: str) -> NoReturn:
     patience = chain([settings.drain], repeat(0.0))  # A second signal does not wait.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: worker.drain(next(patience)))
+    if address:
+        worker.on_readings = CallMetrics(Metrics(endpoint, role.mesh, "worker", name), document.mesh, name).record
+        worker.turned_at = time.monotonic()
+        endpoint.unhealthy, endpoint.unready = partial(unhealthy, worker, consumer, gave_up), worker.unready
     gc.freeze()
     gc.set_threshold(10_000)
     log.info("worker ready", concurrency=role.spec.concurrency, revision=role.job.contract.revision)

@@ -8,7 +8,7 @@ import os
 import socket
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
 from queue import Empty, SimpleQueue
@@ -17,6 +17,7 @@ import structlog
 
 from rolemesh_agents.attempt.context import Context
 from rolemesh_agents.attempt.outcome import Outcome
+from rolemesh_agents.attempt.readings import Reading
 from rolemesh_agents.worker.attempt import Attempt
 from rolemesh_agents.worker.holdings import CANCELLED, HANDED_BACK, UNWANTED, Holdings
 from rolemesh_agents.worker.role import LoadedRole
@@ -61,11 +62,23 @@ class Worker:
         self.recycling = False
         """It is leaving to get rid of stuck handlers, and should be started again."""
         self.on_room: Callable[[], None] = lambda: None
+        self.on_readings: Callable[[Sequence[Reading]], None] = lambda _: None
+        self.turned_at = time.monotonic()
+        """When its thread last went round."""
 
     # What other threads and signal handlers may call.
 
     def room(self) -> int:
         return 0 if self._drain_by is not None else self._role.spec.concurrency - self._delivered + self._released
+
+    @property
+    def draining(self) -> bool:
+        return self._drain_by is not None
+
+    def unready(self) -> str | None:
+        if self.draining:
+            return "draining"
+        return "waiting for the store" if self._trouble or not self._next_beat else None
 
     def deliver(self, envelope: bytes) -> None:
         self._delivered += 1
@@ -88,7 +101,7 @@ class Worker:
         held, give_up = self._held, math.inf
         while True:
             self._read_mail()
-            now = time.monotonic()
+            now = self.turned_at = time.monotonic()
             held.watch_clocks(now)
             if held.stuck and self._recycles and self._drain_by in (None, math.inf):
                 self._consider_recycling(now)
@@ -132,6 +145,8 @@ class Worker:
         self._held.finished(attempt, outcome, time.monotonic(), stopped=stopped)
         if stopped:
             self._release()
+            if outcome and outcome.readings:
+                self.on_readings(outcome.readings)
 
     def _receive(self, data: bytes) -> None:
         try:

@@ -228,5 +228,12 @@ class Commit:
         else:
             self._add("HSET", self._keys.breakers, role, state.model_dump_json())
 
+    def set_demand(self, role: str, was: int, size: int) -> None:
+        if was and not size:
+            self._add("UNLINK", self._keys.demand + role)
+        else:
+            self._add_many("SADD", self._keys.demand + role, range(was, size))
+            self._add_many("SREM", self._keys.demand + role, range(size, was))
+
     def set_catalogue(self, catalogue: Catalogue) -> None:
         self._add("SET", self._keys.catalogue, catalogue.model_dump_json())

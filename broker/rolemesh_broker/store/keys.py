@@ -70,6 +70,8 @@ class Keys:
         """Role. Hash: a Ticket for each task that is ready, offered or running."""
         self.offers = key("offers:")
         """Role. Hash: the terms of each offer that no worker has claimed."""
+        self.demand = key("demand:")
+        """Role. Set: the numbers from 0, as many as the role has demand. KEDA scales on its size."""
         self.queue = key("queue:")
         """Role. The Celery queue."""
         self.paused = key("paused")

@@ -121,6 +121,11 @@ class Leadership:
                     ticket = TICKET.validate_json(data)
                     yield ticket, ticket.offer in unclaimed
 
+    def demands(self) -> dict[str, int]:
+        roles = [role.decode() for role in self.connection.read(("SMEMBERS", self._keys.ticket_roles))[0]]
+        sizes = self.connection.read(*(("SCARD", self._keys.demand + role) for role in roles)) if roles else ()
+        return dict(zip(roles, sizes, strict=True))
+
     def breakers(self) -> dict[str, BreakerState]:
         (stored,) = self.connection.read(("HGETALL", self._keys.breakers))
         return {role.decode(): BreakerState.model_validate_json(state) for role, state in stored.items()}

@@ -119,6 +119,8 @@ class Charge:
     role: str
     usage: Usage
     scopes: tuple[str, ...] = ()
+    reported: bool = False
+    """By a handler, for calls of its own."""
 
 
 @dataclass(frozen=True, slots=True)

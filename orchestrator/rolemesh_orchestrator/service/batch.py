@@ -21,7 +21,7 @@ from rolemesh_protocol.messages import announcements, ids
 from rolemesh_protocol.messages.announcements import Announcement
 from rolemesh_protocol.messages.events import Submitted
 from rolemesh_protocol.messages.records import DeadLetter
-from rolemesh_protocol.messages.result import Failure
+from rolemesh_protocol.messages.result import Failure, Usage
 from rolemesh_protocol.messages.waits import Approval
 
 log = structlog.get_logger()
@@ -50,6 +50,8 @@ class Batch:
         """Those that this batch has changed."""
         self.inheriting: set[str] = set()
         """Runs that go to a person because their thread was with one. It may have been released since."""
+        self.letters: list[DeadLetter] = []
+        self.reported: list[tuple[str, Usage]] = []
 
     def act(self, run_id: str, action: Callable[[Execution], object]) -> bool:
         """Returns whether the run exists. A fault in the engine fails this run and no other."""
@@ -82,6 +84,8 @@ class Batch:
         parts, commit, now = self.parts, self.commit, self.now
         match command:
             case commands.Enqueue(ticket):
+                node = execution.task(ticket.task)
+                ticket.since, ticket.throttled = round(now, 3), bool(node and node.state.throttled)
                 parts.board.add(ticket)
                 if ticket.needs and (error := parts.dispatcher.impossible(ticket)):
                     execution.refuse(ticket.task, error)
@@ -119,6 +123,8 @@ class Batch:
                 commit.deliver(journal, key, settlement)
             case commands.Charge(role, usage, scopes):
                 commit.charge(execution.run.id, role, usage, scopes)
+                if command.reported:
+                    self.reported.append((role, usage))
             case commands.JoinThread(thread):
                 commit.join_thread(thread, execution.run.id)
             case commands.LeaveThread(thread):
@@ -151,6 +157,7 @@ class Batch:
 
     def _file(self, letter: DeadLetter, **fields: str) -> None:
         self.commit.file_letter(letter)
+        self.letters.append(letter)
         self.announce(announcements.of_letter(letter))
         attempt = letter.attempts[-1].attempt if letter.attempts else None
         where = {"run_id": letter.run_id, "step": letter.step, "role": letter.role, "attempt": attempt}

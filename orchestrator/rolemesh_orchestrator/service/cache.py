@@ -44,6 +44,9 @@ class Cache:
             if flight.task == ticket.task:
                 self._unchecked[ticket.role].update(self._flights.pop(key).followers)
 
+    def unchecked(self, role: str) -> int:
+        return len(self._unchecked.get(role, ()))
+
     def has_work(self, revisions: Mapping[str, str]) -> bool:
         return any(tickets and role in revisions for role, tickets in self._unchecked.items())
 

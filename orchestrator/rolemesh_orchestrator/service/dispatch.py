@@ -5,8 +5,9 @@ So a backlog holds no worker, and a new worker gets work at once.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 
 from rolemesh_broker.store.limits import Terms, need_terms
 from rolemesh_orchestrator.service.breaker import Breaker
@@ -23,6 +24,8 @@ Admit = Callable[[list[list[Terms]], list[list[Terms]]], list[dict[str, float]]]
 _SUSPECTS = "!suspects"
 _SUSPECTS_AT_ONCE = Limit(concurrency=8)
 """Each needs a process of its own."""
+
+_LOOK_AHEAD = 200
 
 
 @dataclass(slots=True)
@@ -104,6 +107,27 @@ class Dispatcher:
 
     def next_due(self) -> float:
         return self._gates.next_due()
+
+    # For measuring demand. None of this changes anything.
+
+    def offers(self, role: str) -> Collection[Ticket]:
+        return self._roles[role].offered.values()
+
+    def unclaimed(self) -> Counter[str]:
+        return Counter(ticket.role for _, ticket in self._unclaimed.values())
+
+    def waiting(self) -> Counter[str]:
+        return self._gates.waiting()
+
+    def admissible(self, role: str) -> int:
+        """How many of the tickets that lack room their limits would admit. If all the first do, so does the rest."""
+        line = self._roles[role].line
+        first = [self.terms(ticket) for ticket in islice(line, _LOOK_AHEAD)]
+        if not any(first):
+            return len(line)
+        promised = [terms for _, ticket in self._unclaimed.values() if (terms := self.terms(ticket))]
+        refused = sum(map(bool, self._admit(promised, first)))
+        return len(first) - refused if refused else len(line)
 
     # Admission.
 

@@ -1,6 +1,7 @@
 """Where tickets wait for a limit. Each bucket has its own line, so a busy key holds up no other key."""
 
 import heapq
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -40,6 +41,13 @@ class Gates:
         """The buckets at which a better-ranked ticket is waiting."""
         heads = ((bucket, self._gates[bucket].line.head()) for bucket in buckets if bucket in self._gates)
         return [bucket for bucket, head in heads if head and head.rank < ticket.rank]
+
+    def waiting(self) -> Counter[str]:
+        """By limit, over all its keys."""
+        counts: Counter[str] = Counter()
+        for bucket, gate in self._gates.items():
+            counts[bucket.partition(":")[0]] += len(gate.line)
+        return counts
 
     def insists(self, task: str) -> bool:
         return task in self._waits and self._waits[task].switches >= _PATIENCE

@@ -5,18 +5,29 @@ import signal
 from contextlib import closing
 from pathlib import Path
 
+import structlog
+
+from rolemesh_broker.process.address import Address
 from rolemesh_broker.process.logs import configure_logs
 from rolemesh_broker.process.meshfile import for_orchestrator, read_mesh
 from rolemesh_broker.process.settings import Settings
 from rolemesh_broker.queues.producer import Producer
 from rolemesh_orchestrator.service.orchestrator import Orchestrator
 
+log = structlog.get_logger()
 
-def main(mesh_file: Path) -> None:
+
+def main(mesh_file: Path, address: Address | None = None) -> None:
     mesh, settings = read_mesh(mesh_file, for_orchestrator).mesh, Settings.load()
     configure_logs(settings, mesh, process="orchestrator")
     with closing(Producer(settings.queue_url, mesh.name)) as producer:
         orchestrator = Orchestrator(mesh, settings, producer)
+        if address:
+            from rolemesh_broker.process.endpoint import Endpoint
+            from rolemesh_orchestrator.service.metrics.serve import serve
+
+            serve(endpoint := Endpoint(address), orchestrator, mesh, settings)
+            log.info("listening", url=endpoint.url)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: orchestrator.stop())
         # A batch makes many objects that live on. The default threshold would walk them again and again.

@@ -13,6 +13,7 @@ from rolemesh_broker.store.runs import StoredRun
 from rolemesh_orchestrator.engine.compile import Plan
 from rolemesh_orchestrator.engine.lifecycle import Execution
 from rolemesh_orchestrator.engine.state import decode_state, encode_state
+from rolemesh_orchestrator.service.observers import News
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.bounds import MIB
 from rolemesh_protocol.errors import Code, Unavailable
@@ -113,6 +114,11 @@ class Memory:
         held = _Held(execution, status, head.definition is not None, _UNKNOWN if stored.nodes else None)
         self._held[run_id] = held
         return held
+
+    def news(self) -> list[News]:
+        """What `save` is about to add to the histories."""
+        runs = (held.execution.run for held in self._touched.values())
+        return [News(run, run.changes.history.copy()) for run in runs if run.changes.history]
 
     def save(self, commit: Commit) -> None:
         pins: defaultdict[Plan, list[str]] = defaultdict(list)

@@ -16,6 +16,7 @@ from rolemesh_broker.store.connection import Connection
 from rolemesh_broker.store.fitness import inspect_store
 from rolemesh_broker.store.leader import Deposed, Leadership
 from rolemesh_orchestrator.engine.compile import Plan
+from rolemesh_orchestrator.service.observers import Observer
 from rolemesh_orchestrator.service.term import Term
 from rolemesh_protocol.errors import RolemeshError, Unavailable
 from rolemesh_protocol.mesh.definition import Definition
@@ -42,10 +43,21 @@ class Orchestrator:
         self.name = f"{socket.gethostname()}-{os.getpid()}-{ids.new_id()[:4]}"
         self._store = Leadership(Connection(settings.store_url, mesh.name), self.name, settings)
         self._stopping = threading.Event()
-        self._progress = time.monotonic()
+        self._progress = self._turned = time.monotonic()
+        self._in_touch = False
+        self.observers: list[Observer] = []
+        """Add to these before `run`."""
 
     def stop(self) -> None:
         self._stopping.set()
+
+    def unhealthy(self) -> str | None:
+        """The loop also turns on a standby, and while it waits for the store."""
+        stuck = time.monotonic() - max(self._progress, self._turned)
+        return f"the orchestrator's loop has been stuck for {stuck:.0f} s" if stuck > _LONGEST_STEP else None
+
+    def unready(self) -> str | None:
+        return "stopping" if self._stopping.is_set() else None if self._in_touch else "waiting for the store"
 
     def run(self) -> None:
         """Until `stop`. A store that is away at the start is an error; later it is waited for."""
@@ -56,13 +68,16 @@ class Orchestrator:
         trouble = None
         try:
             while not self._stopping.is_set():
+                self._turned = time.monotonic()
                 try:
-                    if self._store.begin_term():
+                    leading, self._in_touch = self._store.begin_term(), True
+                    if leading:
                         trouble = None
                         self._lead()
                 except Deposed:
                     log.warning("no longer the leader")
                 except Unavailable as error:
+                    self._in_touch = False
                     if trouble != str(error):
                         log.warning("waiting for the store", error=(trouble := str(error)))
                 self._stopping.wait(self._settings.beat / 4)
@@ -76,7 +91,7 @@ class Orchestrator:
         self._progress = time.monotonic()
         with ExitStack() as stack:
             term = stack.enter_context(
-                closing(Term(self._mesh, self._plan, self._store, self._publisher, self._settings))
+                closing(Term(self._mesh, self._plan, self._store, self._publisher, self._settings, self.observers))
             )
             courier = stack.enter_context(closing(self._courier())) if self._mesh.webhooks else None
             log.info("leading", epoch=self._store.epoch)

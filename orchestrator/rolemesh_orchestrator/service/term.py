@@ -5,7 +5,7 @@ Nothing is published before it is committed. After any error the term is over an
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
 
@@ -15,7 +15,8 @@ from rolemesh_broker.process.settings import Settings
 from rolemesh_broker.queues.producer import Outgoing, Publisher
 from rolemesh_broker.store.commit import Commit
 from rolemesh_broker.store.inbox import Entry, Inbox
-from rolemesh_broker.store.leader import Leadership
+from rolemesh_broker.store.leader import Leadership, Survey
+from rolemesh_broker.store.totals import Totals
 from rolemesh_orchestrator.engine.compile import Plan
 from rolemesh_orchestrator.engine.lifecycle import Execution
 from rolemesh_orchestrator.engine.nodes.unwind import UNWIND
@@ -23,8 +24,10 @@ from rolemesh_orchestrator.service.batch import Batch, Parts
 from rolemesh_orchestrator.service.board import Board
 from rolemesh_orchestrator.service.breaker import Breaker
 from rolemesh_orchestrator.service.cache import Cache
+from rolemesh_orchestrator.service.demand import Demand, RoleLoad
 from rolemesh_orchestrator.service.dispatch import Dispatcher
 from rolemesh_orchestrator.service.memory import Memory
+from rolemesh_orchestrator.service.observers import Committed, Observer, Sample, tell
 from rolemesh_orchestrator.service.routing import Router, run_of
 from rolemesh_protocol.bounds import MIB
 from rolemesh_protocol.errors import Code, InvalidInput, RolemeshError, Unavailable
@@ -43,7 +46,16 @@ _SWEEP = 500
 
 
 class Term:
-    def __init__(self, mesh: Mesh, plan: Plan, store: Leadership, publisher: Publisher, settings: Settings) -> None:
+    def __init__(
+        self,
+        mesh: Mesh,
+        plan: Plan,
+        store: Leadership,
+        publisher: Publisher,
+        settings: Settings,
+        observers: Sequence[Observer] = (),
+    ) -> None:
+        self._observers, self._surveyed = observers, Survey([], frozenset(), [])
         self._mesh, self._store, self._publisher, self._settings = mesh, store, publisher, settings
         self._saved_breakers = store.breakers()
         breakers = {
@@ -66,11 +78,14 @@ class Term:
         self._began = store.now()
         # The last leader may have died between committing an offer and publishing it.
         offered_at = self._began - settings.patience + settings.beat
-        for ticket, unclaimed in store.tickets():
+        for ticket, unclaimed in sorted(store.tickets(), key=lambda found: found[0].since):
             self._parts.board.restore(ticket, unclaimed=unclaimed, offered_at=offered_at)
+        self._demand = Demand(self._parts, store.demands(), self._began)
         self._inbox = Inbox(store.connection)
 
     def close(self) -> None:
+        for observer in self._observers:
+            observer.term_ended()
         self._inbox.close()
 
     def step(self, also: Callable[[Commit], None] | None = None) -> None:
@@ -89,18 +104,28 @@ class Term:
         self._check_cache(batch)
         outgoing = self._offer(batch)
         self._save_breakers(batch.commit)
+        loads = self._demand.save(batch.commit, self._surveyed, batch.now)
+        news, sample = (parts.memory.news(), self._sample(loads)) if self._observers else ([], None)
         parts.memory.save(batch.commit)
         parts.board.save(batch.commit)
         if also:
             also(batch.commit)
         if batch.commit:
             store.commit(batch.commit)
+        self._publish(outgoing)
+        if self._observers:
+            tell(self._observers, Committed(news, batch.letters, batch.reported, sample))
         parts.memory.committed(batch.now)
         parts.cache.committed()
-        self._publish(outgoing)
         if batch.now >= self._next_sweep and not self._events:
             more = store.sweep(self._mesh.retention, _SWEEP) == _SWEEP
             self._next_sweep = batch.now if more else batch.now + 1
+
+    def _sample(self, loads: dict[str, RoleLoad] | None) -> Sample | None:
+        if loads is None:
+            return None
+        totals = Totals.read(self._store.connection, self._mesh.roles, self._mesh.limits, self._store.now())
+        return Sample(loads, self._parts.dispatcher.waiting(), totals)
 
     def _read(self) -> list[Entry]:
         parts, store = self._parts, self._store
@@ -135,7 +160,7 @@ class Term:
 
     def _survey(self, batch: Batch) -> None:
         survey, parts = self._store.survey(), self._parts
-        self._next_survey = batch.now + self._settings.beat / 4
+        self._surveyed, self._next_survey = survey, batch.now + self._settings.beat / 4
         for worker in survey.revoked:
             log.warning("worker lost", worker=worker)
         parts.dispatcher.staff(survey.workers, survey.paused)

@@ -36,6 +36,10 @@ class Ticket:
     cache_input: str | None = None
     cache_age: float = 0
     offer: str | None = None
+    since: float = 0
+    """When it got in line."""
+    throttled: bool = False
+    """Its task has stepped aside for the limit of a model or tool, and is coming back to ask again."""
 
 
 TICKET = TypeAdapter(Ticket)

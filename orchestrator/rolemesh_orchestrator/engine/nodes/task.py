@@ -154,7 +154,7 @@ class Task(Node[TaskState]):
         head.usage += usage
         self.touch()
         scopes = () if budgeted else tuple(budget.scope for budget in head.budgets)
-        self.run.commands.append(commands.Charge(state.role, usage, scopes))
+        self.run.commands.append(commands.Charge(state.role, usage, scopes, reported=not budgeted))
 
     def replied(self, outcome: Result[Any] | AttemptError, revision: str | None) -> None:
         self.started(None)

@@ -1,0 +1,32 @@
+"""What all metrics share: the prefix and the `mesh` label. Only a process that has a port imports this."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
+
+from rolemesh_broker.process.endpoint import Endpoint
+
+SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300, 900, 3600, 21600, 86400)
+
+
+class Metrics:
+    """Each method defines a metric, and gives a function from its labels' values to the series."""
+
+    def __init__(self, endpoint: Endpoint, mesh: str, kind: str, role: str = "") -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry, self._mesh = endpoint.registry, mesh
+        labels = ("mesh", "kind", "role")
+        healthy = Gauge("rolemesh_healthy", "1 while /healthz passes.", labels, registry=self.registry)
+        healthy.labels(mesh, kind, role).set_function(lambda: endpoint.unhealthy() is None)
+        self.limit_requests = self.counter("limit_requests", "Attempts and calls that a limit let through.", "limit")
+
+    def counter(self, name: str, text: str, *labels: str) -> Callable[..., Counter]:
+        metric = Counter(f"rolemesh_{name}", text, ("mesh", *labels), registry=self.registry)
+        return cache(lambda *values: metric.labels(self._mesh, *values))
+
+    def histogram(
+        self, name: str, text: str, *labels: str, buckets: Sequence[float] = SECONDS
+    ) -> Callable[..., Histogram]:
+        metric = Histogram(f"rolemesh_{name}", text, ("mesh", *labels), registry=self.registry, buckets=buckets)
+        return cache(lambda *values: metric.labels(self._mesh, *values))

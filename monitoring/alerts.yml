@@ -1,0 +1,112 @@
+# Prometheus rules for any number of meshes. Test a change with `promtool test rules alerts.test.yml`.
+groups:
+  - name: rolemesh
+    rules:
+      - alert: RolemeshLowSuccessRate
+        expr: |
+          sum by (mesh, workflow) (increase(rolemesh_runs_total{status="succeeded"}[15m]))
+            / (sum by (mesh, workflow) (increase(rolemesh_runs_total{status!="cancelled"}[15m])) >= 5) < 0.9
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Under 90% of {{ $labels.workflow }} runs succeed in {{ $labels.mesh }}"
+          description: >-
+            Find the step and the code with `rolemesh runs list --status failed` and `rolemesh runs show RUN`.
+            Once the cause is fixed, `rolemesh runs resume RUN` goes on from the step that failed.
+
+      - alert: RolemeshBacklogGrowing
+        expr: |
+          max by (mesh, role) (rolemesh_role_backlog) > max by (mesh, role) (rolemesh_role_backlog offset 10m)
+            and max by (mesh, role) (rolemesh_role_oldest_wait_seconds) > 120
+            unless max by (mesh, role) (rolemesh_role_paused) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The backlog of {{ $labels.role }} keeps growing in {{ $labels.mesh }}"
+          description: >-
+            If rolemesh_role_demand is above rolemesh_role_capacity, add workers or raise the role's concurrency.
+            If not, a limit or the breaker holds the tasks and more workers will not help: see `rolemesh status`.
+
+      - alert: RolemeshRoleWithoutWorkers
+        expr: max by (mesh, role) (rolemesh_role_demand) > 0 and max by (mesh, role) (rolemesh_role_workers) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.role }} has tasks and no worker in {{ $labels.mesh }}"
+          description: >-
+            The tasks are safe, and wait. Read the last log lines of the role's worker: exit status 2 is a mistake in
+            its handler or settings. If the role scales from zero, check its autoscaler.
+
+      - alert: RolemeshBreakerOpen
+        expr: max by (mesh, role) (rolemesh_role_breaker_open) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The breaker of {{ $labels.role }} is open in {{ $labels.mesh }}"
+          description: >-
+            `rolemesh status` shows the error that opened it. Fix the provider or service behind the role.
+            The breaker closes by itself once attempts succeed.
+
+      - alert: RolemeshDeadLetters
+        expr: max by (mesh, role) (rolemesh_dead_letters_open) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Dead letters are waiting in {{ $labels.mesh }}"
+          description: >-
+            Read them with `rolemesh dead-letters list`. Fix the cause and redrive them, or discard them.
+            The alert ends when none is left.
+
+      # A mesh whose processes have all gone exports nothing, so it is remembered for six hours.
+      - alert: RolemeshNoLeader
+        expr: count by (mesh) (last_over_time(rolemesh_healthy[6h])) unless on (mesh) rolemesh_leader == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "No orchestrator leads {{ $labels.mesh }}"
+          description: >-
+            No run moves, and the alerts on roles are blind. Check that an orchestrator is running and scraped, and
+            ask its /readyz whether it reaches Redis. Accepted runs go on once one leads.
+
+      - alert: RolemeshInboxLag
+        expr: max by (mesh) (rolemesh_inbox_lag_seconds) > 30
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The orchestrator of {{ $labels.mesh }} is falling behind"
+          description: >-
+            Give the leader a whole core, and check the latency of Redis and its disk. More orchestrators will not
+            help, as only one leads: submit more slowly, or split the work over two meshes.
+
+      - alert: RolemeshOldApprovals
+        expr: max by (mesh) (rolemesh_approvals_oldest_wait_seconds) > 4 * 3600
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "An approval has waited over four hours in {{ $labels.mesh }}"
+          description: >-
+            See `rolemesh approvals list`, and decide before it expires. If nobody was told, check the webhooks
+            in mesh.yaml and the orchestrator's log.
+
+      - alert: RolemeshSpendSurge
+        expr: |
+          sum by (mesh) (increase(rolemesh_cost_usd_total[1h])) > 10
+            unless sum by (mesh) (increase(rolemesh_cost_usd_total[1h]))
+              <= 3 * sum by (mesh) (increase(rolemesh_cost_usd_total[24h] offset 1h)) / 24
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.mesh }} spends over $10 an hour, and three times its usual rate"
+          description: >-
+            The cost dashboard shows the role and the model. `rolemesh roles pause ROLE` stops the spending and loses
+            no task. For a hard cap, set usd_per_day on a limit, or a budget on the workflow.
+
+      - alert: RolemeshDailyCapNear
+        expr: max by (mesh, limit, cap) (rolemesh_limit_used{cap=~".+_per_day"} / rolemesh_limit_cap) > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 80% of {{ $labels.cap }} of limit {{ $labels.limit }} is used in {{ $labels.mesh }}"
+          description: >-
+            At 100%, whatever needs this limit waits until midnight UTC. Raise the cap in mesh.yaml and deploy it,
+            or pause the roles that can wait.

@@ -1,0 +1,1 @@
+"""The orchestrator's Prometheus metrics: observers of what is committed."""

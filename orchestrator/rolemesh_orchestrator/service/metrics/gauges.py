@@ -1,0 +1,80 @@
+"""The state of the mesh. Only the leader exports it, so sums over all processes double nothing."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from rolemesh_orchestrator.service.observers import Committed, Sample
+from rolemesh_protocol.mesh.model import Mesh
+
+_OF_ROLES = {
+    "backlog": ("backlog", "Tasks that are ready and not running."),
+    "running": ("running", "Tasks that a worker holds."),
+    "demand": ("demand", "Ready and running tasks, less those that a limit, pause or breaker holds back."),
+    "oldest_wait": ("oldest_wait_seconds", "How long the oldest task of the backlog has been ready."),
+    "workers": ("workers", "Live workers."),
+    "capacity": ("capacity", "Tasks that the live workers can run at once."),
+    "paused": ("paused", "1 while the role is paused by hand."),
+    "breaker_open": ("breaker_open", "1 while the role's circuit breaker is not closed."),
+}
+
+
+class Gauges(Collector):
+    def __init__(self, mesh: Mesh, lifetime: float) -> None:
+        """A sample lasts for `lifetime` seconds, so a leader that is stuck falls silent before it is replaced."""
+        self._mesh, self._lifetime = mesh, lifetime
+        self._latest: tuple[float, Sample] | None = None
+        self._caps = {
+            (name, cap): most
+            for name, limit in mesh.limits.items()
+            for cap, most in limit.model_dump(exclude_none=True, exclude={"burst"}).items()
+        }
+
+    def committed(self, batch: Committed) -> None:
+        if batch.sample:
+            self._latest = time.monotonic(), batch.sample
+
+    def term_ended(self) -> None:
+        self._latest = None
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        at, sample = self._latest or (0, None)
+        if time.monotonic() - at > self._lifetime:
+            sample = None
+        yield self._gauge("leader", "1 on the orchestrator that leads.", (), {(): sample is not None})
+        if sample:
+            yield from self._of(sample)
+
+    def _of(self, sample: Sample) -> Iterator[GaugeMetricFamily]:
+        totals, gauge = sample.totals, self._gauge
+        for field, (name, text) in _OF_ROLES.items():
+            yield gauge(
+                f"role_{name}", text, ["role"], {(r,): getattr(load, field) for r, load in sample.roles.items()}
+            )
+        yield gauge("runs_unfinished", "Runs that have not ended.", ["status"], _keyed(totals.runs))
+        yield gauge("dead_letters_open", "Dead letters that await a person.", ["role"], _keyed(totals.letters))
+        for name, text, value in (
+            ("approvals_waiting", "Approvals and questions that await a person.", totals.approvals),
+            ("approvals_oldest_wait_seconds", "How long the oldest has waited.", totals.oldest_approval),
+            ("inbox_length", "Events that the leader has yet to commit.", totals.inbox),
+            ("inbox_lag_seconds", "The age of the oldest such event.", totals.inbox_lag),
+        ):
+            yield gauge(name, text, (), {(): value})
+        waiting = {(name,): sample.waiting.get(name, 0) for name in self._mesh.limits}
+        used = {(name, cap): totals.limits[name][cap] for name, cap in self._caps if cap in totals.limits[name]}
+        yield gauge("limit_waiting", "Tasks in line for a limit of their role.", ["limit"], waiting)
+        yield gauge("limit_cap", "A limit's caps, as in mesh.yaml.", ["limit", "cap"], self._caps)
+        yield gauge("limit_used", "What is taken of a cap, by uses without a key.", ["limit", "cap"], used)
+
+    def _gauge(self, name: str, text: str, labels: Sequence[str], values: Mapping[Any, float]) -> GaugeMetricFamily:
+        family = GaugeMetricFamily(f"rolemesh_{name}", text, labels=["mesh", *labels])
+        for key, value in values.items():
+            family.add_metric([self._mesh.name, *key], value)
+        return family
+
+
+def _keyed(values: Mapping[Any, float]) -> dict[tuple[str], float]:
+    return {(str(key),): value for key, value in values.items()}

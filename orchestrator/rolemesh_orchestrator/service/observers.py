@@ -1,0 +1,60 @@
+"""Who is told what the leader has committed. A batch that is discarded reaches no observer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import structlog
+
+from rolemesh_broker.store.totals import Totals
+from rolemesh_orchestrator.engine.run import Run
+from rolemesh_orchestrator.service.demand import RoleLoad
+from rolemesh_protocol.messages.records import DeadLetter
+from rolemesh_protocol.messages.result import Usage
+
+log = structlog.get_logger()
+
+
+class News(NamedTuple):
+    run: Run
+    """As the batch left it. Its nodes may be released once the observers have returned."""
+    events: list[dict[str, Any]]
+    """What the batch added to its history."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """The state of the mesh."""
+
+    roles: dict[str, RoleLoad]
+    waiting: dict[str, int]
+    """The tasks in line for each limit."""
+    totals: Totals
+
+
+@dataclass(frozen=True, slots=True)
+class Committed:
+    runs: Sequence[News]
+    letters: Sequence[DeadLetter]
+    """Stray messages too, which are in no run's history."""
+    reported: Sequence[tuple[str, Usage]]
+    """By role, what handlers say they have used in calls of their own."""
+    sample: Sample | None
+    """About once a second."""
+
+
+class Observer(Protocol):
+    """Called on the leader's loop, so it must not block."""
+
+    def committed(self, batch: Committed) -> None: ...
+
+    def term_ended(self) -> None:
+        """What happens from now on may be told to another process."""
+
+
+def tell(observers: Sequence[Observer], batch: Committed) -> None:
+    for observer in observers:
+        try:
+            observer.committed(batch)
+        except Exception:  # Watching the work must not stop it.
+            log.exception("an observer failed", observer=type(observer).__name__)
