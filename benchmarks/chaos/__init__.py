@@ -1,1 +1,1 @@
-"""Runs under faults. To extend it, add to workload.KINDS, faults.FAULTS or checker.CHECKS."""
+"""Runs under faults. To extend it, add to workload.KINDS, the tables in faults, or checker.CHECKS."""

@@ -44,9 +44,10 @@ def leftover_keys(cluster):
     redis, keys = cluster.redis, cluster.keys
     lasting = {keys.format, keys.leader, keys.catalogue, keys.contracts, keys.ticket_roles, keys.breakers}
     lasting |= {keys.runs, keys.expiry, keys.definitions, keys.definition_uses, keys.letters, keys.letter_index}
-    lasting |= {keys.workers, keys.worker_info}
+    lasting |= {keys.workers, keys.worker_info, keys.webhooks}
     lasting |= {keys.runs_in + status for status in ("succeeded", "failed", "cancelled")}
     families = (keys.run, keys.history, keys.family, keys.letters_of_role, keys.letters_of_run, keys.crew)
+    families += (keys.journal, keys.journals, keys.usage)
 
     def is_left(key):
         if key == keys.inbox:
@@ -55,7 +56,9 @@ def leftover_keys(cluster):
             return redis.hkeys(key) != [b"count"]
         if key.startswith(keys.limit):
             return int(redis.hget(key, "slots") or 0) != 0
-        if key.startswith(keys.answer):
+        if key.startswith(keys.budget):
+            return not redis.exists(keys.run + key.removeprefix(keys.budget))
+        if key.startswith((keys.answer, keys.cache, keys.hold, keys.handover)):
             return redis.ttl(key) == -1
         return key not in lasting and not key.startswith(families)
 

@@ -3,6 +3,7 @@
 Most pauses outlast the lease, so that the process wakes to find its work given to another.
 """
 
+import signal
 import time
 from itertools import cycle, islice
 
@@ -30,6 +31,48 @@ def drop_connections(fleet, _random):
     return sum(fleet.cluster.redis.client_kill_filter(_type=kind, skipme=True) for kind in ("normal", "pubsub")) > 0
 
 
+def kill_broker(fleet, _random):
+    fleet.broker.kill()
+    fleet.broker.start()
+    return True
+
+
+def stop_broker(fleet, random):
+    fleet.broker.signal(signal.SIGSTOP)
+    fleet.wait(lambda: False, fleet.lease * random.uniform(0.5, 2))
+    fleet.broker.signal(signal.SIGCONT)
+    return True
+
+
+def delete_broker_queue(fleet, random):
+    fleet.broker.delete_queue(fleet.cluster.keys.queue + random.choice(list(fleet.cluster.mesh.roles)))
+    return True
+
+
+def _failover(old_master):
+    """The replica has every acknowledged write, so every promise must hold."""
+
+    def fault(fleet, _random):
+        store = fleet.cluster.store
+        store.stop_writes()
+        store.fail_over(old_master)
+        fleet.wait(lambda: False, fleet.lease / 2)
+        store.rejoin()
+        return True
+
+    return fault
+
+
+def lose_writes(fleet, random):
+    """A failover to a replica that is behind. The promises then hold only for what was replicated."""
+    store = fleet.cluster.store
+    store.stop_replicating()
+    fleet.wait(lambda: False, fleet.lease * random.uniform(0.1, 0.5))
+    store.fail_over("killed")
+    store.rejoin()
+    return True
+
+
 def delete_queue(fleet, random):
     """Workers empty a queue at once, so those of one role are paused until something is in it."""
     role = random.choice(list(fleet.cluster.mesh.roles))
@@ -49,6 +92,9 @@ FAULTS = {
     "drop-connections": drop_connections,
     "delete-queue": delete_queue,
 }
+RABBITMQ_FAULTS = {"kill-broker": kill_broker, "stop-broker": stop_broker, "delete-broker-queue": delete_broker_queue}
+SENTINEL_FAULTS = {f"replace-{state}-master": _failover(state) for state in ("killed", "frozen", "alive")}
+ALL_FAULTS = FAULTS | RABBITMQ_FAULTS | SENTINEL_FAULTS | {"lose-writes": lose_writes}
 
 
 def schedule(random, count, names):

@@ -9,8 +9,8 @@ from rolemesh_broker.process.settings import Settings
 
 
 class Fleet:
-    def __init__(self, cluster):
-        self.cluster = cluster
+    def __init__(self, cluster, broker=None):
+        self.cluster, self.broker = cluster, broker
         self.lease = Settings(lease=cluster.env["ROLEMESH_LEASE"]).lease
         self.crashes = []
         """Processes that ended by themselves after they were ready."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from random import Random
 
 from benchmarks.chaos import evidence
-from benchmarks.chaos.faults import FAULTS, schedule
+from benchmarks.chaos.faults import ALL_FAULTS, FAULTS, schedule
 from benchmarks.chaos.fleet import Fleet
 from benchmarks.chaos.workload import Diary, Load, plan
 from tests.cluster import Cluster
@@ -16,20 +16,26 @@ from tests.cluster import Cluster
 LEASE = "2s"
 
 
-def run_trial(folder, *, seed, runs, faults, kinds=tuple(FAULTS), patience=30, env=None):
-    """The evidence, and how many faults of each kind landed. It gives up after `patience` seconds without progress."""
+def run_trial(folder, *, seed, runs, faults, kinds=tuple(FAULTS), patience=30, env=None, store=None, broker=None):
+    """The evidence, and how many faults of each kind landed. It gives up after `patience` seconds without progress.
+
+    `store` is a Replicated that has yet to be started, and `broker` a running RabbitMQ.
+    """
     for name in ("mesh.yaml", "roles.py"):
         shutil.copy(Path(__file__).with_name(name), folder)
     random = Random(seed)
     jobs, names, diary = plan(random, runs), schedule(random, faults, kinds), Diary(folder)
-    with Cluster(folder / "mesh.yaml", env={"ROLEMESH_LEASE": LEASE, **(env or {})}) as cluster:
-        fleet, load = Fleet(cluster), Load(cluster.client, jobs, diary)
+    env = {"ROLEMESH_LEASE": LEASE, **({"ROLEMESH_BROKER_URL": broker.url} if broker else {}), **(env or {})}
+    with Cluster(folder / "mesh.yaml", env=env, store=store) as cluster:
+        fleet, load = Fleet(cluster, broker), Load(cluster.client, jobs, diary)
         fleet.wait(fleet.whole, 60)
         with ThreadPoolExecutor() as threads:
             loading = threads.submit(load.run)
             try:
                 landed = _storm(fleet, load, diary, names, runs, random, patience)
                 load.allowed = runs
+                if "lose-writes" in landed:
+                    load.repeat()
                 _settle(fleet, runs, patience)
             finally:
                 load.stop()
@@ -52,7 +58,7 @@ def _storm(fleet, load, diary, names, runs, random, patience):
         chance = Random(random.random())
         load.allowed += wave
         for _ in range(patience):
-            if fleet.wait(partial(strike, FAULTS[name], chance, len(diary.read())), 1):
+            if fleet.wait(partial(strike, ALL_FAULTS[name], chance, len(diary.read())), 1):
                 landed[name] += 1
                 break
             if _unfinished(fleet.cluster) < wave // 2:  # The wave has passed with no victim in reach.

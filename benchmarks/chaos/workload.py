@@ -89,12 +89,13 @@ class Diary:
 
 
 class Load:
-    """Submits in a thread, so that faults also meet submissions. Nothing that was acknowledged is sent again."""
+    """Submits in a thread, so that faults also meet submissions. What was acknowledged is not sent again unasked."""
 
     def __init__(self, client, jobs, diary):
         self._client, self._jobs, self._diary = client, jobs, diary
         self._unsent, self._to_cancel, self._read = deque(jobs), set(), 0
         self._stopping = threading.Event()
+        self._repeating = threading.Event()
         self.allowed = 0
         """How many runs may have been submitted by now."""
         self.acknowledged = []
@@ -102,8 +103,15 @@ class Load:
     def stop(self):
         self._stopping.set()
 
+    def repeat(self):
+        """Send every submission and cancellation again, as a client does after the store has lost writes."""
+        self._repeating.set()
+
     def run(self):
         while not self._stopping.wait(0.01):
+            if self._repeating.is_set():
+                self._repeating.clear()
+                self._unsent, self._read, self.acknowledged = deque(self._jobs), 0, []
             with suppress(Unavailable):
                 self._submit()
                 self._cancel()

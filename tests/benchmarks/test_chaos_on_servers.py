@@ -1,0 +1,43 @@
+"""The short chaos run on RabbitMQ, and on Redis 7.0 under Sentinel."""
+
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.chaos import checker
+from benchmarks.chaos.faults import RABBITMQ_FAULTS, SENTINEL_FAULTS
+from benchmarks.chaos.trial import run_trial
+from tests.broker.servers import RabbitMQ, Replicated
+
+KEPT = {promise: [] for promise in checker.CHECKS}
+
+
+@pytest.mark.external("rabbitmq-server")
+@pytest.mark.timeout(400)
+def test_every_promise_is_kept_on_rabbitmq(tmp_path):
+    kinds = [*RABBITMQ_FAULTS, "kill-worker", "stop-worker", "kill-leader"]
+    with RabbitMQ(tmp_path / "broker") as broker:
+        evidence, landed = run_trial(tmp_path, seed=1, runs=200, faults=len(kinds), kinds=kinds, broker=broker)
+    assert checker.check(evidence) == KEPT
+    assert landed.keys() == set(kinds)
+
+
+@pytest.mark.external("redis-server")
+def test_every_promise_is_kept_across_failovers(tmp_path):
+    kinds, store = [*SENTINEL_FAULTS, "kill-worker"], Replicated(tmp_path / "store")
+    evidence, landed = run_trial(tmp_path, seed=1, runs=200, faults=len(kinds), kinds=kinds, store=store)
+    assert checker.check(evidence) == KEPT
+    assert landed.keys() == set(kinds)
+
+
+@pytest.mark.external("redis-server")
+def test_the_mesh_heals_after_failovers_that_lose_writes(tmp_path):
+    store = Replicated(tmp_path / "store")
+    evidence, landed = run_trial(tmp_path, seed=1, runs=200, faults=2, kinds=["lose-writes"], store=store)
+    # Handlers saw results that were then lost, so of their diary only the undoing counts.
+    diary = [entry | {"saw": {}} for entry in evidence.diary]
+    breaches = checker.check(replace(evidence, diary=diary))
+    # A cancellation that is sent again may arrive before there is anything to undo.
+    early = {f"{run_id} was not undone" for run_id, job in evidence.jobs.items() if job.cancel_at}
+    assert {promise: [line for line in lines if line not in early] for promise, lines in breaches.items()} == KEPT
+    assert landed.total() == 2

@@ -1,0 +1,8 @@
+import pytest
+
+from tests.broker.servers import Certificates
+
+
+@pytest.fixture(scope="session")
+def tls(tmp_path_factory):
+    return Certificates(tmp_path_factory.mktemp("certificates"))
