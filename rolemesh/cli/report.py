@@ -77,6 +77,7 @@ def _step_rows(steps: Sequence[StepInfo]) -> list[Sequence[object]]:
             ", ".join(f"{number:,} {status}" for status, number in counts.items()),
             "cached" if step.cached else "",
             "built on a corrected board key" if step.outdated else "",
+            "kept from the original" if step.kind == "kept" else "",
             "undone" if step.undone else "",
             brief(f"{step.error.code}: {step.error.message}") if step.error else "",
         ]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from rolemesh.cli import debugging
 from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile, Most, RunIds
 from rolemesh.cli.output import as_json, brief, local_time, run_line, say, show, table, took
 from rolemesh_protocol.errors import InvalidInput
@@ -139,5 +140,14 @@ async def _report(session: Session, run_ids: list[str], *, json: bool) -> None:
         await session.note_if_idle()
 
 
-SUMMARY = "List, inspect, cancel and resume runs."
-COMMANDS = {"list": list_runs, "show": show_runs, "cancel": cancel, "resume": resume}
+SUMMARY = "List, inspect, cancel, resume and debug runs."
+COMMANDS = {
+    "list": list_runs,
+    "show": show_runs,
+    "cancel": cancel,
+    "resume": resume,
+    "export": debugging.export,
+    "replay": debugging.replay,
+    "fork": debugging.fork,
+    "diff": debugging.diff,
+}

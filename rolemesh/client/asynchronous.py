@@ -8,17 +8,19 @@ from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from rolemesh.client import submitting
+from rolemesh.client.exporting import export_run
 from rolemesh.client.steps import describe_steps
 from rolemesh.client.views import MeshStatus, RunEvent, RunFailed, RunInfo, StepInfo, moment
 from rolemesh.client.watcher import Watcher, no_such_run, read_runs
 from rolemesh_agents.attempt.convert import to_json
 from rolemesh_broker.process.settings import Settings
-from rolemesh_broker.store.frontdesk import FrontDesk, Shared
-from rolemesh_orchestrator.engine.state import NodeState, TaskState, decode_state
+from rolemesh_broker.store.frontdesk import FrontDesk
+from rolemesh_orchestrator.engine.state import NodeState, RecoverState, TaskState, decode_state
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Code, Conflict, InvalidInput, NotFound, RolemeshError, Unavailable
 from rolemesh_protocol.messages import events, ids
 from rolemesh_protocol.messages.calls import Entry
+from rolemesh_protocol.messages.export import Export
 from rolemesh_protocol.messages.records import DeadLetter, RunHead, RunStatus
 from rolemesh_protocol.messages.result import Allowance
 from rolemesh_protocol.messages.waits import Approval
@@ -42,6 +44,7 @@ class AsyncClient:
         if not (isinstance(mesh, str) and mesh.isidentifier() and mesh.isascii()):
             raise InvalidInput(f"{mesh!r:.80} cannot be a mesh. Give the `name` from its mesh.yaml")
         settings = Settings.load(redis_url=redis_url) if redis_url else Settings.load()
+        self.mesh = mesh
         self._desk = FrontDesk(settings.store_url, mesh)
         self._watcher = Watcher(self._desk)
 
@@ -87,7 +90,7 @@ class AsyncClient:
     ) -> list["AsyncRun"]:
         """If it raises partway, the error's `accepted` holds the ids of the leading runs that were stored."""
         values = submitting.listed("inputs", inputs)
-        shared = Shared(submitting.encode_metadata(metadata), submitting.encode_pinned(pinned))
+        shared = submitting.Shared(submitting.encode_metadata(metadata), submitting.encode_pinned(pinned))
         names = [None] * len(values) if ids is None else submitting.listed("ids", ids)
         given = [name for name in names if name is not None]
         if len(names) != len(values) or len(set(map(str, given))) != len(given):
@@ -284,6 +287,42 @@ class AsyncRun:
         raised = Allowance(scope=self.id, tokens=tokens, usd=usd) if tokens or usd else None
         await self._client._ask(events.Resume(run_id=self.id, raised=raised))
 
+    async def export(self) -> Export:
+        """The run and its children, whole: what `rolemesh.testing.replay` reads."""
+        return await export_run(self._desk, self._client.mesh, self.id)
+
+    async def fork(
+        self,
+        step: str,
+        *,
+        input: Any = UNCHANGED,
+        step_input: Any = UNCHANGED,
+        current: bool = False,
+        repeat_writes: bool = False,
+    ) -> "AsyncRun":
+        """A new run that reuses what succeeded upstream of `step`. `current` uses today's workflow.
+
+        Raises Conflict if a step that runs again has written something, unless `repeat_writes`.
+        """
+        from rolemesh.client.forking import WouldRepeatWrites, plan_fork
+
+        export = await self.export()
+        source, head = export.root, export.root.head
+        fork = plan_fork(export, step, None if step_input is UNCHANGED else to_json(None, step_input))
+        if fork.writes and not repeat_writes:
+            raise WouldRepeatWrites(fork.writes)
+        shared = submitting.Shared(
+            *(jsonvalue.dumps(source.values[d]) if d else None for d in (head.metadata, head.pinned))
+        )
+        given = source.value(head.input) if input is UNCHANGED else input
+        submission = submitting.prepare(head.workflow, given, None, head.priority, shared, head.thread)
+        inheritance = jsonvalue.dumps(fork.inheritance.model_dump())
+        new = submission.head
+        new.forked_from, new.inheritance = head.id, jsonvalue.digest(inheritance)
+        new.definition = None if current else head.definition
+        await submitting.send(self._desk, [submission], [*shared, inheritance, *fork.values])
+        return AsyncRun(self._client, new.id)
+
     async def input(self) -> Any:
         return (await self._desk.values([(self.id, (await self._client._head(self.id)).input)]))[0]
 
@@ -298,7 +337,9 @@ class AsyncRun:
     async def journal(self, path: str) -> list[Entry]:
         """The model calls, tool calls, delegations and questions of the task at this path, over all attempts."""
         state = await self._node(path)
-        return await self._desk.journal(state.key) if isinstance(state, TaskState) else []
+        if isinstance(state, RecoverState):
+            return await self.journal(f"{path}/try")
+        return (await self._desk.journals([state.key]))[0] if isinstance(state, TaskState) else []
 
     async def _node(self, path: str) -> NodeState:
         state = await self._desk.node(self.id, path) if path.isprintable() else None

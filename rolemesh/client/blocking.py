@@ -167,6 +167,22 @@ class Run:
     def _twin(self) -> AsyncRun:
         return AsyncRun(self._client._twin, self.id)
 
+    def fork(
+        self,
+        step: str,
+        *,
+        input: Any = UNCHANGED,
+        step_input: Any = UNCHANGED,
+        current: bool = False,
+        repeat_writes: bool = False,
+    ) -> "Run":
+        """A new run that reuses what succeeded upstream of `step`. See AsyncRun.fork."""
+        forking = self._twin.fork(
+            step, input=input, step_input=step_input, current=current, repeat_writes=repeat_writes
+        )
+        return Run(self._client, self._await(forking).id)
+
+    export = _blocking(AsyncRun.export)
     status = _blocking(AsyncRun.status)
     info = _blocking(AsyncRun.info)
     wait = _blocking(AsyncRun.wait)

@@ -3,10 +3,10 @@
 import asyncio
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rolemesh_agents.attempt.convert import to_json
-from rolemesh_broker.store.frontdesk import FrontDesk, Shared, Submission
+from rolemesh_broker.store.frontdesk import FrontDesk, Submission
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.bounds import KIB, MAX_METADATA_BYTES, MIB
 from rolemesh_protocol.errors import InvalidInput, TooLarge, Unavailable
@@ -16,6 +16,13 @@ from rolemesh_protocol.messages.records import FORMAT, RunHead
 _CHUNK_RUNS = 500
 _CHUNK_BYTES = 16 * MIB
 _RETRY_SECONDS = 10
+
+
+class Shared(NamedTuple):
+    """The JSON that runs which are submitted together have in common."""
+
+    metadata: bytes | None
+    pinned: bytes | None
 
 
 def listed(what: str, items: Iterable[Any]) -> list[Any]:
@@ -88,12 +95,12 @@ def chunks(submissions: Sequence[Submission]) -> Iterator[list[Submission]]:
         yield chunk
 
 
-async def send(desk: FrontDesk, chunk: Sequence[Submission], shared: Shared) -> None:
+async def send(desk: FrontDesk, chunk: Sequence[Submission], shared: Iterable[bytes | None]) -> None:
     """Submitting twice is safe, so a store that was there a moment ago is tried again."""
     give_up = time.monotonic() + _RETRY_SECONDS
     while True:
         try:
-            return await desk.submit(chunk, shared)
+            return await desk.submit(chunk, list(filter(None, shared)))
         except Unavailable:
             if not desk.reached or time.monotonic() > give_up:
                 raise

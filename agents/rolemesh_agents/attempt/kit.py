@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -38,6 +39,8 @@ class StandIns:
     handlers: Mapping[str, Any] = field(default_factory=dict)
     tools: Mapping[str, Any] = field(default_factory=dict)
     models: Mapping[str, Provider] = field(default_factory=dict)
+    around_tool: Callable[[str, Callable[[], Implementation]], Implementation] = lambda _name, real: real()
+    """Gives the tool of a name, given a way to make the real one."""
 
 
 class Kit:
@@ -52,7 +55,10 @@ class Kit:
         self._servers: dict[str, Server] = {}
         self._contracts: dict[str, tuple[float, dict[str, Any]]] = {}
         admission = Admission(self.role, self.mesh.limits)
-        tools = {tool: (self.mesh.tools[tool], self._tool(tool)) for tool in self.role.tools}
+        tools = {
+            tool: (self.mesh.tools[tool], stand_ins.around_tool(tool, partial(self._tool, tool)))
+            for tool in self.role.tools
+        }
         self.toolbox = Toolbox(tools, self.role.max_tool_calls, admission, self.scrub)
         self.desk = ModelDesk(self._chain, admission, self.scrub)
         functions = {}

@@ -2,17 +2,19 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from rolemesh_broker.store.connection import AsyncConnection, cancellable, translated
 from rolemesh_broker.store.fitness import check_format
 from rolemesh_broker.store.keys import APPROVAL, HEAD, NODE, VALUE
+from rolemesh_broker.store.runs import StoredRun
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.bounds import DEFAULT_BACKLOG
 from rolemesh_protocol.errors import Code, Conflict, NotFound, Overloaded, Unavailable
 from rolemesh_protocol.messages import ids
 from rolemesh_protocol.messages.calls import Entry
 from rolemesh_protocol.messages.events import Answer, Cancel, Request
+from rolemesh_protocol.messages.export import RunExport
 from rolemesh_protocol.messages.records import (
     BreakerState,
     Catalogue,
@@ -26,13 +28,6 @@ from rolemesh_protocol.messages.waits import Approval
 
 _ANSWER_SECONDS = 60
 _PAGE = 200
-
-
-class Shared(NamedTuple):
-    """The JSON that runs which are submitted together have in common."""
-
-    metadata: bytes | None
-    pinned: bytes | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,12 +83,12 @@ class FrontDesk:
 
     # Writes.
 
-    async def submit(self, submissions: Sequence[Submission], shared: Shared) -> None:
-        """All or none. The runs share a workflow."""
+    async def submit(self, submissions: Sequence[Submission], shared: Sequence[bytes]) -> None:
+        """All or none. The runs share a workflow, and these values."""
         first = submissions[0].head
-        args: list[Any] = [first.workflow, DEFAULT_BACKLOG]
+        args: list[Any] = [first.workflow, DEFAULT_BACKLOG, len(shared)]
         for data in shared:
-            args += (VALUE + jsonvalue.digest(data), data) if data else ("", "")
+            args += (VALUE + jsonvalue.digest(data), data)
         for run in submissions:
             args += (run.head.id, run.fingerprint, run.head.encode(), VALUE + run.head.input, run.input)
         match await self._call("submit", *args):
@@ -180,8 +175,26 @@ class FrontDesk:
                     ended = message and message["type"] == "message"
                     yield message["data"].decode().split("\n") if ended else []
 
-    async def journal(self, key: str) -> list[Entry]:
-        return Entry.decode_all((await self._read(("HGETALL", self._keys.journal + key)))[0])
+    async def journals(self, keys: Sequence[str]) -> list[list[Entry]]:
+        return list(map(Entry.decode_all, await self._read(*(("HGETALL", self._keys.journal + key) for key in keys))))
+
+    async def definition(self, digest: str) -> bytes | None:
+        stored: bytes | None = (await self._read(("HGET", self._keys.definitions, digest)))[0]
+        return stored
+
+    async def whole_run(self, run_id: str) -> RunExport | None:
+        history = await self.history(run_id, 0)  # First, so that it names no value that the rest lacks.
+        (fields,) = await self._read(("HGETALL", self._keys.run + run_id))
+        if not fields:
+            return None
+        stored = StoredRun.of(fields)
+        return RunExport(
+            head=stored.head,
+            nodes={path: jsonvalue.loads(state) for path, state in stored.nodes.items()},
+            values={digest: jsonvalue.loads(value) for digest, value in stored.values.items()},
+            history=history,
+            approvals=[jsonvalue.loads(data) for name, data in fields.items() if name.startswith(APPROVAL.encode())],
+        )
 
     # People.
 

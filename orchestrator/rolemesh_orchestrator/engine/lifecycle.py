@@ -15,6 +15,7 @@ from rolemesh_orchestrator.engine.nodes.base import Node
 from rolemesh_orchestrator.engine.nodes.child import Child
 from rolemesh_orchestrator.engine.nodes.decision import PERSON, Decision, ask_to_take_over
 from rolemesh_orchestrator.engine.nodes.graph import Graph
+from rolemesh_orchestrator.engine.nodes.kept import inherit
 from rolemesh_orchestrator.engine.nodes.recover import Stale
 from rolemesh_orchestrator.engine.nodes.suspension import Suspendable
 from rolemesh_orchestrator.engine.nodes.task import Request, Task
@@ -34,7 +35,7 @@ from rolemesh_protocol.messages.events import (
     Started,
     Turn,
 )
-from rolemesh_protocol.messages.records import RunHead, RunStatus
+from rolemesh_protocol.messages.records import Inheritance, RunHead, RunStatus
 from rolemesh_protocol.messages.result import AttemptError, Failure, Result, readable
 from rolemesh_protocol.messages.waits import Suspension
 
@@ -93,7 +94,7 @@ class Execution:
             return
         head.definition, head.submitted_at = self.plan.digest, at
         run.record("run_submitted", workflow=head.workflow, at=at)
-        self.begin(at, in_turn=not head.depth)
+        self.begin(at, in_turn=not (head.depth or head.inheritance))
 
     def begin(self, at: float, *, in_turn: bool = False) -> None:
         """Start the graph, or start it again. The workflow's deadline runs from `at`."""
@@ -117,6 +118,8 @@ class Execution:
                 given = run.values.get(head.pinned) or []
                 head.pinned = run.values.put([*given, *(each for each in pinned if each not in given)])
             self._new_top("").place(run, None, "")
+            if head.inheritance:
+                inherit(self.graph, Inheritance.model_validate(run.values.get(head.inheritance)))
         head.budgets = budgets.with_own(head, workflow.spec.budget)
         if in_turn and head.thread:
             head.in_line = True

@@ -67,7 +67,7 @@ class BaseState:
 
 @dataclass(slots=True, kw_only=True)
 class PlainState(BaseState):
-    kind: Literal["value", "stale", "unstarted"]
+    kind: Literal["value", "stale", "unstarted", "kept"]
 
 
 @dataclass(slots=True, kw_only=True)

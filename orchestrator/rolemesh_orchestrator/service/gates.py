@@ -1,6 +1,7 @@
 """Where tickets wait for a limit. Each bucket has its own line, so a busy key holds up no other key."""
 
 import heapq
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -43,6 +44,13 @@ class Gates:
 
     def crowded(self, bucket: str) -> bool:
         return bucket in self._gates and len(self._gates[bucket].line) > 0
+
+    def waiting(self) -> Counter[str]:
+        """By limit, over all its keys."""
+        counts: Counter[str] = Counter()
+        for bucket, gate in self._gates.items():
+            counts[bucket.partition(":")[0]] += len(gate.line)
+        return counts
 
     def insists(self, task: str) -> bool:
         return task in self._waits and self._waits[task].switches >= _PATIENCE

@@ -31,6 +31,21 @@ class Parent(Message):
     path: Id
 
 
+class KeptStep(Message):
+    skipped: bool
+    output: str
+    notes: str
+
+
+class Inheritance(Message):
+    """What a fork from a step takes over from its original. Values appear as digests."""
+
+    step: str
+    step_input: str | None
+    steps: dict[str, KeptStep]
+    board: dict[str, tuple[int, str | None, str | None, float]]
+
+
 class RunHead(BaseModel):
     """A run without its nodes. `input`, `output` and `metadata` are digests of its stored values."""
 
@@ -57,6 +72,8 @@ class RunHead(BaseModel):
     parent: Parent | None = None
     depth: int = 0
     forked_from: str | None = None
+    inheritance: str | None = None
+    """The digest of its Inheritance."""
     thread: Id | None = None
     in_line: bool = False
     """It has a place in its thread's order, which it gives up when it ends or waits for a person."""

@@ -38,6 +38,10 @@ class Ticket:
     choices: tuple[str, ...] = ()
     """The roles that may do the task, until one is assigned."""
     offer: str | None = None
+    since: float = 0
+    """When it got in line."""
+    throttled: bool = False
+    """Its task has stepped aside for the limit of a model or tool, and is coming back to ask again."""
 
 
 TICKET = TypeAdapter(Ticket)

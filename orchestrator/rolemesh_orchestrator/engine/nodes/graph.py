@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rolemesh_orchestrator.engine.nodes.base import Build, Node, Scope
+from rolemesh_orchestrator.engine.nodes.kept import Kept
 from rolemesh_orchestrator.engine.state import DONE, GraphState, Halt, NodeState, PlainState, Status
 from rolemesh_orchestrator.engine.taskspec import Renders
 from rolemesh_protocol.errors import Code, RolemeshError
@@ -58,6 +59,8 @@ class Graph(Node[GraphState]):
         return self.steps[key].build()
 
     def rebuild(self, key: str, stored: NodeState) -> Node[Any]:
+        if stored.kind == "kept":
+            return Kept()
         return Unstarted() if stored.kind == "unstarted" else self.build(key)
 
     def restored(self) -> None:

@@ -1,0 +1,1 @@
+"""Run an export again in this process, and compare two runs."""
