@@ -219,7 +219,8 @@ class _Replayer:
             about = f"a call to {asked['tool']}" if asked["tool"] else "a question"
             raise self._diverge(where, f"a person is asked about {about} that the recording has no decision on")
         if recorded["status"] == "expired":
-            self._act(run_id, lambda execution: (run.nodes[run.tasks[approval]].timer(), execution.settle()))
+            run.nodes[run.tasks[approval]].timer()
+            self._act(run_id, Execution.settle)
         elif recorded["status"] in ("pending", "cancelled"):
             raise _Stop
         else:

@@ -133,13 +133,18 @@ class Commit:
         self._add_many("HSET", key, fields)
         self._add_many("HDEL", key, [task for task, ticket in tickets.items() if ticket is None])
 
-    def offer(self, role: str, offer: str, expires: float | None, needs: list[Terms], *, undo: bool = False) -> None:
-        terms: Terms = {"needs": needs} if needs else {}
+    def offer(
+        self, role: str, offer: str, expires: float | None, needs: list[Terms], *, sent: float, undo: bool = False
+    ) -> None:
+        """`sent` is its envelope's timestamp. After a failover an older envelope may bear the same id."""
+        terms: Terms = {"sent": repr(float(sent))}
+        if needs:
+            terms["needs"] = needs
         if undo:
             terms["undo"] = True
         if expires is not None:
             terms["expires"] = expires * 1000
-        self._add("HSET", self._keys.offers + role, offer, jsonvalue.dumps(terms) if terms else b"{}")
+        self._add("HSET", self._keys.offers + role, offer, jsonvalue.dumps(terms))
 
     def withdraw(self, role: str, offer: str) -> None:
         self._add("withdraw", role, offer)

@@ -67,6 +67,7 @@ class Leases:
                 request.msg_id,
                 request.run_id,
                 VALUE + request.payload_ref if request.payload_ref else "",
+                repr(float(request.timestamp)),
             )
         answer = self._connection.call("exchange", *args)
         if answer is None:

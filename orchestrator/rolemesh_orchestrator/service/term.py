@@ -218,7 +218,7 @@ class Term:
                 parts.board.changed(ticket)
                 undo = execution.run.tasks[ticket.task].startswith(UNWIND)
                 needs = parts.dispatcher.terms(ticket)
-                batch.commit.offer(ticket.role, request.offer, request.expires, needs, undo=undo)
+                batch.commit.offer(ticket.role, request.offer, request.expires, needs, sent=batch.now, undo=undo)
                 outgoing.append(Outgoing(ticket.role, request.offer, request.envelope))
 
         for ticket, role in parts.pools.assign(partial(parts.dispatcher.room_for, now=batch.now)):

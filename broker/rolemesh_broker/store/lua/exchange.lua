@@ -1,7 +1,7 @@
 #!lua flags=allow-oom
 -- All that a worker says to the store, in one step: renew its lease, answer, claim. Safe to apply twice.
 -- ARGV: worker, role, lease in ms, mode (join, stay or leave), its WorkerInfo if that changed, its RoleContract,
--- the number of reports, six values for each report, then three for each claim.
+-- the number of reports, six values for each report, then four for each claim.
 -- Returns nothing if the worker's leases were revoked; else the time, the size of the role's crew, the offers to
 -- stop, for each claim 0 (refused), 1 (granted) or the payload that the envelope refers to, and the offers of runs
 -- whose cancellation no leader is there to pass on.
@@ -57,11 +57,12 @@ local function is_cancelled(run)
   return false
 end
 
-local function claim(offer, run)
+local function claim(offer, run, sent)
   local terms = redis.call('HGET', offers, offer)
   if not terms then return redis.call('SISMEMBER', leases, offer) == 1 end
-  redis.call('HDEL', offers, offer)
   terms = cjson.decode(terms)
+  if terms.sent and terms.sent ~= sent then return false end
+  redis.call('HDEL', offers, offer)
   if paused or (terms.expires and now >= terms.expires) or (not terms.undo and is_cancelled(run)) then
     return post_returned(offer, 'refused')
   end
@@ -79,9 +80,9 @@ local function claim(offer, run)
 end
 
 local claims = {}
-for at = first_claim, #ARGV, 3 do
+for at = first_claim, #ARGV, 4 do
   local offer, run, reference = ARGV[at], ARGV[at + 1], ARGV[at + 2]
-  local granted = claim(offer, run)
+  local granted = claim(offer, run, ARGV[at + 3])
   claims[#claims + 1] = granted and (reference ~= '' and redis.call('HGET', K.run .. run, reference) or 1) or 0
 end
 
