@@ -43,6 +43,7 @@ class Code(StrEnum):
     BLOCKED = "blocked"
     CANCELLED = "cancelled"
     INTERNAL_ERROR = "internal_error"
+    UNAUTHENTICATED = "unauthenticated"
     NOT_FOUND = "not_found"
     CONFLICT = "conflict"
     OVERLOADED = "overloaded"

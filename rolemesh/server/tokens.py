@@ -1,0 +1,86 @@
+"""The API's tokens, and the passes that are signed with them. A pass never reveals its token."""
+
+import hmac
+import re
+import secrets
+import time
+from dataclasses import dataclass, field
+from typing import Literal
+from urllib.parse import quote, unquote
+
+from rolemesh_protocol.errors import Misconfigured
+
+Purpose = Literal["cookie", "link"]
+LIFETIMES: dict[Purpose, int] = {"cookie": 12 * 3600, "link": 15 * 60}
+
+_SHORTEST = 24
+_FEWEST_DISTINCT = 8
+_ADVICE = 'Make one with: python -c "import secrets; print(secrets.token_hex())"'
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Who sent a request."""
+
+    name: str
+    """What they gave as their name at sign-in, if anything. The token is what was checked."""
+    can_write: bool
+    by_cookie: bool = False
+
+    @property
+    def by(self) -> str:
+        """As a decision records it."""
+        way = "console" if self.by_cookie else "API"
+        return f"{self.name} ({way})" if self.name else way
+
+
+def _sign(token: str, text: str) -> str:
+    return hmac.new(token.encode(), text.encode(errors="replace"), "sha256").hexdigest()
+
+
+def _same(given: str, expected: str) -> bool:
+    return hmac.compare_digest(given.encode(errors="replace"), expected.encode())
+
+
+@dataclass(frozen=True)
+class Tokens:
+    write: str = field(repr=False)
+    read: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if not self.write:
+            raise Misconfigured(f"ROLEMESH_API_TOKEN is not set, and the API always needs a token. {_ADVICE}")
+        for variable, token in (("ROLEMESH_API_TOKEN", self.write), ("ROLEMESH_API_READ_TOKEN", self.read)):
+            if token and not (re.fullmatch(f"[!-~]{{{_SHORTEST},}}", token) and len(set(token)) >= _FEWEST_DISTINCT):
+                raise Misconfigured(
+                    f"{variable} must be at least {_SHORTEST} random ASCII characters, with no space. {_ADVICE}"
+                )
+        if self.write == self.read:
+            raise Misconfigured("ROLEMESH_API_READ_TOKEN must differ from ROLEMESH_API_TOKEN")
+
+    def _each(self) -> list[tuple[str, bool]]:
+        return [(token, can_write) for token, can_write in ((self.write, True), (self.read, False)) if token]
+
+    def cookie_name(self, mesh: str) -> str:
+        """Browsers share cookies between the ports of a host, and two projects may give their meshes one name."""
+        return f"rolemesh_{mesh}_{_sign(self.write, 'cookie name')[:6]}"
+
+    def holder(self, given: str, name: str = "") -> Caller | None:
+        return next((Caller(name, can_write) for token, can_write in self._each() if _same(given, token)), None)
+
+    def issue(self, purpose: Purpose, caller: Caller) -> str:
+        token = next(token for token, can_write in self._each() if can_write == caller.can_write)
+        text = f"{int(time.time()) + LIFETIMES[purpose]}.{secrets.token_hex(4)}.{quote(caller.name, safe='')}"
+        return f"{text}.{_sign(token, f'{purpose} {text}')}"
+
+    def redeem(self, purpose: Purpose, issued: str) -> Caller | None:
+        text, _, signature = issued.rpartition(".")
+        for token, can_write in self._each():
+            if _same(signature, _sign(token, f"{purpose} {text}")):
+                until, _, name = text.split(".", 2)
+                return Caller(unquote(name), can_write, by_cookie=True) if time.time() < int(until) else None
+        return None
+
+    def link(self, url: str, name: str = "") -> str:
+        """Signs in once, so it is of no use in a log or a browser's history."""
+        return f"{url}/sign-in?once={quote(self.issue('link', Caller(name, can_write=True)))}"
