@@ -70,10 +70,18 @@ class AsyncClient:
         thread: str | None = None,
         pinned: Sequence[str] = (),
         metadata: Mapping[str, Any] | None = None,
+        traceparent: str | None = None,
     ) -> "AsyncRun":
         """Once this returns, the run is stored. The same id gives the same run; with another input, Conflict."""
         runs = await self.submit_many(
-            workflow, [input], ids=[id], priority=priority, thread=thread, pinned=pinned, metadata=metadata
+            workflow,
+            [input],
+            ids=[id],
+            priority=priority,
+            thread=thread,
+            pinned=pinned,
+            metadata=metadata,
+            traceparent=traceparent,
         )
         return runs[0]
 
@@ -87,6 +95,7 @@ class AsyncClient:
         thread: str | None = None,
         pinned: Sequence[str] = (),
         metadata: Mapping[str, Any] | None = None,
+        traceparent: str | None = None,
     ) -> list["AsyncRun"]:
         """If it raises partway, the error's `accepted` holds the ids of the leading runs that were stored."""
         values = submitting.listed("inputs", inputs)
@@ -96,7 +105,8 @@ class AsyncClient:
         if len(names) != len(values) or len(set(map(str, given))) != len(given):
             raise InvalidInput("give one id for each input, and no id twice")
         submissions = [
-            submitting.prepare(workflow, *run, priority, shared, thread) for run in zip(values, names, strict=True)
+            submitting.prepare(workflow, *run, priority, shared, thread, traceparent)
+            for run in zip(values, names, strict=True)
         ]
         accepted: list[str] = []
         try:

@@ -104,10 +104,18 @@ class Client:
         thread: str | None = None,
         pinned: Sequence[str] = (),
         metadata: Mapping[str, Any] | None = None,
+        traceparent: str | None = None,
     ) -> "Run":
         """Once this returns, the run is stored. The same id gives the same run; with another input, Conflict."""
         return self.submit_many(
-            workflow, [input], ids=[id], priority=priority, thread=thread, pinned=pinned, metadata=metadata
+            workflow,
+            [input],
+            ids=[id],
+            priority=priority,
+            thread=thread,
+            pinned=pinned,
+            metadata=metadata,
+            traceparent=traceparent,
         )[0]
 
     def submit_many(
@@ -120,12 +128,20 @@ class Client:
         thread: str | None = None,
         pinned: Sequence[str] = (),
         metadata: Mapping[str, Any] | None = None,
+        traceparent: str | None = None,
     ) -> list["Run"]:
         """If it raises partway, the error's `accepted` holds the ids of the leading runs that were stored."""
         values, names = listed("inputs", inputs), None if ids is None else listed("ids", ids)
         return self._runs(
             self._twin.submit_many(
-                workflow, values, ids=names, priority=priority, thread=thread, pinned=pinned, metadata=metadata
+                workflow,
+                values,
+                ids=names,
+                priority=priority,
+                thread=thread,
+                pinned=pinned,
+                metadata=metadata,
+                traceparent=traceparent,
             )
         )
 

@@ -1,6 +1,7 @@
 """Check what a user submits, and hand it to the store."""
 
 import asyncio
+import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -59,8 +60,22 @@ def check_thread(thread: object) -> str:
     return thread
 
 
+def _current_span() -> str | None:
+    """A process that has not imported OpenTelemetry has none."""
+    if not (current := getattr(sys.modules.get("opentelemetry.trace"), "get_current_span", None)):
+        return None
+    span = current().get_span_context()
+    return f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
+
+
 def prepare(
-    workflow: str, value: Any, run_id: str | None, priority: int, shared: Shared, thread: str | None
+    workflow: str,
+    value: Any,
+    run_id: str | None,
+    priority: int,
+    shared: Shared,
+    thread: str | None,
+    traceparent: str | None = None,
 ) -> Submission:
     if not (isinstance(workflow, str) and workflow.isidentifier()):
         raise InvalidInput(f"{workflow!r:.80} cannot be the name of a workflow")
@@ -76,7 +91,7 @@ def prepare(
         input=jsonvalue.digest(data),
         metadata=jsonvalue.digest(shared.metadata) if shared.metadata else None,
         pinned=jsonvalue.digest(shared.pinned) if shared.pinned else None,
-        traceparent=ids.new_traceparent(),
+        traceparent=ids.new_traceparent(traceparent, _current_span()),
         submitted_at=time.time(),
     )
     return Submission(head, jsonvalue.fingerprint([workflow, jsonvalue.loads(data)]), data)

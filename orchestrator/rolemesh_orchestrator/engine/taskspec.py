@@ -17,6 +17,12 @@ from rolemesh_protocol.messages.result import default_budget
 from rolemesh_protocol.messages.tickets import Ticket
 
 
+class Sampling:
+    """Whether a run is traced. Workers follow their envelopes, so a process's sampler goes here and decides for all."""
+
+    decide: Callable[[str], bool] = ids.is_sampled
+
+
 class Renders(Protocol):
     """A template, or a plan's data."""
 
@@ -105,7 +111,7 @@ class TaskSpec:
             deadline=None if self.undoes else head.deadline,
             priority=head.priority,
             depth=head.depth,
-            traceparent=head.traceparent,
+            traceparent=ids.span_for(head.traceparent, run.id, Sampling.decide(head.traceparent)),
             timeout=self.timeout,
             idempotency_key=state.key,
             metadata=run.values.get(head.metadata),

@@ -7,11 +7,15 @@ ticket-42.7.2      the second offer of that task: the msg_id of its request
 ticket-42.q8       a question for a person
 """
 
+import hashlib
 import os
+import re
 
 from rolemesh_protocol.errors import InvalidInput
 
 MAX_ID_CHARS = 200
+
+_TRACEPARENT = re.compile(r"(?!ff)([0-9a-f]{2})-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})(-.*)?")
 
 
 def new_id() -> str:
@@ -56,9 +60,31 @@ def root_of(run_id: str) -> str:
     return run_id.partition("~")[0]
 
 
-def new_traceparent() -> str:
-    """A W3C traceparent that starts a trace."""
+def new_traceparent(*callers: object) -> str:
+    """A run's own traceparent. It continues the first valid one of `callers`, whose span id it has as a fifth field.
+
+    Its own span id is always new: it seeds the run's idempotency keys, and a caller may send one header many times.
+    """
+    for caller in callers:
+        found = _TRACEPARENT.fullmatch(caller.strip()) if isinstance(caller, str) else None
+        if found and not (found[1] == "00" and found[5]):
+            return f"00-{found[2]}-{new_id()}-0{int(found[4], 16) & 1}-{found[3]}"
     return f"00-{os.urandom(16).hex()}-{new_id()}-01"
+
+
+def caller_of(traceparent: str) -> str | None:
+    """The traceparent that a run's own continues."""
+    return f"00-{trace_of(traceparent)}-{traceparent[56:]}-{traceparent[53:55]}" if traceparent[56:] else None
+
+
+def is_sampled(traceparent: str) -> bool:
+    return traceparent[53:55] == "01"
+
+
+def span_for(traceparent: str, name: str, sampled: bool) -> str:
+    """The W3C traceparent of the span for a run, offer or question. Every process derives the same one."""
+    span = hashlib.blake2b(f"{traceparent[:52]} {name}".encode(), digest_size=8).hexdigest()
+    return f"00-{trace_of(traceparent)}-{span}-0{sampled:d}"
 
 
 def trace_of(traceparent: str) -> str:
