@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from rolemesh.client import submitting
+from rolemesh.client.browsing import Browser
 from rolemesh.client.exporting import export_run
 from rolemesh.client.steps import describe_steps
 from rolemesh.client.views import MeshStatus, RunEvent, RunFailed, RunInfo, StepInfo, moment
@@ -47,6 +48,7 @@ class AsyncClient:
         self.mesh = mesh
         self._desk = FrontDesk(settings.store_url, mesh)
         self._watcher = Watcher(self._desk)
+        self.browse = Browser(self._desk)
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,6 +1,6 @@
 """A client's side of the store: submit, ask and read."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,11 @@ from rolemesh_protocol.messages.waits import Approval
 
 _ANSWER_SECONDS = 60
 _PAGE = 200
+_STRIDE, _STRIDES = 2000, 10
+"""A filtered page looks at this many entries in one call, during which Redis does nothing else, and this often."""
+
+Place = tuple[str, bytes]
+"""In an index: a score and a member."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,6 +167,43 @@ class FrontDesk:
                 yield fresh
             seen.update(page)
             start += _PAGE
+
+    async def _page(
+        self, index: str, after: Place | None, limit: int, part: str = "", *in_head: bytes
+    ) -> tuple[list[str], Place | None]:
+        found: list[str] = []
+        place, stride = after or ("+inf", b""), _STRIDE if part or in_head else limit
+        for _ in range(_STRIDES):
+            members, *rest = await self._call("page", index, *place, limit - len(found), stride, part, *in_head)
+            found += (member.decode() for member in members)
+            if not rest:
+                return found, None
+            place = rest[0].decode(), rest[1]
+            if len(found) == limit:
+                break
+        return found, place
+
+    async def page_of_runs(
+        self, status: str | None, fields: Mapping[str, str], part: str, after: Place | None, limit: int
+    ) -> tuple[list[RunHead], Place | None]:
+        """Those whose ids hold `part`, and whose heads have these fields."""
+        index = self._keys.runs_in + status if status else self._keys.runs
+        in_head = (jsonvalue.dumps({name: value})[1:-1] for name, value in fields.items())
+        found, place = await self._page(index, after, limit, part, *in_head)
+        return list(filter(None, await self.heads(found))), place
+
+    async def page_of_approvals(
+        self, part: str, after: Place | None, limit: int
+    ) -> tuple[list[Approval], Place | None]:
+        found, place = await self._page(self._keys.approvals, after, limit, part)
+        return await self.approvals(found), place
+
+    async def page_of_letters(
+        self, role: str | None, after: Place | None, limit: int
+    ) -> tuple[list[DeadLetter], Place | None]:
+        index = self._keys.letters_of_role + role if role else self._keys.letter_index
+        found, place = await self._page(index, after, limit)
+        return await self.letters(found) if found else [], place
 
     async def endings(self) -> AsyncGenerator[list[str]]:
         """The ids of runs as they end, with an empty list once listening and after each quiet second."""
