@@ -104,10 +104,18 @@ class Client:
         thread: str | None = None,
         pinned: Sequence[str] = (),
         metadata: Mapping[str, Any] | None = None,
+        traceparent: str | None = None,
     ) -> "Run":
         """Once this returns, the run is stored. The same id gives the same run; with another input, Conflict."""
         return self.submit_many(
-            workflow, [input], ids=[id], priority=priority, thread=thread, pinned=pinned, metadata=metadata
+            workflow,
+            [input],
+            ids=[id],
+            priority=priority,
+            thread=thread,
+            pinned=pinned,
+            metadata=metadata,
+            traceparent=traceparent,
         )[0]
 
     def submit_many(
@@ -120,12 +128,20 @@ class Client:
         thread: str | None = None,
         pinned: Sequence[str] = (),
         metadata: Mapping[str, Any] | None = None,
+        traceparent: str | None = None,
     ) -> list["Run"]:
         """If it raises partway, the error's `accepted` holds the ids of the leading runs that were stored."""
         values, names = listed("inputs", inputs), None if ids is None else listed("ids", ids)
         return self._runs(
             self._twin.submit_many(
-                workflow, values, ids=names, priority=priority, thread=thread, pinned=pinned, metadata=metadata
+                workflow,
+                values,
+                ids=names,
+                priority=priority,
+                thread=thread,
+                pinned=pinned,
+                metadata=metadata,
+                traceparent=traceparent,
             )
         )
 
@@ -167,6 +183,22 @@ class Run:
     def _twin(self) -> AsyncRun:
         return AsyncRun(self._client._twin, self.id)
 
+    def fork(
+        self,
+        step: str,
+        *,
+        input: Any = UNCHANGED,
+        step_input: Any = UNCHANGED,
+        current: bool = False,
+        repeat_writes: bool = False,
+    ) -> "Run":
+        """A new run that reuses what succeeded upstream of `step`. See AsyncRun.fork."""
+        forking = self._twin.fork(
+            step, input=input, step_input=step_input, current=current, repeat_writes=repeat_writes
+        )
+        return Run(self._client, self._await(forking).id)
+
+    export = _blocking(AsyncRun.export)
     status = _blocking(AsyncRun.status)
     info = _blocking(AsyncRun.info)
     wait = _blocking(AsyncRun.wait)

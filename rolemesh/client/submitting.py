@@ -1,12 +1,13 @@
 """Check what a user submits, and hand it to the store."""
 
 import asyncio
+import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rolemesh_agents.attempt.convert import to_json
-from rolemesh_broker.store.frontdesk import FrontDesk, Shared, Submission
+from rolemesh_broker.store.frontdesk import FrontDesk, Submission
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.bounds import KIB, MAX_METADATA_BYTES, MIB
 from rolemesh_protocol.errors import InvalidInput, TooLarge, Unavailable
@@ -16,6 +17,13 @@ from rolemesh_protocol.messages.records import FORMAT, RunHead
 _CHUNK_RUNS = 500
 _CHUNK_BYTES = 16 * MIB
 _RETRY_SECONDS = 10
+
+
+class Shared(NamedTuple):
+    """The JSON that runs which are submitted together have in common."""
+
+    metadata: bytes | None
+    pinned: bytes | None
 
 
 def listed(what: str, items: Iterable[Any]) -> list[Any]:
@@ -52,8 +60,22 @@ def check_thread(thread: object) -> str:
     return thread
 
 
+def _current_span() -> str | None:
+    """A process that has not imported OpenTelemetry has none."""
+    if not (current := getattr(sys.modules.get("opentelemetry.trace"), "get_current_span", None)):
+        return None
+    span = current().get_span_context()
+    return f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
+
+
 def prepare(
-    workflow: str, value: Any, run_id: str | None, priority: int, shared: Shared, thread: str | None
+    workflow: str,
+    value: Any,
+    run_id: str | None,
+    priority: int,
+    shared: Shared,
+    thread: str | None,
+    traceparent: str | None = None,
 ) -> Submission:
     if not (isinstance(workflow, str) and workflow.isidentifier()):
         raise InvalidInput(f"{workflow!r:.80} cannot be the name of a workflow")
@@ -69,7 +91,7 @@ def prepare(
         input=jsonvalue.digest(data),
         metadata=jsonvalue.digest(shared.metadata) if shared.metadata else None,
         pinned=jsonvalue.digest(shared.pinned) if shared.pinned else None,
-        traceparent=ids.new_traceparent(),
+        traceparent=ids.new_traceparent(traceparent, _current_span()),
         submitted_at=time.time(),
     )
     return Submission(head, jsonvalue.fingerprint([workflow, jsonvalue.loads(data)]), data)
@@ -88,12 +110,12 @@ def chunks(submissions: Sequence[Submission]) -> Iterator[list[Submission]]:
         yield chunk
 
 
-async def send(desk: FrontDesk, chunk: Sequence[Submission], shared: Shared) -> None:
+async def send(desk: FrontDesk, chunk: Sequence[Submission], shared: Iterable[bytes | None]) -> None:
     """Submitting twice is safe, so a store that was there a moment ago is tried again."""
     give_up = time.monotonic() + _RETRY_SECONDS
     while True:
         try:
-            return await desk.submit(chunk, shared)
+            return await desk.submit(chunk, list(filter(None, shared)))
         except Unavailable:
             if not desk.reached or time.monotonic() > give_up:
                 raise

@@ -9,7 +9,12 @@ from rolemesh.local.channel import Program, Request
 
 _DRAIN_SECONDS = 3
 _EXIT_SECONDS = 2
-_ELSEWHERE = ("ROLEMESH_REDIS_URL", "ROLEMESH_REDIS_PASSWORD", "ROLEMESH_BROKER_URL")
+_ELSEWHERE = (
+    "ROLEMESH_REDIS_URL",
+    "ROLEMESH_REDIS_PASSWORD",
+    "ROLEMESH_REDIS_SENTINEL_PASSWORD",
+    "ROLEMESH_BROKER_URL",
+)
 
 
 def mesh_programs(mesh_file: Path, *, orchestrator: bool, workers: Mapping[str, int]) -> dict[str, Program]:

@@ -24,7 +24,7 @@ def for_client(path: tuple[str | int, ...]) -> bool:
 def for_orchestrator(path: tuple[str | int, ...]) -> bool:
     if path[0] in ("models", "tools", "mcp_servers"):
         return False
-    return path[0] != "roles" or path[2] in (*RolePolicy.model_fields, "breaker")
+    return path[0] != "roles" or path[2] in (*RolePolicy.model_fields, "breaker", "memory")
 
 
 def for_worker(role: str) -> Needs:

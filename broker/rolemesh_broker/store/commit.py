@@ -133,13 +133,18 @@ class Commit:
         self._add_many("HSET", key, fields)
         self._add_many("HDEL", key, [task for task, ticket in tickets.items() if ticket is None])
 
-    def offer(self, role: str, offer: str, expires: float | None, needs: list[Terms], *, undo: bool = False) -> None:
-        terms: Terms = {"needs": needs} if needs else {}
+    def offer(
+        self, role: str, offer: str, expires: float | None, needs: list[Terms], *, sent: float, undo: bool = False
+    ) -> None:
+        """`sent` is its envelope's timestamp. After a failover an older envelope may bear the same id."""
+        terms: Terms = {"sent": repr(float(sent))}
+        if needs:
+            terms["needs"] = needs
         if undo:
             terms["undo"] = True
         if expires is not None:
             terms["expires"] = expires * 1000
-        self._add("HSET", self._keys.offers + role, offer, jsonvalue.dumps(terms) if terms else b"{}")
+        self._add("HSET", self._keys.offers + role, offer, jsonvalue.dumps(terms))
 
     def withdraw(self, role: str, offer: str) -> None:
         self._add("withdraw", role, offer)
@@ -237,6 +242,13 @@ class Commit:
             self._add("HDEL", self._keys.breakers, role)
         else:
             self._add("HSET", self._keys.breakers, role, state.model_dump_json())
+
+    def set_demand(self, role: str, was: int, size: int) -> None:
+        if was and not size:
+            self._add("UNLINK", self._keys.demand + role)
+        else:
+            self._add_many("SADD", self._keys.demand + role, range(was, size))
+            self._add_many("SREM", self._keys.demand + role, range(size, was))
 
     def set_catalogue(self, catalogue: Catalogue) -> None:
         self._add("SET", self._keys.catalogue, catalogue.model_dump_json())

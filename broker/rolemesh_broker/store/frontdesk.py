@@ -1,18 +1,20 @@
 """A client's side of the store: submit, ask and read."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from rolemesh_broker.store.connection import AsyncConnection, cancellable, translated
 from rolemesh_broker.store.fitness import check_format
 from rolemesh_broker.store.keys import APPROVAL, HEAD, NODE, VALUE
+from rolemesh_broker.store.runs import StoredRun
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.bounds import DEFAULT_BACKLOG
 from rolemesh_protocol.errors import Code, Conflict, NotFound, Overloaded, Unavailable
 from rolemesh_protocol.messages import ids
 from rolemesh_protocol.messages.calls import Entry
 from rolemesh_protocol.messages.events import Answer, Cancel, Request
+from rolemesh_protocol.messages.export import RunExport
 from rolemesh_protocol.messages.records import (
     BreakerState,
     Catalogue,
@@ -26,13 +28,11 @@ from rolemesh_protocol.messages.waits import Approval
 
 _ANSWER_SECONDS = 60
 _PAGE = 200
+_STRIDE, _STRIDES = 2000, 10
+"""A filtered page looks at this many entries in one call, during which Redis does nothing else, and this often."""
 
-
-class Shared(NamedTuple):
-    """The JSON that runs which are submitted together have in common."""
-
-    metadata: bytes | None
-    pinned: bytes | None
+Place = tuple[str, bytes]
+"""In an index: a score and a member."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,12 +88,12 @@ class FrontDesk:
 
     # Writes.
 
-    async def submit(self, submissions: Sequence[Submission], shared: Shared) -> None:
-        """All or none. The runs share a workflow."""
+    async def submit(self, submissions: Sequence[Submission], shared: Sequence[bytes]) -> None:
+        """All or none. The runs share a workflow, and these values."""
         first = submissions[0].head
-        args: list[Any] = [first.workflow, DEFAULT_BACKLOG]
+        args: list[Any] = [first.workflow, DEFAULT_BACKLOG, len(shared)]
         for data in shared:
-            args += (VALUE + jsonvalue.digest(data), data) if data else ("", "")
+            args += (VALUE + jsonvalue.digest(data), data)
         for run in submissions:
             args += (run.head.id, run.fingerprint, run.head.encode(), VALUE + run.head.input, run.input)
         match await self._call("submit", *args):
@@ -168,6 +168,43 @@ class FrontDesk:
             seen.update(page)
             start += _PAGE
 
+    async def _page(
+        self, index: str, after: Place | None, limit: int, part: str = "", *in_head: bytes
+    ) -> tuple[list[str], Place | None]:
+        found: list[str] = []
+        place, stride = after or ("+inf", b""), _STRIDE if part or in_head else limit
+        for _ in range(_STRIDES):
+            members, *rest = await self._call("page", index, *place, limit - len(found), stride, part, *in_head)
+            found += (member.decode() for member in members)
+            if not rest:
+                return found, None
+            place = rest[0].decode(), rest[1]
+            if len(found) == limit:
+                break
+        return found, place
+
+    async def page_of_runs(
+        self, status: str | None, fields: Mapping[str, str], part: str, after: Place | None, limit: int
+    ) -> tuple[list[RunHead], Place | None]:
+        """Those whose ids hold `part`, and whose heads have these fields."""
+        index = self._keys.runs_in + status if status else self._keys.runs
+        in_head = (jsonvalue.dumps({name: value})[1:-1] for name, value in fields.items())
+        found, place = await self._page(index, after, limit, part, *in_head)
+        return list(filter(None, await self.heads(found))), place
+
+    async def page_of_approvals(
+        self, part: str, after: Place | None, limit: int
+    ) -> tuple[list[Approval], Place | None]:
+        found, place = await self._page(self._keys.approvals, after, limit, part)
+        return await self.approvals(found), place
+
+    async def page_of_letters(
+        self, role: str | None, after: Place | None, limit: int
+    ) -> tuple[list[DeadLetter], Place | None]:
+        index = self._keys.letters_of_role + role if role else self._keys.letter_index
+        found, place = await self._page(index, after, limit)
+        return await self.letters(found) if found else [], place
+
     async def endings(self) -> AsyncGenerator[list[str]]:
         """The ids of runs as they end, with an empty list once listening and after each quiet second."""
         with translated(self._url):
@@ -180,8 +217,26 @@ class FrontDesk:
                     ended = message and message["type"] == "message"
                     yield message["data"].decode().split("\n") if ended else []
 
-    async def journal(self, key: str) -> list[Entry]:
-        return Entry.decode_all((await self._read(("HGETALL", self._keys.journal + key)))[0])
+    async def journals(self, keys: Sequence[str]) -> list[list[Entry]]:
+        return list(map(Entry.decode_all, await self._read(*(("HGETALL", self._keys.journal + key) for key in keys))))
+
+    async def definition(self, digest: str) -> bytes | None:
+        stored: bytes | None = (await self._read(("HGET", self._keys.definitions, digest)))[0]
+        return stored
+
+    async def whole_run(self, run_id: str) -> RunExport | None:
+        history = await self.history(run_id, 0)  # First, so that it names no value that the rest lacks.
+        (fields,) = await self._read(("HGETALL", self._keys.run + run_id))
+        if not fields:
+            return None
+        stored = StoredRun.of(fields)
+        return RunExport(
+            head=stored.head,
+            nodes={path: jsonvalue.loads(state) for path, state in stored.nodes.items()},
+            values={digest: jsonvalue.loads(value) for digest, value in stored.values.items()},
+            history=history,
+            approvals=[jsonvalue.loads(data) for name, data in fields.items() if name.startswith(APPROVAL.encode())],
+        )
 
     # People.
 

@@ -5,8 +5,9 @@ So a backlog holds no worker, and a new worker gets work at once.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 from rolemesh_broker.store.limits import Terms, need_terms
 from rolemesh_orchestrator.service.breaker import Breaker
@@ -28,6 +29,7 @@ _ASSIGNED_AT_ONCE = 32
 """To a role with limits. Each costs a question to the store."""
 
 _SOON = 0.005
+_LOOK_AHEAD = 200
 
 
 @dataclass(slots=True)
@@ -111,6 +113,27 @@ class Dispatcher:
 
     def next_due(self) -> float:
         return min(self._gates.next_due(), self._recheck)
+
+    # For measuring demand. None of this changes anything.
+
+    def offers(self, role: str) -> Collection[Ticket]:
+        return self._roles[role].offered.values()
+
+    def unclaimed(self) -> Counter[str]:
+        return Counter(ticket.role for _, ticket in self._unclaimed.values())
+
+    def waiting(self) -> Counter[str]:
+        return self._gates.waiting()
+
+    def admissible(self, role: str) -> int:
+        """How many of the tickets that lack room their limits would admit. If all the first do, so does the rest."""
+        line = self._roles[role].line
+        first = [self.terms(ticket) for ticket in islice(line, _LOOK_AHEAD)]
+        if not any(first):
+            return len(line)
+        promised = [terms for _, ticket in self._unclaimed.values() if (terms := self.terms(ticket))]
+        refused = sum(map(bool, self._admit(promised, first)))
+        return len(first) - refused if refused else len(line)
 
     # Admission.
 

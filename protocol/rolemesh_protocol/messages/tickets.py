@@ -40,6 +40,10 @@ class Ticket:
     offer: str | None = None
     choice_needs: tuple[tuple[Need, ...], ...] = ()
     """What each of `choices` would take."""
+    since: float = 0
+    """When it got in line."""
+    throttled: bool = False
+    """Its task has stepped aside for the limit of a model or tool, and is coming back to ask again."""
 
 
 TICKET = TypeAdapter(Ticket)

@@ -1,13 +1,12 @@
 #!lua
 -- Accept runs of one workflow: all of them, or none. Safe to apply twice. A full store refuses the whole script.
--- ARGV: workflow, default backlog limit, the field and JSON of the metadata and of the pinned constraints, then
--- five values for each run:
--- id, fingerprint, head, and the field and JSON of its input.
+-- ARGV: workflow, default backlog limit, the number of values that the runs share, the field and JSON of each, then
+-- five values for each run: id, fingerprint, head, and the field and JSON of its input.
 -- Returns {'ok'}, {'conflict', id}, {'backlog', limit} or {'unknown', the catalogue}.
 --include common
 
-local fresh = {}
-for at = 7, #ARGV, 5 do
+local fresh, first_run = {}, 4 + 2 * ARGV[3]
+for at = first_run, #ARGV, 5 do
   local fingerprint, head = unpack(redis.call('HMGET', K.run .. ARGV[at], 'fingerprint', 'head'))
   if not head then
     fresh[#fresh + 1] = at
@@ -30,9 +29,7 @@ if unfinished_runs() + #fresh > limit then return {'backlog', limit} end
 for order, at in ipairs(fresh) do
   local run = ARGV[at]
   redis.call('HSET', K.run .. run, 'fingerprint', ARGV[at + 1], 'head', ARGV[at + 2], ARGV[at + 3], ARGV[at + 4])
-  for shared = 3, 5, 2 do
-    if ARGV[shared] ~= '' then redis.call('HSET', K.run .. run, ARGV[shared], ARGV[shared + 1]) end
-  end
+  for shared = 4, first_run - 1, 2 do redis.call('HSET', K.run .. run, ARGV[shared], ARGV[shared + 1]) end
   list_submitted(run, time[1] + (time[2] + order) / 1000000)
 end
 return {'ok'}

@@ -1,0 +1,88 @@
+"""What a fork from a step keeps of its original, and which writes it would repeat."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rolemesh_orchestrator.engine.compile import Plan
+from rolemesh_orchestrator.engine.lifecycle import Execution
+from rolemesh_orchestrator.engine.state import DONE, decode_state
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import Conflict, InvalidInput, NotFound
+from rolemesh_protocol.messages.export import Export, RunExport
+from rolemesh_protocol.messages.records import Inheritance, KeptStep
+from rolemesh_protocol.wording import listing, suggestion
+
+
+class WouldRepeatWrites(Conflict):
+    """A fork would do again what has already changed something outside. `writes` says what."""
+
+    def __init__(self, writes: list[str]) -> None:
+        super().__init__(f"the fork may repeat these writes: {listing(writes, most=10)}")
+        self.writes = writes
+
+
+@dataclass(frozen=True)
+class Fork:
+    inheritance: Inheritance
+    values: list[bytes]
+    writes: list[str]
+
+
+def plan_fork(export: Export, step: str, step_input: bytes | None) -> Fork:
+    source, head = export.root, export.root.head
+    if not head.status.ended:
+        raise Conflict(f"run {head.id} is still {head.status}. Fork it when it has ended")
+    if export.definition is None or "" not in source.nodes:
+        raise InvalidInput(f"run {head.id} never began, so it has no steps to reuse. Submit it again")
+    values = {digest: jsonvalue.dumps(value) for digest, value in source.values.items()}
+    states = {path: decode_state(jsonvalue.dumps(node)) for path, node in source.nodes.items()}
+    execution = Execution(head.model_copy(), Plan(jsonvalue.dumps(export.definition)), values, states)
+    graph, spec = execution.graph, execution.workflow.spec
+    if step not in graph.steps:
+        advice = suggestion(step, graph.steps) or f"It has: {listing(graph.steps)}"
+        raise NotFound(f"run {head.id} has no step {step!r}. {advice}")
+    if step_input is not None and graph.steps[step].build().state.kind != "task":
+        raise InvalidInput(f"only a plain role step takes another input. Change the run's input to change {step}'s")
+
+    undone = {path.partition("/")[0] for path, state in states.items() if state.undone}
+    again = {step, *undone, *(name for name, node in graph.children.items() if node.state.status not in DONE)}
+    again |= {later.key for name in again for later in graph.after(name)}
+    blobs, kept = [step_input] if step_input else [], {}
+    for name in graph.children.keys() - again:
+        view = dict(graph.view_of(name))
+        blobs += (output := jsonvalue.dumps(view.pop("output", None)), notes := jsonvalue.dumps(view))
+        skipped = graph.children[name].state.status == "skipped"
+        kept[name] = KeptStep(skipped=skipped, output=jsonvalue.digest(output), notes=jsonvalue.digest(notes))
+    cells = {
+        key: cell for key, cell in (graph.state.board or {}).items() if (cell.source or "").partition("/")[0] in kept
+    }
+    blobs += (values[cell.value] for cell in cells.values() if cell.value)
+    inheritance = Inheritance(
+        step=step,
+        step_input=jsonvalue.digest(step_input) if step_input else None,
+        steps=kept,
+        board={key: (cell.version, cell.value, cell.source, cell.at) for key, cell in cells.items()},
+    )
+    writes = [
+        write
+        for path, node in source.nodes.items()
+        if (name := path.partition("/")[0]) in again and not node.get("undone")
+        for write in _writes(export, path, node, undoable=spec.steps[name].undo is not None)
+    ]
+    return Fork(inheritance, blobs, list(dict.fromkeys(writes)))
+
+
+def _writes(export: Export, where: str, node: dict[str, Any], *, undoable: bool) -> list[str]:
+    """A step with an `undo` is taken to write. What other handlers do by themselves is not known."""
+    entries = export.journals.get(node.get("key", ""), ())
+    found = [f"{where}: {entry.name}" for entry in entries if entry.kind == "tool" and entry.acts]
+    if undoable and node["kind"] in ("task", "child") and node.get("status") == "succeeded":
+        found.append(f"{where}: {node.get('role') or 'its child run'}")
+    child: RunExport | None = export.runs.get(node.get("child", ""))
+    if child and export.definition:
+        steps = export.definition["workflows"][child.head.workflow]["steps"]
+        for path, inner in child.nodes.items():
+            if not inner.get("undone"):
+                has_undo = bool(steps.get(path.partition("/")[0], {}).get("undo"))
+                found += _writes(export, f"{where}/{path}", inner, undoable=has_undo)
+    return found

@@ -1,0 +1,15 @@
+"""An export as a regression test."""
+
+from pathlib import Path
+
+from rolemesh.replay.replay import Replay, replay
+
+
+def assert_replays(export: str | Path, mesh_file: str | Path = "mesh.yaml", *, task: str | None = None) -> Replay:
+    """Fail, naming the first divergence, unless today's code does what the recorded run did."""
+    result = replay(export, mesh_file, task=task)
+    if result.divergences:
+        raise AssertionError(f"{export} diverges at {result.divergences[0]}")
+    if result.status == "stopped":
+        raise AssertionError(f"{export} ends before its run does. Export the run again once it has ended")
+    return result
