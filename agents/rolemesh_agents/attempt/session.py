@@ -50,6 +50,8 @@ class Session:
         self.received: list[tuple[str, Any]] = []
         """What tools and delegates have returned: the sources that evidence may cite."""
         self.readings: list[Reading] = []
+        self.asked: set[int] = set()
+        """The journal entries of the model calls that were made now, and not replayed."""
         self.waited = 0.0
         """Seconds spent waiting for limits."""
         self.stopping = asyncio.Event()

@@ -85,7 +85,7 @@ async def converse(session: Session, desk: ModelDesk, brief: Brief, offer: Offer
             except InvalidInput as error:
                 problems, must_answer = [str(error)], brief.output is not None
             rejected.append(entry)
-            if entry.attempt == session.request.attempt:  # An earlier one has counted what is replayed.
+            if entry.number in session.asked:
                 session.readings.append(Reading("invalid_reply", entry.result["model"]))
             if (reasked := reasked + 1) > brief.reasks:
                 message = f"model {brief.model} gave no valid answer in {reasked} tries: {'; '.join(problems)}"

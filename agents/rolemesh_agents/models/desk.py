@@ -73,6 +73,7 @@ class ModelDesk:
             seconds = round(time.monotonic() - began, 4)
             result = self._scrub.data(result)
             entry = session.journal.add(key, "model", model, news, done=True, result=result, seconds=seconds)
+            session.asked.add(entry.number)
             await self._settle(session, receipt, reservation)
             return entry
 

@@ -1,0 +1,86 @@
+# Each alert fires for the mesh `bad`, and not for the near misses beside it.
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'rolemesh_runs_total{mesh="bad",workflow="w",status="succeeded"}', values: 0+8x30}
+      - {series: 'rolemesh_runs_total{mesh="bad",workflow="w",status="failed"}', values: 0+1x30}
+      - {series: 'rolemesh_runs_total{mesh="good",workflow="w",status="succeeded"}', values: 0+10x30}
+      - {series: 'rolemesh_runs_total{mesh="good",workflow="w",status="failed"}', values: 0+1x30}
+      - {series: 'rolemesh_runs_total{mesh="good",workflow="w",status="cancelled"}', values: 0+9x30}
+      - {series: 'rolemesh_runs_total{mesh="quiet",workflow="w",status="succeeded"}', values: 0x30}
+      - {series: 'rolemesh_runs_total{mesh="quiet",workflow="w",status="failed"}', values: 0x10 1x20}
+    promql_expr_test:
+      - expr: &firing count by (alertname, mesh) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples: [{labels: '{alertname="RolemeshLowSuccessRate",mesh="bad"}', value: 1}]
+
+  - interval: 1m
+    input_series:
+      - {series: 'rolemesh_role_backlog{mesh="bad",role="r"}', values: 0+10x30}
+      - {series: 'rolemesh_role_oldest_wait_seconds{mesh="bad",role="r"}', values: 0+30x30}
+      - {series: 'rolemesh_role_backlog{mesh="draining",role="r"}', values: 900-10x30}
+      - {series: 'rolemesh_role_oldest_wait_seconds{mesh="draining",role="r"}', values: 0+60x30}
+      - {series: 'rolemesh_role_backlog{mesh="paused",role="r"}', values: 0+10x30}
+      - {series: 'rolemesh_role_oldest_wait_seconds{mesh="paused",role="r"}', values: 0+60x30}
+      - {series: 'rolemesh_role_paused{mesh="paused",role="r"}', values: 1x30}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 25m
+        exp_samples: [{labels: '{alertname="RolemeshBacklogGrowing",mesh="bad"}', value: 1}]
+
+  - interval: 1m
+    input_series:
+      - {series: 'rolemesh_role_demand{mesh="bad",role="r"}', values: 3x10}
+      - {series: 'rolemesh_role_workers{mesh="bad",role="r"}', values: 0x10}
+      - {series: 'rolemesh_role_demand{mesh="scaled_to_zero",role="r"}', values: 0x10}
+      - {series: 'rolemesh_role_workers{mesh="scaled_to_zero",role="r"}', values: 0x10}
+      - {series: 'rolemesh_role_breaker_open{mesh="bad",role="r"}', values: 1x10}
+      - {series: 'rolemesh_role_breaker_open{mesh="good",role="r"}', values: 0x7 1x2}
+      - {series: 'rolemesh_dead_letters_open{mesh="bad",role="r"}', values: 1x10}
+      - {series: 'rolemesh_dead_letters_open{mesh="good",role="r"}', values: 1x7 0x2}
+      - {series: 'rolemesh_inbox_lag_seconds{mesh="bad"}', values: 40x10}
+      - {series: 'rolemesh_inbox_lag_seconds{mesh="good"}', values: 2x10}
+      - {series: 'rolemesh_approvals_oldest_wait_seconds{mesh="bad"}', values: 14400+60x10}
+      - {series: 'rolemesh_approvals_oldest_wait_seconds{mesh="good"}', values: 3600+60x10}
+      - {series: 'rolemesh_limit_cap{mesh="bad",limit="l",cap="usd_per_day"}', values: 100x10}
+      - {series: 'rolemesh_limit_used{mesh="bad",limit="l",cap="usd_per_day"}', values: 81x10}
+      - {series: 'rolemesh_limit_cap{mesh="good",limit="l",cap="concurrency"}', values: 4x10}
+      - {series: 'rolemesh_limit_used{mesh="good",limit="l",cap="concurrency"}', values: 4x10}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="RolemeshRoleWithoutWorkers",mesh="bad"}', value: 1}
+          - {labels: '{alertname="RolemeshBreakerOpen",mesh="bad"}', value: 1}
+          - {labels: '{alertname="RolemeshDeadLetters",mesh="bad"}', value: 1}
+          - {labels: '{alertname="RolemeshInboxLag",mesh="bad"}', value: 1}
+          - {labels: '{alertname="RolemeshOldApprovals",mesh="bad"}', value: 1}
+          - {labels: '{alertname="RolemeshDailyCapNear",mesh="bad"}', value: 1}
+
+  - interval: 1m
+    input_series:
+      - {series: 'rolemesh_healthy{mesh="bad",kind="orchestrator"}', values: 1x20}
+      - {series: 'rolemesh_leader{mesh="bad"}', values: 0x20}
+      - {series: 'rolemesh_healthy{mesh="gone",kind="orchestrator"}', values: 1x3 stale}
+      - {series: 'rolemesh_leader{mesh="gone"}', values: 1x3 stale}
+      - {series: 'rolemesh_healthy{mesh="good",kind="orchestrator"}', values: 1x20}
+      - {series: 'rolemesh_leader{mesh="good",instance="a"}', values: 1x9 0x10}
+      - {series: 'rolemesh_leader{mesh="good",instance="b"}', values: 0x9 1x10}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="RolemeshNoLeader",mesh="bad"}', value: 1}
+          - {labels: '{alertname="RolemeshNoLeader",mesh="gone"}', value: 1}
+
+  - interval: 10m
+    input_series:
+      - {series: 'rolemesh_cost_usd_total{mesh="bad"}', values: 0+1x149 150+5x12}
+      - {series: 'rolemesh_cost_usd_total{mesh="steady"}', values: 0+5x162}
+      - {series: 'rolemesh_cost_usd_total{mesh="small"}', values: 0x149 0+1x12}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 26h30m
+        exp_samples: [{labels: '{alertname="RolemeshSpendSurge",mesh="bad"}', value: 1}]
