@@ -91,7 +91,7 @@ async def converse(session: Session, desk: ModelDesk, brief: Brief, offer: Offer
             except InvalidInput as error:
                 problems, must_answer = [str(error)], brief.output is not None
             rejected.append(entry)
-            if problems and entry.attempt == session.request.attempt:  # An earlier one has counted what is replayed.
+            if problems and entry.number in session.asked:
                 session.readings.append(Reading("invalid_reply", entry.result["model"]))
             if not problems:
                 answers, reasked, rejected = answers + 1, 0, []
