@@ -91,6 +91,15 @@ services:
       "LLM_BASE_URL":
       "LLM_MODEL":
 
+  worker-reviewer:
+    <<: *worker
+    command: ["rolemesh", "worker", "reviewer", "--host", "0.0.0.0", "--port", "9100"]
+    environment:
+      <<: *environment
+      "LLM_API_KEY_ENV":
+      "LLM_BASE_URL":
+      "LLM_MODEL":
+
   worker-refunder:
     <<: *worker
     command: ["rolemesh", "worker", "refunder", "--host", "0.0.0.0", "--port", "9100"]
@@ -129,7 +138,7 @@ services:
     restart: unless-stopped
     ports: ["127.0.0.1:${PROMETHEUS_PORT:-9090}:9090"]
     labels:  # so that a new role recreates it
-      rolemesh.scrapes: orchestrator worker-classifier worker-retriever worker-drafter worker-compliance worker-summariser worker-writer worker-refunder worker-bookkeeper
+      rolemesh.scrapes: orchestrator worker-classifier worker-retriever worker-drafter worker-compliance worker-summariser worker-writer worker-reviewer worker-refunder worker-bookkeeper
     configs:
       - {source: prometheus, target: /etc/prometheus/prometheus.yml}
     volumes:
@@ -173,6 +182,7 @@ configs:
                 - worker-compliance
                 - worker-summariser
                 - worker-writer
+                - worker-reviewer
                 - worker-refunder
                 - worker-bookkeeper
   datasources:
