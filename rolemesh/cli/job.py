@@ -1,5 +1,6 @@
 """What `run` and `submit` were asked to submit. It is all checked before anything is started."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -104,6 +105,7 @@ class Job:
                     thread=self.thread,
                     pinned=self.pinned,
                     metadata=self.metadata,
+                    traceparent=os.environ.get("TRACEPARENT"),
                 )
             )
         except Conflict as conflict:

@@ -8,7 +8,7 @@ from typing import Any
 
 import structlog
 
-from rolemesh_agents.attempt import outcome
+from rolemesh_agents.attempt import outcome, spans
 from rolemesh_agents.attempt.calls import Calls
 from rolemesh_agents.attempt.context import Context, log_fields
 from rolemesh_agents.attempt.handler import Call, Job
@@ -36,6 +36,9 @@ class Runner:
     async def run(self, request: Envelope, payload: Any, ctx: Context, ledger: Callable[[], Ledger]) -> Outcome:
         """Returns only when the handler has really stopped. Nothing that the handler raises gets out."""
         structlog.contextvars.bind_contextvars(**log_fields(request))
+        return await spans.attempt(request, self._run(request, payload, ctx, ledger))
+
+    async def _run(self, request: Envelope, payload: Any, ctx: Context, ledger: Callable[[], Ledger]) -> Outcome:
         try:
             if self._plain and request.briefing is None and request.briefing_ref is None:
                 return await self._handle(request, payload, ctx, None)

@@ -7,6 +7,7 @@ from typing import Any
 
 import structlog
 
+from rolemesh_agents.attempt import spans
 from rolemesh_agents.attempt.admission import Admission, Held
 from rolemesh_agents.attempt.readings import Reading
 from rolemesh_agents.attempt.session import Session
@@ -118,7 +119,7 @@ class ModelDesk:
                 raise ProviderError("rate_limited", message, after=held.seconds) from None
             began = time.monotonic()
             try:
-                reply = await endpoint.provider.ask(chat)
+                reply = await spans.model(endpoint.name, endpoint.spec, chat, endpoint.provider.ask(chat))
             except ProviderError as error:
                 session.readings.append(Reading("model_error", endpoint.name, outcome=error.trouble))
                 limited = error.trouble == "rate_limited"

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from rolemesh_agents.attempt import outcome
+from rolemesh_agents.attempt import outcome, spans
 from rolemesh_agents.attempt.admission import Admission
 from rolemesh_agents.attempt.context import Context
 from rolemesh_agents.attempt.readings import Reading
@@ -167,22 +167,23 @@ class Toolbox:
         entry = session.journal.add(key, "tool", tool.name, arguments, acts=tool.spec.effect != "read")
         await session.save()
         ctx, began = Context.for_tool(session.request, key), time.monotonic()
-        running = session.loop.create_task(self._outcome(tool, run, ctx))
-        try:
-            await asyncio.wait([running], timeout=tool.spec.timeout)
-        finally:
-            if late := not running.done():
-                ctx.cancelled = True
-                running.cancel()
-                session.stragglers.add(session.loop.create_task(self._outwait(session, running, reservation)))
-        entry.seconds = round(time.monotonic() - began, 4)
-        result = (
-            CutOff(f"it ran past its timeout of {format_duration(tool.spec.timeout)}") if late else running.result()
-        )
-        if isinstance(result, CutOff) and tool.spec.effect != "write":
-            result = AttemptError(code=Code.TOOL_ERROR, message=f"tool {tool.name}: {result}", retryable=True), None
-        if not isinstance(result, CutOff):
-            entry.done, (entry.error, entry.result) = True, result
+        with spans.tool(entry):
+            running = session.loop.create_task(self._outcome(tool, run, ctx))
+            try:
+                await asyncio.wait([running], timeout=tool.spec.timeout)
+            finally:
+                if late := not running.done():
+                    ctx.cancelled = True
+                    running.cancel()
+                    session.stragglers.add(session.loop.create_task(self._outwait(session, running, reservation)))
+            entry.seconds = round(time.monotonic() - began, 4)
+            result = (
+                CutOff(f"it ran past its timeout of {format_duration(tool.spec.timeout)}") if late else running.result()
+            )
+            if isinstance(result, CutOff) and tool.spec.effect != "write":
+                result = AttemptError(code=Code.TOOL_ERROR, message=f"tool {tool.name}: {result}", retryable=True), None
+            if not isinstance(result, CutOff):
+                entry.done, (entry.error, entry.result) = True, result
         ending = "cut_off" if late or not entry.done else "failed" if entry.error else "succeeded"
         session.readings.append(Reading("tool_call", tool.name, entry.seconds, ending))
         session.journal.changed(entry)

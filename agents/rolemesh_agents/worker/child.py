@@ -7,12 +7,14 @@ from contextlib import AsyncExitStack, suppress
 from functools import partial
 from pathlib import Path
 
+from rolemesh_agents.attempt import spans
 from rolemesh_agents.attempt.context import Context
 from rolemesh_agents.worker.isolation import Pipe
 from rolemesh_agents.worker.role import LoadedRole
 from rolemesh_broker.process.logs import configure_logs
 from rolemesh_broker.process.meshfile import for_worker, read_mesh
 from rolemesh_broker.process.settings import Settings
+from rolemesh_broker.process.tracing import start_tracing
 from rolemesh_broker.store.connection import AsyncConnection
 from rolemesh_broker.store.ledger import StoreLedger
 from rolemesh_protocol.errors import RolemeshError
@@ -30,6 +32,8 @@ async def serve(mesh_file: Path, name: str, parent: socket.socket) -> None:
         except RolemeshError as error:
             await pipe.send(str(error).encode(errors="backslashreplace"))
             return
+        spans.use(start_tracing(document.mesh, name, delay=0.1))  # It may be killed at any time.
+        resources.callback(spans.finish)
         store = AsyncConnection(store_url, document.mesh.name)
         resources.push_async_callback(store.close)
         await pipe.send(b"")
@@ -38,6 +42,8 @@ async def serve(mesh_file: Path, name: str, parent: socket.socket) -> None:
                 worker, request = (await pipe.receive()).decode(), Envelope.decode(await pipe.receive())
                 ledger = partial(StoreLedger, store, worker, request)
                 ended = await asyncio.create_task(runner.run(request, request.payload, Context(request), ledger))
+                if ended.stragglers:  # It will be.
+                    spans.finish()
                 await pipe.send_outcome(ended)
 
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from rolemesh_agents.attempt import outcome
+from rolemesh_agents.attempt import outcome, spans
 from rolemesh_agents.attempt.outcome import Outcome
 from rolemesh_agents.attempt.readings import Reading
 from rolemesh_agents.worker.attempt import Attempt
@@ -145,12 +145,14 @@ class ChildPool:
         if attempt.ctx.cancelled:
             self._rest(child)
             return None
-        attempt.begun_at = time.monotonic()
+        attempt.begun_at = began = time.monotonic()
         try:
             await child.pipe.send(attempt.worker.encode(), attempt.request.encode(attempt.stored_payload))
             ended, stuck = await child.pipe.receive_outcome()
         except (EOFError, OSError, asyncio.CancelledError):
             attempt.task = None  # Or a second cancellation would cut the killing short.
+            if attempt.ctx.cancelled:  # Otherwise it is lost, and the orchestrator makes its span.
+                spans.killed(attempt.request, time.monotonic() - began)
             how = await self._kill(child, 0 if attempt.ctx.cancelled else 0.2)
             return outcome.failed(AttemptError(code=Code.WORKER_LOST, message=f"the handler's process {how}"))
         attempt.task = None

@@ -13,6 +13,7 @@ from typing import NoReturn
 
 import structlog
 
+from rolemesh_agents.attempt import spans
 from rolemesh_agents.worker.health import unhealthy
 from rolemesh_agents.worker.role import LoadedRole
 from rolemesh_agents.worker.worker import Worker
@@ -20,6 +21,7 @@ from rolemesh_broker.process.address import Address
 from rolemesh_broker.process.logs import configure_logs
 from rolemesh_broker.process.meshfile import for_worker, read_mesh
 from rolemesh_broker.process.settings import Settings
+from rolemesh_broker.process.tracing import start_tracing
 from rolemesh_broker.queues.consumer import RoleConsumer, check_broker
 from rolemesh_broker.store.connection import Connection
 from rolemesh_broker.store.fitness import inspect_store
@@ -47,6 +49,7 @@ def main(mesh_file: Path, name: str, address: Address | None = None) -> NoReturn
     consumer = RoleConsumer(settings.queue_url, role.mesh, name, worker)
     worker.on_room = consumer.wake
     worker.open()
+    spans.use(start_tracing(document.mesh, name))
 
     consuming, gave_up = threading.Event(), threading.Event()
 
@@ -71,6 +74,7 @@ def main(mesh_file: Path, name: str, address: Address | None = None) -> NoReturn
     gc.set_threshold(10_000)
     log.info("worker ready", concurrency=role.spec.concurrency, revision=role.job.contract.revision)
     worker.run()
+    spans.finish()
 
     # Neither of these waits for a stuck thread.
     sys.stdout.flush()

@@ -2,7 +2,7 @@
 
 import gc
 import signal
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import structlog
@@ -11,8 +11,11 @@ from rolemesh_broker.process.address import Address
 from rolemesh_broker.process.logs import configure_logs
 from rolemesh_broker.process.meshfile import for_orchestrator, read_mesh
 from rolemesh_broker.process.settings import Settings
+from rolemesh_broker.process.tracing import start_tracing
 from rolemesh_broker.queues.producer import Producer
+from rolemesh_orchestrator.engine.taskspec import Sampling
 from rolemesh_orchestrator.service.orchestrator import Orchestrator
+from rolemesh_orchestrator.service.tracing import Spans
 
 log = structlog.get_logger()
 
@@ -20,7 +23,7 @@ log = structlog.get_logger()
 def main(mesh_file: Path, address: Address | None = None) -> None:
     mesh, settings = read_mesh(mesh_file, for_orchestrator).mesh, Settings.load()
     configure_logs(settings, mesh, process="orchestrator")
-    with closing(Producer(settings.queue_url, mesh.name)) as producer:
+    with closing(Producer(settings.queue_url, mesh.name)) as producer, ExitStack() as at_exit:
         orchestrator = Orchestrator(mesh, settings, producer)
         if address:
             from rolemesh_broker.process.endpoint import Endpoint
@@ -28,6 +31,10 @@ def main(mesh_file: Path, address: Address | None = None) -> None:
 
             serve(endpoint := Endpoint(address), orchestrator, mesh, settings)
             log.info("listening", url=endpoint.url)
+        if tracing := start_tracing(mesh, "orchestrator"):
+            Sampling.decide = tracing.samples
+            orchestrator.observers.append(Spans(tracing))
+            at_exit.callback(tracing.flush)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: orchestrator.stop())
         # A batch makes many objects that live on. The default threshold would walk them again and again.

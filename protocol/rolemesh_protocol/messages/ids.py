@@ -56,6 +56,10 @@ def run_of(task: str) -> str:
     return task.rpartition(".")[0]
 
 
+def parent_of(run_id: str) -> str:
+    return run_id.rpartition("~")[0]
+
+
 def root_of(run_id: str) -> str:
     return run_id.partition("~")[0]
 
@@ -82,9 +86,14 @@ def is_sampled(traceparent: str) -> bool:
 
 
 def span_for(traceparent: str, name: str, sampled: bool) -> str:
-    """The W3C traceparent of the span for a run, offer or question. Every process derives the same one."""
+    """The W3C traceparent of the span with this name. Every process derives the same one."""
     span = hashlib.blake2b(f"{traceparent[:52]} {name}".encode(), digest_size=8).hexdigest()
     return f"00-{trace_of(traceparent)}-{span}-0{sampled:d}"
+
+
+def inner_span(run_span: str, name: str) -> str:
+    """Of an offer or a question. A worker knows only the span of the run, from its envelope."""
+    return span_for(run_span, name, is_sampled(run_span))
 
 
 def trace_of(traceparent: str) -> str:
