@@ -1,18 +1,18 @@
 """A run, a dead letter or an approval, for a person to read."""
 
 import json
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from textwrap import indent
 from typing import Any
 
 from rolemesh.cli.output import as_json, brief, local_time, table, took, used
-from rolemesh.client.views import RunEvent, RunInfo, StepInfo, moment
+from rolemesh.client.tree import Branch
+from rolemesh.client.views import RunEvent, RunInfo, moment
 from rolemesh_protocol.messages.records import DeadLetter
 from rolemesh_protocol.messages.result import NO_USAGE
 from rolemesh_protocol.messages.waits import Approval
 
-_ITEMS_SHOWN = 20
+ITEMS_SHOWN = 20
 _VALUE_CHARS = 2000
 
 
@@ -25,7 +25,7 @@ def _value(value: Any) -> str:
     return text if len(text) <= _VALUE_CHARS else f"{text[:_VALUE_CHARS]}... (--json prints it whole)"
 
 
-def describe_run(run: RunInfo, given: Any, steps: Sequence[StepInfo], events: Sequence[RunEvent]) -> str:
+def describe_run(run: RunInfo, given: Any, tree: Branch, events: Sequence[RunEvent]) -> str:
     error, usage = run.error, run.usage
     cost = "" if usage.usd is None else f", ${usage.usd:,.4f}"
     facts = {
@@ -45,8 +45,8 @@ def describe_run(run: RunInfo, given: Any, steps: Sequence[StepInfo], events: Se
         "Warnings": "; ".join(run.warnings),
     }
     parts = [_facts(facts)]
-    if steps:
-        parts.append(table(("STEP", "STATUS", "BY", "ATTEMPTS", "TOOK", "USED", "NOTE"), _step_rows(steps)))
+    if tree.children:
+        parts.append(table(("STEP", "STATUS", "BY", "ATTEMPTS", "TOOK", "USED", "NOTE"), _step_rows(tree)))
     if events:
         rows = (
             (f"{e.at.astimezone():%H:%M:%S.%f}"[:-3], e.type, e.path, brief(as_json(e.details), 200)) for e in events
@@ -55,47 +55,19 @@ def describe_run(run: RunInfo, given: Any, steps: Sequence[StepInfo], events: Se
     return "\n\n".join(parts) + "\n"
 
 
-def _step_rows(steps: Sequence[StepInfo]) -> list[Sequence[object]]:
-    """Of a long for_each, the items that went wrong or are still going come first."""
-    maps = {step.path for step in steps if step.kind == "map"}
-    items: dict[str, list[StepInfo]] = {path: [] for path in maps}
-    for step in steps:
-        if (above := step.path.rpartition("/")[0]) in maps:
-            items[above].append(step)
-    hidden = {
-        item.path
-        for listed in items.values()
-        for item in sorted(listed, key=lambda item: (not item.error, item.status == "succeeded"))[_ITEMS_SHOWN:]
-    }
-    rows: list[Sequence[object]] = []
-    for step in steps:
-        if step.path in hidden or step.path.rpartition("/")[0] in hidden:
-            hidden.add(step.path)
-            continue
-        counts = Counter("failed" if item.error else item.status for item in items.get(step.path, ()))
-        notes = [
-            ", ".join(f"{number:,} {status}" for status, number in counts.items()),
-            "cached" if step.cached else "",
-            "built on a corrected board key" if step.outdated else "",
-            "kept from the original" if step.kind == "kept" else "",
-            "undone" if step.undone else "",
-            brief(f"{step.error.code}: {step.error.message}") if step.error else "",
-        ]
-        status = "handled" if step.error and step.status == "succeeded" else step.status
-        name = "  " * step.path.count("/") + step.path
-        duration = took(step.started_at, step.ended_at)
-        rows.append(
-            (
-                name,
-                status,
-                step.role or step.child,
-                step.attempts,
-                duration,
-                used(step.usage),
-                "; ".join(filter(None, notes)),
-            )
+def _step_rows(above: Branch, stem: str | None = None) -> Iterator[Sequence[object]]:
+    """Paths inside a child run are that run's own."""
+    for branch in above.children:
+        step, last = branch.step, branch is above.children[-1] and not above.hidden
+        twig, below = (
+            ("", "") if stem is None else (stem + ("└─ " if last else "├─ "), stem + ("   " if last else "│  "))
         )
-    return rows
+        notes = [*branch.notes, *([brief(f"{step.error.code}: {step.error.message}")] if step.error else [])]
+        spent = (step.attempts, took(step.started_at, step.ended_at), used(step.usage))
+        yield twig + branch.place.path, branch.status, step.role or step.child, *spent, "; ".join(notes)
+        yield from _step_rows(branch, below)
+    if above.hidden:
+        yield f"{stem}└─ {above.hidden:,} more", *[""] * 6
 
 
 def describe_letter(letter: DeadLetter) -> str:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rolemesh.cli import debugging
+from rolemesh.cli import debugging, erasing
 from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile, Most, RunIds
 from rolemesh.cli.output import as_json, brief, local_time, run_line, say, show, table, took
 from rolemesh_protocol.errors import InvalidInput
@@ -59,8 +59,9 @@ def show_runs(
     json: Json = False,
 ) -> None:
     """Show runs step by step."""
-    from rolemesh.cli.report import describe_run
+    from rolemesh.cli.report import ITEMS_SHOWN, describe_run
     from rolemesh.cli.session import Session
+    from rolemesh.client.tree import read_tree
 
     async def work(session: Session) -> None:
         for run in [await session.client.get(run_id) for run_id in run_ids]:
@@ -71,13 +72,13 @@ def show_runs(
                 for entry in await run.journal(journal):
                     show(as_json(entry.model_dump(exclude_none=True), indent=None if json else 2))
                 continue
-            info, given, steps = await run.info(), await run.input(), await run.steps()
+            info, given = await run.info(), await run.input()
             events = [event async for event in run.events(follow=False)] if history else []
             if json:
-                extra = {"input": given, "steps": steps} | ({"history": events} if history else {})
+                extra = {"input": given, "steps": await run.steps()} | ({"history": events} if history else {})
                 show(as_json(run_line(info) | vars(info) | extra))
             else:
-                show(describe_run(info, given, steps, events))
+                show(describe_run(info, given, await read_tree(run, items=ITEMS_SHOWN), events))
 
     Session(mesh).do(work)
 
@@ -150,4 +151,6 @@ COMMANDS = {
     "replay": debugging.replay,
     "fork": debugging.fork,
     "diff": debugging.diff,
+    "delete": erasing.delete,
+    "redact": erasing.redact,
 }

@@ -10,6 +10,10 @@ from rolemesh_protocol.messages import ids
 _SHOWN_AS = {Status.READY: "queued", Status.OFFERED: "queued", Status.BACKOFF: "retrying"}
 
 
+def shown_status(state: NodeState) -> str:
+    return _SHOWN_AS.get(state.status, state.status.value)
+
+
 def describe_steps(run_id: str, states: Mapping[str, NodeState]) -> list[StepInfo]:
     """Steps in the order in which they began, each followed by what is inside it."""
 
@@ -22,14 +26,14 @@ def describe_steps(run_id: str, states: Mapping[str, NodeState]) -> list[StepInf
         parts = [(int(part) if part.isdigit() else -1, when, part) for part, when in zip(inner, begun, strict=True)]
         return began or float("inf"), (top and top.order) or float("inf"), step, parts
 
-    return [_describe(run_id, path, states[path]) for path in sorted(filter(None, states), key=place)]
+    return [describe_step(run_id, path, states[path]) for path in sorted(filter(None, states), key=place)]
 
 
-def _describe(run_id: str, path: str, state: NodeState) -> StepInfo:
+def describe_step(run_id: str, path: str, state: NodeState) -> StepInfo:
     info = StepInfo(
         path,
         state.kind,
-        _SHOWN_AS.get(state.status, str(state.status)),
+        shown_status(state),
         state.error,
         maybe_moment(state.started_at),
         maybe_moment(state.ended_at),

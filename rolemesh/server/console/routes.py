@@ -1,0 +1,79 @@
+"""The console's routes, and its pages that list things."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.responses import FileResponse
+
+from rolemesh.server.auth import reader
+from rolemesh.server.console import actions, pages
+from rolemesh.server.console.run import Page, show_run
+from rolemesh_protocol.messages.records import DeadLetter
+
+_STATIC = Path(__file__).with_name("static")
+_ROWS, _APPROVALS, _LETTERS = 50, 20, 1000
+
+router = APIRouter(route_class=pages.PageRoute, dependencies=[Depends(reader)])
+router.include_router(actions.router)
+router.get("/run")(show_run)
+
+
+@router.get("/console.css")
+async def stylesheet() -> Response:
+    return FileResponse(_STATIC / "console.css")
+
+
+@router.get("/console.js")
+async def script() -> Response:
+    return FileResponse(_STATIC / "console.js")
+
+
+@router.get("/roles")
+async def roles(request: Request) -> Response:
+    return await pages.page(request, "roles")
+
+
+@router.get("/")
+async def runs(
+    request: Request, q: str = "", workflow: str = "", thread: str = "", status: str = "", cursor: str = ""
+) -> Response:
+    asked = {"q": q.strip(), "workflow": workflow.strip(), "thread": thread.strip()}
+    found = await pages.client_of(request).browse.runs(
+        search=asked["q"], workflow=asked["workflow"], thread=asked["thread"], status=status, limit=_ROWS, cursor=cursor
+    )
+    return await pages.page(request, "runs", found=found, asked=asked, status=status, cursor=cursor)
+
+
+@router.get("/approvals")
+async def approvals(request: Request, cursor: str = "", decided: str = "") -> Response:
+    client = pages.client_of(request)
+    found = await client.browse.approvals(limit=_APPROVALS, cursor=cursor)
+    last = await client.approval(decided) if decided else None
+    return await pages.page(request, "approvals", found=found, cursor=cursor, decided=last)
+
+
+@router.get("/dead-letters")
+async def dead_letters(request: Request, role: str = "", code: str = "", cursor: str = "", page: Page = 1) -> Response:
+    """By role and code. With a `code`, that one group, page by page."""
+    found = await pages.client_of(request).browse.dead_letters(role=role, code=code, limit=_LETTERS, cursor=cursor)
+    groups: defaultdict[tuple[str | None, str], list[DeadLetter]] = defaultdict(list)
+    for letter in found.items:
+        groups[letter.role, letter.code].append(letter)
+    return await pages.page(
+        request,
+        "letters",
+        groups=sorted(groups.values(), key=len, reverse=True),
+        shown=range((page - 1) * _ROWS, page * _ROWS) if code else range(5),
+        at_once=_LETTERS,
+        older=found.next,
+        role=role,
+        code=code,
+        cursor=cursor,
+        page=page,
+    )
+
+
+@router.get("/dead-letter")
+async def dead_letter(request: Request, id: str) -> Response:
+    return await pages.page(request, "letter", letter=await pages.client_of(request).dead_letter(id))
