@@ -51,10 +51,12 @@ def replay(
     json: Json = False,
 ) -> None:
     """Run an export again on its recorded results, offline, and name the first divergence."""
+    import atexit
     from contextlib import nullcontext, redirect_stdout
 
-    from rolemesh.replay.replay import read_export
+    from rolemesh.replay.recording import read_export
     from rolemesh.replay.replay import replay as play
+    from rolemesh.replay.seal import seal_for_good
     from rolemesh_broker.process.logs import configure_logs
     from rolemesh_broker.process.meshfile import for_client, read_mesh
     from rolemesh_broker.process.settings import Settings
@@ -62,7 +64,8 @@ def replay(
     recording = read_export(file)
     configure_logs(Settings.load(log_level="error"), read_mesh(mesh, for_client).mesh)
     with nullcontext() if debug else redirect_stdout(sys.stderr):
-        result = play(recording, mesh, task=task, live_model=live_model, debug=debug, whole_process=True)
+        result = play(recording, mesh, task=task, live_model=live_model, debug=debug)
+    atexit.register(seal_for_good)  # It runs before whatever the replayed code has registered.
     first = next(iter(result.divergences), None)
     if json:
         show(
@@ -79,7 +82,7 @@ def replay(
     if first:
         say(f"First divergence, at {first}")
     else:
-        say("The recording ends here, with no divergence." if result.status == "stopped" else "No divergence.")
+        say("The replay ends here, with no divergence so far." if result.status == "stopped" else "No divergence.")
     if spent := used(result.usage):
         say(f"The live calls used {spent}.")
     raise typer.Exit(FAILED if (result.status != "succeeded" if live_model else first) else 0)
@@ -136,7 +139,7 @@ def diff(first: RunOrFile, second: RunOrFile, mesh: MeshFile = DEFAULT_MESH, jso
     """Compare two runs, or exports, step by step: outputs, tokens, cost and time."""
     from rolemesh.cli.session import Session
     from rolemesh.replay.diff import compare
-    from rolemesh.replay.replay import read_export
+    from rolemesh.replay.recording import read_export
 
     exports = {name: read_export(name) for name in (first, second) if Path(name).is_file()}
 

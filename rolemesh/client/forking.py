@@ -1,13 +1,16 @@
 """What a fork from a step keeps of its original, and which writes it would repeat."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from rolemesh_orchestrator.engine.compile import Plan
 from rolemesh_orchestrator.engine.lifecycle import Execution
+from rolemesh_orchestrator.engine.nodes.kept import WRITES
 from rolemesh_orchestrator.engine.state import DONE, decode_state
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Conflict, InvalidInput, NotFound
+from rolemesh_protocol.mesh.model import Step
 from rolemesh_protocol.messages.export import Export, RunExport
 from rolemesh_protocol.messages.records import Inheritance, KeptStep
 from rolemesh_protocol.wording import listing, suggestion
@@ -49,7 +52,7 @@ def plan_fork(export: Export, step: str, step_input: bytes | None) -> Fork:
     again |= {later.key for name in again for later in graph.after(name)}
     blobs, kept = [step_input] if step_input else [], {}
     for name in graph.children.keys() - again:
-        view = dict(graph.view_of(name))
+        view = {**graph.view_of(name), WRITES: _writes_of(export, {name}, spec.steps)}
         blobs += (output := jsonvalue.dumps(view.pop("output", None)), notes := jsonvalue.dumps(view))
         skipped = graph.children[name].state.status == "skipped"
         kept[name] = KeptStep(skipped=skipped, output=jsonvalue.digest(output), notes=jsonvalue.digest(notes))
@@ -63,13 +66,18 @@ def plan_fork(export: Export, step: str, step_input: bytes | None) -> Fork:
         steps=kept,
         board={key: (cell.version, cell.value, cell.source, cell.at) for key, cell in cells.items()},
     )
-    writes = [
-        write
-        for path, node in source.nodes.items()
-        if (name := path.partition("/")[0]) in again and not node.get("undone")
-        for write in _writes(export, path, node, undoable=spec.steps[name].undo is not None)
-    ]
-    return Fork(inheritance, blobs, list(dict.fromkeys(writes)))
+    return Fork(inheritance, blobs, _writes_of(export, again, spec.steps))
+
+
+def _writes_of(export: Export, names: Collection[str], steps: Mapping[str, Step]) -> list[str]:
+    """A step that this run itself took over brings along what it wrote in the original."""
+    writes: list[str] = []
+    for path, node in export.root.nodes.items():
+        if (name := path.partition("/")[0]) in names and not node.get("undone"):
+            if node["kind"] == "kept":
+                writes += export.root.value(node["notes"])[WRITES]
+            writes += _writes(export, path, node, undoable=steps[name].undo is not None)
+    return list(dict.fromkeys(writes))
 
 
 def _writes(export: Export, where: str, node: dict[str, Any], *, undoable: bool) -> list[str]:

@@ -10,7 +10,7 @@ _AROUND = 40
 _MISSING = object()
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     return "nothing" if value is _MISSING else shorten(jsonvalue.dumps(value).decode(), 120)
 
 
@@ -29,7 +29,7 @@ def differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
             )
             if (start := shared - _AROUND) > 0:
                 old, new = f"...{old[start:]}", f"...{new[start:]}"
-        yield f"{f'{path}: ' if path else ''}{_shown(old)} became {_shown(new)}"
+        yield f"{f'{path}: ' if path else ''}{shown(old)} became {shown(new)}"
 
 
 def first_difference(old: Any, new: Any) -> str | None:

@@ -1,17 +1,17 @@
-"""The roles of today's mesh, built to play recorded tasks."""
+"""The roles of today's mesh, built to play recorded tasks. Their code is sealed in from its import to its exit."""
 
+import asyncio
 import os
-import pdb
 import sys
-import threading
-from contextlib import AsyncExitStack
+from collections.abc import Callable
+from contextlib import AsyncExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from types import FrameType
-from typing import Any
+from typing import Any, Self
 
-from rolemesh.replay.recording import PLAYING, LiveModel, RecordedModel, RecordedTool, Tape
-from rolemesh.replay.seal import sealed
+from rolemesh.replay.debugger import Debugger
+from rolemesh.replay.seal import Seal, SealKeepingExecutor
+from rolemesh.replay.tape import PLAYING, LiveModel, RecordedModel, RecordedTool, Tape
 from rolemesh_agents.attempt.context import Context
 from rolemesh_agents.attempt.kit import StandIns
 from rolemesh_agents.attempt.outcome import Outcome
@@ -31,27 +31,50 @@ class ReachesOutside(Exception):
 
 
 class Players:
-    def __init__(
-        self, document: MeshDocument, mesh_file: Path, *, live_model: bool, debug: bool, whole_process: bool
-    ) -> None:
-        self._document, self._file, self._debug = document, mesh_file, debug
-        self.live_model, self._whole_process = live_model, whole_process
+    def __init__(self, document: MeshDocument, mesh_file: Path, *, live_model: bool, debug: bool) -> None:
+        self._document, self._file, self._folder = document, mesh_file, mesh_file.absolute().parent.resolve()
+        self.live_model = live_model
+        self._debugger = Debugger(self._folder) if debug else None
+        self._seal = Seal()
         self._roles: dict[str, LoadedRole] = {}
         self._runners: dict[str, Runner | str] = {}
-        self.resources = AsyncExitStack()
+        self._resources = AsyncExitStack()
+        self._modules, self._path = set(sys.modules), list(sys.path)
+
+    async def __aenter__(self) -> Self:
+        asyncio.get_running_loop().set_default_executor(SealKeepingExecutor())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        with self._seal.closed(), suppress(PermissionError):
+            await self._resources.aclose()
+        # What was imported under the seal may lack its connections, and is of no use to the next test.
+        sys.path[:] = self._path
+        for name in sys.modules.keys() - self._modules:
+            file = Path(vars(sys.modules[name]).get("__file__") or "/")
+            if file.is_relative_to(self._folder / name.partition(".")[0]) or file == self._folder / f"{name}.py":
+                del sys.modules[name]
 
     def _model(self, name: str) -> Provider:
-        if not self.live_model:
-            return RecordedModel(name)
-        return LiveModel(partial(self._open, name))
+        return LiveModel(partial(self._open, name)) if self.live_model else RecordedModel(name)
 
     def _open(self, name: str) -> Provider:
         self._document.require("models", name)
         return open_provider(name, self._document.mesh.models[name], os.environ)
 
-    def _tool(self, name: str, real: Any) -> Implementation:
-        needed = self.live_model or self._document.mesh.tools[name].mcp is None
-        return RecordedTool(name, real() if needed else None)
+    def _tool(self, name: str, make: Callable[[], Implementation]) -> Implementation:
+        """Only a live model cannot do without a tool whose module connects as it is imported."""
+        on_server, real = self._document.mesh.tools[name].mcp is not None, None
+        if self.live_model:
+            real = make()
+        elif not on_server:
+            with Seal().closed() as tried:
+                try:
+                    real = make()
+                except InvalidMesh:
+                    if not tried:
+                        raise
+        return RecordedTool(name, real, on_server=on_server)
 
     def _role(self, name: str) -> LoadedRole:
         if name not in self._roles:
@@ -68,43 +91,24 @@ class Players:
 
     async def _runner(self, name: str) -> Runner:
         if name not in self._runners:
-            role = self._role(name)
-            with sealed(whole_process=self._whole_process) as seal:
+            with self._seal.closed() as tried:
                 try:
-                    self._runners[name] = await role.build(self.resources)
+                    self._runners[name] = await self._role(name).build(self._resources)
                 except InvalidMesh:
-                    if not seal.tried:
+                    if not tried:
                         raise
-            if seal.tried:
-                self._runners[name] = f"{seal.tried[0]} as it starts"
+            if tried:
+                self._runners[name] = f"{tried[0]} as it starts"
         runner = self._runners[name]
         if isinstance(runner, str):
             raise ReachesOutside(runner)
         return runner
 
-    async def play(self, request: Envelope, payload: Any, tape: Tape) -> Outcome:
+    async def play(self, request: Envelope, payload: Any, tape: Tape, *, chosen: bool) -> Outcome:
         runner = await self._runner(request.receiver)
         PLAYING.set(tape)
-        if self._debug:
-            sys.setprofile(self._break)
-            threading.setprofile(self._break)
-        # A live model's client looks up its host on a thread of the loop's.
-        with sealed(whole_process=self._whole_process and not self.live_model) as seal:
-            try:
-                outcome = await runner.run(request, payload, Context(request), lambda: tape)
-            finally:
-                if self._debug:
-                    sys.setprofile(None)
-                    threading.setprofile(None)
-        if seal.tried:
-            raise ReachesOutside(seal.tried[0])
+        with self._debugger.watching() if self._debugger and chosen else nullcontext(), self._seal.closed() as tried:
+            outcome = await asyncio.create_task(runner.run(request, payload, Context(request), lambda: tape))
+        if tried:
+            raise ReachesOutside(tried[0])
         return outcome
-
-    def _break(self, frame: FrameType, event: str, _argument: Any) -> None:
-        """Stop at the first line of the user's own code."""
-        file = Path(frame.f_code.co_filename)
-        if event == "call" and self._debug and file.parent == self._file.parent.resolve():
-            self._debug = False
-            sys.setprofile(None)
-            threading.setprofile(None)
-            pdb.Pdb(nosigint=True).set_trace(frame)

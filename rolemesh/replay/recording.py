@@ -1,145 +1,112 @@
-"""What stands in for the store, the models and the tools while one recorded task runs again."""
+"""An export, read from its file and looked up by path."""
 
-from collections.abc import Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
 
-from rolemesh.replay.changes import first_difference
-from rolemesh.replay.seal import unsealed
-from rolemesh_agents.attempt.context import Context
-from rolemesh_agents.models.chat import Chat, Provider, ProviderError, Reply, Said, ToolResults, ToolSchema
-from rolemesh_agents.tools.toolbox import Implementation, Run
+from pydantic import ValidationError
+
+from rolemesh_orchestrator.engine.state import ChildState, DecisionState, NodeState, Status, TaskState, decode_state
 from rolemesh_protocol import jsonvalue
-from rolemesh_protocol.errors import PermanentError
-from rolemesh_protocol.messages.calls import Entry, Receipt, Refusal, Reservation
-from rolemesh_protocol.messages.records import RoleContract
-from rolemesh_protocol.messages.result import NO_USAGE, Usage
-from rolemesh_protocol.wording import shorten
+from rolemesh_protocol.errors import InvalidInput
+from rolemesh_protocol.messages.calls import Entry
+from rolemesh_protocol.messages.export import Export, RunExport
+from rolemesh_protocol.messages.result import RESULT, AttemptError, Result
+from rolemesh_protocol.messages.waits import Approval
+
+S = TypeVar("S", bound=NodeState)
+_AGAIN = "Write it again with `rolemesh runs export RUN --output FILE`"
 
 
-@dataclass
-class Tape:
-    """One task's journal, as its Ledger."""
+def read_export(path: str | Path) -> Export:
+    try:
+        export = Export.decode(Path(path).read_text("utf-8-sig"))
+        for run in export.runs.values():
+            _check(run)
+    except OSError as error:
+        raise InvalidInput(f"{path} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InvalidInput(f"{path} is not UTF-8 text. {_AGAIN}") from None
+    except InvalidInput as error:
+        raise InvalidInput(f"{path}: {error}. {_AGAIN}") from None
+    return export
 
-    recorded: list[Entry]
-    live_model: bool
-    contracts: Any
-    values: dict[str, bytes] = field(default_factory=dict)
-    entries: dict[int, Entry] = field(init=False)
-    unrecorded: list[str] = field(default_factory=list)
-    """Calls that the task made, and the recording lacks."""
-    usage: Usage = NO_USAGE
 
-    def __post_init__(self) -> None:
-        """Delegates and the handler itself run again. A call that failed the task is replayed like any other."""
-        self.entries = {
-            entry.number: entry.model_copy(
-                update={"void_from": None, "excused_from": 0}
-                | ({"settlement": None} if entry.kind == "delegation" else {})
-            )
-            for entry in self.recorded
-            if not (entry.kind == "checkpoint" and entry.name == "output")
-            if not (entry.kind == "model" and self.live_model)
-        }
+def states_of(run: RunExport) -> dict[str, NodeState]:
+    return {path: decode_state(jsonvalue.dumps(node)) for path, node in run.nodes.items()}
 
-    async def journal(self) -> list[Entry]:
-        return [entry.model_copy() for entry in self.entries.values()]
 
-    async def write(self, entries: Sequence[tuple[int, bytes]], receipt: Receipt | None = None) -> None:
-        self.entries |= {number: Entry.model_validate(jsonvalue.loads(data)) for number, data in entries}
-        if receipt and receipt.usage:
-            self.usage += receipt.usage
+def _check(run: RunExport) -> None:
+    try:
+        holders = [run.head, *states_of(run).values()]
+    except ValidationError:
+        raise InvalidInput(f"a step of run {run.head.id} is damaged") from None
+    named = {getattr(each, name, None) for each in holders for name in ("input", "output", "notes", "approval")}
+    if named - {None} - run.values.keys():
+        raise InvalidInput(f"run {run.head.id} lacks some of its values")
 
-    async def reserve(self, reservation: Reservation) -> Refusal | None:
-        """There is no cluster to share limits with."""
+
+class Recording:
+    """One run of an export."""
+
+    def __init__(self, export: Export, run_id: str) -> None:
+        self._export, run = export, export.runs[run_id]
+        self.head, self.value, self.states = run.head, run.value, states_of(run)
+        self._approvals = {approval.id: approval for approval in run.approvals}
+        self._events: defaultdict[tuple[str, str | None], list[dict[str, Any]]] = defaultdict(list)
+        self.began = run.head.submitted_at
+        """When it was last started: a resumed run has a fresh deadline."""
+        for event, following in zip(run.history, [*run.history[1:], None], strict=False):
+            self._events[event["type"], event.get("path")].append(event)
+            if following and event["type"] in ("run_failed", "run_cancelled"):
+                self.began = (
+                    following["at"] if following["at"] <= (run.head.ended_at or following["at"]) else self.began
+                )
+
+    def events(self, type: str, path: str | None = None) -> list[dict[str, Any]]:
+        return self._events.get((type, path), [])
+
+    def state(self, path: str, kind: type[S]) -> S | None:
+        state = self.states.get(path)
+        return state if isinstance(state, kind) else None
+
+    def child(self, path: str) -> "Recording | None":
+        state = self.state(path, ChildState)
+        return Recording(self._export, state.child) if state and state.child in self._export.runs else None
+
+    def journal(self, task: TaskState) -> list[Entry]:
+        return self._export.journals.get(task.key, [])
+
+    def outcome(self, path: str) -> Result[Any] | AttemptError | None:
+        state = self.states.get(path)
+        if state and state.status is Status.FAILED and state.error:
+            return AttemptError(code=state.error.code, message=state.error.message)
+        if state and state.status is Status.SUCCEEDED:
+            return RESULT.validate_python({"output": self.value(state.output), **(self.value(state.notes) or {})})
         return None
 
-    async def hold_back(self, model: str, seconds: float | None) -> int:
-        return 10**6  # A 429 is not waited out.
+    def take_decision(self, path: str) -> Approval | None:
+        """A question that led to another try has left the run's tree, and is used once."""
+        if (state := self.state(path, DecisionState)) and state.approval:
+            return Approval.model_validate(self.value(state.approval))
+        approved = self.events("approval_approved", path)
+        return self._approvals.get(approved.pop(0)["approval"]) if approved else None
 
-    async def value(self, digest: str) -> Any:
-        return jsonvalue.loads(self.values[digest])
+    @property
+    def handed_over_in_line(self) -> str | None:
+        """Why its thread was with a person, if the run was handed over before its graph had started."""
+        graph, handovers = self.states.get(""), self.events("handed_over")
+        return handovers[-1]["reason"] if handovers and graph and graph.started_at is None else None
 
-    async def contract(self, role: str) -> RoleContract | None:
-        contract: RoleContract = self.contracts(role)
-        return contract
+    @property
+    def cancelled_at(self) -> float | None:
+        requests = self.events("cancel_requested")
+        return requests[-1]["at"] if requests and self.head.status == "cancelled" else None
 
-    def of_kind(self, kind: str) -> list[Entry]:
-        return [entry for entry in self.recorded if entry.kind == kind]
-
-
-PLAYING: ContextVar[Tape] = ContextVar("tape")
-
-
-class RecordedModel:
-    """It is asked only for what the journal lacks, so it says how the request has changed."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    async def ask(self, chat: Chat) -> Reply:
-        tape = PLAYING.get()
-        tape.unrecorded.append(self._what_changed(chat, [entry.request for entry in tape.of_kind("model")]))
-        raise ProviderError("unusable", tape.unrecorded[-1])
-
-    def _what_changed(self, chat: Chat, recorded: list[dict[str, Any]]) -> str:
-        last = chat.turns[-1]
-        if len(chat.turns) == 1 and isinstance(last, Said):
-            now = {"system": chat.system, "user": last.text, "tools": [tool.name for tool in chat.tools]}
-            openings = [request for request in recorded if "system" in request]
-            if closest := max(openings, key=lambda then: sum(then[key] == now[key] for key in now), default=None):
-                for key, what in (("system", "prompt"), ("user", "message"), ("tools", "list of tools")):
-                    if change := first_difference(closest[key], now[key]):
-                        return f"the {what} for model {self._name} changed: {change}"
-        after = "its tools' results" if isinstance(last, ToolResults) else shorten(repr(last.text), 200)
-        return f"model {self._name} was asked something that the recording lacks, after {after}"
-
-    async def close(self) -> None:
-        """It holds nothing."""
-
-
-class LiveModel:
-    def __init__(self, open_provider: Any) -> None:
-        self._open = open_provider
-        self._provider: Provider | None = None
-
-    async def ask(self, chat: Chat) -> Reply:
-        with unsealed():
-            self._provider = self._provider or self._open()
-            return await self._provider.ask(chat)
-
-    async def close(self) -> None:
-        if self._provider:
-            await self._provider.close()
-
-
-class RecordedTool:
-    """The real tool checks the arguments, if it is a function or a model needs its schema. It never runs."""
-
-    def __init__(self, name: str, real: Implementation | None) -> None:
-        self._name, self._real = name, real
-
-    async def schema(self) -> ToolSchema:
-        with unsealed():
-            return await self._real.schema() if self._real else ToolSchema(self._name, "", {})
-
-    async def bind(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], Run]:
-        with unsealed():
-            arguments = (await self._real.bind(arguments))[0] if self._real else arguments
-
-        async def run(_ctx: Context) -> Any:
-            tape = PLAYING.get()
-            own = [entry for entry in tape.of_kind("tool") if entry.name == self._name]
-            for entry in own:
-                if entry.request == arguments and entry.done and not entry.error:
-                    return entry.result
-            return self._unrecorded(tape, own, arguments)
-
-        return arguments, run
-
-    def _unrecorded(self, tape: Tape, own: list[Entry], arguments: Any) -> NoReturn:
-        change = first_difference(own[-1].request, arguments) if own else None
-        how = f"with other arguments: {change}" if change else "and the recording has no such result"
-        tape.unrecorded.append(f"tool {self._name} was called {how}")
-        raise PermanentError(tape.unrecorded[-1])
+    def task_paths(self) -> Iterator[str]:
+        for path, state in self.states.items():
+            if isinstance(state, TaskState):
+                yield path
+            elif child := self.child(path):
+                yield from (f"{path}/{inner}" for inner in child.task_paths())

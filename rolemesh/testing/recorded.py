@@ -1,8 +1,10 @@
 """An export as a regression test."""
 
+import warnings
 from pathlib import Path
 
-from rolemesh.replay.replay import Replay, replay
+from rolemesh.replay.findings import Replay
+from rolemesh.replay.replay import replay
 
 
 def assert_replays(export: str | Path, mesh_file: str | Path = "mesh.yaml", *, task: str | None = None) -> Replay:
@@ -12,4 +14,6 @@ def assert_replays(export: str | Path, mesh_file: str | Path = "mesh.yaml", *, t
         raise AssertionError(f"{export} diverges at {result.divergences[0]}")
     if result.status == "stopped":
         raise AssertionError(f"{export} ends before its run does. Export the run again once it has ended")
+    for role, why in result.not_run.items():
+        warnings.warn(f"{export} does not test role {role}, as {why}", stacklevel=2)
     return result

@@ -9,6 +9,9 @@ from rolemesh_protocol.messages.records import Inheritance
 if TYPE_CHECKING:
     from rolemesh_orchestrator.engine.nodes.graph import Graph
 
+WRITES = "!writes"
+"""Among its notes, for a later fork: what the step wrote in the original."""
+
 
 class Kept(Node[PlainState]):
     def __init__(self) -> None:
@@ -20,7 +23,7 @@ class Kept(Node[PlainState]):
     def view(self) -> dict[str, Any]:
         values = self.run.values
         output = {} if self.state.status is Status.SKIPPED else {"output": values.get(self.state.output)}
-        return {**values.get(self.state.notes), **output}
+        return {name: note for name, note in values.get(self.state.notes).items() if name != WRITES} | output
 
 
 def inherit(graph: "Graph", inheritance: Inheritance) -> None:
