@@ -1,0 +1,149 @@
+"""eval."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile
+from rolemesh.cli.output import FAILED, INTERRUPTED, as_json, brief, count, say, show, table, used
+from rolemesh.cli.run import Timeout, Workflow
+from rolemesh_protocol.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from rolemesh.evaluation.report import CaseResult, Report
+
+_ROUNDING = 1e-9
+
+
+def evaluate(
+    workflow: Workflow,
+    cases: Annotated[Path, typer.Option(metavar="FILE", help="Labelled cases: JSON Lines or CSV. - is stdin.")],
+    expect: Annotated[
+        list[str] | None, typer.Option(metavar="FIELD=COLUMN", help="The column that labels a field. Repeatable.")
+    ] = None,
+    scorer: Annotated[str | None, typer.Option(metavar="MODULE:NAME", help="Score with your own function.")] = None,
+    min_score: Annotated[
+        float | None, typer.Option(min=0, max=1, metavar="SHARE", help="Exit with 1 below this score.")
+    ] = None,
+    save: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report, as a baseline.")] = None,
+    baseline: Annotated[Path | None, typer.Option(metavar="FILE", help="Compare with a saved report.")] = None,
+    max_drop: Annotated[
+        float, typer.Option(min=0, max=1, metavar="SHARE", help="Exit with 1 when further below the baseline.")
+    ] = 0,
+    worst: Annotated[int, typer.Option(min=0, metavar="N", help="How many cases to list.")] = 10,
+    metadata: Annotated[str | None, typer.Option(metavar="JSON", help="What handlers see as ctx.metadata.")] = None,
+    max_in_flight: Annotated[int | None, typer.Option(min=1, metavar="N", help="Unfinished runs at once.")] = None,
+    timeout: Timeout = None,
+    mesh: MeshFile = DEFAULT_MESH,
+    json: Json = False,
+) -> None:
+    """Score a workflow on labelled cases."""
+    from rolemesh.cli.batch import run_job
+    from rolemesh.cli.job import Job, json_option
+    from rolemesh.cli.session import Session, require
+    from rolemesh.client.submitting import encode_metadata
+    from rolemesh.evaluation.cases import read_cases
+    from rolemesh.evaluation.marking import mark
+    from rolemesh.evaluation.report import Report
+    from rolemesh.evaluation.scoring import UserScorer
+
+    # All is checked before the first run, as runs may cost money.
+    session = Session(mesh)
+    require("workflow", workflow, session.mesh.workflows)
+    with redirect_stdout(sys.stderr):
+        function = UserScorer(scorer, mesh.absolute().parent.resolve()) if scorer else None
+    found = read_cases(cases, session.mesh, workflow, expect or [], need_labels=function is None)
+    before = Report.read(baseline) if baseline else None
+    if before and {case.key for case in before.cases}.isdisjoint(case.key for case in found):
+        raise InvalidInput(f"{baseline} has none of the inputs in {cases}, so there is nothing to compare")
+    if max_drop and not baseline:
+        raise InvalidInput("--max-drop needs --baseline")
+    if save and (save.is_dir() or not os.access(save if save.exists() else save.parent, os.W_OK)):
+        raise InvalidInput(f"--save: cannot write {save}")
+    if save and save.resolve() == cases.resolve():
+        raise InvalidInput(f"--save would overwrite the cases in {cases}")
+    attached = None if metadata is None else json_option("--metadata", metadata)
+    encode_metadata(attached)
+
+    job = Job(session, workflow, [case.row for case in found], True, None, 5, None, [], attached)
+    with Path(os.devnull).open("w", encoding="utf-8", errors="replace") as outputs, redirect_stdout(outputs):
+        if run_job(job, max_in_flight, timeout, as_json=True) == INTERRUPTED:
+            raise typer.Exit(INTERRUPTED)
+    run_ids = [job.id_of(row) for row in job.rows]
+    with redirect_stdout(sys.stderr):
+        report = session.do(lambda session: mark(session.client, workflow, found, run_ids, function))
+    report.comparison = report.compared_with(before) if before else None
+
+    if save:
+        try:
+            save.write_text(as_json(report, indent=1) + "\n", "utf-8", errors="backslashreplace")
+        except OSError as error:
+            raise InvalidInput(f"cannot write {save}: {error.strerror}") from None
+    shortfalls = list(_shortfalls(report, min_score, max_drop))
+    show(as_json(report.model_dump() | {"passed": not shortfalls}) if json else "\n\n".join(_sections(report, worst)))
+    for shortfall in shortfalls:
+        say(shortfall)
+    raise typer.Exit(FAILED if shortfalls else 0)
+
+
+def _shortfalls(report: Report, min_score: float | None, max_drop: float) -> Iterator[str]:
+    if report.failed == report.total:
+        yield "No case gave an output that could be scored."
+    if min_score is not None and report.score < min_score - _ROUNDING:
+        yield f"The score of {report.score:.2%} is below --min-score {min_score:g}."
+    if (against := report.comparison) and against.before - against.after > max_drop + _ROUNDING:
+        yield f"The score fell from {against.before:.2%} to {against.after:.2%}, by more than --max-drop {max_drop:g}."
+
+
+def _why(case: CaseResult) -> str:
+    if case.error:
+        return brief(f"{case.error.code}: {case.error.message}", 160)
+    wrong = [name for name, score in case.scores.items() if score < 1]
+    if isinstance(case.actual, dict) and {*wrong} <= case.expected.keys() & case.actual.keys():
+        said = (f"{name}: expected {as_json(case.expected[name])}, got {as_json(case.actual[name])}" for name in wrong)
+        return brief("; ".join(said), 160)
+    return brief(f"got {as_json(case.actual)}", 160)
+
+
+def _sections(report: Report, most: int) -> Iterator[str]:
+    def took(seconds: float | None) -> str:
+        return "" if seconds is None else f"{seconds * 1000:,.0f} ms"
+
+    failed = f", of which {report.failed:,} failed and count as wrong" if report.failed else ""
+    yield f"{report.workflow}: {report.score:.2%} on {count(report.total, 'case')}{failed}"
+    if report.fields:
+        scores = ((name, f"{each.score:.2%}", f"{each.cases:,}") for name, each in report.fields.items())
+        yield table(("FIELD", "SCORE", "CASES"), scores)
+    if report.roles:
+        roles = (
+            (
+                *(name, f"{role.tasks:,}", f"{role.succeeded / role.tasks:.1%}", role.retries, role.revisions),
+                *(took(role.p50_seconds), took(role.p95_seconds), used(role.usage)),
+            )
+            for name, role in report.roles.items()
+        )
+        yield table(("ROLE", "TASKS", "SUCCESS", "RETRIES", "REVISIONS", "P50", "P95", "USED"), roles)
+    wrong = sorted((case for case in report.cases if case.score < 1), key=lambda case: (case.score, not case.error))
+    if shown := wrong[:most]:
+        rows = ((case.line, case.run or "-", f"{case.score:.0%}", _why(case)) for case in shown)
+        yield f"The worst {len(shown):,} of {len(wrong):,}:\n" + table(("LINE", "RUN", "SCORE", "WHY"), rows)
+    if against := report.comparison:
+        others = f" {against.added:,} are new, and {against.removed:,} gone." if against.added + against.removed else ""
+        yield (
+            f"Baseline: {against.before:.2%} became {against.after:.2%} on {count(against.shared, 'shared case')}: "
+            f"{len(against.better):,} better, {len(against.worse):,} worse.{others}"
+        )
+        changes = [
+            (word, each.line, each.run or "-", f"{each.before:.0%}", f"{each.after:.0%}")
+            for word, changed in (("worse", against.worse), ("better", against.better))
+            for each in changed[:most]
+        ]
+        if changes:
+            yield table(("CHANGE", "LINE", "RUN", "BEFORE", "AFTER"), changes)

@@ -1,0 +1,1 @@
+"""Score a workflow on labelled cases."""

@@ -1,0 +1,115 @@
+"""A file's rows as cases: what the workflow is given, and the labels that it must never see."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from rolemesh.rows import Row, read_rows
+from rolemesh.rows.shape import Shape
+from rolemesh_orchestrator.engine.compile import Plan
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import InvalidInput
+from rolemesh_protocol.mesh.definition import Definition
+from rolemesh_protocol.mesh.model import Mesh
+from rolemesh_protocol.wording import listing, suggestion
+
+WHOLE = "."
+"""The field that stands for the whole output."""
+
+
+@dataclass(frozen=True)
+class Case:
+    key: str
+    """A digest of its input, and which occurrence of it this is. It finds the case in a baseline."""
+    row: Row
+    """With only the input as its value."""
+    expected: dict[str, Any]
+    """By field of the output."""
+
+
+def _output_fields(mesh: Mesh, workflow: str) -> list[str]:
+    """None are known if the output is one expression."""
+    output = mesh.workflows[workflow].output
+    if output is None:
+        steps = Plan(Definition.of(mesh).encode()).workflow(workflow).steps
+        return [name for name, step in steps.items() if not step.dependents]
+    return list(output) if isinstance(output, dict) else []
+
+
+def _columns(options: Sequence[str], fields: list[str], shape: Shape) -> dict[str, str]:
+    """The column that `--expect` names for each field."""
+    columns: dict[str, str] = {}
+    for option in options:
+        field, equals, column = (part.strip() for part in option.partition("="))
+        if not field or (equals and not column) or field in columns:
+            raise InvalidInput(f"--expect {option}: give each field once, as FIELD=COLUMN")
+        if fields and field != WHOLE and field not in fields and field.partition(".")[0] not in fields:
+            advice = suggestion(field, fields) or f"It has: {listing(fields)}"
+            raise InvalidInput(f"--expect {option}: the output has no field {field!r}. {advice}")
+        columns[field] = shape.column_name(column or field)
+        if columns[field] in shape.required:
+            raise InvalidInput(f"--expect {option}: the workflow needs {columns[field]!r} as input, so it is no label")
+    return columns
+
+
+def _read(path: Path, schema: dict[str, Any], labels: Sequence[str]) -> list[Row]:
+    try:
+        return read_rows(path, schema | {"properties": {label: {} for label in labels} | schema.get("properties", {})})
+    except InvalidInput:
+        if path.is_file():  # A table with the columns `input` and `expected` lacks those that the schema requires.
+            with suppress(InvalidInput):
+                return read_rows(path, {"required": ["input", "expected"], "properties": {"input": schema}})
+        raise
+
+
+def _split(value: Any, columns: Mapping[str, str], hidden: set[str], shape: Shape) -> tuple[Any, dict[str, Any]]:
+    if not isinstance(value, dict):
+        return value, {}
+    spelling = Shape(frozenset(), dict.fromkeys(hidden, frozenset()), ())
+    labels = {spelling.column_name(name): cell for name, cell in value.items()}
+    given: Any = {name: cell for name, cell in value.items() if spelling.column_name(name) not in hidden}
+    expected = {field: labels[column] for field, column in columns.items() if column in labels}
+    if "input" in value and "input" not in shape.columns and ("expected" in labels or len(given) == 1):
+        given = value["input"]
+    if "expected" in labels and "expected" in hidden and "expected" not in columns.values():
+        whole = labels["expected"]
+        if isinstance(whole, str) and whole.lstrip().startswith("{"):
+            with suppress(InvalidInput):
+                whole = jsonvalue.loads(whole)
+        expected = (whole if isinstance(whole, dict) and whole else {WHOLE: whole}) | expected
+    return given, {field: label for field, label in expected.items() if not isinstance(label, str) or label.strip()}
+
+
+def read_cases(path: Path, mesh: Mesh, workflow: str, expect: Sequence[str], *, need_labels: bool) -> list[Case]:
+    """A row that cannot be used keeps its place, with an error, so that it counts as wrong."""
+    schema = mesh.workflows[workflow].input or {}
+    shape, fields = Shape.of(schema), _output_fields(mesh, workflow)
+    named = _columns(expect, fields, shape)
+    alike = {name: name for name in fields if name not in shape.columns}
+    hidden = {*named.values(), *alike, *({"expected"} - shape.columns.keys())}
+    rows = _read(path, schema, sorted(hidden))
+    present = list({name: None for row in rows if isinstance(row.value, dict) for name in row.value})
+    cases, seen = [], Counter[str]()
+    for row in rows:
+        given, expected = _split(row.value, named or alike, hidden, shape)
+        error = row.error
+        if need_labels and not expected and not error:
+            error = InvalidInput(f"line {row.line}: the case has no label")
+        seen[digest := jsonvalue.fingerprint(given)] += 1
+        cases.append(Case(f"{digest}:{seen[digest]}", replace(row, value=given, error=error), expected))
+
+    if all(row.error for row in rows):
+        raise InvalidInput(f"{path}: no case can be read. {rows[0].error}")
+    labelled = {field for case in cases for field in case.expected}
+    if missing := [column for field, column in named.items() if field not in labelled]:
+        raise InvalidInput(f"{path} has no labels in a column {missing[0]!r}. Its columns are: {listing(present)}")
+    if need_labels and not labelled:
+        known = f", and the output has {listing(fields)}" if fields else ""
+        raise InvalidInput(
+            f"{path} has no labels. Its columns are {listing(present) or 'none'}{known}. "
+            "Pair them with --expect FIELD=COLUMN, or give --scorer"
+        )
+    return cases

@@ -1,0 +1,56 @@
+"""Read the cases' runs back, and mark them. A case without an output is wrong, never left out."""
+
+import asyncio
+from collections.abc import Sequence
+from statistics import fmean
+
+from rolemesh.client.asynchronous import AsyncClient, AsyncRun
+from rolemesh.evaluation.cases import Case
+from rolemesh.evaluation.report import CaseResult, Report
+from rolemesh.evaluation.roles import Roles
+from rolemesh.evaluation.scoring import ScorerFailed, UserScorer, by_field, field_of
+from rolemesh_protocol.errors import NotFound
+from rolemesh_protocol.messages.result import Failure
+
+_AT_ONCE = 16
+
+
+async def mark(
+    client: AsyncClient, workflow: str, cases: Sequence[Case], run_ids: Sequence[str], scorer: UserScorer | None
+) -> Report:
+    roles, slots = Roles(), asyncio.Semaphore(_AT_ONCE)
+
+    async def ending(case: Case, run_id: str) -> tuple[str | None, object, Failure | None]:
+        if case.row.error:
+            return None, None, Failure.of(case.row.error)
+        try:
+            export = await AsyncRun(client, run_id).export()
+        except NotFound:
+            return None, None, Failure(code="unfinished", message="it was not submitted in time, or has expired")
+        for run in export.runs.values():
+            roles.add(run)
+        head = export.root.head
+        unfinished = Failure(code="unfinished", message=f"the run was still {head.status}")
+        return run_id, export.root.value(head.output), head.error if head.status.ended else unfinished
+
+    async def one(case: Case, run_id: str) -> CaseResult:
+        async with slots:
+            run, output, error = await ending(case, run_id)
+            scores = {} if scorer else dict.fromkeys(case.expected, 0.0)
+            try:
+                scores = scores if error else await (scorer or by_field)(case, output)
+            except ScorerFailed as failure:
+                error = Failure(code="scorer_failed", message=str(failure))
+        return CaseResult(
+            key=case.key,
+            line=case.row.line,
+            run=run,
+            input=case.row.value,
+            expected=case.expected,
+            actual=output if scorer or error else {field: field_of(output, field) for field in case.expected},
+            error=error,
+            scores=scores,
+            score=fmean(scores.values() or [0]),
+        )
+
+    return Report.of(workflow, await asyncio.gather(*map(one, cases, run_ids)), roles.figures())

@@ -1,0 +1,116 @@
+"""The outcome of an evaluation. As JSON it is also the baseline for a later one."""
+
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ValidationError
+
+from rolemesh_protocol.errors import InvalidInput
+from rolemesh_protocol.messages.envelope import explain
+from rolemesh_protocol.messages.result import Failure, Usage
+
+
+class CaseResult(BaseModel):
+    key: str
+    line: int | None
+    run: str | None
+    input: Any
+    expected: dict[str, Any]
+    actual: Any
+    """The labelled fields of the output, or all of it under a scorer."""
+    error: Failure | None
+    scores: dict[str, float]
+    score: float
+    """The mean of its scores, or 0 after an error."""
+
+
+class RoleFigures(BaseModel):
+    tasks: int
+    succeeded: int
+    retries: int
+    revisions: int
+    usage: Usage
+    p50_seconds: float | None
+    p95_seconds: float | None
+
+
+class FieldScore(BaseModel):
+    score: float
+    cases: int
+
+
+class Change(BaseModel):
+    key: str
+    line: int | None
+    run: str | None
+    before: float
+    after: float
+
+
+class Comparison(BaseModel):
+    """Over the cases that both have."""
+
+    shared: int
+    added: int
+    removed: int
+    before: float
+    after: float
+    better: list[Change]
+    worse: list[Change]
+
+
+class Report(BaseModel):
+    format: Literal[1] = 1
+    workflow: str
+    score: float
+    total: int
+    failed: int
+    fields: dict[str, FieldScore]
+    roles: dict[str, RoleFigures]
+    comparison: Comparison | None = None
+    cases: list[CaseResult]
+
+    @classmethod
+    def of(cls, workflow: str, cases: list[CaseResult], roles: dict[str, RoleFigures]) -> Self:
+        """A case with an error is wrong in each field that it has a label for, or in all if that is not known."""
+        names = {name: None for case in cases for name in case.scores}
+        scores = [case.scores or dict.fromkeys(names, 0.0) for case in cases]
+        columns = {name: [each[name] for each in scores if name in each] for name in names}
+        return cls(
+            workflow=workflow,
+            score=fmean(case.score for case in cases),
+            total=len(cases),
+            failed=sum(case.error is not None for case in cases),
+            fields={name: FieldScore(score=fmean(column), cases=len(column)) for name, column in columns.items()},
+            roles=roles,
+            cases=cases,
+        )
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            return cls.model_validate_json(path.read_text("utf-8-sig"))
+        except OSError as error:
+            raise InvalidInput(f"{path} cannot be read: {error.strerror}") from None
+        except (ValidationError, UnicodeDecodeError) as error:
+            cause = explain(error) if isinstance(error, ValidationError) else "it is not UTF-8"
+            raise InvalidInput(f"{path} is not what `rolemesh eval --save` writes: {cause}") from None
+
+    def compared_with(self, baseline: "Report") -> Comparison:
+        before = {case.key: case.score for case in baseline.cases}
+        shared = [
+            Change(key=case.key, line=case.line, run=case.run, before=before[case.key], after=case.score)
+            for case in self.cases
+            if case.key in before
+        ]
+        shared.sort(key=lambda change: -abs(change.after - change.before))
+        return Comparison(
+            shared=len(shared),
+            added=self.total - len(shared),
+            removed=len(before) - len(shared),
+            before=fmean(change.before for change in shared),
+            after=fmean(change.after for change in shared),
+            better=[change for change in shared if change.after > change.before],
+            worse=[change for change in shared if change.after < change.before],
+        )
