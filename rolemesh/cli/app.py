@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from rolemesh.cli import approvals, dead_letters, deployment, processes, project, roles, run, runs, up
+from rolemesh.cli import approvals, dead_letters, deployment, evaluate, processes, project, roles, run, runs, up
 from rolemesh.cli.output import BAD_USAGE, PIPE_CLOSED, PipeClosed, say
 from rolemesh_protocol.errors import RolemeshError
 
@@ -41,6 +41,7 @@ def build() -> typer.Typer:
         *(up.up, up.url, processes.orchestrator, processes.worker, roles.status),
     ):
         app.command()(command)
+    app.command("eval")(evaluate.evaluate)
     for name, module in (("runs", runs), ("dead-letters", dead_letters), ("approvals", approvals), ("roles", roles)):
         group = _group(module.SUMMARY)
         for verb, function in module.COMMANDS.items():
