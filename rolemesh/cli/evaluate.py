@@ -88,6 +88,11 @@ def evaluate(
             raise InvalidInput(f"cannot write {save}: {error.strerror}") from None
     shortfalls = list(_shortfalls(report, min_score, max_drop))
     show(as_json(report.model_dump() | {"passed": not shortfalls}) if json else "\n\n".join(_sections(report, worst)))
+    if not function and (near := _near_misses(report)):
+        say(
+            f"note: {count(len(near), 'case')}, from line {near[0].line} on, went wrong by case, spacing or "
+            "punctuation alone. Mend the labels, or allow for it with --scorer"
+        )
     for shortfall in shortfalls:
         say(shortfall)
     raise typer.Exit(FAILED if shortfalls else 0)
@@ -100,6 +105,16 @@ def _shortfalls(report: Report, min_score: float | None, max_drop: float) -> Ite
         yield f"The score of {report.score:.2%} is below --min-score {min_score:g}."
     if (against := report.comparison) and against.before - against.after > max_drop + _ROUNDING:
         yield f"The score fell from {against.before:.2%} to {against.after:.2%}, by more than --max-drop {max_drop:g}."
+
+
+def _near_misses(report: Report) -> list[CaseResult]:
+    from rolemesh.evaluation.scoring import nearly_matches
+
+    return [
+        case
+        for case in report.cases
+        if not case.error and any(nearly_matches(label, case.actual[name]) for name, label in case.expected.items())
+    ]
 
 
 def _why(case: CaseResult) -> str:

@@ -1,6 +1,7 @@
 """From a case and its output to scores between 0 and 1, by name."""
 
 import inspect
+import unicodedata
 from collections.abc import Mapping
 from copy import deepcopy
 from numbers import Real
@@ -41,6 +42,14 @@ def matches(label: Any, actual: Any) -> bool:
         except InvalidInput:
             return False
     return first_difference(label, actual) is None
+
+
+def nearly_matches(label: Any, actual: Any) -> bool:
+    """It is wrong only by case, width, spacing or punctuation, so the label may be mistyped."""
+    if not (isinstance(label, str) and isinstance(actual, str)) or matches(label, actual):
+        return False
+    one, other = ([*filter(str.isalnum, unicodedata.normalize("NFKC", text).casefold())] for text in (label, actual))
+    return one == other
 
 
 async def by_field(case: Case, output: Any) -> dict[str, float]:

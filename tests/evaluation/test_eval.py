@@ -106,6 +106,12 @@ def test_labels_are_found_without_an_option_and_kept_from_the_workflow(evaluate,
     assert mesh[0].client.get(report["cases"][0]["run"]).result()["seen"] == {"text": "card lost"}
 
 
+def test_a_label_that_may_be_mistyped_is_wrong_and_pointed_out(evaluate):
+    _, text = evaluate("text,intent\ncard a,card\ncard b,Card.\ncard c,fee\n")
+    assert "33.33%" in text
+    assert "note: 1 case, from line 3 on, went wrong by case" in text
+
+
 def test_a_baseline_finds_its_cases_in_any_order(evaluate):
     evaluate("text,intent\ncard a,card\ncard b,card\ncard c,fee\ngone,gone\n", "--save", "base.json")
     later = ("text,intent\nnew,fee\ncard c,fee\ncard b,card\ncard a,card\n", "--baseline", "base.json")
