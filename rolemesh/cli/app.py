@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from rolemesh.cli import approvals, dead_letters, deployment, evaluate, processes, project, roles, run, runs, up
+from rolemesh.cli import approvals, dead_letters, deployment, evaluate, processes, project, roles, run, runs, serve, up
 from rolemesh.cli.output import BAD_USAGE, PIPE_CLOSED, PipeClosed, say
 from rolemesh_protocol.errors import RolemeshError
 
@@ -38,7 +38,7 @@ def build() -> typer.Typer:
     for command in (
         *(project.init, project.check, project.graph, project.schema, deployment.deployment),
         *(run.run, run.submit, run.wait),
-        *(up.up, up.url, processes.orchestrator, processes.worker, roles.status),
+        *(up.up, up.url, processes.orchestrator, processes.worker, serve.serve, roles.status),
     ):
         app.command()(command)
     app.command("eval")(evaluate.evaluate)

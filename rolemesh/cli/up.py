@@ -27,13 +27,18 @@ def up(
         int | None,
         typer.Option(min=0, max=65535, metavar="N", help="For all metrics. Default: 9464, or the next that is free."),
     ] = None,
+    api_port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, metavar="N", help="For the console and API. Default: 8700, or the next free."),
+    ] = None,
 ) -> None:
     """Run the whole mesh on this machine until Ctrl-C."""
     import asyncio
     import signal
-    from contextlib import suppress
+    from contextlib import ExitStack, suppress
 
     from rolemesh.cli.session import Session, is_local, require
+    from rolemesh.local.console import Console
     from rolemesh.local.metrics import Gathered, listen
 
     session = Session(mesh)
@@ -45,6 +50,7 @@ def up(
         require("role", role, workers)
         workers[role] = int(number)
     endpoint = listen(host, port)
+    console = Console(mesh, api_port)
 
     async def follow(session: Session) -> None:
         await session.client.status()
@@ -55,6 +61,7 @@ def up(
         say(f"Metrics: {endpoint.url}/metrics")
         if silent := [name for name, url in session.stack.endpoints().items() if url is None and name in earlier]:
             say(f"note: no metrics come from {', '.join(silent)}, which another command had already started")
+        say(f"Console: {serving.enter_context(console.serving(session.mesh.name, session.stack.url))}")
         say(f"Mesh {session.mesh.name} is up with {count(sum(workers.values()), 'worker')}. Ctrl-C stops it.")
         while session.stack:
             session.stack.check()
@@ -64,7 +71,7 @@ def up(
 
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
-    with suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt), ExitStack() as serving:
         session.do(follow)
 
 

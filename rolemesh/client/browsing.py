@@ -2,8 +2,10 @@
 
 import re
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Generic, TypeVar
 
+from rolemesh.client.following import Feed
 from rolemesh.client.views import RunInfo
 from rolemesh_broker.store.frontdesk import FrontDesk, Place
 from rolemesh_protocol.errors import InvalidInput
@@ -37,7 +39,7 @@ def _place(cursor: str | None, limit: int, *filters: str | None) -> Place | None
 
 
 def _page(items: list[T], place: Place | None) -> Page[T]:
-    return Page(items, f"{place[0]}-{place[1].hex()}" if place else None)
+    return Page(items, f"{Decimal(place[0]):f}-{place[1].hex()}" if place else None)
 
 
 class Browser:
@@ -45,6 +47,13 @@ class Browser:
 
     def __init__(self, desk: FrontDesk) -> None:
         self._desk = desk
+
+    async def ping(self) -> None:
+        """Raises if the store does not answer."""
+        await self._desk.heads([""])
+
+    def feed(self, run_id: str) -> Feed:
+        return Feed(self._desk, run_id)
 
     async def runs(
         self,

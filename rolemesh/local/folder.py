@@ -4,9 +4,10 @@ owner.lock     Held by the supervisor and inherited by Valkey, because two serve
 commands.lock  Shared by the commands. The supervisor takes it in order to stop, so newcomers wait.
 socket         Where commands tell the supervisor what they need.
 stack.json     The store's URL, which is kept between stacks, and the pid of each process.
+api-token      The token of the API and console that `up` serves.
 store/         Valkey's data.
 logs/          Each process's output.
-addresses/     Where each process that `up` started serves its metrics.
+addresses/     Where each process that `up` started serves its metrics, and where its console is.
 """
 
 import json

@@ -6,6 +6,7 @@ from typing import Any
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
@@ -40,9 +41,7 @@ def plain(value: Any) -> Any:
     return value.isoformat() if isinstance(value, datetime) else value
 
 
-class Json(Response):
-    media_type = "application/json"
-
+class Json(JSONResponse):
     def render(self, content: Any) -> bytes:
         return jsonvalue.dumps(plain(content))
 
@@ -66,6 +65,8 @@ async def refusal(_: Request, error: Exception) -> Response:
         message = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:5])
     elif isinstance(error, HTTPException):
         status, message, headers = error.status_code, error.detail, dict(error.headers or {})
+        if status == 204:
+            return Response(status_code=204)
         code = {404: Code.NOT_FOUND, 413: Code.TOO_LARGE}.get(status, Code.INVALID_INPUT)
     else:
         status, code, message = 500, Code.INTERNAL_ERROR, "the server failed. Its log has the cause"

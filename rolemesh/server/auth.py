@@ -79,9 +79,9 @@ def _admit(request: Request, caller: Caller, then: str = "/") -> Response:
 
 @router.get("/sign-in")
 async def follow_link(request: Request, once: str = "") -> Response:
-    used: set[str] = request.app.state.used_links
-    if once not in used and (caller := request.app.state.tokens.redeem("link", once)):
-        used.add(once)
+    state = request.app.state
+    if once not in state.used_links and (caller := state.tokens.redeem("link", once, since=state.links_since)):
+        state.used_links.add(once)
         return _admit(request, caller)
     if identify(request):
         return RedirectResponse("/", 303)

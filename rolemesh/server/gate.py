@@ -52,6 +52,8 @@ class Gate:
                     headers.setdefault(name, value)
             await send(message)
 
+        if scope["path"].startswith("/v1/"):  # Routed undecoded, as an id may hold a slash. See api/common.py.
+            scope["path"] = scope["raw_path"].decode("latin-1")
         refused = None if is_open else await _refuse(request)
         return await (refused or self._app)(scope, bounded, guarded)
 

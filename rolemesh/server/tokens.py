@@ -1,11 +1,12 @@
 """The API's tokens, and the passes that are signed with them. A pass never reveals its token."""
 
 import hmac
+import os
 import re
 import secrets
 import time
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self
 from urllib.parse import quote, unquote
 
 from rolemesh_protocol.errors import Misconfigured
@@ -58,6 +59,11 @@ class Tokens:
         if self.write == self.read:
             raise Misconfigured("ROLEMESH_API_READ_TOKEN must differ from ROLEMESH_API_TOKEN")
 
+    @classmethod
+    def from_environment(cls, otherwise: str = "") -> Self:
+        write, read = (os.environ.get(name, "").strip() for name in ("ROLEMESH_API_TOKEN", "ROLEMESH_API_READ_TOKEN"))
+        return cls(write or otherwise, read or None)
+
     def _each(self) -> list[tuple[str, bool]]:
         return [(token, can_write) for token, can_write in ((self.write, True), (self.read, False)) if token]
 
@@ -73,12 +79,14 @@ class Tokens:
         text = f"{int(time.time()) + LIFETIMES[purpose]}.{secrets.token_hex(4)}.{quote(caller.name, safe='')}"
         return f"{text}.{_sign(token, f'{purpose} {text}')}"
 
-    def redeem(self, purpose: Purpose, issued: str) -> Caller | None:
+    def redeem(self, purpose: Purpose, issued: str, *, since: int = 0) -> Caller | None:
+        """One that was issued before `since` is refused."""
         text, _, signature = issued.rpartition(".")
         for token, can_write in self._each():
             if _same(signature, _sign(token, f"{purpose} {text}")):
                 until, _, name = text.split(".", 2)
-                return Caller(unquote(name), can_write, by_cookie=True) if time.time() < int(until) else None
+                if time.time() < int(until) and int(until) - LIFETIMES[purpose] >= since:
+                    return Caller(unquote(name), can_write, by_cookie=True)
         return None
 
     def link(self, url: str, name: str = "") -> str:

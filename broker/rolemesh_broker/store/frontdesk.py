@@ -1,5 +1,6 @@
 """A client's side of the store: submit, ask and read."""
 
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,8 +29,8 @@ from rolemesh_protocol.messages.waits import Approval
 
 _ANSWER_SECONDS = 60
 _PAGE = 200
-_STRIDE, _STRIDES = 2000, 10
-"""A filtered page looks at this many entries in one call, during which Redis does nothing else, and this often."""
+_STRIDE, _SCAN_SECONDS = 2000, 0.08
+"""A filtered page looks at this many entries in one call, during which Redis does nothing else, for this long."""
 
 Place = tuple[str, bytes]
 """In an index: a score and a member."""
@@ -173,15 +174,15 @@ class FrontDesk:
     ) -> tuple[list[str], Place | None]:
         found: list[str] = []
         place, stride = after or ("+inf", b""), _STRIDE if part or in_head else limit
-        for _ in range(_STRIDES):
+        until = time.monotonic() + _SCAN_SECONDS
+        while True:
             members, *rest = await self._call("page", index, *place, limit - len(found), stride, part, *in_head)
             found += (member.decode() for member in members)
             if not rest:
                 return found, None
             place = rest[0].decode(), rest[1]
-            if len(found) == limit:
-                break
-        return found, place
+            if len(found) == limit or time.monotonic() >= until:
+                return found, place
 
     async def page_of_runs(
         self, status: str | None, fields: Mapping[str, str], part: str, after: Place | None, limit: int

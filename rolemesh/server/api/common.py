@@ -1,0 +1,59 @@
+"""What the API's routes share. Each returns a `Json` itself, so its `response_model` only describes."""
+
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any
+from urllib.parse import unquote
+
+from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request, Response
+from fastapi.routing import APIRoute
+from fastapi.security import HTTPBearer
+from pydantic import AfterValidator, BaseModel, ConfigDict
+
+from rolemesh.client.asynchronous import AsyncClient
+from rolemesh.client.browsing import CURSOR, MAX_PAGE
+from rolemesh.server.answers import Problem, status_of
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import InvalidInput
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True, allow_inf_nan=False)
+
+
+class _ExactRequest(Request):
+    async def json(self) -> Any:
+        try:
+            return jsonvalue.loads(await self.body())
+        except InvalidInput as error:  # FastAPI lets only its own exception through.
+            raise HTTPException(status_of(error), str(error)) from None
+
+
+class _ExactRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def exactly(request: Request) -> Response:
+            return await handle(_ExactRequest(request.scope, request.receive))
+
+        return exactly
+
+
+def api_router() -> APIRouter:
+    return APIRouter(
+        prefix="/v1",
+        route_class=_ExactRoute,
+        dependencies=[Depends(HTTPBearer(auto_error=False))],  # For the description. The gate has checked it.
+        responses={"4XX": {"model": Problem}, "5XX": {"model": Problem}},
+        generate_unique_id_function=lambda route: route.name,
+    )
+
+
+async def _client(request: Request) -> AsyncClient:
+    client: AsyncClient = request.app.state.client
+    return client
+
+
+Client = Annotated[AsyncClient, Depends(_client)]
+Segment = Annotated[str, Path(description="Percent-encoded, slashes too."), AfterValidator(unquote)]
+Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
+Cursor = Annotated[str | None, Query(pattern=CURSOR, description="The `next` of the page before.")]

@@ -1,0 +1,165 @@
+"""/v1/runs."""
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated, Any
+from urllib.parse import quote
+
+from fastapi import Depends, Header, HTTPException, Query, Request, Response
+from fastapi.sse import EventSourceResponse, ServerSentEvent
+from pydantic import Field
+
+from rolemesh.client.asynchronous import AsyncRun
+from rolemesh.client.browsing import Page
+from rolemesh.client.views import RunInfo, StepInfo
+from rolemesh.server.answers import Json
+from rolemesh.server.api.common import Body, Client, Cursor, Limit, Segment, api_router
+from rolemesh_protocol.errors import InvalidInput, RolemeshError
+from rolemesh_protocol.messages.calls import Entry
+from rolemesh_protocol.messages.export import Export
+from rolemesh_protocol.messages.records import RunStatus
+
+router = api_router()
+
+
+class Submission(Body):
+    workflow: str
+    input: Any = None
+    id: str | None = None
+    """The same id gives the same run. With another workflow or input, it is a conflict."""
+    priority: int = Field(5, ge=0, le=9)
+    thread: str | None = None
+    pinned: list[str] = Field(default_factory=list)
+    metadata: Any = Field(None, json_schema_extra={"type": ["object", "null"]})
+
+
+class Budget(Body):
+    tokens: int | None = Field(None, gt=0, lt=10**12)
+    usd: float | None = Field(None, gt=0, lt=10**12)
+
+
+@dataclass(frozen=True)
+class Steps:
+    items: list[StepInfo]
+    total: int
+
+
+async def _run(client: Client, id: Segment) -> AsyncRun:
+    return await client.get(id)
+
+
+Run = Annotated[AsyncRun, Depends(_run)]
+StepPath = Annotated[str, Query(description="As the run's steps list it.")]
+
+
+@router.post("/runs", status_code=202, response_model=RunInfo)
+async def submit_run(
+    client: Client,
+    body: Submission,
+    idempotency_key: Annotated[str | None, Header(description="Becomes the run's id.")] = None,
+    traceparent: Annotated[str | None, Header()] = None,
+) -> Response:
+    """Once this answers, the run is stored."""
+    if None not in (body.id, idempotency_key) and body.id != idempotency_key:
+        raise InvalidInput("Idempotency-Key becomes the run's id, so it cannot differ from `id`")
+    run = await client.submit(
+        body.workflow,
+        body.input,
+        id=idempotency_key if body.id is None else body.id,
+        priority=body.priority,
+        thread=body.thread,
+        pinned=body.pinned,
+        metadata=body.metadata,
+        traceparent=traceparent,
+    )
+    return Json(await run.info(), 202, {"Location": f"/v1/runs/{quote(run.id, safe='')}"})
+
+
+@router.get("/runs", response_model=Page[RunInfo])
+async def list_runs(
+    client: Client,
+    status: RunStatus | None = None,
+    workflow: str | None = None,
+    thread: str | None = None,
+    search: Annotated[str | None, Query(description="Any part of an id.")] = None,
+    limit: Limit = 50,
+    cursor: Cursor = None,
+) -> Response:
+    """Newest first, without outputs. Go on until `next` is null, even past an empty page."""
+    filters = {"status": status, "workflow": workflow, "thread": thread, "search": search}
+    return Json(await client.browse.runs(**filters, limit=limit, cursor=cursor))
+
+
+@router.get("/runs/{id}", response_model=RunInfo)
+async def get_run(run: Run, wait: Annotated[float, Query(ge=0, le=60)] = 0) -> Response:
+    """With `wait`, the answer is held until the run ends or that many seconds have passed."""
+    if wait:
+        with suppress(TimeoutError):
+            return Json(await run.wait(wait))
+    return Json(await run.info())
+
+
+@router.get("/runs/{id}/input", response_model=Any)
+async def get_input(run: Run) -> Response:
+    return Json(await run.input())
+
+
+@router.get("/runs/{id}/steps", response_model=Steps)
+async def list_steps(run: Run, offset: Annotated[int, Query(ge=0)] = 0, limit: Limit = 200) -> Response:
+    """In the order in which they began, each followed by what is inside it."""
+    steps = await run.steps()
+    return Json(Steps(steps[offset : offset + limit], len(steps)))
+
+
+@router.get("/runs/{id}/output", response_model=Any)
+async def get_step_output(run: Run, path: StepPath) -> Response:
+    return Json(await run.output_of(path))
+
+
+@router.get("/runs/{id}/journal", response_model=list[Entry])
+async def get_journal(run: Run, path: StepPath) -> Response:
+    """A task's model calls, tool calls, delegations and questions, over all its attempts."""
+    return Json(await run.journal(path))
+
+
+@router.get("/runs/{id}/export", response_model=Export)
+async def export_run(run: Run) -> Response:
+    """What `rolemesh runs export` writes."""
+    return Response((await run.export()).encode(), media_type=Json.media_type)
+
+
+@router.post("/runs/{id}/cancel", response_model=RunInfo)
+async def cancel_run(run: Run) -> Response:
+    await run.cancel()
+    return Json(await run.info())
+
+
+@router.post("/runs/{id}/resume", response_model=RunInfo)
+async def resume_run(run: Run, budget: Budget | None = None) -> Response:
+    """Go on with a failed or cancelled run, under a new budget if one is given."""
+    await run.resume(**dict(budget or {}))
+    return Json(await run.info())
+
+
+async def _seen(client: Client, run: Run, last_event_id: Annotated[int, Header(ge=0, le=10**12)] = 0) -> int:
+    if await client.browse.feed(run.id).is_over(last_event_id):
+        raise HTTPException(204)
+    return last_event_id
+
+
+@router.get(
+    "/runs/{id}/events",
+    response_class=EventSourceResponse,
+    responses={204: {"description": "The run has ended and nothing is left, so an EventSource stops."}},
+)
+async def follow_run(
+    request: Request, client: Client, run: Run, seen: Annotated[int, Depends(_seen)], follow: bool = True
+) -> AsyncIterator[ServerSentEvent]:
+    """The run's history, until it ends. A `model_call` has the reply's `text`."""
+    events = client.browse.feed(run.id).events(seen, until=lambda: not follow or request.app.state.closing)
+    with suppress(RolemeshError):  # The reader resumes, and is then told what is wrong.
+        async for number, event in events:
+            # In ASCII, since some readers break lines at U+2028.
+            yield ServerSentEvent(id=str(number), raw_data=json.dumps(event))

@@ -1,0 +1,49 @@
+"""The application on Uvicorn."""
+
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+from fastapi.routing import iter_route_contexts
+
+from rolemesh.client.asynchronous import AsyncClient
+from rolemesh.server.app import create_app
+from rolemesh.server.tokens import Tokens
+
+_GRACE_SECONDS = 5
+
+
+class Server(uvicorn.Server):
+    def __init__(self, mesh: str, redis_url: str | None, tokens: Tokens) -> None:
+        self._client = AsyncClient(mesh, redis_url)
+        self.app = create_app(self._client, tokens, links_since=int(time.time()))
+        list(iter_route_contexts(self.app.routes))  # Or FastAPI would build them during the first request.
+        config = uvicorn.Config(
+            self.app,
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            server_header=False,
+            ws="none",
+            lifespan="off",
+            timeout_graceful_shutdown=_GRACE_SECONDS,
+        )
+        super().__init__(config)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.app.state.closing = True  # Streams of events end, and their readers resume elsewhere.
+        await super().shutdown(sockets)
+        await self._client.close()
+
+    @contextmanager
+    def in_thread(self, listener: socket.socket) -> Iterator[None]:
+        thread = threading.Thread(target=self.run, args=([listener],), name="api", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self.should_exit = True
+            thread.join()
