@@ -37,6 +37,15 @@ services:
     environment:
       <<: *environment
 
+  api:
+    <<: *process
+    command: ["rolemesh", "serve", "--host", "0.0.0.0", "--port", "9100"]
+    environment:
+      <<: *environment
+      ROLEMESH_API_TOKEN: ${ROLEMESH_API_TOKEN:?set it in .env to a long random text}
+      ROLEMESH_API_READ_TOKEN:
+    ports: ["127.0.0.1:${API_PORT:-8700}:9100"]
+
   worker-classifier:
     <<: *worker
     command: ["rolemesh", "worker", "classifier", "--host", "0.0.0.0", "--port", "9100"]
@@ -129,7 +138,7 @@ services:
     restart: unless-stopped
     ports: ["127.0.0.1:${PROMETHEUS_PORT:-9090}:9090"]
     labels:  # so that a new role recreates it
-      rolemesh.scrapes: orchestrator worker-classifier worker-retriever worker-drafter worker-compliance worker-summariser worker-writer worker-refunder worker-bookkeeper
+      rolemesh.scrapes: orchestrator api worker-classifier worker-retriever worker-drafter worker-compliance worker-summariser worker-writer worker-refunder worker-bookkeeper
     configs:
       - {source: prometheus, target: /etc/prometheus/prometheus.yml}
     volumes:
@@ -167,6 +176,7 @@ configs:
               refresh_interval: 5s
               names:
                 - orchestrator
+                - api
                 - worker-classifier
                 - worker-retriever
                 - worker-drafter

@@ -15,7 +15,7 @@ env: {}
 # How long a stopping worker lets its tasks finish. A pod's grace period is ten seconds more.
 drainSeconds: 25
 
-# The orchestrator, `workers` and each of `roles` take these keys:
+# The orchestrator, `api`, `workers` and each of `roles` take these keys:
 #   image, replicas, resources, env, drainSeconds
 #   secrets               names of Secrets, whose keys all become variables
 #   nodeSelector, tolerations, affinity, topologySpreadConstraints, priorityClassName
@@ -26,6 +26,16 @@ orchestrator:
   replicas: 2
   resources:
     requests: {cpu: 250m, memory: 256Mi}
+
+# The HTTP API and the console, behind the Service RELEASE-api.
+api:
+  replicas: 1
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+  # The Secret that holds its token. Default: a generated one.
+  tokenSecret: {name: "", key: token}
+  # The same for a token that can only read. Default: there is none.
+  readTokenSecret: {name: "", key: token}
 
 # What every role starts from.
 workers:

@@ -36,6 +36,7 @@ def compose_file(mesh_file: Path, *, build: Mapping[str, str], monitoring: str, 
     read_mesh(mesh_file, lambda _: False)  # for its account of a file that cannot be read
     variables = Variables.of(mesh_file.read_text("utf-8-sig"), str(mesh_file))
     processes = [_Process("orchestrator", ["orchestrator"], sorted(variables.orchestrator))]
+    processes += [_Process("api", ["serve"], sorted(variables.api))]
     processes += [_Process(service_name(role), ["worker", role], sorted(own)) for role, own in variables.roles.items()]
     jinja = Environment(trim_blocks=True, keep_trailing_newline=True, undefined=StrictUndefined)
     jinja.filters["literal"] = lambda text: json.dumps(text.replace("$", "$$"), ensure_ascii=False)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
-from rolemesh_broker.process.meshfile import for_orchestrator
+from rolemesh_broker.process.meshfile import for_client, for_orchestrator
 from rolemesh_protocol.mesh.mistakes import walk
 from rolemesh_protocol.mesh.parse import parse_mesh
 from rolemesh_protocol.mesh.source import read_yaml
@@ -16,6 +16,7 @@ _MENTION = re.compile(r"(?<!\$)\$\{([A-Za-z_]\w*)", re.ASCII)
 @dataclass(frozen=True)
 class Variables:
     orchestrator: set[str]
+    api: set[str]
     roles: dict[str, set[str]]
 
     @classmethod
@@ -23,12 +24,15 @@ class Variables:
         """From the text of a mesh file alone, so that all machines get the same answer. Raises InvalidMesh."""
         mesh = parse_mesh(text, filename=filename, environ={}, needs=lambda _: False).mesh
         orchestrator = {hook.secret_env for hook in mesh.webhooks.values() if hook.secret_env}
-        workers = set[str]()
+        workers, api = set[str](), set[str]()
         roles = {role: set[str]() for role in mesh.roles}
         for path, value in walk(read_yaml(text).data):
             if isinstance(value, str) and path[0] not in LITERAL_SECTIONS and (names := _MENTION.findall(value)):
                 if for_orchestrator(path):
                     orchestrator.update(names)
+                if for_client(path):
+                    api.update(names)
                 if path[0] != "webhooks":
                     (roles[str(path[1])] if path[0] == "roles" else workers).update(names)
-        return cls(set(filter(str.isidentifier, orchestrator)), {role: own | workers for role, own in roles.items()})
+        roles = {role: own | workers for role, own in roles.items()}
+        return cls(set(filter(str.isidentifier, orchestrator)), api, roles)

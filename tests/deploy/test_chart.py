@@ -31,7 +31,7 @@ def test_each_role_gets_a_valid_name_of_its_own(tmp_path, release):
     objects = render(tmp_path, release, values=SCALED)
     for role in ROLES:
         assert objects.running("worker", role)["metadata"]["name"].endswith(service_name(role))
-    assert len(objects.of("Deployment")) == len(objects.of("PodDisruptionBudget")) == len(ROLES) + 1
+    assert len(objects.of("Deployment")) == len(objects.of("PodDisruptionBudget")) == len(ROLES) + 2
     for item in objects:
         assert re.fullmatch(r"[a-z][a-z0-9-]{0,52}[a-z0-9]", item["metadata"]["name"])
 
@@ -63,6 +63,19 @@ def test_a_role_s_settings_touch_no_other_process(tmp_path):
     orchestrator = after.running("orchestrator")
     assert orchestrator["spec"]["replicas"] == 2
     assert "envFrom" not in container(orchestrator) and "B" not in variables(orchestrator)
+
+
+def test_only_the_api_gets_its_token_which_is_generated_unless_a_secret_is_named(tmp_path):
+    objects = render(tmp_path)
+    api, service = objects.running("serve"), objects.of("Service")["shop-api"]["spec"]
+    assert variables(api)["ROLEMESH_API_TOKEN"] == {"secretKeyRef": {"name": "shop-api", "key": "token"}}
+    assert [item for item in objects.of("Deployment").values() if "ROLEMESH_API_TOKEN" in variables(item)] == [api]
+    assert service["selector"] == api["spec"]["selector"]["matchLabels"] and "type" not in service
+
+    own = render(tmp_path, values={"api": {"tokenSecret": {"name": "mine"}, "readTokenSecret": {"name": "look"}}})
+    env = variables(own.running("serve"))
+    assert [env[f"ROLEMESH_API_{name}"]["secretKeyRef"]["name"] for name in ("TOKEN", "READ_TOKEN")] == ["mine", "look"]
+    assert "shop-api" not in own.of("Secret")
 
 
 def test_keda_follows_each_role_s_demand(tmp_path):
@@ -102,7 +115,7 @@ def test_keda_follows_each_role_s_demand(tmp_path):
 )
 def test_an_external_redis_replaces_the_bundled_one(tmp_path, url, kind, expected):
     objects = render(tmp_path, values=SCALED | {"redis": {"url": url}})
-    assert not objects.of("StatefulSet") and not objects.of("Secret")
+    assert not objects.of("StatefulSet") and list(objects.of("Secret")) == ["shop-api"]
     assert variables(objects.running("orchestrator"))["ROLEMESH_REDIS_URL"] == url
     assert trigger(objects)["type"] == kind and expected.items() <= trigger(objects)["metadata"].items()
 
@@ -156,6 +169,7 @@ def test_rules_and_dashboards_are_the_files_of_monitoring(tmp_path):
         ({"values": {"roles": {"plain": {"replica": 2}}}}, "replica"),
         ({"values": {"env": {"OPENAI_API_KEY": "k"}}}, "would get OPENAI_API_KEY"),
         ({"values": {"env": {"HOUSE_KEY": "k"}}}, "would get HOUSE_KEY"),
+        ({"values": {"env": {"ROLEMESH_API_TOKEN": "hunter2"}}}, "api.tokenSecret"),
         ({"values": {"env": {"ROLEMESH_DRAIN": "9m"}}}, "Set drainSeconds"),
         ({"values": {"redis": {"url": "redis://:hunter2@db"}}}, "redis.passwordSecret"),
         ({"values": {"redis": {"url": "redis+sentinel://db/0"}}}, "must name a service"),
@@ -206,6 +220,7 @@ def test_a_new_project_s_pods_finish_a_run_as_local_processes(tmp_path):
             stranger.ping()
 
         start("orchestrator")
+        start("serve")
         start("worker", "splitter")
         run = pods.enter_context(Client("app", url)).submit("digest", {"text": "One. Two. Three."})
         demand = trigger(objects, "shop-worker-scorer")["metadata"]["listName"]

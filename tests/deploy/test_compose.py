@@ -17,6 +17,7 @@ from tests.processes import until
 
 pytestmark = pytest.mark.external("docker-compose")
 PASSWORDS = {"ROLEMESH_REDIS_PASSWORD": "for-this/test", "GRAFANA_PASSWORD": "likewise"}
+PASSWORDS["ROLEMESH_API_TOKEN"] = "a-token-for-this-test-only"
 
 
 def compose(folder, *options, **env):
@@ -50,7 +51,8 @@ def test_a_project_gets_a_scraped_service_for_each_role_and_only_workers_get_key
     assert "secret" not in services["orchestrator"]["environment"].values()
 
     [job] = YAML(typ="safe").load(project["configs"]["prometheus"]["content"])["scrape_configs"]
-    assert set(job["dns_sd_configs"][0]["names"]) == {"orchestrator", *workers.values()}
+    assert set(job["dns_sd_configs"][0]["names"]) == {"orchestrator", "api", *workers.values()}
+    assert [name for name, each in services.items() if "ROLEMESH_API_TOKEN" in each.get("environment", ())] == ["api"]
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", ())} == {"127.0.0.1"}
     mounts = [volume for service in services.values() for volume in service.get("volumes", ())]
     bound = [tmp_path / mount["source"] for mount in mounts if mount["type"] == "bind"]

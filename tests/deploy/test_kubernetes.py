@@ -118,11 +118,12 @@ def test_install_and_upgrades_keep_the_password_and_roll_only_what_changed(api, 
             for kind in ("deployments", "statefulsets")
             for item in api.get(f"/apis/apps/v1/namespaces/{namespace}/{kind}").json()["items"]
         ]
-        password = api.get(f"/api/v1/namespaces/{namespace}/secrets/shop-redis").json()["data"]["password"]
+        secrets = f"/api/v1/namespaces/{namespace}/secrets"
+        password = [api.get(f"{secrets}/{name}").json()["data"] for name in ("shop-redis", "shop-api")]
         return {item["metadata"]["name"]: item["spec"] for item in workloads}, password
 
     first, password = apply("install", values=EVERYTHING)
-    assert len(first) == len(ROLES) + 2
+    assert len(first) == len(ROLES) + 3
 
     roles = EVERYTHING["roles"] | {"plain": {"replicas": 4}}
     second, kept = apply("upgrade", values=EVERYTHING | {"roles": roles})

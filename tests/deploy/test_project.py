@@ -32,7 +32,7 @@ def test_a_project_gets_the_monitoring_files_and_passwords_of_its_own(tmp_path):
     for folder in (one, two):
         write_deployment(write_project(folder, MESH))
     assert contents(one / "helm" / "monitoring") == contents(ROOT / "monitoring") != {}
-    assert len({line.split("=")[1] for folder in (one, two) for line in (folder / ".env").read_text().split()}) == 4
+    assert len({line.split("=")[1] for folder in (one, two) for line in (folder / ".env").read_text().split()}) == 6
     assert (one / ".env").stat().st_mode & 0o077 == 0
     assert all(".env" in (one / name).read_text().split() for name in (".gitignore", ".dockerignore"))
 
@@ -59,7 +59,7 @@ def test_files_that_were_there_lose_nothing(tmp_path):
     (tmp_path / ".env").write_text("GRAFANA_PASSWORD=mine")
     assert write_deployment(write_project(tmp_path, MESH)).foreign == ["docker-compose.yml", "helm"]
     assert (contents(tmp_path / "helm"), (tmp_path / "docker-compose.yml").read_text()) == ({}, "mine")
-    mine, added = (tmp_path / ".env").read_text().split()
+    mine, added, _ = (tmp_path / ".env").read_text().split()
     assert mine == "GRAFANA_PASSWORD=mine" and added.startswith("ROLEMESH_REDIS_PASSWORD=")
 
 
