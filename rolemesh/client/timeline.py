@@ -80,5 +80,5 @@ def spans(path: str, state: NodeState, events: Sequence[Event], delays: Mapping[
                 doing = "failure"
             turn(_NEXT[kind], at)
             retry_at = at + delays.get(event.get("attempt", 0), 0)
-    turn(None, end)
+    turn(None, round(end, 3))  # As the history rounds.
     return found

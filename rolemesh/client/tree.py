@@ -83,13 +83,14 @@ class _Nodes:
         self.below: defaultdict[str, list[str]] = defaultdict(list)
         for path in filter(None, self.states):
             self.below[path.rpartition("/")[0]].append(path)
+        self.statuses = {path: self._status(path) for path in self.states}
 
     def _doer(self, path: str) -> str:
         state = self.states[path]
-        untroubled = isinstance(state, RecoverState) and not state.handled and self.below[path] == [f"{path}/try"]
-        return f"{path}/try" if untroubled else path
+        untroubled = isinstance(state, RecoverState) and not state.handled and len(self.below[path]) == 1
+        return self.below[path][0] if untroubled else path
 
-    def status(self, path: str) -> str:
+    def _status(self, path: str) -> str:
         state = self.states[self._doer(path)]
         if isinstance(state, RecoverState) and state.handled and state.status is Status.SUCCEEDED:
             return "handled"
@@ -97,12 +98,12 @@ class _Nodes:
 
     def branch(self, path: str) -> Branch:
         doer = self._doer(path)
-        counts = Counter(map(self.status, self.below[doer]))
+        counts = Counter(self.statuses[each] for each in self.below[doer])
         step = describe_step(self.run_id, doer, self.states[doer])
         ordered = dict(sorted(counts.items(), key=lambda count: _URGENCY.get(count[0], 5)))
         above, _, name = path.rpartition("/")
         noun = {"map": "item ", "task": "call "}.get(self.states[above].kind, "") if above in self.states else ""
-        return Branch(Place(self.run_id, path), noun + name, self.status(path), step, self.states[doer], ordered)
+        return Branch(Place(self.run_id, path), noun + name, self.statuses[path], step, self.states[doer], ordered)
 
     def in_order(self, above: str) -> list[str]:
         """Items by their index, and all else as it began."""
@@ -111,7 +112,8 @@ class _Nodes:
 
         def began(path: str) -> tuple[float, float, str]:
             state = self.states[path]
-            return state.started_at or state.ended_at or float("inf"), state.order or float("inf"), path
+            at_once = state.ended_at and state.started_at in (None, state.ended_at)
+            return state.started_at or state.ended_at or float("inf"), state.order if at_once else float("inf"), path
 
         return sorted(self.below[above], key=began)
 
@@ -154,12 +156,12 @@ async def read_tree(
         nodes = runs[inside.run]
         paths = nodes.in_order(inside.path)
         if branch is top and under:
-            listed = [path for path in paths if only in ("", nodes.status(path))]
+            listed = [path for path in paths if only in ("", nodes.statuses[path])]
             wanted = set(listed[(page - 1) * PAGE : page * PAGE])
         else:
             room = len(paths) if branch is top else items if branch.step.kind == "map" else PAGE
             room = room if needed else min(room, max(_MOST_BRANCHES - size, int(branch.status == "failed")))
-            wanted = set(sorted(paths, key=lambda path: _URGENCY.get(nodes.status(path), 5))[:room])
+            wanted = set(sorted(paths, key=lambda path: _URGENCY.get(nodes.statuses[path], 5))[:room])
         shown = [path for path in paths if path in wanted or (needed and on_the_way(Place(inside.run, path)))]
         branch.children, branch.hidden = list(map(nodes.branch, shown)), len(paths) - len(shown)
         size += len(shown)

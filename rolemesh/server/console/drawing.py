@@ -71,7 +71,7 @@ def _caption(step: Step | None, branch: Branch | None) -> str:
     if branch and branch.step.role:
         return branch.step.role
     if step is None:
-        return {"decision": "a person", "child": "child run", "recover": "on error"}.get(kind, kind)
+        return {"decision": "a person", "child": "child run", "recover": "on error", "unwind": "undo"}.get(kind, kind)
     patterns = [name for name in ("vote", "debate", "plan", "review") if getattr(step, name)]
     doer = "a person" if step.human else f"run {step.workflow}" if step.workflow else " or ".join(step.roles)
     what = " + ".join(filter(None, [doer, *patterns])) or "value"
