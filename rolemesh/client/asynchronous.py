@@ -15,8 +15,10 @@ from rolemesh.client.views import MeshStatus, RunEvent, RunFailed, RunInfo, Step
 from rolemesh.client.watcher import Watcher, no_such_run, read_runs
 from rolemesh_agents.attempt.convert import to_json
 from rolemesh_broker.process.settings import Settings
-from rolemesh_broker.store.frontdesk import FrontDesk
+from rolemesh_broker.store.archive.copies import Chore
+from rolemesh_broker.store.archive.desk import ArchiveDesk
 from rolemesh_orchestrator.engine.state import NodeState, RecoverState, TaskState, decode_state
+from rolemesh_orchestrator.service.archive.redaction import redact, refuse_if_redacted
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Code, Conflict, InvalidInput, NotFound, RolemeshError, Unavailable
 from rolemesh_protocol.messages import events, ids
@@ -46,7 +48,7 @@ class AsyncClient:
             raise InvalidInput(f"{mesh!r:.80} cannot be a mesh. Give the `name` from its mesh.yaml")
         settings = Settings.load(redis_url=redis_url) if redis_url else Settings.load()
         self.mesh = mesh
-        self._desk = FrontDesk(settings.store_url, mesh)
+        self._desk = ArchiveDesk(settings.store_url, mesh)
         self._watcher = Watcher(self._desk)
         self.browse = Browser(self._desk)
 
@@ -138,8 +140,9 @@ class AsyncClient:
             if workflow in (None, head.workflow) and status in (None, head.status):
                 yield RunInfo.of(head)
 
-    async def _ask(self, request: events.Request) -> str | None:
-        answer = await self._desk.request(request.model_copy(update={"request_id": ids.new_id()}))
+    async def _ask(self, request: events.Request | Chore) -> str | None:
+        request = request.model_copy(update={"request_id": ids.new_id()})
+        answer = await (self._desk.chore(request) if isinstance(request, Chore) else self._desk.request(request))
         if answer is None and not isinstance(request, events.Cancel):
             raise Unavailable("no orchestrator is running, so nothing was changed. Start one, and try again")
         if answer and (error := answer.error):
@@ -301,7 +304,24 @@ class AsyncRun:
 
     async def export(self) -> Export:
         """The run and its children, whole: what `rolemesh.testing.replay` reads."""
-        return await export_run(self._desk, self._client.mesh, self.id)
+        whole = await export_run(self._desk, self._client.mesh, self.id)
+        if not (fields := await self._desk.redacted_fields()):
+            return whole
+        if (root := ids.root_of(self.id)) == self.id:
+            return await asyncio.to_thread(redact, whole, fields)
+        # A child may hold copies of values that only the runs above it name.
+        above = await export_run(self._desk, self._client.mesh, root)
+        return await asyncio.to_thread(redact, whole, fields, above)
+
+    async def delete(self) -> None:
+        """Remove an ended run for good, with its children, dead letters, cached results and archived copy."""
+        await self._client._ask(Chore(action="delete", run_id=self.id))
+
+    async def redact(self, *fields: str) -> bool:
+        """Blank these fields, and all copies of their values, in an ended run. Returns whether it had any."""
+        if not fields or not all(isinstance(field, str) and field and field.isprintable() for field in fields):
+            raise InvalidInput("name at least one field to redact, each as printable text")
+        return bool(await self._client._ask(Chore(action="redact", run_id=self.id, fields=fields)))
 
     async def fork(
         self,
@@ -318,7 +338,8 @@ class AsyncRun:
         """
         from rolemesh.client.forking import WouldRepeatWrites, plan_fork
 
-        export = await self.export()
+        export = await export_run(self._desk, self._client.mesh, self.id)
+        refuse_if_redacted(export.root.head)
         source, head = export.root, export.root.head
         fork = plan_fork(export, step, None if step_input is UNCHANGED else to_json(None, step_input))
         if fork.writes and not repeat_writes:

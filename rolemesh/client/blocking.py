@@ -199,6 +199,8 @@ class Run:
         return Run(self._client, self._await(forking).id)
 
     export = _blocking(AsyncRun.export)
+    delete = _blocking(AsyncRun.delete)
+    redact = _blocking(AsyncRun.redact)
     status = _blocking(AsyncRun.status)
     info = _blocking(AsyncRun.info)
     wait = _blocking(AsyncRun.wait)

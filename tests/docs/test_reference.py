@@ -30,6 +30,7 @@ HEADINGS = {
     "Tools": ["Tool", "Approval"],
     "MCP servers": ["McpServer"],
     "Webhooks": ["Webhook"],
+    "Archive": ["Archive"],
 }
 
 

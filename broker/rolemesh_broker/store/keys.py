@@ -24,7 +24,7 @@ class Keys:
 
         self.run = key("run:")
         """Run id. Hash: head, fingerprint, definition, n:PATH for each node, v:DIGEST for each value,
-        q:ID for each approval."""
+        q:ID for each approval. Of an archived run, only the first three and archive, its copy's address."""
         self.history = key("history:")
         """Run id. List: its events."""
         self.family = key("family:")
@@ -65,6 +65,17 @@ class Keys:
         """Hash: pinned definitions, by digest."""
         self.definition_uses = key("definition_uses")
         """Hash: how many stored runs are pinned to each."""
+
+        self.due = key("due")
+        """Sorted set: ended runs, by when to see about archiving or redacting them."""
+        self.passes = key("passes")
+        """Hash: how far through `expiry` the archive, and each list of redacted fields, has come."""
+        self.chores = key("chores")
+        """List: requests to delete, redact or restore a run that are not yet answered."""
+        self.litter = key("litter")
+        """Sorted set: the addresses of copies that no run refers to, by when to delete them."""
+        self.redact = key("redact")
+        """String: the fields that the leader's mesh.yaml redacts."""
 
         self.ticket_roles = key("ticket_roles")
         """Set: the roles that have had tickets."""

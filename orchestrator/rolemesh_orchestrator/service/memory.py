@@ -7,6 +7,7 @@ from functools import lru_cache
 
 import structlog
 
+from rolemesh_broker.store.archive.copies import ARCHIVE
 from rolemesh_broker.store.commit import Commit
 from rolemesh_broker.store.leader import Leadership
 from rolemesh_broker.store.runs import StoredRun
@@ -95,7 +96,7 @@ class Memory:
     def _load(self, run_id: str, now: float) -> _Held | None:
         if run_id not in self._fetched:
             self.prefetch(iter([run_id]))
-        if not (fields := self._fetched.pop(run_id)):
+        if not (fields := self._fetched.pop(run_id)) or ARCHIVE.encode() in fields:
             return None
         stored = StoredRun.of(fields)
         head, status = stored.head, stored.head.status

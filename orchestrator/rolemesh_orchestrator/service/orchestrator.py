@@ -11,11 +11,13 @@ import structlog
 
 from rolemesh_broker.process.settings import Settings
 from rolemesh_broker.queues.producer import Publisher
+from rolemesh_broker.store.archive.shelf import folder_for
 from rolemesh_broker.store.commit import Commit
 from rolemesh_broker.store.connection import Connection
 from rolemesh_broker.store.fitness import inspect_store
 from rolemesh_broker.store.leader import Deposed, Leadership
 from rolemesh_orchestrator.engine.compile import Plan
+from rolemesh_orchestrator.service.archive.archivist import Archivist
 from rolemesh_orchestrator.service.observers import Observer
 from rolemesh_orchestrator.service.term import Term
 from rolemesh_protocol.errors import RolemeshError, Unavailable
@@ -39,6 +41,8 @@ class Orchestrator:
             from rolemesh_orchestrator.service.webhooks.receiver import Receiver
 
             self._receivers = [Receiver(name, webhook, os.environ) for name, webhook in mesh.webhooks.items()]
+        if mesh.archive:  # So that a standby, too, fails at its start.
+            folder_for(mesh.archive.url, mesh.name)
         self._plan = Plan(Definition.of(mesh).encode())
         self.name = f"{socket.gethostname()}-{os.getpid()}-{ids.new_id()[:4]}"
         self._store = Leadership(Connection(settings.store_url, mesh.name), self.name, settings)
@@ -94,9 +98,11 @@ class Orchestrator:
                 closing(Term(self._mesh, self._plan, self._store, self._publisher, self._settings, self.observers))
             )
             courier = stack.enter_context(closing(self._courier())) if self._mesh.webhooks else None
+            archivist = stack.enter_context(closing(Archivist(self._mesh, self.name, self._store)))
             log.info("leading", epoch=self._store.epoch)
             while not self._stopping.is_set():
                 term.step(courier.save if courier else None)
+                archivist.between_batches()
                 self._progress = time.monotonic()
         if courier:  # So that a clean stop repeats no delivery.
             commit = Commit(self._store.connection.keys)

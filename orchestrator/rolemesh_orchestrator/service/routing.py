@@ -8,6 +8,7 @@ from rolemesh_broker.store.leader import Leadership
 from rolemesh_orchestrator.engine import restart
 from rolemesh_orchestrator.engine.lifecycle import Execution
 from rolemesh_orchestrator.service import decisions
+from rolemesh_orchestrator.service.archive.redaction import refuse_if_redacted
 from rolemesh_orchestrator.service.batch import Batch
 from rolemesh_protocol.bounds import MAX_CHILD_RUNS
 from rolemesh_protocol.errors import Code, Conflict, InvalidInput, NotFound, RolemeshError
@@ -123,6 +124,7 @@ class Router:
             nonlocal outcome
             outcome = RolemeshError(f"run {event.run_id} could not be resumed. The orchestrator's log says why")
             try:
+                refuse_if_redacted(source.run.head)
                 resumed = restart.resume(source, event)
             except Conflict as conflict:
                 outcome = conflict

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from rolemesh_protocol.bounds import DEFAULT_BACKLOG
 from rolemesh_protocol.mesh.duration import Duration
+from rolemesh_protocol.mesh.model.archive import Archive, FieldName
 from rolemesh_protocol.mesh.model.base import Count, Name, Section
 from rolemesh_protocol.mesh.model.limits import Limit
 from rolemesh_protocol.mesh.model.resources import McpServer, Model, Tool, Webhook
@@ -36,6 +37,12 @@ class Mesh(Section):
     """Where to announce approvals and dead letters, by name."""
     retention: Duration = 7 * 86400
     """How long a finished run is kept."""
+    archive: Archive | None = None
+    """Where ended runs go when they leave Redis."""
+    redact: tuple[FieldName, ...] = ()
+    """Fields whose values are blanked in exports, in the archive and in ended runs."""
+    redact_after: Duration = 900
+    """How long an ended run keeps those values, for its client to read and for a resume."""
     max_chain: Annotated[int, Field(ge=1, le=100)] = 5
     """Runs in a row that events may set off."""
     max_backlog: Count = DEFAULT_BACKLOG

@@ -1,0 +1,1 @@
+"""Ended runs outside Redis: where their copies lie, how they move, and how clients read them."""

@@ -1,0 +1,100 @@
+"""The archive's files, in a folder or in S3. A file gets a random name and never changes."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from rolemesh_protocol.errors import Code, Misconfigured, RolemeshError
+from rolemesh_protocol.secrets import Scrubber
+
+_S3 = "s3://"
+_PATIENCE = {"connect_timeout": 5, "read_timeout": 20, "retries": {"total_max_attempts": 2}}
+
+
+class ArchiveError(RolemeshError):
+    """Not an Unavailable, which callers take for an outage of Redis and wait out."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, code=Code.UNAVAILABLE)
+
+
+def folder_for(url: str, mesh: str) -> str:
+    """Where a mesh's copies go. The error does not repeat the address, which may hold a secret."""
+    path = url.removeprefix("file://")
+    if not (path.startswith("/") or re.fullmatch(r"s3://[\w.-]+(/[^@?*\[]*)?", url)):
+        raise Misconfigured(
+            "archive.url must be a folder's absolute path or s3://BUCKET/PREFIX, with no credentials or query. "
+            "Give those in AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL"
+        )
+    if url.startswith(_S3):
+        _s3()
+    return f"{path.rstrip('/')}/{mesh}"
+
+
+def new_address(folder: str) -> str:
+    return f"{folder}/{os.urandom(16).hex()}.json"
+
+
+def write(address: str, data: bytes) -> None:
+    """Once this returns, the file outlasts a crash."""
+    with _reported("write to", address):
+        if address.startswith(_S3):
+            _s3().pipe_file(address, data)
+            if _s3().cat_file(address) != data:
+                raise OSError("the file reads back differently")
+            return
+        path, draft = Path(address), Path(f"{address}.part")
+        created = [folder for folder in path.parents if not folder.exists()]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+        for entry in (path, *created):
+            descriptor = os.open(entry.parent, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def read(address: str) -> bytes:
+    with _reported("read from", address):
+        data: bytes = _s3().cat_file(address) if address.startswith(_S3) else Path(address).read_bytes()
+        return data
+
+
+def delete(address: str) -> None:
+    """Safe to repeat."""
+    with _reported("delete from", address):
+        if address.startswith(_S3):
+            with suppress(FileNotFoundError):
+                _s3().rm_file(address)
+        else:
+            Path(f"{address}.part").unlink(missing_ok=True)
+            Path(address).unlink(missing_ok=True)
+
+
+def _s3() -> Any:
+    try:
+        from s3fs import S3FileSystem
+    except ImportError:
+        raise Misconfigured("the archive is in S3, which needs `pip install 'rolemesh[s3]'`") from None
+    system = S3FileSystem(use_listings_cache=False, config_kwargs=_PATIENCE)  # fsspec reuses the instance.
+    system.retries = 1
+    return system
+
+
+@contextmanager
+def _reported(verb: str, address: str) -> Iterator[None]:
+    try:
+        yield
+    except Misconfigured:
+        raise
+    except Exception as error:  # noqa: BLE001 - botocore's and aiohttp's errors share no base
+        cause = Scrubber(os.environ)(getattr(error, "strerror", None) or f"{type(error).__name__}: {error}")
+        raise ArchiveError(f"cannot {verb} the archive at {address.rpartition('/')[0]}: {cause}") from None

@@ -1,0 +1,238 @@
+"""The archivist's side of the store: read a submitted run with its children, and put something else in its place."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rolemesh_broker.store.archive.copies import ARCHIVE, Copy, fetch
+from rolemesh_broker.store.archive.shelf import ArchiveError
+from rolemesh_broker.store.connection import Connection
+from rolemesh_broker.store.keys import APPROVAL, HEAD, NODE, VALUE
+from rolemesh_broker.store.leader import Deposed
+from rolemesh_broker.store.runs import StoredRun
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import Conflict, NotFound
+from rolemesh_protocol.messages import ids
+from rolemesh_protocol.messages.calls import Entry
+from rolemesh_protocol.messages.events import Answer
+from rolemesh_protocol.messages.export import RunExport
+from rolemesh_protocol.messages.records import FORMAT, RoleContract, RunHead
+
+_CHUNK = 2000
+"""Lua's unpack fails near 8,000 values."""
+
+Swap = list[Any]
+"""The arguments of `swap` in lua/archive.lua."""
+
+
+@dataclass(frozen=True, slots=True)
+class Entrance:
+    """What can be told of a submitted run without reading all of it."""
+
+    head: RunHead
+    address: str
+    """Of its copy. Empty unless it is archived."""
+    letters: int
+    quiet_since: float | None
+    """When it ended, or its last dead letter was closed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tree:
+    copy: Copy
+    entrance: Entrance
+    forks: list[Entrance]
+    """Those that a redrive has made, which go on using its journals and children."""
+    seal: bytes
+
+
+class Trees:
+    def __init__(self, connection: Connection, mesh: str, leader: str, epoch: int) -> None:
+        self._connection, self._keys, self._read = connection, connection.keys, connection.read
+        self._mesh, self._fence = mesh, (leader, epoch)
+
+    def _call(self, *args: Any) -> bool:
+        if (done := self._connection.call("archive", *self._fence, *args)) is None:
+            raise Deposed
+        return bool(done)
+
+    # What there is to do.
+
+    def publish(self, redacted: Sequence[str]) -> None:
+        self._call("command", "SET", self._keys.redact, jsonvalue.dumps(redacted))
+
+    def collect(self, name: str, ended_by: float) -> None:
+        self._call("collect", name, ended_by)
+
+    def due(self, now: float, most: int) -> list[str]:
+        return self._until(self._keys.due, now, most)
+
+    def look_again(self, run_id: str, at: float) -> None:
+        self._call("command", "ZADD", self._keys.due, at, run_id)
+
+    def settle(self, run_id: str, seen_at: float) -> None:
+        """It is no longer due, unless it has fallen due again since."""
+        self._call("settle", run_id, seen_at)
+
+    def next_chore(self) -> bytes | None:
+        """It stays in the store until it is answered. Polled, as a full store refuses BLMOVE."""
+        chore: bytes | None = self._read(("LINDEX", self._keys.chores, 0))[0]
+        return chore
+
+    def answer(self, chore: bytes, request_id: str, answer: Answer) -> None:
+        self._call("answer", chore, request_id, answer.model_dump_json())
+
+    def wake_leader(self) -> None:
+        self._call("wake")
+
+    def litter(self, now: float, most: int) -> list[str]:
+        return self._until(self._keys.litter, now, most)
+
+    def mark_litter(self, address: str, since: float) -> None:
+        self._call("command", "ZADD", self._keys.litter, since, address)
+
+    def cleared(self, address: str) -> None:
+        self._call("command", "ZREM", self._keys.litter, address)
+
+    def _until(self, index: str, now: float, most: int) -> list[str]:
+        return [each.decode() for each in self._read(("ZRANGEBYSCORE", index, "-inf", now, "LIMIT", 0, most))[0]]
+
+    # Reading.
+
+    def entrance(self, run_id: str) -> Entrance | None:
+        (head, address), letters, since = self._read(
+            ("HMGET", self._keys.run + run_id, HEAD, ARCHIVE),
+            ("SCARD", self._keys.letters_of_run + run_id),
+            ("ZSCORE", self._keys.expiry, run_id),
+        )
+        return Entrance(RunHead.model_validate_json(head), (address or b"").decode(), letters, since) if head else None
+
+    def revisions(self) -> dict[str, str]:
+        (contracts,) = self._read(("HGETALL", self._keys.contracts))
+        return {role.decode(): RoleContract.model_validate_json(each).revision for role, each in contracts.items()}
+
+    def read(self, run_id: str, *, even_unreadable: bool = False) -> Tree:
+        """From Redis or from the archive. Raises Conflict unless all of it has ended."""
+        children = [child.decode() for child in self._read(("SMEMBERS", self._keys.family + run_id))[0]]
+        marks = self._marks([run_id, *children])  # First, so that any later change breaks the seal.
+        if (entrance := self.entrance(run_id)) is None:
+            raise NotFound(f"there is no run {run_id}")
+        _require_ended(entrance.head)
+        copy = self._from_archive(entrance, even_unreadable) or self._gather(run_id, children)
+        for run in copy.runs.values():
+            _require_ended(run.head)
+        forked = [event["fork"] for event in copy.root.history if event["type"] == "run_forked"]
+        marks += self._marks(forked)
+        seal = {"archive": entrance.address, "children": len(children), "letters": entrance.letters, "runs": marks}
+        return Tree(copy, entrance, list(filter(None, map(self.entrance, forked))), jsonvalue.dumps(seal))
+
+    def _from_archive(self, entrance: Entrance, even_unreadable: bool) -> Copy | None:
+        try:
+            return fetch(entrance.address)[0] if entrance.address else None
+        except ArchiveError:
+            if even_unreadable:
+                return None
+            raise
+
+    def _marks(self, run_ids: Sequence[str]) -> list[tuple[str, str, int]]:
+        heads = self._read(*(("HGET", self._keys.run + each, HEAD) for each in run_ids))
+        lengths = self._read(*(("LLEN", self._keys.history + each) for each in run_ids))
+        digests = (hashlib.sha1(head or b"", usedforsecurity=False).hexdigest() for head in heads)
+        return list(zip(run_ids, digests, lengths, strict=True))
+
+    def _gather(self, run_id: str, children: Sequence[str]) -> Copy:
+        """Unlike a client's export, this has the children and journals of steps that were later done anew."""
+        keys, runs, pending = self._keys, dict[str, RunExport](), {run_id, *children}
+        while pending:
+            name = pending.pop()
+            fields, history = self._read(("HGETALL", keys.run + name), ("LRANGE", keys.history + name, 0, -1))
+            if fields:
+                runs[name] = run = _exported(fields, history)
+                pending |= {node["child"] for node in run.nodes.values() if node.get("child")} - runs.keys()
+        if run_id not in runs:
+            raise NotFound(f"there is no run {run_id}")
+        owned, budget, definition = self._read(
+            ("SMEMBERS", keys.journals + run_id),
+            ("HGETALL", keys.budget + run_id),
+            ("HGET", keys.definitions, runs[run_id].head.definition or ""),
+        )
+        named = {node["key"] for run in runs.values() for node in run.nodes.values() if node.get("key")}
+        journals = sorted(named | {key.decode() for key in owned})
+        stored = self._read(*(("HGETALL", keys.journal + key) for key in journals))
+        return Copy(
+            format=FORMAT,
+            mesh=self._mesh,
+            run=run_id,
+            summary={},
+            runs=runs,
+            journals={key: Entry.decode_all(each) for key, each in zip(journals, stored, strict=True) if each},
+            definition=jsonvalue.loads(definition) if definition else None,
+            budget={name.decode(): amount.decode() for name, amount in budget.items()},
+        )
+
+    # Writing. A Swap is made on any thread, and applied between two of the leader's batches.
+
+    def deletion(self, tree: Tree, cached: Iterable[str]) -> Swap:
+        return self._swap(tree, "delete", "", (), cached)
+
+    def to_archive(self, tree: Tree, head: RunHead, address: str, cached: Iterable[str]) -> Swap:
+        return self._swap(tree, "replace", address, [("HSET", self._keys.run + head.id, HEAD, head.encode())], cached)
+
+    def to_redis(self, tree: Tree, copy: Copy, cached: Iterable[str] = ()) -> Swap:
+        return self._swap(tree, "replace", "", self._commands(copy), cached)
+
+    def apply(self, swap: Swap) -> bool:
+        """False, having changed nothing, if the run is no longer as it was read."""
+        return self._call("swap", *swap)
+
+    def _swap(
+        self, tree: Tree, how: str, address: str, commands: Iterable[Sequence[Any]], cached: Iterable[str]
+    ) -> Swap:
+        words: Swap = [tree.copy.run, tree.seal, how, address]
+        for command, key, *rest in (*commands, *(("UNLINK", self._keys.cache + key) for key in cached)):
+            for start in range(0, len(rest) or 1, _CHUNK):
+                chunk = rest[start : start + _CHUNK]
+                words += (2 + len(chunk), command, key, *chunk)
+        return words
+
+    def _commands(self, copy: Copy) -> Iterator[Sequence[Any]]:
+        keys, dumps = self._keys, jsonvalue.dumps
+        for name, run in copy.runs.items():
+            if ids.root_of(name) != copy.run:  # A child that a fork shares with its original.
+                continue
+            fields = {HEAD: run.head.encode()}
+            fields |= {NODE + path: dumps(node) for path, node in run.nodes.items()}
+            fields |= {VALUE + digest: dumps(value) for digest, value in run.values.items()}
+            fields |= {APPROVAL + each.id: dumps(each.model_dump()) for each in run.approvals}
+            yield "HSET", keys.run + name, *_flat(fields)
+            if run.history:
+                yield "RPUSH", keys.history + name, *map(dumps, run.history)
+            if name != copy.run:
+                yield "SADD", keys.family + copy.run, name
+        for key, entries in copy.journals.items():
+            fields = {str(each.number): each.encode() for each in entries}
+            fields |= {f"s:{each.number}": dumps(each.settlement.model_dump()) for each in entries if each.settlement}
+            yield "journal", key, *_flat(fields)
+        if copy.budget:
+            yield "HSET", keys.budget + copy.run, *_flat(copy.budget)
+
+
+def _flat(fields: dict[str, Any]) -> list[Any]:
+    return [word for pair in fields.items() for word in pair]
+
+
+def _require_ended(head: RunHead) -> None:
+    if not head.status.ended:
+        raise Conflict(f"run {head.id} is still {head.status}. Cancel it, or try again when it has ended")
+
+
+def _exported(fields: dict[bytes, bytes], history: list[bytes]) -> RunExport:
+    stored = StoredRun.of(fields)
+    return RunExport(
+        head=stored.head,
+        nodes={path: jsonvalue.loads(state) for path, state in stored.nodes.items()},
+        values={digest: jsonvalue.loads(value) for digest, value in stored.values.items()},
+        history=list(map(jsonvalue.loads, history)),
+        approvals=[jsonvalue.loads(data) for name, data in fields.items() if name.startswith(APPROVAL.encode())],
+    )

@@ -1,0 +1,1 @@
+"""What becomes of ended runs: archived, brought back, redacted or deleted."""

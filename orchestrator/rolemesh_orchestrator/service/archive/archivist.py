@@ -1,0 +1,173 @@
+"""The leader's thread for ended runs. It reads, redacts and writes files; the loop only applies the outcome.
+
+The loop does that between two batches, when it holds no ended run in memory. So a run that is being resumed is never
+swapped under it, and one that has been resumed no longer matches its seal.
+"""
+
+import threading
+from contextlib import closing, suppress
+from queue import Empty, SimpleQueue
+
+import structlog
+
+from rolemesh_broker.store.archive import shelf
+from rolemesh_broker.store.archive.copies import Chore
+from rolemesh_broker.store.archive.trees import Swap, Trees
+from rolemesh_broker.store.connection import Connection
+from rolemesh_broker.store.leader import Deposed, Leadership
+from rolemesh_orchestrator.service.archive.keeper import Keeper
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import Conflict, NotFound, RolemeshError, Unavailable
+from rolemesh_protocol.mesh.model import Mesh
+from rolemesh_protocol.messages.events import Answer
+from rolemesh_protocol.messages.result import Failure
+
+log = structlog.get_logger()
+
+_BATCH = 25
+_POLL_SECONDS = 0.2
+_LONGEST_PAUSE = 60.0
+_CLOCK_SLACK = 0.05
+"""The leader's idea of the store's clock may step back a little."""
+
+
+class Archivist:
+    def __init__(self, mesh: Mesh, name: str, store: Leadership) -> None:
+        self._now = store.now
+        self._connection = Connection(store.connection.url, mesh.name)
+        self._trees = Trees(self._connection, mesh.name, name, store.epoch)
+        self._on_loop = Trees(store.connection, mesh.name, name, store.epoch)
+        self._keeper = Keeper(mesh, self._trees, store.now)
+        self._passes = {"archive": mesh.archive.after} if mesh.archive else {}
+        if mesh.redact:  # Other fields make another pass, over all that is kept.
+            self._passes[f"redact {jsonvalue.fingerprint(sorted(mesh.redact))}"] = mesh.redact_after
+        self._swaps: SimpleQueue[list[Swap]] = SimpleQueue()
+        self._applied: SimpleQueue[list[bool]] = SimpleQueue()
+        self._closed = threading.Event()
+        self._next_pass = self._paused_until = self._pause = 0.0
+        self._on_loop.publish(mesh.redact)
+        threading.Thread(target=self._work, name="archivist", daemon=True).start()
+
+    def close(self) -> None:
+        """The thread is not waited for, as it may hang on the archive. Without the loop it can change no run."""
+        self._closed.set()
+
+    def between_batches(self) -> None:
+        if not self._swaps.empty():
+            self._applied.put([self._on_loop.apply(swap) for swap in self._swaps.get()])
+        if self._passes and (now := self._now()) >= self._next_pass:
+            self._next_pass = now + 0.2
+            for name, after in self._passes.items():
+                self._on_loop.collect(name, now - after - _CLOCK_SLACK)
+
+    # The thread.
+
+    def _work(self) -> None:
+        rest = _POLL_SECONDS
+        with closing(self._connection):
+            while not self._closed.wait(rest):
+                try:
+                    if chore := self._trees.next_chore():
+                        self._answer(chore)
+                    busy = self._now() >= self._paused_until and self._keep_house()
+                    rest = 0 if chore or busy else _POLL_SECONDS
+                except Deposed:
+                    return
+                except Unavailable:  # The loop meets the same error, and reports it.
+                    rest = 1
+                except Exception:
+                    log.exception("the archivist failed, and will try again")
+                    rest = _LONGEST_PAUSE
+
+    def _apply(self, swaps: list[Swap]) -> list[bool]:
+        self._swaps.put(swaps)
+        with suppress(Unavailable):  # The loop wakes by itself within a second.
+            self._trees.wake_leader()
+        while not self._closed.is_set():
+            with suppress(Empty):
+                return self._applied.get(timeout=0.5)
+        raise Deposed
+
+    def _answer(self, stored: bytes) -> None:
+        request_id, changed, failure = "", None, None
+        try:
+            request_id = (fields := jsonvalue.loads(stored))["request_id"]
+            changed = self._carry_out(Chore.model_validate(fields))
+        except (Deposed, Unavailable):
+            raise
+        except RolemeshError as error:
+            failure = Failure.of(error)
+        except Exception:
+            log.exception("a request about an ended run failed")
+            failure = Failure.of(RolemeshError("the request failed. The orchestrator's log says why"))
+        self._trees.answer(stored, request_id, Answer(run_id=changed, error=failure))
+
+    def _carry_out(self, chore: Chore) -> str | None:
+        """Returns the run's id if anything was changed."""
+        before, changed = self._trees.entrance(chore.run_id), None
+        for swap in self._keeper.chore(chore):
+            if self._apply([swap]) != [True]:
+                raise Conflict(f"run {chore.run_id} changed meanwhile, and was left as it is. Try again")
+            changed = chore.run_id
+        log.info("request carried out", action=chore.action, run_id=chore.run_id)
+        after = self._trees.entrance(chore.run_id)
+        if before and before.address and chore.action != "restore" and not (after and after.address == before.address):
+            try:
+                self._clear(before.address)
+            except shelf.ArchiveError as error:
+                message = f"that is done, but the run's old copy stays until the archive is back: {error}"
+                raise shelf.ArchiveError(message) from None
+        return changed
+
+    def _clear(self, address: str) -> None:
+        shelf.delete(address)
+        self._trees.cleared(address)
+
+    def _keep_house(self) -> bool:
+        """Returns whether there may be more to do."""
+        began = self._now()
+        due, litter = self._trees.due(began, _BATCH), self._trees.litter(began, _BATCH)
+        swaps: dict[str, Swap] = {}
+        troubles: list[RolemeshError] = []
+        for run_id in due:
+            if trouble := self._prepare(run_id, began, swaps):
+                troubles.append(trouble)
+                break
+        for run_id, applied in zip(swaps, self._apply(list(swaps.values())) if swaps else (), strict=True):
+            if applied:
+                self._trees.settle(run_id, began)
+        for address in litter:
+            try:
+                self._clear(address)
+            except RolemeshError as error:
+                troubles.append(error)
+                self._trees.mark_litter(address, self._now() + _LONGEST_PAUSE)
+                break
+        if troubles:
+            self._pause = min(_LONGEST_PAUSE, 2 * self._pause or 0.5)
+            self._paused_until = self._now() + self._pause
+            log.error("the archive is failing", error=str(troubles[0]), retry_in=self._pause)
+        elif swaps:
+            self._pause = 0
+        return bool(due or litter)
+
+    def _prepare(self, run_id: str, began: float, swaps: dict[str, Swap]) -> RolemeshError | None:
+        """Returns the archive's error, if it has failed."""
+        trouble = None
+        try:
+            if swap := self._keeper.routine(run_id):
+                swaps[run_id] = swap
+            else:
+                self._trees.settle(run_id, began)
+            return None
+        except (Deposed, Unavailable):
+            raise
+        except (Conflict, NotFound):
+            delay = min([_LONGEST_PAUSE, *self._passes.values()])
+        except RolemeshError as error:
+            delay, trouble = self._pause, error
+        except Exception:
+            log.exception("cannot archive or redact a run", run_id=run_id)
+            delay = 3600
+        self._trees.look_again(run_id, self._now() + delay)
+        return trouble

@@ -1,0 +1,100 @@
+"""Find the values of named fields in data and in text, and blank them and their copies."""
+
+import html
+import json
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+from urllib.parse import quote, quote_plus
+
+MARK = "[redacted]"
+_SHORTEST = 3
+"""A copy of anything shorter cannot be told from ordinary text."""
+
+_decode = json.JSONDecoder(strict=False).raw_decode
+_LOOSE = re.compile(r"""'((?:[^'\\]|\\.)*)'?|"((?:[^"\\]|\\.)*)"?|([^,}\n]*)""")
+"""A value that is not JSON: Python's, or one that was cut off."""
+
+
+class Finder:
+    """The first pass. It gives back all that it is given, and gathers `secrets`."""
+
+    def __init__(self, fields: Collection[str]) -> None:
+        self.fields = {field.casefold() for field in fields}
+        self.secrets: set[str] = set()
+        self.found = False
+        names = "|".join(re.escape(form) for field in fields for form in {field, json.dumps(field)[1:-1]})
+        self._named = re.compile(rf"""["'](?:{names})["']\s*:\s*""", re.IGNORECASE)
+
+    def data(self, value: Any, *, named: bool = True) -> Any:
+        """Without `named` the keys and numbers are Rolemesh's own, and only the texts are users'."""
+        match value:
+            case str():
+                return self.text(value)
+            case list() | tuple():
+                return [self.data(each, named=named) for each in value]
+            case dict() if named:
+                return {
+                    self.text(key): self.field(each) if key.casefold() in self.fields else self.data(each)
+                    for key, each in value.items()
+                }
+            case dict():
+                return {key: self.data(each, named=False) for key, each in value.items()}
+            case int() | float() if named and not isinstance(value, bool):
+                return value if self.text(str(value)) == str(value) else MARK
+        return value
+
+    def field(self, value: Any) -> Any:
+        if isinstance(value, dict | list):
+            for each in value.values() if isinstance(value, dict) else value:
+                self.field(each)
+        elif value is not None and value != MARK:
+            self.found = True
+            if not isinstance(value, bool) and len(text := str(value).strip()) >= _SHORTEST:
+                self.secrets.add(text)
+        return value
+
+    def text(self, text: str) -> str:
+        for form in {text, text.replace('\\"', '"')}:  # JSON may stand inside a JSON string.
+            for _, _, value in self._fields_in(form):
+                self.field(value)
+        return text
+
+    def _fields_in(self, text: str) -> Iterator[tuple[int, int, Any]]:
+        end = 0
+        while match := self._named.search(text, end):
+            try:
+                value, end = _decode(text, match.end())
+            except (ValueError, RecursionError):
+                loose = _LOOSE.match(text, match.end())
+                assert loose
+                value, end = loose[loose.lastindex or 0], loose.end()
+            yield match.end(), end, value
+
+
+class Blanker(Finder):
+    """The second pass."""
+
+    def __init__(self, fields: Collection[str], secrets: Collection[str]) -> None:
+        super().__init__(fields)
+        forms = sorted({MARK, *(form for secret in secrets for form in _forms(secret))}, key=len, reverse=True)
+        self._copies = re.compile("|".join(map(re.escape, forms)), re.IGNORECASE)
+
+    def field(self, value: Any) -> Any:
+        return None if value is None else MARK
+
+    def text(self, text: str) -> str:
+        parts, done = list[str](), 0
+        for start, end, _ in self._fields_in(text):
+            parts += (text[done:start], f'"{MARK}"')
+            done = end
+        return self._copies.sub(MARK, "".join((*parts, text[done:])))
+
+
+def _forms(secret: str) -> set[str]:
+    """As it is, and as JSON (up to twice over), Python, a page and an address would write it."""
+    forms = {secret}
+    for _ in range(2):
+        forms |= {json.dumps(form, ensure_ascii=plain)[1:-1] for form in forms for plain in (True, False)}
+    raw = secret.encode(errors="backslashreplace")
+    return forms | {repr(secret)[1:-1], html.escape(secret), quote(raw), quote(raw, safe=""), quote_plus(raw)}

@@ -1,0 +1,85 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from rolemesh_orchestrator.service.archive.blanking import Blanker, Finder
+from rolemesh_protocol.errors import Conflict
+from tests.archive.shop import CARD, address, discard, order, shop, stored
+from tests.cluster import json_lines, rolemesh
+from tests.processes import until
+
+TRACE = "Zo"
+"""Is in every spelling of the card, and in no digest."""
+
+
+@pytest.fixture(scope="module")
+def mesh(tmp_path_factory):
+    with shop(tmp_path_factory.mktemp("shop"), "redact: [card]") as mesh:
+        yield mesh
+
+
+def test_exports_are_redacted_at_once_and_the_store_on_request(mesh):
+    run, approval = order(mesh, "asked")
+    (child,) = (mesh.client.get(name) for name in run.export().runs if name != run.id)
+    assert run.result() == f"Paid with {CARD}"
+    assert TRACE not in run.export().encode().decode() + child.export().encode().decode()
+    assert not run.redact("absent")
+    steps = run.steps()
+
+    words = ("runs", "redact", run.id, "--field", "card", "--json")
+    done = rolemesh(*words, cwd=mesh.folder, env={"ROLEMESH_REDIS_URL": mesh.redis_url})
+
+    assert json_lines(done.stdout) == [{"id": run.id, "redacted": True}], done.stderr
+    assert TRACE not in stored(mesh)
+    assert run.result() == "Paid with [redacted]"
+    assert run.steps() == steps
+    assert run.info().warnings == ("the run was redacted: card",)
+    assert mesh.client.approval(approval).question == "Ship for [redacted]?"
+    assert [entry.kind for entry in child.journal("do")] == ["model", "tool", "model"]
+    with pytest.raises(Conflict, match="was redacted"):
+        run.fork("last")
+
+
+def test_a_failed_run_keeps_its_data_until_it_is_given_up_and_is_then_not_resumed(tmp_path):
+    with shop(tmp_path, "redact: [card, code, at, message]\nredact_after: 10ms") as mesh:
+        run = mesh.client.submit("picky", {"card": CARD, "needs": "never"})
+        error = run.wait(30).error
+        later = mesh.client.submit("echo", {"card": CARD})
+        until(lambda: later.info().warnings)
+        assert run.input()["card"] == CARD
+        with pytest.raises(Conflict, match="open dead letter"):
+            run.redact("card")
+
+        discard(mesh, run)
+
+        until(lambda: run.info().warnings)
+        assert TRACE not in stored(mesh)
+        assert run.info().error.code == error.code
+        with pytest.raises(Conflict, match="was redacted"):
+            run.resume()
+
+
+def test_the_archive_never_sees_the_values(tmp_path):
+    with shop(tmp_path, f"redact: [card]\narchive: {{url: '{tmp_path}/archive', after: 10ms}}") as mesh:
+        run, _ = order(mesh, "archived")
+        assert TRACE not in Path(until(lambda: address(mesh, run))).read_text("utf-8") + stored(mesh)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ([{"a": [{"PIN": {"x": [4821, "abc"]}}]}, 4821, "ABC!"], [{"a": [{"PIN": "#"}]}, "#", "#!"]),
+        (['So: {"pin": "only here", "n": 1}', "only here"], ['So: {"pin": "#", "n": 1}', "#"]),
+        (["{'pin': 'it\\'s'} and", '{"pin": "cut of'], ["{'pin': \"#\"} and", '{"pin": "#"']),
+        (json.dumps({"body": json.dumps({"pin": "deep"})}), json.dumps({"body": json.dumps({"pin": "#"})})),
+        ([{"pin": "a&b é"}, "a%26b+%C3%A9 a&amp;b é a&b \\u00e9", {"a&b é": 1}], [{"pin": "#"}, "# # #", {"#": 1}]),
+        ([{"pin": 7}, {"pin": None}, "7 days", 7], [{"pin": "#"}, {"pin": None}, "7 days", 7]),
+        ([{"pin": "act"}, "[redacted] act"], [{"pin": "#"}, "# #"]),
+    ],
+)
+def test_values_are_blanked_with_their_copies(given, expected):
+    finder = Finder(["pin"])
+    assert finder.data(given) == given
+    blanked = Blanker(["pin"], finder.secrets).data(given)
+    assert json.dumps(blanked).replace("[redacted]", "#") == json.dumps(expected)
