@@ -37,6 +37,7 @@ HEADINGS = {
     "Tools": ["Tool", "Approval"],
     "MCP servers": ["McpServer"],
     "Webhooks": ["Webhook"],
+    "Archive": ["Archive"],
 }
 
 
