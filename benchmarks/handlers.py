@@ -14,6 +14,22 @@ async def first(values):
     return values[0]
 
 
+async def nap(seconds):
+    """Returns when it began."""
+    began = time.time()
+    await asyncio.sleep(seconds)
+    return began
+
+
+async def queue_up(job):
+    """Note when the attempt began, then wait. Returns that time."""
+    began = time.time()
+    with Path(job["diary"]).open("a") as diary:  # noqa: ASYNC230 - one short line
+        diary.write(f"{began}\n")
+    await asyncio.sleep(job["seconds"])
+    return began
+
+
 def sleep(job):
     """Note when and where the attempt began, then block."""
     with Path(job["diary"]).open("a") as diary:

@@ -36,15 +36,15 @@ def spread(values, digits=0):
     return f"{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
 
 
+def table(rows):
+    """Markdown. The first row is the header."""
+    header, *body = ("| " + " | ".join(map(str, row)) + " |" for row in rows)
+    return "\n".join([header, "|---" * len(rows[0]) + "|", *body])
+
+
 def conclude(title, rows, targets):
     """Print rows, the first being the header, and {target: whether it was met}. Returns the exit status."""
-    cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    print(f"{title}\n{hardware()}\n")
-    for row in cells:
-        print("|", " | ".join(map(str.ljust, row, widths)), "|")
-    print()
+    print(f"{title}\n{hardware()}\n\n{table(rows)}\n")
     for target, met in targets.items():
         print("met:   " if met else "MISSED:", target)
     return 0 if all(targets.values()) else 1

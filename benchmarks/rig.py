@@ -1,14 +1,10 @@
-"""A mesh of real processes in a temporary folder, and what its processes cost."""
+"""A mesh of real processes in a temporary folder."""
 
 import asyncio
 import json
 import tempfile
-import time
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-
-import psutil
 
 from rolemesh import AsyncClient
 from tests.cluster import Cluster, write_project
@@ -22,12 +18,19 @@ def scratch():
         yield Path(folder)
 
 
+class Metered(Cluster):
+    """Every process keeps metrics, and serves them on a free port."""
+
+    def spawn(self, *words, **env):
+        return super().spawn(*words, "--port", "0", **env)
+
+
 @contextmanager
-def cluster_of(mesh, **options):
+def cluster_of(mesh, kind=Cluster, **options):
     """A store for this mesh, given as a dict whose handlers are in `handlers`. No other process is started."""
     with scratch() as folder:
         text = json.dumps({"name": "bench", **mesh}, indent=2)
-        with Cluster(write_project(folder, text, handlers=HANDLERS.read_text("utf-8")), **options) as cluster:
+        with kind(write_project(folder, text, handlers=HANDLERS.read_text("utf-8")), **options) as cluster:
             yield cluster
 
 
@@ -48,26 +51,3 @@ def outputs_of(cluster, workflow, inputs, timeout=600):
             return await asyncio.gather(*(run.result(timeout) for run in runs))
 
     return asyncio.run(run_all())
-
-
-def pids_of(cluster):
-    return [cluster.store.pid, *(process.pid for process in cluster.processes)]
-
-
-@dataclass(frozen=True)
-class Cost:
-    seconds: float
-    cpu_seconds: float
-
-
-def measure(work, pids):
-    """What `work()` returns, and its cost: the CPU of this process, of those given, and of their children."""
-    cpu, began = _cpu_seconds(pids), time.perf_counter()
-    result = work()
-    return result, Cost(time.perf_counter() - began, _cpu_seconds(pids) - cpu)
-
-
-def _cpu_seconds(pids):
-    parents = [psutil.Process(pid) for pid in pids]
-    family = parents + [child for parent in parents for child in parent.children(recursive=True)]
-    return time.process_time() + sum(sum(process.cpu_times()[:4]) for process in family)

@@ -1,1 +1,0 @@
-"""The same diamond on Rolemesh and on its peers."""

@@ -1,0 +1,55 @@
+"""How many tasks of a deep backlog start ahead of a new run of high priority."""
+
+import random
+import time
+from statistics import median
+
+from benchmarks.report import spread
+from benchmarks.rig import Metered, cluster_of, single_step
+from benchmarks.speed.section import Section, Target
+
+SLOTS = 4
+SHORTEST, LONGEST = 0.2, 0.6
+
+
+def overtakers(starts, submitted, began):
+    return sum(submitted < start < began for start in starts)
+
+
+def _urgent(cluster, diary):
+    """The tasks that started while an urgent run waited, and the seconds that it waited."""
+    run = cluster.client.submit("queue_up", {"diary": str(diary), "seconds": 0}, priority=9)
+    submitted = time.time()
+    began = run.result(600)
+    return overtakers(map(float, diary.read_text().split()), submitted, began), max(0, began - submitted)
+
+
+def priority(effort):
+    queued, chance = effort.size(50_000), random.Random(0)
+    with cluster_of(single_step("queue_up", concurrency=SLOTS), Metered) as cluster:
+        cluster.up()
+        diary = cluster.folder / "diary"
+        jobs = [{"diary": str(diary), "seconds": chance.uniform(SHORTEST, LONGEST)} for _ in range(queued)]
+        cluster.client.submit_many("queue_up", jobs)
+        at_once = _urgent(cluster, diary)
+        settled = []
+        for _ in range(3 * effort.rounds):
+            time.sleep(chance.uniform(SHORTEST, LONGEST))
+            settled.append(_urgent(cluster, diary))
+        left = queued - (len(diary.read_text().split()) - 1 - len(settled))
+    if left <= 0:
+        raise SystemExit("the backlog ran out before the last urgent run. Use a larger --scale")
+    ahead, waits = zip(*settled, strict=True)
+    rows = [
+        ("Submitted", "Tasks that start before it", "Seconds until it starts"),
+        (f"Once the backlog is queued, {len(settled)} times", spread(ahead), spread(waits, 2)),
+        ("Straight after the backlog, once", at_once[0], f"{at_once[1]:.2f}"),
+    ]
+    return Section(
+        "Priority",
+        f"A run of priority 9 behind {queued:,} runs of one task, which take {SHORTEST} to {LONGEST} s each on a "
+        f"worker with {SLOTS} slots. Tasks are counted from when its submission returns. The orchestrator reads "
+        "submissions in order, so a run that follows the backlog at once also waits for that to be read.",
+        [rows],
+        [Target("Queued tasks that start before it", median(ahead), 0, "{:g}")],
+    )

@@ -1,0 +1,144 @@
+"""The systems that are compared. Each has a store of its own, which syncs every write before it answers.
+
+A system is built on an ExitStack. `parts` names the pids of all that it started. `diamonds(payloads)` gives the outputs
+in order, `chain(payload)` gives the output and its seconds, and `stored()` the bytes in its store.
+"""
+
+import asyncio
+import os
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
+from importlib.util import find_spec
+from multiprocessing import get_context
+from pathlib import Path
+from unittest.mock import patch
+
+import redis
+from celery.result import ResultSet
+
+from benchmarks.rig import Metered, cluster_of, scratch
+from benchmarks.speed import canvas, cost, shapes
+from benchmarks.speed.postgres import postgres
+from rolemesh import AsyncClient
+from rolemesh.local.valkey import Valkey
+from rolemesh_broker.process.tether import Tethered
+from tests.cluster import Cluster, clean_environment
+
+TIMEOUT = 600
+
+
+class Rolemesh:
+    name, kind = "Rolemesh", Metered
+    setup = "An orchestrator and a worker for each of five roles, with concurrency 500 and `--port`"
+    durability = "Each claim, result and step of history is synced. A dead process's work resumes by itself"
+
+    def __init__(self, stack):
+        mesh = shapes.mesh_of("abcde", diamond=shapes.DIAMOND, chain=shapes.chain_of(shapes.HOPS, "abcd"))
+        self._cluster = stack.enter_context(cluster_of(mesh, self.kind))
+        self.parts = cost.start(self._cluster)
+        self._run = stack.enter_context(asyncio.Runner()).run
+        self._client = AsyncClient(self._cluster.mesh.name, self._cluster.store.url)
+        stack.callback(lambda: self._run(self._client.close()))
+
+    async def _outputs(self, workflow, payloads):
+        runs = await self._client.submit_many(workflow, payloads)
+        return await asyncio.gather(*(run.result(TIMEOUT) for run in runs))
+
+    def diamonds(self, payloads):
+        return self._run(self._outputs("diamond", payloads))
+
+    def chain(self, payload):
+        began = time.perf_counter()
+        return self._run(self._outputs("chain", [payload]))[0], time.perf_counter() - began
+
+    def stored(self):
+        return cost.stored(self._cluster.redis)
+
+
+class Unmetered(Rolemesh):
+    name, kind = "Rolemesh, no metrics", Cluster
+    setup, durability = "The same without `--port`", "The same"
+
+
+class CeleryCanvas:
+    name = "Celery canvas"
+    setup = "Celery {celery}: a prefork child for each core, prefetch 64, the Redis backend, no log of tasks"
+    durability = (
+        "Each message and kept result is synced. Tasks are acknowledged early, so one that dies with its worker is "
+        "lost. There is no history"
+    )
+
+    def __init__(self, stack):
+        store = stack.enter_context(Valkey(stack.enter_context(scratch())))
+        self._redis = stack.enter_context(redis.Redis.from_url(store.url))
+        # Celery lets its variables win over any setting.
+        env = {name: value for name, value in clean_environment().items() if not name.startswith("CELERY_")}
+        env |= {"CELERY_BROKER_URL": store.url, "CELERY_RESULT_BACKEND": store.url}
+        stack.enter_context(patch.dict(os.environ, env, clear=True))
+        self._app = stack.enter_context(canvas.application())
+        root = Path(__file__).parents[2]
+        worker = Tethered([sys.executable, "-m", canvas.__name__], cwd=root, env=env, stdout=2, stderr=2)
+        stack.callback(worker.kill)
+        self.parts = {"store": [store.pid], "workers": [worker.process.pid]}
+
+    def diamonds(self, payloads):
+        results = [canvas.diamond_of(self._app, payload).delay() for payload in payloads]
+        return ResultSet(results, app=self._app).join_native(timeout=TIMEOUT)
+
+    def chain(self, payload):
+        began = time.perf_counter()
+        return canvas.chain_of(self._app, payload).delay().get(timeout=TIMEOUT), time.perf_counter() - began
+
+    def stored(self):
+        return cost.stored(self._redis)
+
+
+class LangGraph:
+    name = "LangGraph"
+    setup = 'LangGraph {langgraph}: an async process for each core, each with a pool to PostgreSQL, `durability="sync"`'
+    durability = (
+        "Each checkpoint is synced before the next step. Steps run in the caller's process, with no queue. If that "
+        "dies, someone has to resume its runs"
+    )
+
+    def __init__(self, stack):
+        if not find_spec("langgraph"):
+            raise SystemExit("LangGraph is missing: run this with `uv run --group benchmarks`")
+        env = {name: value for name, value in os.environ.items() if not name.startswith(("LANGSMITH_", "LANGCHAIN_"))}
+        stack.enter_context(patch.dict(os.environ, env, clear=True))  # or it might send traces
+        import psycopg
+
+        from benchmarks.speed import graphs
+
+        cores, self._graphs = os.cpu_count(), graphs
+        url, pid = stack.enter_context(postgres(cores * graphs.CONNECTIONS))
+        self._database = stack.enter_context(psycopg.connect(url, autocommit=True))
+        self._processes = [stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for _ in range(cores)]
+        for process in self._processes:  # In turn, as the first makes the tables.
+            process.submit(graphs.open_graphs, url).result()
+        self.parts = {"store": [pid], "workers": [process.submit(os.getpid).result() for process in self._processes]}
+
+    def diamonds(self, payloads):
+        outputs, step = [None] * len(payloads), len(self._processes)
+        shares = [each.submit(self._graphs.diamonds, payloads[at::step]) for at, each in enumerate(self._processes)]
+        for at, share in enumerate(shares):
+            outputs[at::step] = share.result(TIMEOUT)
+        return outputs
+
+    def chain(self, payload):
+        return self._processes[0].submit(self._graphs.chain, payload).result(TIMEOUT)
+
+    def stored(self):
+        return self._database.execute("select pg_database_size(current_database())").fetchone()[0]
+
+
+PEERS = [CeleryCanvas, LangGraph]
+SYSTEMS = [Rolemesh, Unmetered, *PEERS]
+
+
+def setups():
+    versions = {name: version(name) for name in ("celery", "langgraph")}
+    rows = [(kind.name, kind.setup.format(**versions), kind.durability) for kind in SYSTEMS]
+    return [("System", "Setup", "Durability"), *rows]

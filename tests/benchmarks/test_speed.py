@@ -1,0 +1,54 @@
+"""The arithmetic of benchmarks/speed, and its command at a tiny size."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.speed.cost import measure, peaks
+from benchmarks.speed.priority import overtakers
+from benchmarks.speed.section import Section, Target
+from benchmarks.speed.sustained import sustained_share
+
+
+def test_the_sustained_rate_leaves_out_the_first_task_of_each_slot():
+    assert sustained_share([0, 0, 9, 9.5, 10.25, 10.75, 11.5, 12], slots=2) == 0.8
+
+
+def test_only_tasks_that_start_during_the_wait_overtake_an_urgent_run():
+    assert overtakers([1, 2.5, 2.6, 3, 4], submitted=2, began=3) == 2
+
+
+def test_a_peak_outlasts_the_level():
+    levels = iter([1, 7])
+    with peaks(level=lambda: next(levels, 2)) as highest:
+        pass
+    assert highest == {"level": 7}
+
+
+def test_the_cpu_of_a_descendant_that_has_ended_counts():
+    burn = "import time\nwhile time.process_time() < 0.1: pass"
+    command = ["sh", "-c", 'read go; "$0" -c "$1"; echo; read end', sys.executable, burn]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as shell:
+        _, cost = measure(lambda: (shell.stdin.write(b"\n"), shell.stdout.readline()), {"shell": [shell.pid]})
+    assert cost.cpu["shell"] >= 0.07
+
+
+def test_a_missed_target_is_marked_whichever_way_its_bound_goes():
+    targets = [Target("Rate", 2, 3, "{}", at_least=True), Target("Time", 2, 3, "{}"), Target("Size", 4, 3, "{}")]
+    assert Section("Title", "Method.", [], targets).markdown("command").splitlines()[-3:] == [
+        "| Rate | At least 3 | 2 | **No** |",
+        "| Time | At most 3 | 2 | Yes |",
+        "| Size | At most 3 | 4 | **No** |",
+    ]
+
+
+@pytest.mark.external("postgres")
+def test_every_system_gives_the_right_outputs_and_is_reported():
+    command = [sys.executable, "-m", "benchmarks.speed", "diamond", "--rounds", "1", "--scale", "0.01"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert "## Throughput" in done.stdout, done.stderr
+    rows = [line.split(" | ") for line in done.stdout.splitlines() if " to " in line and line.count(" | ") == 5]
+    assert [row[0] for row in rows] == ["| Rolemesh", "| Rolemesh, no metrics", "| Celery canvas", "| LangGraph"]
+    assert done.returncode == ("**No**" in done.stdout)
