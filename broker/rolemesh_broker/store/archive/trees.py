@@ -60,7 +60,8 @@ class Trees:
     # What there is to do.
 
     def publish(self, redacted: Sequence[str]) -> None:
-        self._call("command", "SET", self._keys.redact, jsonvalue.dumps(redacted))
+        key = self._keys.redact
+        self._call("command", *(("SET", key, jsonvalue.dumps(redacted)) if redacted else ("DEL", key)))
 
     def collect(self, name: str, ended_by: float) -> None:
         self._call("collect", name, ended_by)
