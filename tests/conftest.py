@@ -1,16 +1,19 @@
-"""Tests marked `external` need programs or models from outside PyPI. They run only with --external."""
+"""Two kinds of test run only when asked for, as CI does.
+
+`external` tests need programs or models from outside PyPI. `slow` ones would take the rest past five minutes.
+"""
 
 import pytest
 
 
 def pytest_addoption(parser):
     parser.addoption("--external", action="store_true", help="run the tests that need what .ci/install installs")
+    parser.addoption("--slow", action="store_true", help="run the tests that take a quarter of a minute or more")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--external"):
-        for item in items:
-            if marker := item.get_closest_marker("external"):
-                item.add_marker(
-                    pytest.mark.skip(reason=f"needs {marker.args[0]}: run .ci/install, then pass --external")
-                )
+    for item in items:
+        if (marker := item.get_closest_marker("external")) and not config.getoption("--external"):
+            item.add_marker(pytest.mark.skip(reason=f"needs {marker.args[0]}: run .ci/install, then pass --external"))
+        elif item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="slow: pass --slow"))

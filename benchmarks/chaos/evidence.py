@@ -44,7 +44,7 @@ def leftover_keys(cluster):
     redis, keys = cluster.redis, cluster.keys
     lasting = {keys.format, keys.leader, keys.catalogue, keys.contracts, keys.ticket_roles, keys.breakers}
     lasting |= {keys.runs, keys.expiry, keys.definitions, keys.definition_uses, keys.letters, keys.letter_index}
-    lasting |= {keys.workers, keys.worker_info, keys.webhooks}
+    lasting |= {keys.workers, keys.worker_info, keys.webhooks, keys.redact}
     lasting |= {keys.runs_in + status for status in ("succeeded", "failed", "cancelled")}
     families = (keys.run, keys.history, keys.family, keys.letters_of_role, keys.letters_of_run, keys.crew)
     families += (keys.journal, keys.journals, keys.usage)

@@ -12,6 +12,7 @@ from rolemesh.replay.recording import Recording, read_export
 from rolemesh.replay.tasks import Tasks
 from rolemesh_broker.process.meshfile import for_client, read_mesh
 from rolemesh_orchestrator.engine.compile import Plan
+from rolemesh_orchestrator.service.archive.redaction import is_redacted
 from rolemesh_protocol.errors import NotFound
 from rolemesh_protocol.mesh.definition import Definition
 from rolemesh_protocol.messages.export import Export
@@ -29,6 +30,8 @@ def replay(
     """Run a recorded run, or only the task at the path `task`, on its recorded model and tool results."""
     whole = export if isinstance(export, Export) else read_export(export)
     root, result = Recording(whole, whole.run), Replay()
+    if is_redacted(root.head):
+        result.diverge("", "the recording was redacted, so the replay runs on blanked values")
     document = read_mesh(Path(mesh_file), for_client)
     plan = Plan(Definition.of(document.mesh).encode())
     plan.workflow(root.head.workflow)

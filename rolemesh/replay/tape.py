@@ -45,6 +45,12 @@ class Tape:
             if not (entry.kind == "model" and self.live_model)
         }
 
+    @property
+    def memory(self) -> NoReturn:
+        """What a task recalled or remembered is in its journal, so only a new use gets here."""
+        self.unrecorded.append("memory was used in a way that the recording lacks")
+        raise PermanentError(self.unrecorded[-1])
+
     async def journal(self) -> list[Entry]:
         return [entry.model_copy() for entry in self.entries.values()]
 

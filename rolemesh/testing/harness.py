@@ -58,7 +58,9 @@ class Harness:
         unscripted = {} if live else {name: Unscripted(name) for name in document.mesh.models}
         self._stand_ins = StandIns(handlers, tools, {**unscripted, **models})
         mesh = _for_testing(document.mesh)
-        self._document = replace(document, mesh=mesh if live else mesh.model_copy(update={"webhooks": {}}))
+        self._document = replace(
+            document, mesh=mesh if live else mesh.model_copy(update={"webhooks": {}, "archive": None})
+        )
         self._workflows = document.mesh.workflows
         self._workers: dict[str, Worker] = {}
         self._running = ExitStack()

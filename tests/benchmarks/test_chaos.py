@@ -11,6 +11,8 @@ from benchmarks.chaos import checker
 from benchmarks.chaos.faults import FAULTS
 from benchmarks.chaos.trial import run_trial
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def trial(tmp_path_factory):

@@ -1,9 +1,12 @@
 """The rolling restart of benchmarks/scaling.py, at its smallest."""
 
+import pytest
+
 from benchmarks.rig import cluster_of
 from benchmarks.scaling import MESH, attempts_made, rolling_restart
 
 
+@pytest.mark.slow
 def test_a_rolling_restart_under_load_fails_no_run_and_repeats_no_attempt():
     with cluster_of(MESH) as cluster:
         first = cluster.up()

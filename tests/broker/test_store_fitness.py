@@ -27,7 +27,7 @@ workflows:
   cached: {steps: {a: {role: work, cache: 1s}}}
   parent: {deadline: 1h, steps: {each: {workflow: one, for_each: "{{ input }}", on_error: continue}}}
 """
-PERMANENT = ["format", "leader", "catalogue", "inbox", "parcels", "contracts", "ticket_roles"]
+PERMANENT = ["format", "leader", "catalogue", "inbox", "parcels", "contracts", "ticket_roles", "redact"]
 OF_LIVE_WORKERS = ["workers", "worker_info", "crew:work"]
 
 

@@ -72,6 +72,7 @@ def relay(port):
                 connection.close()
 
 
+@pytest.mark.slow
 def test_a_worker_whose_queue_connection_falls_silent_makes_another(tmp_path):
     file = write_project(tmp_path, MESH, puppet=SOURCE)
     with Cluster(file, env={"ROLEMESH_LEASE": "2s"}) as mesh, relay(mesh.store.port) as (port, silence):

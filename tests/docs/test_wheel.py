@@ -11,6 +11,7 @@ from tests.docs.pages import ROOT
 
 
 @pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")
+@pytest.mark.slow
 def test_the_installed_wheel_starts_a_project_that_runs(tmp_path):
     env = clean_environment(VIRTUAL_ENV=str(tmp_path / "venv"), PYTHONPATH="", PYTHONDONTWRITEBYTECODE="")
 

@@ -1,5 +1,6 @@
 import json
 
+import pytest
 from standardwebhooks import Webhook
 
 from tests.cluster import Cluster, json_lines, rolemesh
@@ -47,6 +48,7 @@ def test_a_request_and_its_announcement_outlive_every_process(tmp_path):
             assert b"private-part" not in written and SECRET[6:].encode() not in written
 
 
+@pytest.mark.slow
 def test_requests_are_decided_with_no_mesh_up(tmp_path):
     write_desk(tmp_path)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import sys
 
 import pytest
@@ -158,7 +159,7 @@ def shown(cli):
     """The words of each row in the table of `runs show`, by path."""
 
     def rows(run):
-        text = cli("runs", "show", run.id).out
+        text = re.sub("[├└│─]", " ", cli("runs", "show", run.id).out)
         return {path: rest for path, *rest in map(str.split, text.partition("\nSTEP")[2].strip().splitlines()[1:])}
 
     return rows

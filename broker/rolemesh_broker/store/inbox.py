@@ -64,9 +64,11 @@ class Inbox:
 
 def _entry(position: str, words: list[bytes]) -> Entry:
     fields = dict(zip(words[::2], words[1::2], strict=True))
+    milliseconds, sequence = map(int, position.split("-"))
     return Entry(
         position,
-        int(position.partition("-")[0]) / 1000,
+        # Runs are served by age, so two of the same millisecond must not be equally old.
+        (milliseconds + min(sequence, 999) / 1000) / 1000,
         fields.get(b"kind", b"").decode(errors="replace"),
         fields[b"body"] if b"body" in fields else b" ".join(words),
         fields.get(b"parcel"),

@@ -26,7 +26,8 @@ _HOSTED = {
 }
 _KEY_HEADERS = {"anthropic": "x-api-key", "google": "x-goog-api-key"}
 _OPENAI_ACCOUNT = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
-_CONNECTIONS = 4096
+_LANE_WIDTH = 16
+"""A pool looks at all of its connections twice for each request, so many small pools cost less than one."""
 _LONGEST_MESSAGE = 400
 
 
@@ -58,8 +59,10 @@ EXCHANGE: ContextVar[Exchange] = ContextVar("exchange")
 class Wire(httpx2.AsyncClient):
     def __init__(self, name: str, spec: Model, key: str | None, environ: Mapping[str, str]) -> None:
         url = _address(name, spec)
-        limits = httpx2.Limits(max_connections=_CONNECTIONS, max_keepalive_connections=_CONNECTIONS)
-        super().__init__(limits=limits, timeout=None)
+        self._tls = httpx2.create_ssl_context()
+        super().__init__(verify=self._tls, timeout=None)
+        self._lanes: dict[httpx2.AsyncClient, int] = {}
+        """The clients that really send, each with its number of requests in flight."""
         self.address = url.copy_with(username=None, password=None)
         self._subject = f"model '{name}' at {url.netloc.decode()}"
         self._sent_headers = {"content-type": "application/json", "user-agent": "rolemesh"}
@@ -88,8 +91,10 @@ class Wire(httpx2.AsyncClient):
             headers=self._sent_headers,
             extensions={"trace": exchange.trace},
         )
+        lane = self._free_lane()
+        self._lanes[lane] += 1
         try:
-            response = exchange.response = await super().send(request, stream=True, follow_redirects=False)
+            response = exchange.response = await lane.send(request, stream=True, follow_redirects=False)
             try:
                 exchange.content = await response.aread()
             finally:
@@ -97,9 +102,24 @@ class Wire(httpx2.AsyncClient):
         except httpx2.HTTPError as fault:
             exchange.fault = fault
             raise
+        finally:
+            self._lanes[lane] -= 1
         if re.search(rb"\\u[dD][89a-fA-F]", exchange.content) and exchange.body is not None:
             return httpx2.Response(response.status_code, json=encodable(exchange.body), request=request)
         return response
+
+    def _free_lane(self) -> httpx2.AsyncClient:
+        """The first with room, so that a quiet model keeps using the same connections."""
+        lane = next((lane for lane, busy in self._lanes.items() if busy < _LANE_WIDTH), None)
+        if lane is None:
+            lane = httpx2.AsyncClient(verify=self._tls, timeout=None)
+            self._lanes[lane] = 0
+        return lane
+
+    async def aclose(self) -> None:
+        for lane in list(self._lanes):
+            await lane.aclose()
+        await super().aclose()
 
     def error(self, trouble: Trouble, what: str, *, after: float | None = None, billed: bool = False) -> ProviderError:
         for secret in self._secrets:
