@@ -16,18 +16,30 @@ _SHORTEST_KEY = 12
 _PROVIDER_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GOOGLE_API_KEY", "GEMINI_API_KEY")
 
 
-class Scrubber:
-    """Knows the values of variables with secret-like names, of those in `also`, and passwords inside URLs."""
+def _secrets_in(environ: Mapping[str, str]) -> set[str]:
+    found = {value.strip() for name, value in environ.items() if _SECRET_NAME.search(name)}
+    for value in environ.values():
+        for password in _URL_PASSWORD.findall(value):
+            found |= {password, unquote(password)}
+    return found
 
-    def __init__(self, environ: Mapping[str, str], also: Iterable[str] = ()) -> None:
-        named = set(also)
-        found = {value.strip() for name, value in environ.items() if name in named or _SECRET_NAME.search(name)}
-        for value in environ.values():
-            for password in _URL_PASSWORD.findall(value):
-                found |= {password, unquote(password)}
-        self._secrets = sorted((secret for secret in found if len(secret) >= _SHORTEST), key=len, reverse=True)
-        keys = (environ.get(name, "").strip() for name in (*named, *_PROVIDER_KEYS))
-        self._keys = [key for key in keys if len(key) >= _SHORTEST_KEY]
+
+def _longest_first(secrets: set[str], shortest: int) -> list[str]:
+    return sorted((secret for secret in secrets if len(secret) >= shortest), key=len, reverse=True)
+
+
+class Scrubber:
+    """Knows the values of variables with secret-like names, of those in `also`, and passwords inside URLs.
+
+    `handed` are the variables that mesh.yaml gives to other programs. Their secrets count as named keys.
+    """
+
+    def __init__(
+        self, environ: Mapping[str, str], also: Iterable[str] = (), handed: Iterable[Mapping[str, str]] = ()
+    ) -> None:
+        keys = {environ.get(name, "").strip() for name in (*also, *_PROVIDER_KEYS)}.union(*map(_secrets_in, handed))
+        self._secrets = _longest_first(keys | _secrets_in(environ), _SHORTEST)
+        self._keys = _longest_first(keys, _SHORTEST_KEY)
 
     def __call__(self, text: str) -> str:
         for secret in self._secrets:

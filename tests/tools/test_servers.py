@@ -14,6 +14,12 @@ from tests.processes import alive, until
 from tests.provider import call
 
 COMMAND = [sys.executable, str(Path(__file__).with_name("mcp_server.py"))]
+VARIABLES = {
+    "SHELF": "top",
+    "SHELF_FOLDER": "/srv/library/shelves",
+    "SHELF_TOKEN": "${SERVED_SHELF}",
+    "SHELF_DATABASE": "postgresql://reader:sample-password-of-the-shelf@localhost/shelves",
+}
 MESH = """
     name: served
     models:
@@ -62,9 +68,11 @@ class HttpServer:
 @pytest.fixture(scope="module", params=["stdio", "http"])
 def mesh(request, tmp_path_factory):
     with ExitStack() as resources:
-        resources.enter_context(pytest.MonkeyPatch.context()).setenv("SERVED_MODEL_KEY", "sample-key-of-the-worker")
+        patch = resources.enter_context(pytest.MonkeyPatch.context())
+        patch.setenv("SERVED_MODEL_KEY", "sample-key-of-the-worker")
+        patch.setenv("SERVED_SHELF", "sample-token-of-the-shelf")
         http = HttpServer(resources) if request.param == "http" else None
-        server = {"url": http.url} if http else {"command": COMMAND, "env": {"SHELF": "top"}}
+        server = {"url": http.url} if http else {"command": COMMAND, "env": VARIABLES}
         written = MESH.replace("SERVER", str(server))
         mesh = resources.enter_context(live_mesh(tmp_path_factory.mktemp("mcp"), written, handlers={"user": use}))
         mesh.http = http
@@ -105,6 +113,14 @@ def test_a_command_gets_its_own_variables_and_no_secret_of_the_worker(mesh):
     environment = mesh.call("user", "environment").output
     assert environment["SHELF"] == "top"
     assert "SERVED_MODEL_KEY" not in environment
+
+
+@pytest.mark.parametrize("mesh", ["stdio"], indirect=True)
+def test_the_secrets_that_a_command_was_given_are_kept_out_of_its_results(mesh):
+    environment = mesh.call("user", "environment").output
+    assert environment["SHELF_TOKEN"] == "[secret]"
+    assert environment["SHELF_DATABASE"] == "postgresql://reader:[secret]@localhost/shelves"
+    assert environment["SHELF_FOLDER"] == VARIABLES["SHELF_FOLDER"]
 
 
 def test_a_write_that_the_server_died_in_waits_for_a_person_and_the_server_comes_back(mesh):

@@ -51,7 +51,9 @@ class Kit:
         """Imports the role's tools and guards. Nothing is reached until it is used."""
         self.mesh, self.role, self.folder, self.stand_ins = document.mesh, document.mesh.roles[name], folder, stand_ins
         self._document, self.environ = document, environ
-        self.scrub = Scrubber(environ, self.mesh.key_variables)
+        servers = filter(None, (self.mesh.tools[tool].mcp for tool in self.role.tools))
+        handed = [self.mesh.mcp_servers[server].env for server in servers if server in self.mesh.mcp_servers]
+        self.scrub = Scrubber(environ, self.mesh.key_variables, handed)
         self._endpoints: dict[str, Endpoint] = {}
         self._servers: dict[str, Server] = {}
         self._contracts: dict[str, tuple[float, dict[str, Any]]] = {}
