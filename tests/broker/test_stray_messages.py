@@ -125,6 +125,23 @@ def test_only_the_role_that_was_asked_can_answer(mesh):
     assert run.result(60)["name"] == "asked"
 
 
+@pytest.mark.parametrize(
+    "payload", [b'{"output":1,"confidence":"high"}', pytest.param(b'{"output":%b}' % (b"9" * 5000), id="wide")]
+)
+def test_a_reply_that_cannot_be_read_is_a_dead_letter_and_its_task_is_tried_again_at_once(mesh, payload):
+    name = f"unread{len(payload)}"
+    run = mesh.client.submit("one", {"name": name, "hold": True})
+    until(lambda: history(run, "attempt_started"))
+    body = Envelope.decode(reply(reply_to=f"{run.id}.1.1")).encode(payload)
+    mesh.redis.xadd(mesh.keys.inbox, {"kind": "replied", "body": body})
+    assert "cannot be read" in the_stray(mesh).message
+    assert [event.details["code"] for event in history(run, "attempt_failed")] == ["invalid_output"]
+    until(lambda: len(history(run, "attempt_started")) == 2)
+    Strings(mesh.folder).release(name)
+    assert run.result(60)["attempt"] == 2
+    assert f"{run.id}.1.1" in the_stray(mesh).message, "the first attempt's own answer comes too late"
+
+
 def test_started_after_finished_changes_nothing(mesh):
     run = mesh.client.submit("one", {"name": "done"})
     before = run.wait(60), run.steps(), list(run.events())

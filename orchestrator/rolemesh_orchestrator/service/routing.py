@@ -37,7 +37,7 @@ class Router:
         self._store = store
 
     def route(self, entry: Entry, event: events.Event) -> None:
-        """Raises InvalidInput for an event that belongs nowhere."""
+        """Raises InvalidInput for an event that belongs nowhere, or that is to be kept as a stray."""
         match event:
             case events.Started() | events.Replied() | events.Returned() | events.Lost():
                 self._offer_event(entry, event)
@@ -93,6 +93,8 @@ class Router:
         else:
             parts.board.remove(ticket.task, now)
         self._act(entry, ids.run_of(ticket.task), lambda run: run.offer_event(event))
+        if isinstance(event, events.Replied) and event.fault:
+            raise InvalidInput(event.fault)
 
     def _submitted(self, entry: Entry, event: events.Submitted) -> None:
         root_id = ids.root_of(event.run_id)

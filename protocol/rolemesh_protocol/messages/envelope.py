@@ -89,6 +89,12 @@ class Envelope(Message):
         except ValidationError as error:
             raise InvalidInput(f"not an envelope: {explain(error)}") from None
 
+    @classmethod
+    def decode_head(cls, data: bytes) -> Self:
+        """An answer without its payload, which `encode` puts last."""
+        head, cut, _ = data.partition(b',"payload":')
+        return cls.decode(head + b"}" if cut else data)
+
     def answer(self, msg_type: Literal["response", "error", "event"], now: float, revision: str) -> "Envelope":
         """The header of this request's answer, in the version that its sender reads."""
         return Envelope(

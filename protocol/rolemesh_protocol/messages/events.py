@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, get_args
 from pydantic import Field, ValidationError
 
 from rolemesh_protocol import jsonvalue
-from rolemesh_protocol.errors import InvalidInput
+from rolemesh_protocol.errors import Code, InvalidInput
 from rolemesh_protocol.messages.envelope import ORCHESTRATOR, Envelope, explain
 from rolemesh_protocol.messages.records import Parent, RunStatus
 from rolemesh_protocol.messages.result import (
@@ -192,6 +192,8 @@ class Replied:
     sender: str
     revision: str | None
     outcome: Result[Any] | AttemptError | Suspension
+    fault: str | None = None
+    """Why its payload cannot be read. The offer has ended all the same, so the outcome is then a failed attempt."""
 
 
 class Answer(Message):
@@ -217,7 +219,7 @@ _PAYLOADS: dict[str, Any] = {
 def decode_event(kind: str, body: bytes) -> Event:
     try:
         if kind == Replied.kind:
-            return _reply(Envelope.decode(body))
+            return _reply(body)
         if kind not in _POSTED:
             raise InvalidInput(f"unknown kind of event {kind!r:.40}")
         event: Event = _POSTED[kind].model_validate(jsonvalue.loads(body))
@@ -226,10 +228,22 @@ def decode_event(kind: str, body: bytes) -> Event:
     return event
 
 
-def _reply(envelope: Envelope) -> Replied:
+def _reply(body: bytes) -> Replied:
+    try:
+        envelope = Envelope.decode(body)
+        offer = _offer_answered_by(envelope)
+        return Replied(offer, envelope.sender, envelope.revision, _PAYLOADS[envelope.msg_type](envelope.payload))
+    except (InvalidInput, ValidationError) as error:
+        cause = explain(error) if isinstance(error, ValidationError) else str(error)
+    head = Envelope.decode_head(body)
+    fault = f"the worker's reply cannot be read: {cause}"
+    failed = AttemptError(code=Code.INVALID_OUTPUT, message=fault, retryable=True)
+    return Replied(_offer_answered_by(head), head.sender, None, failed, fault)
+
+
+def _offer_answered_by(envelope: Envelope) -> str:
     if envelope.receiver != ORCHESTRATOR:
         raise InvalidInput(f"the envelope is addressed to {envelope.receiver!r:.80}, not to the orchestrator")
     if envelope.reply_to is None or envelope.msg_type == "request":
         raise InvalidInput(f"this {envelope.msg_type} envelope answers no request")
-    read = _PAYLOADS[envelope.msg_type]
-    return Replied(envelope.reply_to, envelope.sender, envelope.revision, read(envelope.payload))
+    return envelope.reply_to
