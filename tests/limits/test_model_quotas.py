@@ -1,4 +1,4 @@
-"""Model calls under a limit of tokens a minute, as the provider sees them. benchmarks/quota.py measures their use."""
+"""Model calls under limits of tokens and money, as the provider sees them. benchmarks/quota.py measures their use."""
 
 import asyncio
 import json
@@ -16,8 +16,13 @@ LIMITS = {
     "full": {"tokens_per_minute": 10_000, "burst": "60s"},
     "modest": {"tokens_per_minute": 30_000},
     "returned": {"tokens_per_minute": 6000, "burst": "60s"},
+    "capped": {"usd_per_day": 3.5},
+    "thrifty": {"usd_per_day": 3.5},
+    "dear": {"usd_per_day": 0.5},
 }
-LONGEST = {"mixed": 100, "full": 3000, "modest": 5000, "returned": 4000}
+LONGEST = {"mixed": 100, "full": 3000, "modest": 5000, "returned": 4000, "capped": 1000, "thrifty": 1000, "dear": 1000}
+PRICED = {"price": {"input": 0, "output": 1000}}
+"""A dollar for a reply of a thousand tokens."""
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +37,7 @@ def client(provider, tmp_path_factory):
         "name": "quotas",
         "limits": LIMITS,
         "models": {
-            name: {"model": name, "base_url": provider.url, "max_output_tokens": longest, "limits": [name]}
+            name: {"model": name, "base_url": provider.url, "max_output_tokens": longest, "limits": [name]} | PRICED
             for name, longest in LONGEST.items()
         },
         "roles": {name: {"model": name, "prompt": "Answer.", "retries": 0} for name in LIMITS},
@@ -92,3 +97,28 @@ def test_calls_that_use_little_of_what_they_reserve_overlap_but_never_reserve_mo
 def test_a_call_does_not_wait_out_the_minute_for_tokens_that_another_gives_back(client, provider):
     provider.script = lambda _: text("Done.", usage=(10, 10), delay=0.2)
     assert all(run.result(30) for run in client.submit_many("returned", ["hello"] * 3))
+
+
+def test_calls_in_flight_cannot_together_pass_usd_per_day(client, provider):
+    provider.script = lambda _: text("Done.", usage=(10, 1000), delay=0.2)
+    runs = client.submit_many("capped", ["hello"] * 8)
+
+    def only_waiting():
+        role = client.status().roles["capped"]
+        return sum(run.status() == "succeeded" for run in runs) >= 3 and role.running == 0
+
+    until(only_waiting)
+    assert len(calls_to(provider, "capped")) == 3
+    assert not any(run.status() == "failed" for run in runs)
+    for run in runs:
+        run.cancel()
+
+
+def test_money_that_a_call_reserved_and_did_not_use_goes_to_the_next(client, provider):
+    provider.script = lambda _: text("Done.", usage=(10, 10), delay=0.2)
+    assert all(run.result(30) for run in client.submit_many("thrifty", ["hello"] * 8))
+
+
+def test_a_call_that_may_cost_more_than_a_day_allows_fails_at_once(client, provider):
+    assert client.submit("dear", "hello").wait(60).error.code == "limit_too_small"
+    assert not calls_to(provider, "dear")

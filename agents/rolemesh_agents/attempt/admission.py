@@ -54,9 +54,9 @@ class Admission:
         self._queues: dict[tuple[str, ...], _Queue] = {}
         self._order = count()
 
-    def with_limits(self, needs: Sequence[Need]) -> list[tuple[Need, Limit]]:
+    def with_limits(self, needs: Sequence[Need], usd: float = 0) -> list[tuple[Need, Limit]]:
         for need in needs:
-            if error := never_fits(need, self._limits[need.limit]):
+            if error := never_fits(need, self._limits[need.limit], usd):
                 raise CallFailed(error.code, str(error))
             if need.limit in self._own_slots:
                 message = f"the role and this call both take a slot of limit {need.limit}, which would deadlock"

@@ -154,7 +154,7 @@ class ModelDesk:
         most = Usage(input_tokens=input_tokens, output_tokens=output_tokens, usd=usd)
         budgets = request.budgets or default_budget(request.idempotency_key or request.task_id)
         needs = [replace(need, tokens=most.tokens) for need in endpoint.needs.of({"input": session.payload})]
-        limited = self._admission.with_limits(needs)
+        limited = self._admission.with_limits(needs, usd or 0)
         if usd is None and (any(budget.usd for budget in budgets) or any(limit.usd_per_day for _, limit in limited)):
             message = f"model {endpoint.name} has no known price, so no cap on money can hold. Give it a `price`"
             raise CallFailed(Code.MISCONFIGURED, message)

@@ -40,8 +40,14 @@ def _tokens(name: str, template: Template, scope: Mapping[str, Any]) -> int:
     return round(tokens)
 
 
-def never_fits(need: Need, limit: Limit) -> RolemeshError | None:
-    """Why no amount of waiting would admit this need."""
+def never_fits(need: Need, limit: Limit, usd: float = 0) -> RolemeshError | None:
+    """Why no amount of waiting would admit this need. `usd` is the most that a model call can cost."""
+    if limit.usd_per_day is not None and usd > limit.usd_per_day:
+        message = (
+            f"the call may cost up to ${usd:,.4f}, and limit {need.limit} has usd_per_day: {limit.usd_per_day:g}. "
+            "Lower the model's max_output_tokens, or raise the limit"
+        )
+        return RolemeshError(message, code=Code.LIMIT_TOO_SMALL)
     for cap in ("tokens_per_minute", "tokens_per_day"):
         most = getattr(limit, cap)
         if most is not None and need.tokens > most:

@@ -1,9 +1,11 @@
 -- Cluster-wide limits. A request takes all of its needs or none.
 --
 -- A need: bucket, tokens, and whichever of these caps its limit has: request_rate and token_rate (a millisecond),
--- request_burst, token_burst, minute_tokens, day_requests, day_tokens, day_usd, concurrency.
+-- request_burst, token_burst, minute_tokens, day_requests, day_tokens, day_usd, concurrency. Under day_usd,
+-- a model call's need also has usd, the most that it can cost.
 -- A bucket: the level of each rate and the time from which it refills, the day's totals, the slots in use, the
--- tokens taken in each of the last seconds, and the call that is first in line.
+-- money that calls in flight have reserved, the tokens taken in each of the last seconds, and the call that is first
+-- in line.
 --
 -- A model call's need is a ceiling, and most calls use far less. The minute and the day are charged all of it, so they
 -- hold whatever the call uses. The rate is charged only the share that such calls have lately used, or calls that fit
@@ -19,7 +21,7 @@ local COLD_START = 250
 local LEARNING = 0.2
 
 local FIELDS = {'requests', 'requests_at', 'tokens', 'tokens_at', 'day', 'day_requests', 'day_tokens', 'day_usd', 'slots',
-  'first_arrived', 'first_until', 'first', 'seconds', 'used_share'}
+  'first_arrived', 'first_until', 'first', 'seconds', 'used_share', 'reserved_usd'}
 local TEXTS = {first = true, seconds = true}
 -- A minute, with time for a request to reach the provider.
 local WINDOW = 62
@@ -90,6 +92,10 @@ local function token_wait(bucket, need)
   return need.ceiling and bucket.slots > 0 and math.min(wait, SLOT_WAIT) or wait
 end
 
+local function passes_day_usd(bucket, need, reserved)
+  return need.usd and bucket.day_usd + (reserved or 0) + need.usd > need.day_usd + 1e-12
+end
+
 local function is_behind(bucket, caller, arrived)
   return (bucket.first_until or 0) > now and bucket.first ~= caller and bucket.first_arrived <= (arrived or now)
 end
@@ -99,13 +105,14 @@ local function wait_for(need, caller, arrived)
   local bucket = bucket_of(need)
   if (need.day_requests and bucket.day_requests >= need.day_requests)
       or (need.day_tokens and bucket.day_tokens + math.max(1, need.tokens) > need.day_tokens)
-      or (need.day_usd and bucket.day_usd >= need.day_usd) then
+      or (need.day_usd and bucket.day_usd >= need.day_usd) or passes_day_usd(bucket, need) then
     return DAY - now % DAY
   end
   return math.max(
     rate_wait(bucket, 'requests', need.request_rate, 1),
     token_wait(bucket, need),
     (need.concurrency and bucket.slots >= need.concurrency) and SLOT_WAIT or 0,
+    passes_day_usd(bucket, need, bucket.reserved_usd) and SLOT_WAIT or 0,
     is_behind(bucket, caller, arrived) and TURN_WAIT or 0)
 end
 
@@ -143,6 +150,7 @@ local function take(needs)
       bucket.recent[second], need.second = (bucket.recent[second] or 0) + need.tokens, second
     end
     bucket.day_requests, bucket.day_tokens = bucket.day_requests + 1, bucket.day_tokens + need.tokens
+    if need.usd then bucket.reserved_usd = (bucket.reserved_usd or 0) + need.usd end
     bucket.slots, bucket.changed, need.day = bucket.slots + 1, true, bucket.day
   end
 end
@@ -164,6 +172,7 @@ local function release(needs, tokens, usd)
     end
     if need.day == bucket.day or extra > 0 then bucket.day_tokens = bucket.day_tokens + extra end
     bucket.day_usd, bucket.slots, bucket.changed = bucket.day_usd + (usd or 0), math.max(0, bucket.slots - 1), true
+    if need.usd then bucket.reserved_usd = bucket.slots > 0 and (bucket.reserved_usd or 0) - need.usd or 0 end
   end
 end
 

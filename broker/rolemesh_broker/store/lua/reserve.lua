@@ -28,7 +28,9 @@ if crowded then return {'budget'} end
 local held = call.model and tonumber(redis.call('HGET', K.hold .. call.model, 'until')) or 0
 if held > now then return {'held', held - now} end
 
-for _, need in ipairs(call.needs) do need.ceiling = call.model and true end
+for _, need in ipairs(call.needs) do
+  need.ceiling, need.usd = call.model and true, call.model and need.day_usd and cost.usd
+end
 local wait = line_up(call.needs, offer .. ' ' .. id, tonumber(ARGV[5]))
 if wait == 0 then
   take(call.needs)

@@ -22,7 +22,7 @@ class Limit(Section):
     tokens_per_day: Count | None = None
     """Tokens in one UTC day."""
     usd_per_day: Annotated[float, Field(gt=0)] | None = None
-    """Reported cost in one UTC day."""
+    """Cost in one UTC day."""
     concurrency: Count | None = None
     """Attempts and calls at once. A lock is a limit of one."""
 
