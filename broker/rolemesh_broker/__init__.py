@@ -1,1 +1,1 @@
-"""All that talks to Redis, Celery or kombu."""
+"""All that talks to Redis, Celery, RabbitMQ or the archive, and what every process needs."""

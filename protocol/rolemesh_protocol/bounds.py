@@ -1,4 +1,4 @@
-"""Every fixed bound on size, in one place. docs/guarantees.md lists them for users."""
+"""The fixed bounds on a run's size, and on what the store keeps. docs/guarantees.md lists them for users."""
 
 KIB = 1024
 MIB = 1024 * KIB

@@ -1,1 +1,1 @@
-"""What every long-lived process needs: settings, logs and its mesh file."""
+"""What every long-lived process needs: its settings, mesh file, logs, probes, metrics and tracer."""
