@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import sys
 from collections.abc import Callable
 from contextlib import AsyncExitStack, nullcontext, suppress
 from functools import partial
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from rolemesh.replay.debugger import Debugger
+from rolemesh.replay.imports import Imports
 from rolemesh.replay.seal import Seal, SealKeepingExecutor
 from rolemesh.replay.tape import PLAYING, LiveModel, RecordedModel, RecordedTool, Tape
 from rolemesh_agents.attempt.context import Context
@@ -39,7 +39,7 @@ class Players:
         self._roles: dict[str, LoadedRole] = {}
         self._runners: dict[str, Runner | str] = {}
         self._resources = AsyncExitStack()
-        self._modules, self._path = set(sys.modules), list(sys.path)
+        self._imports = Imports(mesh_file)
 
     async def __aenter__(self) -> Self:
         asyncio.get_running_loop().set_default_executor(SealKeepingExecutor())
@@ -49,11 +49,7 @@ class Players:
         with self._seal.closed(), suppress(PermissionError):
             await self._resources.aclose()
         # What was imported under the seal may lack its connections, and is of no use to the next test.
-        sys.path[:] = self._path
-        for name in sys.modules.keys() - self._modules:
-            file = Path(vars(sys.modules[name]).get("__file__") or "/")
-            if file.is_relative_to(self._folder / name.partition(".")[0]) or file == self._folder / f"{name}.py":
-                del sys.modules[name]
+        self._imports.forget()
 
     def _model(self, name: str) -> Provider:
         return LiveModel(partial(self._open, name)) if self.live_model else RecordedModel(name)

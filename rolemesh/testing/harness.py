@@ -3,7 +3,6 @@
 So handlers can be patched, covered and stepped through. Only Celery is left out: envelopes are handed over directly.
 """
 
-import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -15,6 +14,7 @@ from typing import Any, Self
 
 from rolemesh.client.blocking import Client
 from rolemesh.local.valkey import Valkey
+from rolemesh.replay.imports import Imports
 from rolemesh.testing.model import Unscripted
 from rolemesh_agents.attempt.kit import StandIns
 from rolemesh_agents.models.chat import Provider
@@ -75,7 +75,7 @@ class Harness:
     def __enter__(self) -> Self:
         mesh = self._document.mesh
         with ExitStack() as running:
-            running.callback(self._forget_modules, set(sys.modules), list(sys.path))
+            running.callback(Imports(self._file).forget)
             folder = Path(running.enter_context(TemporaryDirectory(prefix="rolemesh-")))
             self.redis_url = url = running.enter_context(Valkey(folder)).url
             settings = Settings.load(redis_url=url, redis_password=None)
@@ -94,15 +94,6 @@ class Harness:
 
     def __exit__(self, *_: object) -> None:
         self._running.close()
-
-    def _forget_modules(self, before: set[str], path: list[str]) -> None:
-        """Another test's mesh may have modules of the same names."""
-        sys.path[:] = path
-        folder = self._file.parent.resolve()
-        for name in set(sys.modules) - before:
-            file = Path(vars(sys.modules[name]).get("__file__") or "/")
-            if file.is_relative_to(folder / name.partition(".")[0]) or file == folder / f"{name}.py":
-                del sys.modules[name]
 
     def publish(self, requests: Sequence[Outgoing]) -> None:
         for request in requests:
