@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import aclosing
 
 from rolemesh.client.views import RunInfo
+from rolemesh_broker.store.archive.shelf import ArchiveError
 from rolemesh_broker.store.frontdesk import FrontDesk
 from rolemesh_protocol.errors import NotFound, Unavailable
 
@@ -53,9 +54,11 @@ class Watcher:
             self._task.cancel()
             await asyncio.wait([self._task])
 
-    def _fail(self, error: BaseException) -> None:
-        for future in [future for futures in self._waiters.values() for future in futures if not future.done()]:
-            future.set_exception(error)
+    def _fail(self, error: BaseException, only: Sequence[str] = ()) -> None:
+        for run_id in only or self._waiters:
+            for future in self._waiters.get(run_id, ()):
+                if not future.done():
+                    future.set_exception(error)
 
     async def _watch(self) -> None:
         """A store that is restarting is waited for."""
@@ -90,9 +93,22 @@ class Watcher:
             self._news.clear()
             while self._unchecked:
                 run_ids = [self._unchecked.pop() for _ in range(min(_PAGE, len(self._unchecked)))]
-                for run_id, run in zip(run_ids, await read_runs(self._desk, run_ids), strict=True):
-                    self._settle(run_id, run)
+                await self._read(run_ids)
                 self._reached_at = time.monotonic()
+
+    async def _read(self, run_ids: Sequence[str]) -> None:
+        """An archived copy that cannot be read fails only those who wait for its run."""
+        try:
+            runs = await read_runs(self._desk, run_ids)
+        except ArchiveError as error:
+            if len(run_ids) == 1:
+                self._fail(error, run_ids)
+            else:
+                for run_id in run_ids:
+                    await self._read([run_id])
+        else:
+            for run_id, run in zip(run_ids, runs, strict=True):
+                self._settle(run_id, run)
 
     def _settle(self, run_id: str, run: RunInfo | None) -> None:
         for future in self._waiters.get(run_id, ()):

@@ -1,10 +1,11 @@
+import asyncio
 import threading
 from pathlib import Path
 
 import pytest
 from structlog.testing import capture_logs
 
-from rolemesh import Client
+from rolemesh import AsyncClient, Client
 from rolemesh_broker.store.archive import shelf
 from rolemesh_protocol.errors import Conflict, Misconfigured, NotFound, RolemeshError
 from tests.archive.shop import CARD, address, discard, order, shop, stored
@@ -106,6 +107,20 @@ def test_a_run_stays_while_its_redriven_fork_needs_its_journal(mesh):
     assert fork.output_of("do") == "done"
     assert (mesh.folder / "charged").read_text().count("forked") == 1
     until(lambda: address(mesh, run))
+
+
+def test_an_unreadable_copy_fails_only_those_who_wait_for_it(mesh):
+    lost, kept = (mesh.client.submit("echo", word) for word in ("lost", "kept"))
+    Path(until(lambda: address(mesh, lost))).unlink()
+
+    async def both():
+        async with AsyncClient("shop", mesh.redis_url) as client:
+            runs = [await client.get(run.id) for run in (lost, kept)]
+            return await asyncio.gather(*(run.result(30) for run in runs), return_exceptions=True)
+
+    error, output = asyncio.run(both())
+    assert "cannot read from the archive" in str(error)
+    assert output == "kept"
 
 
 def test_deleting_leaves_nothing_of_a_run(mesh):
