@@ -55,6 +55,7 @@ def check(
     from rolemesh_agents.models.caps import unpriced
     from rolemesh_agents.worker.role import LoadedRole
     from rolemesh_broker.process.meshfile import read_mesh
+    from rolemesh_broker.store.archive.shelf import folder_for
     from rolemesh_protocol.mesh.checks import design_warnings
 
     async def start(role: LoadedRole) -> None:
@@ -63,6 +64,11 @@ def check(
 
     document = read_mesh(mesh)
     mistakes, notes = list(unpriced(document)), set[str]()
+    if archive := document.mesh.archive:
+        try:
+            folder_for(archive.url, document.mesh.name)
+        except Misconfigured as error:
+            mistakes.append(f"{document.locate('archive', 'url')}: {error}")
     for role in document.mesh.roles if handlers else ():
         try:
             with redirect_stdout(sys.stderr):

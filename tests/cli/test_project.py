@@ -100,6 +100,15 @@ def test_check_names_the_file_line_and_fix(cli, project, parts, line, said):
     assert said in done.err
 
 
+def test_check_refuses_an_unusable_archive(cli, project, tmp_path):
+    project("def work(value): ...")
+    file = tmp_path / "mesh.yaml"
+    file.write_text("archive: {url: runs}\n" + file.read_text())
+    done = cli("check")
+    assert done.status == 2
+    assert done.err.startswith("error: mesh.yaml:1: archive.url must be")
+
+
 def test_check_can_leave_the_handlers_alone(cli, project):
     project("import absent_package")
     assert cli("check", "--no-handlers").status == 0
