@@ -21,6 +21,17 @@ from rolemesh_protocol.wording import shorten
 
 
 @dataclass
+class _NoMemory:
+    """What a task recalled or remembered is in its journal, so only a new use asks for one of the store's methods."""
+
+    unrecorded: list[str]
+
+    def __getattr__(self, _method: str) -> NoReturn:
+        self.unrecorded.append("memory was used in a way that the recording lacks")
+        raise PermanentError(self.unrecorded[-1])
+
+
+@dataclass
 class Tape:
     """One task's journal, as its Ledger."""
 
@@ -46,10 +57,8 @@ class Tape:
         }
 
     @property
-    def memory(self) -> NoReturn:
-        """What a task recalled or remembered is in its journal, so only a new use gets here."""
-        self.unrecorded.append("memory was used in a way that the recording lacks")
-        raise PermanentError(self.unrecorded[-1])
+    def memory(self) -> Any:
+        return _NoMemory(self.unrecorded)
 
     async def journal(self) -> list[Entry]:
         return [entry.model_copy() for entry in self.entries.values()]
