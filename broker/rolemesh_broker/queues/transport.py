@@ -88,8 +88,16 @@ class Channel(stock.Channel):
         self.connection_class = Connection
         return {**super()._connparams(asynchronous), **given}
 
+    def _next_delivery_tag(self) -> str:
+        """Nothing is acknowledged, so a tag need not cost a UUID."""
+        return "0"
+
     def conn_or_acquire(self, client: Any = None) -> Any:
         return super().conn_or_acquire(client or self._commands)
+
+    def _put(self, queue: str, message: Any, *, _publish_batch: Any, **_: Any) -> None:
+        """Every publication is part of a batch, and holds nothing that needs kombu's own JSON."""
+        _publish_batch.add("lpush", queue, json.dumps(message))
 
     def create_publish_batch(self, max_size: int) -> Any:
         batch = super().create_publish_batch(max_size)

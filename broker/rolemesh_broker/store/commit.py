@@ -25,13 +25,17 @@ class Commit:
         self._keys = keys
         self._words: list[Any] = []
         self._ended: list[str] = []
+        self._offers: dict[str, list[Any]] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._words)
+        return bool(self._words or self._offers)
 
     def words(self) -> list[Any]:
+        for role, fields in self._offers.items():
+            self._add_many("HSET", self._keys.offers + role, fields)
         if self._ended:
-            return [*self._words, 3, "PUBLISH", self._keys.ended, "\n".join(self._ended)]
+            self._add("PUBLISH", self._keys.ended, "\n".join(self._ended))
+        self._offers, self._ended = {}, []
         return self._words
 
     def _add(self, *words: Any) -> None:
@@ -144,7 +148,7 @@ class Commit:
             terms["undo"] = True
         if expires is not None:
             terms["expires"] = expires * 1000
-        self._add("HSET", self._keys.offers + role, offer, jsonvalue.dumps(terms))
+        self._offers.setdefault(role, []).extend((offer, jsonvalue.dumps(terms)))
 
     def withdraw(self, role: str, offer: str) -> None:
         self._add("withdraw", role, offer)

@@ -9,6 +9,7 @@ from importlib.resources import files
 from typing import Any
 from urllib.parse import urlsplit
 
+import hiredis
 import redis
 import redis.asyncio
 
@@ -75,6 +76,13 @@ def translated(url: str) -> Iterator[None]:
         raise Unavailable(f"cannot reach Redis at {redact(url)}: {error}") from None
 
 
+class _Packer:
+    """redis-py converts each word in Python before hiredis does so again, and a commit has thousands."""
+
+    def pack(self, command: str, *words: Any) -> list[bytes]:
+        return [hiredis.pack_command((*command.split(), *words))]
+
+
 class _Pool(redis.ConnectionPool):
     """A pool reconnects unnoticed. This one tells each thread, once, that it has reached another server.
 
@@ -83,7 +91,7 @@ class _Pool(redis.ConnectionPool):
     """
 
     def __init__(self, url: str) -> None:
-        super().__init__(redis_connect_func=self._identify, **parameters(url))
+        super().__init__(redis_connect_func=self._identify, command_packer=_Packer(), **parameters(url))
         self._where, self._known = redact(url), threading.local()
 
     @staticmethod

@@ -111,6 +111,10 @@ class Dispatcher:
             self._unclaimed[task] = (now, ticket)
             yield ticket
 
+    def has_slots_to_refill(self) -> bool:
+        """Whether a role has room, and more tickets in line than that."""
+        return any(0 < self._capacity[name] - len(role.offered) < len(role.line) for name, role in self._roles.items())
+
     def next_due(self) -> float:
         return min(self._gates.next_due(), self._recheck)
 

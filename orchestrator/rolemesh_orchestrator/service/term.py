@@ -41,7 +41,10 @@ from rolemesh_protocol.messages.tickets import Ticket
 
 log = structlog.get_logger()
 
-_BATCH_SECONDS = 0.25
+_BATCH_SECONDS = 0.05
+_REFILL_SECONDS = 0.005
+"""A larger batch costs less for each event, but one that has freed slots for a backlog ends after this long."""
+
 _BATCH_BYTES = 64 * MIB
 _TIMERS = 500
 _SWEEP = 500
@@ -139,9 +142,14 @@ class Term:
     def _handle_events(self, batch: Batch) -> bool:
         """Returns whether workers or pauses have changed."""
         memory, router = self._parts.memory, Router(batch, self._store)
-        until, size, nudged = time.monotonic() + _BATCH_SECONDS, 0, False
+        began, size, nudged = time.monotonic(), 0, False
         entry, parcels = None, []
-        while self._events and time.monotonic() < until and size + memory.loaded_bytes < _BATCH_BYTES:
+        look_at = _REFILL_SECONDS
+        while self._events and size + memory.loaded_bytes < _BATCH_BYTES:
+            if (spent := time.monotonic() - began) > look_at:
+                if spent > _BATCH_SECONDS or self._parts.dispatcher.has_slots_to_refill():
+                    break
+                look_at = spent + _REFILL_SECONDS
             entry, event = self._events.popleft()
             body = self._inbox.body(entry)
             size += len(body)
