@@ -80,7 +80,8 @@ class _Packer:
     """redis-py converts each word in Python before hiredis does so again, and a commit has thousands."""
 
     def pack(self, command: str, *words: Any) -> list[bytes]:
-        return [hiredis.pack_command((*command.split(), *words))]
+        whole: Any = (*command.split(), *words)  # The stub allows a tuple of only one word.
+        return [hiredis.pack_command(whole)]
 
 
 class _Pool(redis.ConnectionPool):
