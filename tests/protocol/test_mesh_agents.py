@@ -83,6 +83,7 @@ def refusal(text: str) -> str:
         ("roles.writer", "evidence: required", "needs `evidence` in the output of role 'writer', which is text"),
         ("roles.writer", "min_confidence: 0.5, output: {type: object}", "Add `confidence` under"),
         ("roles.writer", "limits: [rate]", "as its model 'small' does, so each call would count twice"),
+        ("roles", "big: {model: big, prompt: p, limits: [rate]}", "would not count the role's model calls"),
         ("roles.writer", "limits: [lock]", "while tool 'refund' waits for one"),
         ("roles.writer", "limits: [seats]", "while model 'big' waits for one"),
         ("roles.idle", "limits: [lock], delegates: [idle]", "while role 'idle' waits for one"),

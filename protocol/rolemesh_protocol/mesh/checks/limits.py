@@ -11,6 +11,7 @@ from rolemesh_protocol.wording import listing
 
 _CAPS = tuple(key for key in Limit.model_fields if key != "burst")
 _TOKEN_CAPS = tuple(key for key in _CAPS if key.startswith("tokens_"))
+_SPENDING_CAPS = (*_TOKEN_CAPS, "usd_per_day")
 
 
 def check_limits(draft: Draft) -> Iterator[Mistake]:
@@ -71,6 +72,9 @@ def _check_nesting(mesh: Mesh, role: Role, path: KeyPath) -> Iterator[Mistake]:
         elif other := _first_user(limit, _models(mesh, role)):
             problem = f"{spell(at)} names {limit!r}, as its {other} does, so each call would count twice"
             yield Mistake(at, problem, "Remove it from the role")
+        elif role.model and (caps := [cap for cap in _SPENDING_CAPS if getattr(mesh.limits[limit], cap)]):
+            problem = f"{spell(at)} names {limit!r}, whose {caps[0]} would not count the role's model calls"
+            yield Mistake(at, problem, f"Name the limit in model {role.model!r} instead")
 
 
 def _first_user(limit: str, users: Iterator[tuple[str, Limited]]) -> str | None:
