@@ -3,7 +3,14 @@
 `external` tests need programs or models from outside PyPI. `slow` ones would take the rest past five minutes.
 """
 
+import signal
+
 import pytest
+
+
+def pytest_configure():
+    """A shell's background job ignores SIGINT, and so would the processes that tests interrupt."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
