@@ -28,9 +28,14 @@ def mesh(tmp_path_factory, tls):
 
 
 def fail_over(mesh, old_master):
-    """Returns once the test's own client has followed."""
+    """Returns once all have followed. Until then, an old master that lives on accepts writes, which are lost."""
+    before = [(process, moves(process)) for process in mesh.processes]
     mesh.store.fail_over(old_master)
-    until(lambda: follows(mesh))
+    until(lambda: follows(mesh) and all(moves(process) > count for process, count in before))
+
+
+def moves(process):
+    return sum(event["event"] == "leading" or "failed over" in event.get("error", "") for event in process.events())
 
 
 def follows(mesh):
