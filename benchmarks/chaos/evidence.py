@@ -50,7 +50,7 @@ def leftover_keys(cluster):
     families += (keys.journal, keys.journals, keys.usage)
 
     def is_left(key):
-        if key == keys.inbox:
+        if key in keys.inbox_streams:
             return redis.xlen(key) > 0
         if key == keys.parcels:
             return redis.hkeys(key) != [b"count"]

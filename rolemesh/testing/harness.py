@@ -22,7 +22,7 @@ from rolemesh_agents.worker.role import LoadedRole
 from rolemesh_agents.worker.worker import Worker
 from rolemesh_broker.process.meshfile import read_mesh
 from rolemesh_broker.process.settings import Settings
-from rolemesh_broker.queues.producer import Outgoing
+from rolemesh_broker.queues.message import Outgoing
 from rolemesh_broker.store.connection import Connection
 from rolemesh_orchestrator.service.orchestrator import Orchestrator
 from rolemesh_protocol.errors import NotFound

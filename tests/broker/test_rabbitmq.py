@@ -10,7 +10,8 @@ import pytest
 
 from rolemesh.local.valkey import Valkey
 from rolemesh_broker.queues.consumer import check_broker
-from rolemesh_broker.queues.producer import TASK, Outgoing, Producer
+from rolemesh_broker.queues.message import TASK, Outgoing
+from rolemesh_broker.queues.producer import Producer
 from rolemesh_broker.queues.rabbitmq.link import Link
 from rolemesh_protocol.errors import Misconfigured, Unavailable
 from tests.broker import scenes

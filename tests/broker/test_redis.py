@@ -7,7 +7,8 @@ from contextlib import closing
 import pytest
 
 from rolemesh import Client
-from rolemesh_broker.queues.producer import Outgoing, Producer
+from rolemesh_broker.queues.message import Outgoing
+from rolemesh_broker.queues.producer import Producer
 from rolemesh_broker.store.connection import Connection
 from rolemesh_protocol.errors import Unavailable
 from tests.broker import scenes

@@ -5,7 +5,8 @@ import json
 import signal
 from contextlib import closing
 
-from rolemesh_broker.queues.producer import Outgoing, Producer
+from rolemesh_broker.queues.message import Outgoing
+from rolemesh_broker.queues.producer import Producer
 from tests.cluster import Cluster, write_project
 from tests.processes import until
 from tests.recovery.puppet import SOURCE

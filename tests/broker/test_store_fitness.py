@@ -27,7 +27,7 @@ workflows:
   cached: {steps: {a: {role: work, cache: 1s}}}
   parent: {deadline: 1h, steps: {each: {workflow: one, for_each: "{{ input }}", on_error: continue}}}
 """
-PERMANENT = ["format", "leader", "catalogue", "inbox", "parcels", "contracts", "ticket_roles", "redact"]
+PERMANENT = ["format", "leader", "catalogue", "inbox", "arrivals:5", "parcels", "contracts", "ticket_roles", "redact"]
 OF_LIVE_WORKERS = ["workers", "worker_info", "crew:work"]
 
 
@@ -111,7 +111,7 @@ def test_retention_spares_unfinished_runs_and_dead_letters_and_then_leaves_no_ke
     until(lambda: not mesh.redis.keys("fit:limit:*") and not mesh.redis.keys("fit:cache:*"))
     left = {key.decode().removeprefix("fit:") for key in mesh.redis.scan_iter()}
     assert left <= {*PERMANENT, *OF_LIVE_WORKERS}
-    assert (mesh.redis.xlen(mesh.keys.inbox), mesh.redis.hkeys(mesh.keys.parcels)) in [(0, []), (0, [b"count"])]
+    assert (mesh.client.status().inbox, mesh.redis.hkeys(mesh.keys.parcels)) in [(0, []), (0, [b"count"])]
 
 
 def test_retention_starts_again_when_a_dead_letter_is_closed(mesh):

@@ -5,7 +5,8 @@ from contextlib import closing
 
 import pytest
 
-from rolemesh_broker.queues.producer import TASK, Outgoing, Producer
+from rolemesh_broker.queues.message import TASK, Outgoing
+from rolemesh_broker.queues.producer import Producer
 from rolemesh_protocol.errors import InvalidInput
 from rolemesh_protocol.messages.envelope import VERSION, Envelope
 from tests.cluster import Cluster, write_project

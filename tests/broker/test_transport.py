@@ -9,7 +9,8 @@ import pytest
 import redis
 
 from rolemesh.local.valkey import Valkey
-from rolemesh_broker.queues.producer import Outgoing, Producer
+from rolemesh_broker.queues.message import Outgoing
+from rolemesh_broker.queues.producer import Producer
 from rolemesh_protocol.errors import Unavailable
 from tests.cluster import Cluster, write_project
 from tests.processes import until

@@ -37,14 +37,14 @@ def mesh(tmp_path, monkeypatch):
 
 
 def test_a_discarded_batch_counts_nothing(mesh, monkeypatch):
-    commit, refusals = Leadership.commit, [Deposed()]
+    send, refusals = Leadership.send, [Deposed()]
 
-    def refuse_the_first_ending(store, batch):
+    def refuse_the_first_ending(store, batch, landed):
         if "PUBLISH" in batch.words() and refusals:
             raise refusals.pop()
-        commit(store, batch)
+        send(store, batch, landed)
 
-    monkeypatch.setattr(Leadership, "commit", refuse_the_first_ending)
+    monkeypatch.setattr(Leadership, "send", refuse_the_first_ending)
     mesh.run("echo", 1)
     assert not refusals
     until(lambda: Scrape(mesh.url)("run_duration_seconds_count"))

@@ -5,7 +5,8 @@ import time
 
 import pytest
 
-from rolemesh_broker.queues.producer import Outgoing, Producer
+from rolemesh_broker.queues.message import Outgoing
+from rolemesh_broker.queues.producer import Producer
 from rolemesh_protocol.messages.envelope import Envelope
 from tests.cluster import Cluster, write_project
 from tests.processes import until

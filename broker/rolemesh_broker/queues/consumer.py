@@ -15,7 +15,7 @@ from rolemesh_broker.queues.message import TASK, Intake
 from rolemesh_broker.queues.pulse import Pulse
 from rolemesh_broker.queues.rabbitmq.link import Link, is_amqp, translated
 from rolemesh_broker.queues.rabbitmq.receiver import Receiver
-from rolemesh_broker.queues.transport import Transport, connection_options
+from rolemesh_broker.queues.transport import Transport, shown_url, transport_options
 from rolemesh_broker.store.connection import Connection
 from rolemesh_broker.store.keys import Keys
 
@@ -40,7 +40,7 @@ class _App(Celery):
 
     def connection_for_read(self, *_: Any, **__: Any) -> Any:
         options = self.conf.broker_transport_options
-        return kombu.Connection(connection_options(options["url"])[0], transport=Transport, transport_options=options)
+        return kombu.Connection(shown_url(options["url"]), transport=Transport, transport_options=options)
 
     connection_for_write = connection_for_read
 
@@ -114,7 +114,7 @@ class _CeleryWorker:
     def __init__(self, url: str, queue: str, intake: Intake, pulse: Pulse, woken: int) -> None:
         self._app: Any = _App("rolemesh", set_as_current=False, fixups=[], loader=_Loader)
         self._app.conf.update(
-            broker_transport_options=connection_options(url, intake, pulse)[1],
+            broker_transport_options=transport_options(url, intake, pulse),
             task_queues=[kombu.Queue(queue, no_ack=True, no_declare=True)],
             **_SURVIVES_RESTARTS,
         )

@@ -1,30 +1,15 @@
-"""Publish requests to the roles' queues."""
+"""Publish requests to a broker other than the store. Queues in the store are filled by the commit itself."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
 
-import kombu
-from kombu.exceptions import KombuError
-
-from rolemesh_broker.queues.message import TASK, Outgoing
+from rolemesh_broker.queues.message import Outgoing
 from rolemesh_broker.queues.rabbitmq.link import is_amqp
 from rolemesh_broker.queues.rabbitmq.sender import Sender
-from rolemesh_broker.queues.transport import Transport, connection_options
-from rolemesh_broker.store.connection import translated
-from rolemesh_broker.store.keys import Keys
-from rolemesh_protocol.errors import Unavailable
-
-__all__ = ["TASK", "Outgoing", "Producer", "Publisher"]
-
-
-class Publisher(Protocol):
-    def publish(self, requests: Sequence[Outgoing]) -> None:
-        """Raises Unavailable if some may not have been sent."""
+from rolemesh_broker.store.connection import Connection, StoreChanged
+from rolemesh_protocol.errors import RolemeshError, Unavailable
 
 
 class Producer:
-    """The body of each Celery message is the envelope itself, which kombu never decodes."""
-
     def __init__(self, url: str, mesh: str) -> None:
         self._sender = Sender(url, mesh) if is_amqp(url) else _RedisSender(url, mesh)
 
@@ -37,35 +22,17 @@ class Producer:
 
 class _RedisSender:
     def __init__(self, url: str, mesh: str) -> None:
-        self._url = url
-        self._queue = Keys(mesh).queue
-        self._producer: Any = None
+        self._connection = Connection(url, mesh)
 
     def publish(self, requests: Sequence[Outgoing]) -> None:
+        words = [word for request in requests for word in (request.role, request.on_redis())]
         try:
-            with translated(self._url):
-                self._publish(requests)
-        except (Unavailable, KombuError) as error:
-            self.close()
-            raise Unavailable(f"cannot publish to the broker: {error.__cause__ or error}") from None
-
-    def _publish(self, requests: Sequence[Outgoing]) -> None:
-        if self._producer is None:
-            url, options = connection_options(self._url)
-            connection = kombu.Connection(url, transport=Transport, transport_options=options)
-            connection.ensure_connection(max_retries=0)
-            self._producer = kombu.Producer(connection.default_channel, auto_declare=False)
-        with self._producer.batch():
-            for request in requests:
-                self._producer.publish(
-                    request.envelope,
-                    routing_key=self._queue + request.role,
-                    content_type="application/json",
-                    content_encoding="binary",
-                    headers={"task": TASK, "id": request.offer},
-                )
+            try:
+                self._connection.call("publish", *words)
+            except StoreChanged:  # A broker holds nothing that would have to be read again.
+                self._connection.call("publish", *words)
+        except RolemeshError as error:
+            raise Unavailable(f"cannot publish to the broker: {error}") from None
 
     def close(self) -> None:
-        producer, self._producer = self._producer, None
-        if producer is not None:
-            producer.connection.collect()
+        self._connection.close()

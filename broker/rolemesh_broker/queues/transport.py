@@ -1,7 +1,7 @@
 """kombu's Redis transport, cut down to what leases leave for it to do.
 
-It keeps no copy of unacknowledged messages, takes messages only into free slots and several at a time, survives
-anything that is pushed to its queue, and still publishes when Redis is full.
+It keeps no copy of unacknowledged messages, takes messages only into free slots and several at a time, and
+survives anything that is pushed to its queue.
 """
 
 import json
@@ -16,22 +16,20 @@ from rolemesh_broker.queues.message import Intake
 from rolemesh_broker.queues.pulse import Pulse
 from rolemesh_broker.store.connection import OPTIONS, parameters
 
-_PUSH = """#!lua flags=allow-oom
-for at = 1, #ARGV, 2 do redis.call('LPUSH', ARGV[at], ARGV[at + 1]) end"""
-
 # One message is already in hand. Leave the other workers their share of the rest.
 _POP_SHARE = """#!lua flags=allow-oom
 local count = math.min(tonumber(ARGV[2]), math.ceil((redis.call('LLEN', ARGV[1]) + 1) / ARGV[3]) - 1)
 return count > 0 and redis.call('RPOP', ARGV[1], count) or {}"""
 
 
-def connection_options(
-    url: str, intake: Intake | None = None, pulse: Pulse | None = None
-) -> tuple[str, dict[str, Any]]:
-    """kombu's URL, which is only for its logs and holds no password, and its transport options."""
-    options = {"url": url, "intake": intake, "pulse": pulse or Pulse(), "ack_emulation": False, "priority_steps": [0]}
-    host = urlsplit(url).netloc.rpartition("@")[2].partition(",")[0]
-    return f"redis://{host}", options | OPTIONS | {"health_check_interval": 5}
+def shown_url(url: str) -> str:
+    """kombu's URL is only for its logs, so it holds no password."""
+    return "redis://" + urlsplit(url).netloc.rpartition("@")[2].partition(",")[0]
+
+
+def transport_options(url: str, intake: Intake, pulse: Pulse) -> dict[str, Any]:
+    options = {"url": url, "intake": intake, "pulse": pulse, "ack_emulation": False, "priority_steps": [0]}
+    return options | OPTIONS | {"health_check_interval": 5}
 
 
 class _Room(virtual.QoS):
@@ -45,24 +43,6 @@ class _Room(virtual.QoS):
         return bool(self.channel._in_poll)
 
 
-class _Pushes:
-    """Stands where kombu's batch has a pipeline."""
-
-    def __init__(self, script: Any) -> None:
-        self._script = script
-        self._words: list[str] = []
-
-    def lpush(self, queue: str, message: str) -> None:
-        self._words += (queue, message)
-
-    def execute(self) -> None:
-        self._script(args=self._words)
-        self.reset()
-
-    def reset(self) -> None:
-        self._words = []
-
-
 class Channel(stock.Channel):
     from_transport_options = (*stock.Channel.from_transport_options, "url", "intake", "pulse")
     url: str
@@ -73,7 +53,6 @@ class Channel(stock.Channel):
         super().__init__(*args, **kwargs)
         self.QoS = _Room
         self._commands = self._create_client()
-        self._push = self._commands.register_script(_PUSH)
         self._pop_share = self._commands.register_script(_POP_SHARE)
 
     def _connparams(self, asynchronous: bool = False) -> dict[str, Any]:
@@ -88,21 +67,8 @@ class Channel(stock.Channel):
         self.connection_class = Connection
         return {**super()._connparams(asynchronous), **given}
 
-    def _next_delivery_tag(self) -> str:
-        """Nothing is acknowledged, so a tag need not cost a UUID."""
-        return "0"
-
     def conn_or_acquire(self, client: Any = None) -> Any:
         return super().conn_or_acquire(client or self._commands)
-
-    def _put(self, queue: str, message: Any, *, _publish_batch: Any, **_: Any) -> None:
-        """Every publication is part of a batch, and holds nothing that needs kombu's own JSON."""
-        _publish_batch.add("lpush", queue, json.dumps(message))
-
-    def create_publish_batch(self, max_size: int) -> Any:
-        batch = super().create_publish_batch(max_size)
-        batch.pipeline = _Pushes(self._push)
-        return batch
 
     def _brpop_read(self, **options: Any) -> bool:
         try:

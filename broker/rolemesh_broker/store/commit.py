@@ -1,5 +1,6 @@
 """One batch of the leader's writes, gathered for lua/commit.lua."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -25,7 +26,8 @@ class Commit:
         self._keys = keys
         self._words: list[Any] = []
         self._ended: list[str] = []
-        self._offers: dict[str, list[Any]] = {}
+        self._offers: defaultdict[str, list[Any]] = defaultdict(list)
+        self._messages: defaultdict[str, list[bytes]] = defaultdict(list)
 
     def __bool__(self) -> bool:
         return bool(self._words or self._offers)
@@ -33,9 +35,12 @@ class Commit:
     def words(self) -> list[Any]:
         for role, fields in self._offers.items():
             self._add_many("HSET", self._keys.offers + role, fields)
+        for role, messages in self._messages.items():
+            self._add_many("publish", role, messages)
         if self._ended:
             self._add("PUBLISH", self._keys.ended, "\n".join(self._ended))
-        self._offers, self._ended = {}, []
+        for gathered in (self._offers, self._messages, self._ended):
+            gathered.clear()
         return self._words
 
     def _add(self, *words: Any) -> None:
@@ -48,10 +53,11 @@ class Commit:
 
     # The inbox.
 
-    def consume(self, position: str, parcels: Sequence[bytes]) -> None:
-        """Remove the inbox's entries up to and including this one."""
-        milliseconds, _, sequence = position.partition("-")
-        self._add("XTRIM", self._keys.inbox, "MINID", f"{milliseconds}-{int(sequence) + 1}")
+    def consume(self, positions: Mapping[str, str], parcels: Sequence[bytes]) -> None:
+        """Remove each stream's entries up to and including the one given."""
+        for stream, position in positions.items():
+            milliseconds, _, sequence = position.partition("-")
+            self._add("XTRIM", stream, "MINID", f"{milliseconds}-{int(sequence) + 1}")
         self._add_many("HDEL", self._keys.parcels, parcels)
 
     def post(self, event: Posted) -> None:
@@ -148,7 +154,11 @@ class Commit:
             terms["undo"] = True
         if expires is not None:
             terms["expires"] = expires * 1000
-        self._offers.setdefault(role, []).extend((offer, jsonvalue.dumps(terms)))
+        self._offers[role] += (offer, jsonvalue.dumps(terms))
+
+    def publish(self, role: str, message: bytes) -> None:
+        """To a queue in the store, for an offer of this commit."""
+        self._messages[role].append(message)
 
     def withdraw(self, role: str, offer: str) -> None:
         self._add("withdraw", role, offer)

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.resources import files
 from typing import Any
@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import hiredis
 import redis
 import redis.asyncio
+from redis.exceptions import NoScriptError
 
 from rolemesh_broker.process.settings import redact
 from rolemesh_broker.store.keys import Keys
@@ -120,15 +121,45 @@ class Connection:
         self.redis: Any = redis.Redis.from_pool(_Pool(url))
         self._scripts: dict[str, Any] = {}
 
-    def call(self, script: str, *args: Any) -> Any:
-        if script not in self._scripts:
-            self._scripts[script] = self.redis.register_script(script_source(script, self.keys))
+    def _script(self, name: str) -> Any:
+        if name not in self._scripts:
+            self._scripts[name] = self.redis.register_script(script_source(name, self.keys))
+        return self._scripts[name]
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         with translated(self.url):
             try:
-                return self._scripts[script](args=args)
+                yield
             except redis.ReadOnlyError:  # Demoted. Its host name may lead to the new master by now.
                 self.redis.connection_pool.disconnect(inuse_connections=False)
                 raise
+
+    def call(self, script: str, *args: Any) -> Any:
+        return self.send(script, *args)()
+
+    def send(self, script: str, *args: Any) -> Callable[[], Any]:
+        """Start a script. The function that this returns awaits the answer, and has to be called once."""
+        pool, loaded = self.redis.connection_pool, self._script(script)
+        with translated(self.url):
+            socket = pool.get_connection()
+            try:
+                socket.send_command("EVALSHA", loaded.sha, 0, *args)
+            except BaseException:
+                pool.release(socket)
+                raise
+
+        def answer() -> Any:
+            with self._writing():
+                try:
+                    return socket.read_response()
+                except NoScriptError:
+                    pass
+                finally:
+                    pool.release(socket)
+                return loaded(args=args)
+
+        return answer
 
     def read(self, *commands: tuple[Any, ...]) -> list[Any]:
         """Several commands in one round trip."""

@@ -96,7 +96,9 @@ class FrontDesk:
         for data in shared:
             args += (VALUE + jsonvalue.digest(data), data)
         for run in submissions:
-            args += (run.head.id, run.fingerprint, run.head.encode(), VALUE + run.head.input, run.input)
+            head = run.head
+            stream = self._keys.inbox if head.thread else f"{self._keys.arrivals}{head.priority}"
+            args += (head.id, run.fingerprint, head.encode(), VALUE + head.input, run.input, stream)
         match await self._call("submit", *args):
             case [b"conflict", run_id]:
                 raise Conflict(f"run {run_id.decode()} already exists, with another workflow or input")
@@ -272,7 +274,6 @@ class FrontDesk:
             clock,
             leader,
             catalogue,
-            inbox,
             letters,
             approvals,
             until,
@@ -280,12 +281,11 @@ class FrontDesk:
             ticketed,
             paused,
             breakers,
-            *runs,
+            *sizes,
         ) = await self._read(
             ("TIME",),
             ("HMGET", keys.leader, "id", "until"),
             ("GET", keys.catalogue),
-            ("XLEN", keys.inbox),
             ("HLEN", keys.letters),
             ("ZCARD", keys.approvals),
             ("ZRANGE", keys.workers, 0, -1, "WITHSCORES"),
@@ -294,7 +294,9 @@ class FrontDesk:
             ("SMEMBERS", keys.paused),
             ("HGETALL", keys.breakers),
             *(("ZCARD", keys.runs_in + status) for status in RunStatus),
+            *(("XLEN", stream) for stream in keys.inbox_streams),
         )
+        runs, inbox = sizes[: len(RunStatus)], sum(sizes[len(RunStatus) :])
         now = clock[0] * 1000 + clock[1] / 1000
         known = Catalogue.model_validate_json(catalogue) if catalogue else None
         alive = {worker for worker, at in zip(until[::2], until[1::2], strict=True) if float(at) > now}

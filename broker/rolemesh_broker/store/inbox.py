@@ -1,5 +1,6 @@
-"""Read the orchestrator's inbox in order."""
+"""Read the orchestrator's inbox, each of its streams in order."""
 
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,47 +11,62 @@ _BLOCK_MS = 1000
 _SILENT_SECONDS = 10
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Entry:
     position: str
     at: float
     kind: str
     body: bytes
-    parcel: bytes | None
+    parcel: bytes | None = None
     """Where a large body is, instead."""
 
 
 class Inbox:
     """Redis ends a blocking read up to 100 ms late, so one read stays open and the waiting is timed here."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._position = "0-0"
+    def __init__(self, connection: Connection, now: Callable[[], float]) -> None:
+        self._connection, self._now = connection, now
+        self._positions = dict.fromkeys(connection.keys.inbox_streams, "0-0")
         self.caught_up = False
-        """Whether the last read found all that there was."""
+        """Whether the last read found all events that there were, arrivals aside."""
+        self.looked_at = self._asked_at = 0.0
+        """The moment that this holds for."""
+        self._blocking = False
         self._waited: float | None = None
+        """None unless a read is open."""
         with translated(connection.url):
             self._socket: Any = connection.redis.connection_pool.get_connection()
 
-    def read(self, timeout: float) -> list[Entry]:
+    def ask(self, without: Container[str]) -> None:
+        """Open a read of all streams but these, unless one is open. Only a read of all waits for entries."""
+        if self._waited is None:
+            wanted = {stream: position for stream, position in self._positions.items() if stream not in without}
+            self._blocking, self._waited = self.caught_up and len(wanted) == len(self._positions), 0
+            self._asked_at = self._now()
+            block = ("BLOCK", _BLOCK_MS) if self._blocking else ()
+            with translated(self._connection.url):
+                self._socket.send_command("XREAD", "COUNT", _BATCH, *block, "STREAMS", *wanted, *wanted.values())
+
+    def answered(self, timeout: float) -> bool:
         with translated(self._connection.url):
-            if self._waited is None:
-                block = ("BLOCK", _BLOCK_MS) if self.caught_up else ()
-                stream = ("STREAMS", self._connection.keys.inbox, self._position)
-                self._socket.send_command("XREAD", "COUNT", _BATCH, *block, *stream)
-                self._waited = 0
-            if self.caught_up and not self._socket.can_read(timeout=timeout):
-                self._waited += timeout
+            return self._waited is not None and bool(self._socket.can_read(timeout=timeout))
+
+    def read(self, timeout: float) -> dict[str, list[Entry]]:
+        """What the open read has found, by stream."""
+        with translated(self._connection.url):
+            began = self._now()
+            if self._blocking and not self._socket.can_read(timeout=timeout):
+                self.looked_at = began + timeout
+                self._waited = (self._waited or 0) + timeout
                 if self._waited > _SILENT_SECONDS:
                     raise TimeoutError("no answer to a read of the inbox")
-                return []
-            streams = self._socket.read_response()
-        self._waited = None
-        entries = [_entry(position.decode(), fields) for position, fields in (streams[0][1] if streams else ())]
-        if entries:
-            self._position = entries[-1].position
-        self.caught_up = len(entries) < _BATCH
-        return entries
+                return {}
+            answer = self._socket.read_response()
+        found = {stream.decode(): [_entry(*entry) for entry in entries] for stream, entries in answer or ()}
+        self._positions |= {stream: entries[-1].position for stream, entries in found.items()}
+        self.looked_at = max(self.looked_at, self._asked_at)
+        self.caught_up, self._waited = len(found.get(self._connection.keys.inbox, ())) < _BATCH, None
+        return found
 
     def body(self, entry: Entry) -> bytes:
         if entry.parcel is None:
@@ -62,14 +78,11 @@ class Inbox:
         self._connection.redis.connection_pool.release(self._socket)
 
 
-def _entry(position: str, words: list[bytes]) -> Entry:
-    fields = dict(zip(words[::2], words[1::2], strict=True))
-    milliseconds, sequence = map(int, position.split("-"))
-    return Entry(
-        position,
-        # Runs are served by age, so two of the same millisecond must not be equally old.
-        (milliseconds + min(sequence, 999) / 1000) / 1000,
-        fields.get(b"kind", b"").decode(errors="replace"),
-        fields[b"body"] if b"body" in fields else b" ".join(words),
-        fields.get(b"parcel"),
-    )
+def _entry(position: bytes, words: list[bytes]) -> Entry:
+    milliseconds, _, sequence = position.partition(b"-")
+    # Runs are served by age, so two of the same millisecond must not be equally old.
+    at = (int(milliseconds) + min(int(sequence), 999) / 1000) / 1000
+    pairs = iter(words)
+    fields = dict(zip(pairs, pairs, strict=True))
+    kind, body = fields.get(b"kind", b"").decode(errors="replace"), fields.get(b"body")
+    return Entry(position.decode(), at, kind, b" ".join(words) if body is None else body, fields.get(b"parcel"))

@@ -17,6 +17,10 @@ class Keys:
         """String: the leader's Catalogue."""
         self.inbox = key("inbox")
         """Stream: events that are not yet committed. Fields: kind, and body or parcel."""
+        self.arrivals = key("arrivals:")
+        """Priority. Stream: the part of the inbox for submitted runs, unless they have to keep a thread's order."""
+        self.inbox_streams = (self.inbox, *(f"{self.arrivals}{priority}" for priority in range(9, -1, -1)))
+        """In the order in which they are served."""
         self.parcels = key("parcels")
         """Hash: the bodies of large inbox entries."""
         self.answer = key("answer:")

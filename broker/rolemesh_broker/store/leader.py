@@ -1,8 +1,12 @@
-"""The leading orchestrator's side of the store. Each of its writes is fenced by its epoch."""
+"""The leading orchestrator's side of the store. Each of its writes is fenced by its epoch.
+
+One commit may be in flight while the next is prepared. Any other use of the store waits for it, and so sees it.
+"""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from rolemesh_broker.process.settings import Settings
 from rolemesh_broker.store.commit import Commit
@@ -11,6 +15,7 @@ from rolemesh_broker.store.fitness import check_format
 from rolemesh_broker.store.keys import APPROVAL
 from rolemesh_broker.store.limits import Terms
 from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import RolemeshError
 from rolemesh_protocol.messages import ids
 from rolemesh_protocol.messages.records import FORMAT, BreakerState, DeadLetter, RoleContract, WorkerInfo
 from rolemesh_protocol.messages.tickets import TICKET, Ticket
@@ -30,8 +35,10 @@ class Survey:
 
 class Leadership:
     def __init__(self, connection: Connection, name: str, settings: Settings) -> None:
-        self.connection = connection
-        self._keys = connection.keys
+        self._connection = connection
+        self._in_flight: tuple[Callable[[], Any], Callable[[], None]] | None = None
+        self._failure: Exception | None = None
+        self.keys = connection.keys
         self._name = name
         self._lifetime = round(settings.patience * 1000)
         self._steady_gap = round(settings.beat * 3000)
@@ -39,7 +46,12 @@ class Leadership:
         self._commits = 0
         self._clock = time.time() - time.monotonic()
         self.next_timer: float | None = None
-        """As of the last commit."""
+        """As of the last commit that has landed."""
+
+    @property
+    def connection(self) -> Connection:
+        self.land()
+        return self._connection
 
     def now(self) -> float:
         """The store's clock, never ahead of it."""
@@ -49,11 +61,12 @@ class Leadership:
         self._clock = milliseconds / 1000 - time.monotonic()
 
     def _lead(self, epoch: int, lifetime: int) -> int:
-        return int(self.connection.call("lead", self._name, epoch, lifetime, self._steady_gap, FORMAT))
+        return int(self._connection.call("lead", self._name, epoch, lifetime, self._steady_gap, FORMAT))
 
     def begin_term(self) -> bool:
         """Raises Misconfigured if a newer release has changed the store's format meanwhile."""
-        check_format(self.connection.read(("GET", self._keys.format))[0])
+        self._failure = None
+        check_format(self.connection.read(("GET", self.keys.format))[0])
         self.epoch, self._commits = self._lead(0, self._lifetime), 0
         return bool(self.epoch)
 
@@ -67,12 +80,34 @@ class Leadership:
             self._lead(epoch, 0)
 
     def commit(self, commit: Commit) -> None:
-        answer = self.connection.call("commit", self._name, self.epoch, self._commits + 1, *commit.words())
-        if answer is None:
-            raise Deposed
+        self.send(commit, lambda: None)
+        self._set_clock(self._land())
+
+    def send(self, commit: Commit, landed: Callable[[], None]) -> None:
+        """Begin a commit. `landed` is called once it is known to be in the store."""
+        answer = self.connection.send("commit", self._name, self.epoch, self._commits + 1, *commit.words())
+        self._in_flight = answer, landed
+
+    def land(self) -> None:
+        """Wait for the commit in flight. Once one has failed, this raises for the rest of the term."""
+        if self._failure:
+            raise self._failure
+        if self._in_flight:
+            self._land()
+
+    def _land(self) -> int:
+        assert self._in_flight
+        (wait, landed), self._in_flight = self._in_flight, None
+        try:
+            if (answer := wait()) is None:
+                raise Deposed
+        except (Deposed, RolemeshError) as failure:
+            self._failure = failure
+            raise
         self._commits += 1
-        self._set_clock(answer[0])
         self.next_timer = float(answer[1]) if len(answer) > 1 else None
+        landed()
+        return int(answer[0])
 
     def survey(self) -> Survey:
         answer = self.connection.call("survey", self._name, self.epoch, self._lifetime, self._steady_gap)
@@ -97,50 +132,50 @@ class Leadership:
     # Reads.
 
     def runs(self, run_ids: Sequence[str]) -> list[dict[bytes, bytes]]:
-        return self.connection.read(*(("HGETALL", self._keys.run + run_id) for run_id in run_ids))
+        return self.connection.read(*(("HGETALL", self.keys.run + run_id) for run_id in run_ids))
 
     def definition(self, digest: str) -> bytes | None:
-        found: bytes | None = self.connection.read(("HGET", self._keys.definitions, digest))[0]
+        found: bytes | None = self.connection.read(("HGET", self.keys.definitions, digest))[0]
         return found
 
     def approval(self, approval_id: str) -> Approval | None:
-        (stored,) = self.connection.read(("HGET", self._keys.run + ids.run_of(approval_id), APPROVAL + approval_id))
+        (stored,) = self.connection.read(("HGET", self.keys.run + ids.run_of(approval_id), APPROVAL + approval_id))
         return Approval.model_validate(jsonvalue.loads(stored)) if stored else None
 
     def due_timers(self, until: float, most: int) -> list[str]:
-        (due,) = self.connection.read(("ZRANGEBYSCORE", self._keys.timers, "-inf", until, "LIMIT", 0, most))
+        (due,) = self.connection.read(("ZRANGEBYSCORE", self.keys.timers, "-inf", until, "LIMIT", 0, most))
         return [run_id.decode() for run_id in due]
 
     def tickets(self) -> Iterator[tuple[Ticket, bool]]:
         """Every ticket, and whether it is an offer that no worker has claimed."""
         client = self.connection.redis
         with translated(self.connection.url):
-            for role in map(bytes.decode, client.smembers(self._keys.ticket_roles)):
-                unclaimed = set(map(bytes.decode, client.hkeys(self._keys.offers + role)))
-                for data in dict(client.hscan_iter(self._keys.tickets + role, count=5000)).values():
+            for role in map(bytes.decode, client.smembers(self.keys.ticket_roles)):
+                unclaimed = set(map(bytes.decode, client.hkeys(self.keys.offers + role)))
+                for data in dict(client.hscan_iter(self.keys.tickets + role, count=5000)).values():
                     ticket = TICKET.validate_json(data)
                     yield ticket, ticket.offer in unclaimed
 
     def demands(self) -> dict[str, int]:
-        roles = [role.decode() for role in self.connection.read(("SMEMBERS", self._keys.ticket_roles))[0]]
-        sizes = self.connection.read(*(("SCARD", self._keys.demand + role) for role in roles)) if roles else ()
+        roles = [role.decode() for role in self.connection.read(("SMEMBERS", self.keys.ticket_roles))[0]]
+        sizes = self.connection.read(*(("SCARD", self.keys.demand + role) for role in roles)) if roles else ()
         return dict(zip(roles, sizes, strict=True))
 
     def breakers(self) -> dict[str, BreakerState]:
-        (stored,) = self.connection.read(("HGETALL", self._keys.breakers))
+        (stored,) = self.connection.read(("HGETALL", self.keys.breakers))
         return {role.decode(): BreakerState.model_validate_json(state) for role, state in stored.items()}
 
     def cached(self, keys: Sequence[str]) -> list[tuple[float, bytes] | None]:
         """When each result was stored, and the result."""
-        found = self.connection.read(*(("GET", self._keys.cache + key) for key in keys))
+        found = self.connection.read(*(("GET", self.keys.cache + key) for key in keys))
         parts = (entry and entry.partition(b" ") for entry in found)
         return [(float(part[0]), part[2]) if part else None for part in parts]
 
     def contract(self, role: str) -> RoleContract | None:
         """That of the role's newest worker, live or not."""
-        (stored,) = self.connection.read(("HGET", self._keys.contracts, role))
+        (stored,) = self.connection.read(("HGET", self.keys.contracts, role))
         return RoleContract.model_validate_json(stored) if stored else None
 
     def letters(self, letter_ids: Sequence[str]) -> list[DeadLetter]:
-        found = self.connection.read(*(("HGET", self._keys.letters, letter) for letter in letter_ids))
+        found = self.connection.read(*(("HGET", self.keys.letters, letter) for letter in letter_ids))
         return [DeadLetter.model_validate(jsonvalue.loads(letter)) for letter in found if letter]

@@ -28,21 +28,23 @@ class Totals:
     @classmethod
     def read(cls, connection: Connection, roles: Collection[str], limits: Collection[str], now: float) -> Self:
         keys = connection.keys
-        inbox, first, approvals, oldest, all_letters, *rest = connection.read(
-            ("XLEN", keys.inbox),
-            ("XRANGE", keys.inbox, "-", "+", "COUNT", 1),
+        approvals, oldest, all_letters, *rest = connection.read(
             ("ZCARD", keys.approvals),
             ("ZRANGE", keys.approvals, 0, 0, "WITHSCORES"),
             ("HLEN", keys.letters),
             *(("ZCARD", keys.runs_in + status) for status in _UNFINISHED),
             *(("ZCARD", keys.letters_of_role + role) for role in roles),
+            *(("XLEN", stream) for stream in keys.inbox_streams),
+            *(("XRANGE", stream, "-", "+", "COUNT", 1) for stream in keys.inbox_streams),
             *(("HMGET", keys.limit + Need(limit).bucket, *_BUCKET) for limit in limits),
         )
         answers = iter(rest)
         runs, letters = {status: next(answers) for status in _UNFINISHED}, {role: next(answers) for role in roles}
+        inbox = sum(next(answers) for _ in keys.inbox_streams)
+        firsts = [position for _ in keys.inbox_streams for position, _ in next(answers)]
         return cls(
             inbox,
-            max(0, now - int(first[0][0].partition(b"-")[0]) / 1000) if first else 0,
+            max([0, *(now - int(position.partition(b"-")[0]) / 1000 for position in firsts)]),
             approvals,
             max(0, now - float(oldest[1])) if oldest else 0,
             runs,

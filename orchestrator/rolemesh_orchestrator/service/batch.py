@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import structlog
 
 from rolemesh_broker.store.commit import Commit
+from rolemesh_broker.store.leader import Deposed
 from rolemesh_orchestrator.engine import commands
 from rolemesh_orchestrator.engine.lifecycle import Execution
 from rolemesh_orchestrator.service.board import Board
@@ -70,7 +71,7 @@ class Batch:
         try:
             action(execution)
             self.carry_out(execution)
-        except Unavailable:
+        except (Deposed, Unavailable):
             raise
         except Exception as error:
             log.exception("the engine failed on a run", run_id=run_id)

@@ -12,7 +12,6 @@ from rolemesh_broker.process.logs import configure_logs
 from rolemesh_broker.process.meshfile import for_orchestrator, read_mesh
 from rolemesh_broker.process.settings import Settings
 from rolemesh_broker.process.tracing import start_tracing
-from rolemesh_broker.queues.producer import Producer
 from rolemesh_orchestrator.engine.taskspec import Sampling
 from rolemesh_orchestrator.service.orchestrator import Orchestrator
 from rolemesh_orchestrator.service.tracing import Spans
@@ -23,7 +22,12 @@ log = structlog.get_logger()
 def main(mesh_file: Path, address: Address | None = None) -> None:
     mesh, settings = read_mesh(mesh_file, for_orchestrator).mesh, Settings.load()
     configure_logs(settings, mesh, process="orchestrator")
-    with closing(Producer(settings.queue_url, mesh.name)) as producer, ExitStack() as at_exit:
+    with ExitStack() as at_exit:
+        producer = None
+        if settings.queue_url != settings.store_url:
+            from rolemesh_broker.queues.producer import Producer
+
+            producer = at_exit.enter_context(closing(Producer(settings.queue_url, mesh.name)))
         orchestrator = Orchestrator(mesh, settings, producer)
         if address:
             from rolemesh_broker.process.endpoint import Endpoint

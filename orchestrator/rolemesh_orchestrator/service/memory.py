@@ -9,10 +9,11 @@ import structlog
 
 from rolemesh_broker.store.archive.copies import ARCHIVE
 from rolemesh_broker.store.commit import Commit
-from rolemesh_broker.store.leader import Leadership
+from rolemesh_broker.store.leader import Deposed, Leadership
 from rolemesh_broker.store.runs import StoredRun
 from rolemesh_orchestrator.engine.compile import Plan
 from rolemesh_orchestrator.engine.lifecycle import Execution
+from rolemesh_orchestrator.engine.run import Run
 from rolemesh_orchestrator.engine.state import decode_state, encode_state
 from rolemesh_orchestrator.service.observers import News
 from rolemesh_protocol import jsonvalue
@@ -103,7 +104,7 @@ class Memory:
         try:
             states = {path: decode_state(state) for path, state in stored.nodes.items()}
             execution = Execution(head, self._plan(head.definition or self._current.digest), stored.values, states)
-        except Unavailable:
+        except (Deposed, Unavailable):
             raise
         except Exception as error:
             log.exception("cannot read a run", run_id=run_id)
@@ -119,7 +120,7 @@ class Memory:
     def news(self) -> list[News]:
         """What `save` is about to add to the histories."""
         runs = (held.execution.run for held in self._touched.values())
-        return [News(run, run.changes.history.copy()) for run in runs if run.changes.history]
+        return [News(run, run.changes.history.copy(), run.head.status.ended) for run in runs if run.changes.history]
 
     def save(self, commit: Commit) -> None:
         pins: defaultdict[Plan, list[str]] = defaultdict(list)
@@ -156,14 +157,15 @@ class Memory:
             commit.set_timer(run.id, wanted)
             held.timer = wanted
 
-    def committed(self, now: float) -> None:
-        """Let go of runs that have ended, that only wait, or that there is no room for."""
+    def trim(self, now: float) -> list[Run]:
+        """After `save`, let go of runs that have ended, only wait, or have no room. The caller releases them."""
+        gone = []
         for run_id, held in self._touched.items():
             run = held.execution.run
             self._weight -= held.weight
             if run.head.status.ended:
                 del self._held[run_id]
-                run.release()
+                gone.append(run)
             else:
                 held.weight = 2 * run.values.size + _NODE_BYTES * len(run.nodes)
                 self._weight += held.weight
@@ -175,7 +177,8 @@ class Memory:
             if idle < _IDLE_SECONDS and (self._weight <= _BUDGET or (held.weight > MIB and idle < 5) or not idle):
                 break
             self._weight -= self._held.pop(run_id).weight
-            held.execution.run.release()
+            gone.append(held.execution.run)
         self._touched.clear()
         self._fetched.clear()
         self.loaded_bytes = 0
+        return gone

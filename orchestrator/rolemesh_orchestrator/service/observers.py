@@ -17,9 +17,10 @@ log = structlog.get_logger()
 
 class News(NamedTuple):
     run: Run
-    """As the batch left it. Its nodes may be released once the observers have returned."""
+    """The next batch may have taken it further. Its nodes may be released once the observers have returned."""
     events: list[dict[str, Any]]
     """What the batch added to its history."""
+    ended: bool
 
 
 @dataclass(frozen=True, slots=True)

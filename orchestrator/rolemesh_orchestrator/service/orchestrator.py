@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import structlog
 
 from rolemesh_broker.process.settings import Settings
-from rolemesh_broker.queues.producer import Publisher
+from rolemesh_broker.queues.message import Publisher
 from rolemesh_broker.store.archive.shelf import folder_for
 from rolemesh_broker.store.commit import Commit
 from rolemesh_broker.store.connection import Connection
@@ -35,7 +35,8 @@ _LONGEST_STEP = 120.0
 
 
 class Orchestrator:
-    def __init__(self, mesh: Mesh, settings: Settings, publisher: Publisher) -> None:
+    def __init__(self, mesh: Mesh, settings: Settings, publisher: Publisher | None) -> None:
+        """With no publisher, the queues are in the store."""
         self._mesh, self._settings, self._publisher = mesh, settings, publisher
         if mesh.webhooks:  # Otherwise the HTTP client is never loaded.
             from rolemesh_orchestrator.service.webhooks.receiver import Receiver
@@ -104,8 +105,9 @@ class Orchestrator:
                 term.step(courier.save if courier else None)
                 archivist.between_batches()
                 self._progress = time.monotonic()
+            self._store.land()
         if courier:  # So that a clean stop repeats no delivery.
-            commit = Commit(self._store.connection.keys)
+            commit = Commit(self._store.keys)
             courier.save(commit)
             self._store.commit(commit)
 

@@ -116,6 +116,7 @@ class Router:
     def _cancel(self, entry: Entry, event: events.Cancel) -> None:
         if not event.gently:
             self._batch.commit.cancellation_seen(event.run_id)
+        self._batch.act(event.run_id, lambda run: run.submitted(entry.at))  # It may still be among the arrivals.
         found = self._act(entry, event.run_id, lambda run: run.cancel(gently=event.gently))
         self._answer(event, event.run_id if found else NotFound(f"there is no run {event.run_id}"))
 

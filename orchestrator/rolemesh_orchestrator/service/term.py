@@ -1,21 +1,21 @@
-"""One term as leader: read a batch of events, decide, commit it all at once, then publish.
+"""One term as leader: read a batch of events, decide, and commit it all at once.
 
-Nothing is published before it is committed. After any error the term is over and its memory is thrown away.
+Nothing is published before it is committed, and nothing is committed before the last commit has landed. After any
+error the term is over and its memory is thrown away.
 """
 
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 
 import structlog
 
 from rolemesh_broker.process.settings import Settings
-from rolemesh_broker.queues.producer import Outgoing, Publisher
+from rolemesh_broker.queues.message import Outgoing, Publisher
 from rolemesh_broker.store.commit import Commit
-from rolemesh_broker.store.inbox import Entry, Inbox
-from rolemesh_broker.store.leader import Leadership, Survey
+from rolemesh_broker.store.leader import Deposed, Leadership, Survey
 from rolemesh_broker.store.totals import Totals
 from rolemesh_orchestrator.engine.compile import Plan
 from rolemesh_orchestrator.engine.lifecycle import Execution
@@ -31,11 +31,12 @@ from rolemesh_orchestrator.service.observers import Committed, Observer, Sample,
 from rolemesh_orchestrator.service.pools import Pools
 from rolemesh_orchestrator.service.routing import Router, run_of
 from rolemesh_orchestrator.service.triggers import Triggers
+from rolemesh_orchestrator.service.unhandled import Unhandled
 from rolemesh_protocol.bounds import MIB
 from rolemesh_protocol.errors import Code, InvalidInput, RolemeshError, Unavailable
 from rolemesh_protocol.mesh.model import Mesh
 from rolemesh_protocol.messages import ids
-from rolemesh_protocol.messages.events import Event, Nudge, decode_event
+from rolemesh_protocol.messages.events import Nudge
 from rolemesh_protocol.messages.records import Catalogue
 from rolemesh_protocol.messages.tickets import Ticket
 
@@ -56,7 +57,7 @@ class Term:
         mesh: Mesh,
         plan: Plan,
         store: Leadership,
-        publisher: Publisher,
+        publisher: Publisher | None,
         settings: Settings,
         observers: Sequence[Observer] = (),
     ) -> None:
@@ -72,11 +73,10 @@ class Term:
         pools = Pools()
         board = Board(dispatcher, cache, pools)
         self._parts = Parts(mesh, Memory(store, plan), board, dispatcher, cache, pools, Triggers(mesh), breakers, {})
-        self._events: deque[tuple[Entry, Event | InvalidInput | None]] = deque()
         self._staffed_at: dict[str, float] = {}
         self._next_survey = self._next_sweep = 0.0
 
-        commit = Commit(store.connection.keys)
+        commit = Commit(store.keys)
         commit.set_catalogue(
             Catalogue(roles=tuple(mesh.roles), workflows=tuple(mesh.workflows), max_backlog=mesh.max_backlog)
         )
@@ -88,45 +88,66 @@ class Term:
         for ticket, unclaimed in sorted(store.tickets(), key=lambda found: found[0].since):
             self._parts.board.restore(ticket, unclaimed=unclaimed, offered_at=offered_at)
         self._demand = Demand(self._parts, store.demands(), self._began)
-        self._inbox = Inbox(store.connection)
+        self._unhandled = Unhandled(store.connection, store.now)
 
     def close(self) -> None:
+        with suppress(Deposed, RolemeshError):
+            self._store.land()
         for observer in self._observers:
             observer.term_ended()
-        self._inbox.close()
+        self._unhandled.close()
 
     def step(self, also: Callable[[Commit], None] | None = None) -> None:
         """`also` adds to the commit."""
-        store, parts = self._store, self._parts
-        if not self._events:
-            self._events.extend((entry, None if entry.parcel else _decode(entry, entry.body)) for entry in self._read())
-        newest = self._events[-1][0].at if self._events else 0
-        batch = Batch(parts, Commit(store.connection.keys), max(store.now(), newest))
+        store, parts, unhandled = self._store, self._parts, self._unhandled
+        unhandled.fill(self._time_to_spare())
+        batch = Batch(parts, Commit(store.keys), max(store.now(), unhandled.newest))
         nudged = self._handle_events(batch)
         if nudged or batch.now >= self._next_survey:
             self._survey(batch)
-        if self._inbox.caught_up and not self._events:
+        if caught_up := unhandled.caught_up:
             self._fire_timers(batch)
             self._keep_house(batch)
+        unhandled.ask()
         self._check_cache(batch)
         outgoing = self._offer(batch)
-        self._save_breakers(batch.commit)
-        loads = self._demand.save(batch.commit, self._surveyed, batch.now)
-        news, sample = (parts.memory.news(), self._sample(loads)) if self._observers else ([], None)
-        parts.memory.save(batch.commit)
-        parts.board.save(batch.commit)
         if also:
             also(batch.commit)
-        if batch.commit:
-            store.commit(batch.commit)
-        self._publish(outgoing)
-        if self._observers:
-            tell(self._observers, Committed(news, batch.letters, batch.reported, sample))
-        parts.memory.committed(batch.now)
-        parts.cache.committed()
-        if batch.now >= self._next_sweep and not self._events:
+        self._commit(batch, outgoing)
+        if batch.now >= self._next_sweep and caught_up:
             more = store.sweep(self._mesh.retention, _SWEEP) == _SWEEP
             self._next_sweep = batch.now if more else batch.now + 1
+
+    def _commit(self, batch: Batch, outgoing: list[Outgoing]) -> None:
+        """While there are events at hand, the store writes this batch as the next one is made."""
+        store, parts, commit = self._store, self._parts, batch.commit
+        self._save_breakers(commit)
+        loads = self._demand.save(commit, self._surveyed, batch.now)
+        news, sample = (parts.memory.news(), self._sample(loads)) if self._observers else ([], None)
+        parts.memory.save(commit)
+        parts.board.save(commit)
+        if not self._publisher:
+            for request in outgoing:
+                commit.publish(request.role, request.on_redis())
+        gone = parts.memory.trim(batch.now)
+        parts.cache.committed()
+
+        def landed() -> None:
+            if self._observers:
+                tell(self._observers, Committed(news, batch.letters, batch.reported, sample))
+            for run in gone:
+                run.release()
+
+        if commit:
+            store.send(commit, landed)
+        else:
+            store.land()
+            landed()
+        if self._publisher and outgoing:
+            store.land()
+            _publish(self._publisher, outgoing)
+        elif not self._unhandled.at_hand():
+            store.land()
 
     def _sample(self, loads: dict[str, RoleLoad] | None) -> Sample | None:
         if loads is None:
@@ -134,40 +155,39 @@ class Term:
         totals = Totals.read(self._store.connection, self._mesh.roles, self._mesh.limits, self._store.now())
         return Sample(loads, self._parts.dispatcher.waiting(), totals)
 
-    def _read(self) -> list[Entry]:
+    def _time_to_spare(self) -> float:
         parts, store = self._parts, self._store
         due = min(self._next_survey, self._next_sweep, parts.dispatcher.next_due(), store.next_timer or float("inf"))
-        return self._inbox.read(0 if parts.cache.has_work(parts.revisions) else max(0, due - store.now()))
+        return 0 if parts.cache.has_work(parts.revisions) else max(0, due - store.now())
 
     def _handle_events(self, batch: Batch) -> bool:
         """Returns whether workers or pauses have changed."""
         memory, router = self._parts.memory, Router(batch, self._store)
         began, size, nudged = time.monotonic(), 0, False
-        entry, parcels = None, []
+        positions: dict[str, str] = {}
+        parcels = []
         look_at = _REFILL_SECONDS
-        while self._events and size + memory.loaded_bytes < _BATCH_BYTES:
-            if (spent := time.monotonic() - began) > look_at:
-                if spent > _BATCH_SECONDS or self._parts.dispatcher.has_slots_to_refill():
-                    break
-                look_at = spent + _REFILL_SECONDS
-            entry, event = self._events.popleft()
-            body = self._inbox.body(entry)
+        for stream, entry, body, event in self._unhandled.take():
+            positions[stream] = entry.position
             size += len(body)
             if entry.parcel:
                 parcels.append(entry.parcel)
-            event = event or _decode(entry, body)
             try:
                 if isinstance(event, InvalidInput):
                     raise event
                 if (run_id := run_of(event)) and run_id not in memory:
-                    later = (run_of(e) for _, e in self._events if e and not isinstance(e, InvalidInput))
-                    memory.prefetch(chain([run_id], filter(None, later)))
+                    memory.prefetch(chain([run_id], self._unhandled.runs()))
                 router.route(entry, event)
-                nudged = nudged or isinstance(event, Nudge)
+                nudged = nudged or type(event) is Nudge
             except InvalidInput as error:
                 batch.file_stray(entry.position, str(error), body[:MIB].decode(errors="replace"))
-        if entry:
-            batch.commit.consume(entry.position, parcels)
+            if size + memory.loaded_bytes >= _BATCH_BYTES:
+                break
+            if (spent := time.monotonic() - began) > look_at:
+                if spent > _BATCH_SECONDS or self._parts.dispatcher.has_slots_to_refill():
+                    break
+                look_at = spent + _REFILL_SECONDS
+        batch.commit.consume(positions, parcels)
         return nudged
 
     def _survey(self, batch: Batch) -> None:
@@ -181,16 +201,18 @@ class Term:
             parts.revisions[info.role], self._staffed_at[info.role] = info.revision, batch.now
 
     def _fire_timers(self, batch: Batch) -> None:
+        """Not past the last look at the inbox: an answer that came in time may be there."""
         memory, earliest = self._parts.memory, self._store.next_timer
-        if earliest is None or earliest > batch.now:
+        until = min(batch.now, self._unhandled.looked_at)
+        if earliest is None or earliest > until:
             return
-        due = self._store.due_timers(batch.now, _TIMERS)
+        due = self._store.due_timers(until, _TIMERS)
         for index, run_id in enumerate(due):
             if memory.loaded_bytes > _BATCH_BYTES:
                 break
             if run_id not in memory:
                 memory.prefetch(iter(due[index:]))
-            if batch.act(run_id, lambda run: run.advance(batch.now)):
+            if batch.act(run_id, lambda run: run.advance(until)):
                 memory.timer_fired(run_id)
             else:
                 batch.commit.set_timer(run_id, None)
@@ -254,16 +276,9 @@ class Term:
                     log.warning(event, role=role, reason=state.reason)
         self._saved_breakers = states
 
-    def _publish(self, outgoing: list[Outgoing]) -> None:
-        try:
-            if outgoing:
-                self._publisher.publish(outgoing)
-        except Unavailable as error:
-            log.warning("publishing failed; the requests will be sent again", error=str(error))
 
-
-def _decode(entry: Entry, body: bytes) -> Event | InvalidInput:
+def _publish(publisher: Publisher, outgoing: list[Outgoing]) -> None:
     try:
-        return decode_event(entry.kind, body)
-    except InvalidInput as error:
-        return error
+        publisher.publish(outgoing)
+    except Unavailable as error:
+        log.warning("publishing failed; the requests will be sent again", error=str(error))

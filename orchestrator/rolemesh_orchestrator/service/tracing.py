@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from rolemesh_orchestrator.engine.nodes.decision import Decision
 from rolemesh_orchestrator.engine.nodes.task import Task
 from rolemesh_orchestrator.engine.run import Run
-from rolemesh_orchestrator.engine.state import Status
 from rolemesh_orchestrator.service.observers import Committed
 from rolemesh_protocol.messages import ids
 from rolemesh_protocol.messages.records import RunHead, RunStatus
@@ -46,7 +45,7 @@ class Spans:
         self._began.clear()
 
     def committed(self, batch: Committed) -> None:
-        for run, events in batch.runs:
+        for run, events, ended in batch.runs:
             if not events or not self._tracing.samples(run.head.traceparent):
                 continue
             began = self._began.setdefault(run.id, {})
@@ -64,7 +63,7 @@ class Spans:
                     began[_RESUMED] = event["at"]
                 elif kind in _RUN_ENDS:
                     self._ended(run, event, began.pop(_RESUMED, None))
-            if run.head.status.ended or not began:
+            if ended or not began:
                 del self._began[run.id]
 
     def _start(self, head: RunHead, name: str, id: str, at: float, attributes: dict[str, Any]) -> "Span":
@@ -104,7 +103,7 @@ class Spans:
         if not isinstance(task, Task):
             return
         state = task.state
-        offer = ids.offer_id(task.id, state.turn - (state.status is Status.OFFERED))  # It may be on offer again.
+        offer = ids.offer_id(task.id, event["offer"])
         attributes = {
             "gen_ai.operation.name": "invoke_agent",
             "gen_ai.agent.name": state.role,

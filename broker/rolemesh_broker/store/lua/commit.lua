@@ -12,6 +12,11 @@ redis.call('HSET', K.leader, 'commit', ARGV[3])
 
 local operations = {post = post}
 
+-- A queue may lose messages, so whatever is wrong with one must not stop the commit.
+function operations.publish(role, ...)
+  redis.pcall('LPUSH', K.queue .. role, ...)
+end
+
 function operations.withdraw(role, offer)
   if redis.call('HDEL', K.offers .. role, offer) == 1 then post_returned(offer, 'withdrawn') end
 end
@@ -38,7 +43,7 @@ function operations.trigger(run, workflow, origin, max_backlog, most, retention,
     return post('rejected', cjson.encode({role = '', cause = cause, text = select(4, ...)}))
   end
   redis.call('HSET', K.run .. run, ...)
-  list_submitted(run, now / 1000)
+  list_submitted(run, now / 1000, K.inbox)
 end
 
 local function give_turn(thread, run)

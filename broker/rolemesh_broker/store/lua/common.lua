@@ -27,8 +27,8 @@ local function unfinished_runs()
   return count
 end
 
-local function list_submitted(run, when)
+local function list_submitted(run, when, stream)
   redis.call('ZADD', K.runs, when, run)
   redis.call('ZADD', K.runs_in .. 'queued', when, run)
-  post('submitted', cjson.encode({run_id = run}))
+  redis.call('XADD', stream, '*', 'kind', 'submitted', 'body', cjson.encode({run_id = run}))
 end

@@ -1,12 +1,12 @@
 #!lua
 -- Accept runs of one workflow: all of them, or none. Safe to apply twice. A full store refuses the whole script.
 -- ARGV: workflow, default backlog limit, the number of values that the runs share, the field and JSON of each, then
--- five values for each run: id, fingerprint, head, and the field and JSON of its input.
+-- six values for each run: id, fingerprint, head, the field and JSON of its input, and its stream of the inbox.
 -- Returns {'ok'}, {'conflict', id}, {'backlog', limit} or {'unknown', the catalogue}.
 --include common
 
 local fresh, first_run = {}, 4 + 2 * ARGV[3]
-for at = first_run, #ARGV, 5 do
+for at = first_run, #ARGV, 6 do
   local fingerprint, head = unpack(redis.call('HMGET', K.run .. ARGV[at], 'fingerprint', 'head'))
   if not head then
     fresh[#fresh + 1] = at
@@ -30,6 +30,6 @@ for order, at in ipairs(fresh) do
   local run = ARGV[at]
   redis.call('HSET', K.run .. run, 'fingerprint', ARGV[at + 1], 'head', ARGV[at + 2], ARGV[at + 3], ARGV[at + 4])
   for shared = 4, first_run - 1, 2 do redis.call('HSET', K.run .. run, ARGV[shared], ARGV[shared + 1]) end
-  list_submitted(run, time[1] + (time[2] + order) / 1000000)
+  list_submitted(run, time[1] + (time[2] + order) / 1000000, ARGV[at + 5])
 end
 return {'ok'}

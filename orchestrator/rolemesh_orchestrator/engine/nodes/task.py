@@ -272,17 +272,17 @@ class Task(Node[TaskState]):
     def _failure(self, code: str, message: str) -> Failure:
         return Failure(code=code, message=message, step=self.step)
 
-    def _note(self, event: str, error: AttemptError) -> None:
+    def _note(self, event: str, error: AttemptError, **details: Any) -> None:
         state = self.state
         failed = FailedAttempt(**dict(error), attempt=state.attempt, at=self.run.now, worker=state.worker)
         stored = self.run.values.put_record(failed.model_dump_json(exclude_none=True).encode())
         state.errors = (*state.errors, stored)[-_ERRORS_KEPT:]
-        self.run.record(event, path=self.path, attempt=state.attempt, code=error.code, message=error.message)
+        self.run.record(event, path=self.path, attempt=state.attempt, code=error.code, message=error.message, **details)
         state.attempt, state.briefed = state.attempt + 1, False
 
     def _lose(self, error: AttemptError, *, blamed: bool) -> None:
         state = self.state
-        self._note("attempt_lost", error)
+        self._note("attempt_lost", error, offer=state.turn)
         state.losses += 1
         state.crashes += blamed
         if state.halt is not Halt.ABORT and (state.crashes >= retry.MAX_CRASHES or state.losses >= retry.MAX_LOSSES):

@@ -33,7 +33,7 @@ _CLOCK_SLACK = 0.05
 
 class Archivist:
     def __init__(self, mesh: Mesh, name: str, store: Leadership) -> None:
-        self._now = store.now
+        self._now, self._land = store.now, store.land
         self._connection = Connection(store.connection.url, mesh.name)
         self._trees = Trees(self._connection, mesh.name, name, store.epoch)
         self._on_loop = Trees(store.connection, mesh.name, name, store.epoch)
@@ -54,9 +54,11 @@ class Archivist:
 
     def between_batches(self) -> None:
         if not self._swaps.empty():
+            self._land()
             self._applied.put([self._on_loop.apply(swap) for swap in self._swaps.get()])
         if self._passes and (now := self._now()) >= self._next_pass:
             self._next_pass = now + 0.2
+            self._land()
             for name, after in self._passes.items():
                 self._on_loop.collect(name, now - after - _CLOCK_SLACK)
 

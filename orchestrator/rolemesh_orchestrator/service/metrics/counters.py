@@ -86,11 +86,11 @@ class Counters:
         self._marks.clear()
 
     def committed(self, batch: Committed) -> None:
-        for run, events in batch.runs:
+        for run, events, ended in batch.runs:
             marks = self._marks.setdefault(run.id, {})
             for event in events:
                 self._count(run, event, marks)
-            if run.head.status.ended or not marks:
+            if ended or not marks:
                 del self._marks[run.id]
         for letter in batch.letters:
             self._letters(_among(letter.role, self._mesh.roles) if letter.role else "", letter.kind).inc()

@@ -1,0 +1,76 @@
+"""The events that the leader has read and has yet to handle.
+
+News of runs that are under way comes first, and then new runs by priority. So a large submission holds up neither.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from rolemesh_broker.store.connection import Connection
+from rolemesh_broker.store.inbox import Entry, Inbox
+from rolemesh_orchestrator.service.routing import run_of
+from rolemesh_protocol.errors import InvalidInput
+from rolemesh_protocol.messages.events import Event, decode_event
+
+_Read = tuple[Entry, Event | InvalidInput | None]
+"""A parcel is decoded only when its turn comes."""
+
+
+class Unhandled:
+    def __init__(self, connection: Connection, now: Callable[[], float]) -> None:
+        self._inbox = Inbox(connection, now)
+        self._streams: dict[str, deque[_Read]] = {stream: deque() for stream in connection.keys.inbox_streams}
+        self._news = self._streams[connection.keys.inbox]
+        self.newest = 0.0
+        """The time of the latest event so far."""
+
+    def close(self) -> None:
+        self._inbox.close()
+
+    @property
+    def caught_up(self) -> bool:
+        """Whether all news of the runs that are under way has been handled."""
+        return self._inbox.caught_up and not self._news
+
+    @property
+    def looked_at(self) -> float:
+        return self._inbox.looked_at
+
+    def at_hand(self) -> bool:
+        """Whether there is something to handle without waiting for the store."""
+        return any(self._streams.values()) or self._inbox.answered(0)
+
+    def ask(self) -> None:
+        """Let the store look for more in the meantime."""
+        if not self._news:
+            self._inbox.ask({stream for stream, events in self._streams.items() if events})
+
+    def fill(self, timeout: float) -> None:
+        if self._news:
+            return
+        self.ask()
+        for stream, entries in self._inbox.read(timeout).items():
+            self._streams[stream].extend((each, None if each.parcel else _decode(each, each.body)) for each in entries)
+            self.newest = max(self.newest, entries[-1].at)
+
+    def take(self) -> Iterator[tuple[str, Entry, bytes, Event | InvalidInput]]:
+        """Each event with its stream, entry and body. One that is yielded is taken."""
+        for stream, events in self._streams.items():
+            while events:
+                entry, event = events.popleft()
+                body = self._inbox.body(entry)
+                yield stream, entry, body, event or _decode(entry, body)
+
+    def runs(self) -> Iterator[str]:
+        """The runs that the next events are for."""
+        for events in self._streams.values():
+            for _, event in events:
+                if event and not isinstance(event, InvalidInput) and (run_id := run_of(event)):
+                    yield run_id
+
+
+def _decode(entry: Entry, body: bytes) -> Event | InvalidInput:
+    try:
+        return decode_event(entry.kind, body)
+    except InvalidInput as error:
+        return error
