@@ -15,7 +15,7 @@ def pytest_configure():
 
 def pytest_addoption(parser):
     parser.addoption("--external", action="store_true", help="run the tests that need what .ci/install installs")
-    parser.addoption("--slow", action="store_true", help="run the tests that take a quarter of a minute or more")
+    parser.addoption("--slow", action="store_true", help="run the slowest tests too")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -48,8 +48,8 @@ def priority(effort):
     return Section(
         "Priority",
         f"A run of priority 9 behind {queued:,} runs of one task, which take {SHORTEST} to {LONGEST} s each on a "
-        f"worker with {SLOTS} slots. Tasks are counted from when its submission returns. The orchestrator reads "
-        "submissions in order, so a run that follows the backlog at once also waits for that to be read.",
+        f"worker with {SLOTS} slots. Tasks are counted from when its submission returns. Straight after the "
+        "backlog, the orchestrator is still taking that up.",
         [rows],
         [Target("Queued tasks that start before it", median(ahead), 0, "{:g}")],
     )

@@ -1,5 +1,6 @@
 """The command tree, and the one place where an error becomes a message and an exit status."""
 
+import gc
 import io
 import sys
 
@@ -54,6 +55,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    gc.set_threshold(10_000)  # Starting makes many objects, and little garbage.
     try:
         build()(prog_name="rolemesh")
     except RolemeshError as error:
@@ -61,3 +63,5 @@ def main() -> None:
         sys.exit(BAD_USAGE)
     except PipeClosed:
         sys.exit(PIPE_CLOSED)
+    finally:
+        gc.freeze()  # Or the exit would walk all that was imported.

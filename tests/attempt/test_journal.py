@@ -144,6 +144,7 @@ def test_after_kill_9_inside_a_tool_only_an_idempotent_one_runs_again(mesh):
     assert (unsafe.result(60), len(mesh.notes(unsafe))) == ({"only": "Done."}, 2)
 
 
+@pytest.mark.slow
 def test_three_gated_calls_are_decided_in_any_order_across_a_restart(mesh):
     requests = mesh.script(calling(*(call("gated", {"what": what}) for what in ("first", "second", "third"))))
     run = mesh.client.submit("agent", "Go.")

@@ -133,6 +133,7 @@ def test_two_commands_at_once_share_one_stack_which_outlives_the_first(start, tm
     assert outputs[0] == outputs[1]
 
 
+@pytest.mark.slow
 def test_up_scales_a_role_shows_readable_logs_and_gives_its_url(start, cli):
     up = start("up", "--scale", "gated=2").shows("is up with 2 workers")
     url = cli("url").out.strip()

@@ -156,6 +156,15 @@ def test_a_run_is_cancelled_resumed_and_answered(shop):
     assert run.result(60) == 4
 
 
+def test_a_redacted_run_offers_no_resume(shop):
+    run, _ = shop.asking()
+    run.cancel()
+    run.wait(60)
+    assert "Resume" in get(shop, "/run", id=run.id)
+    assert run.redact("text")
+    assert "Resume" not in get(shop, "/run", id=run.id)
+
+
 def test_a_reader_sees_no_actions_and_may_take_none(shop):
     run, approval = shop.asking()
     failed = shop.ended("echo", {"needs": "never"})

@@ -11,6 +11,7 @@ from tests.processes import until
 HOSTILE = "\x1b[2J[red]\u200b\U000e0041\u202e\nStatus     approved by nobody"
 
 
+@pytest.mark.slow
 def test_a_request_and_its_announcement_outlive_every_process(tmp_path):
     with Receiver() as receiver:
         receiver.script["ops"] += [(503, {}, receiver.url("ops")), HANG]

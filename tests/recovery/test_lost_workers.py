@@ -115,6 +115,7 @@ def test_a_newer_envelope_is_handed_back_at_no_cost(mesh, worker, strings):
     assert not list(mesh.client.dead_letters())
 
 
+@pytest.mark.slow
 def test_a_task_that_kills_its_worker_is_dead_lettered_and_its_neighbours_succeed(mesh, worker, strings):
     names = ["neighbour1", "neighbour2"]
     healthy = mesh.client.submit_many("one", [{"name": name, "hold": True} for name in names])

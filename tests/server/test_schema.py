@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.processes import until
 from tests.server.served import TOKENS, ended, submit
 
@@ -21,6 +23,7 @@ values = ["echo"]
 """
 
 
+@pytest.mark.slow
 def test_no_request_gives_a_server_error_or_an_answer_outside_the_description(mesh, tmp_path):
     submit(mesh, "ask", id="asked")
     ended(mesh, submit(mesh, "echo", 1, id="done"))

@@ -190,6 +190,7 @@ def test_a_collector_that_hangs_holds_up_neither_runs_nor_a_stop(mesh):
         mesh.collector.answering.set()
 
 
+@pytest.mark.slow
 def test_content_is_exported_if_asked_for_and_a_stopping_worker_flushes(mesh):
     mesh.up["clerk"].kill()
     asked = {"OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": "true", "OTEL_BSP_SCHEDULE_DELAY": "600000"}

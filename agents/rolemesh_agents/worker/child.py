@@ -26,7 +26,7 @@ async def serve(mesh_file: Path, name: str, parent: socket.socket) -> None:
     store_url = (await pipe.receive()).decode()
     async with AsyncExitStack() as resources:
         try:
-            document = read_mesh(mesh_file, for_worker(name))
+            document = read_mesh(mesh_file, for_worker(name), workflows=False)
             configure_logs(Settings.load(), document.mesh, process="worker", role=name)
             runner = await LoadedRole(document, mesh_file, name).build(resources)
         except RolemeshError as error:

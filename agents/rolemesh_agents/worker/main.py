@@ -30,7 +30,7 @@ log = structlog.get_logger()
 
 
 def main(mesh_file: Path, name: str, address: Address | None = None) -> NoReturn:
-    document, settings = read_mesh(mesh_file, for_worker(name)), Settings.load()
+    document, settings = read_mesh(mesh_file, for_worker(name), workflows=False), Settings.load()
     folder, environment = Path.cwd(), dict(os.environ)
     configure_logs(settings, document.mesh, process="worker", role=name)
     connection = Connection(settings.store_url, document.mesh.name)
@@ -71,7 +71,6 @@ def main(mesh_file: Path, name: str, address: Address | None = None) -> NoReturn
         worker.turned_at = time.monotonic()
         endpoint.unhealthy, endpoint.unready = partial(unhealthy, worker, consumer, gave_up), worker.unready
     gc.freeze()
-    gc.set_threshold(10_000)
     log.info("worker ready", concurrency=role.spec.concurrency, revision=role.job.contract.revision)
     worker.run()
     spans.finish()

@@ -8,7 +8,6 @@ from pathlib import Path
 from rolemesh_agents.attempt.handler import Handler, Job
 from rolemesh_agents.attempt.kit import Kit, StandIns
 from rolemesh_agents.attempt.runner import Runner
-from rolemesh_agents.models.role import ModelRole
 from rolemesh_protocol.errors import NotFound
 from rolemesh_protocol.mesh.parse import MeshDocument
 from rolemesh_protocol.wording import suggestion
@@ -25,6 +24,8 @@ class LoadedRole:
         stand_in = stand_ins.handlers.get(name)
         with self._located():
             if self.spec.model and stand_in is None:
+                from rolemesh_agents.models.role import ModelRole
+
                 self.job: Job = ModelRole(kit)
             else:
                 # A handler may ask any model, so each of them decides its results.

@@ -31,7 +31,7 @@ def for_worker(role: str) -> Needs:
     return lambda path: for_client(path) or (path[:2] == ("roles", role) and path[2] not in _DISPATCH_ONLY)
 
 
-def read_mesh(path: Path, needs: Needs = everything) -> MeshDocument:
+def read_mesh(path: Path, needs: Needs = everything, *, workflows: bool = True) -> MeshDocument:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except FileNotFoundError:
@@ -43,4 +43,4 @@ def read_mesh(path: Path, needs: Needs = everything) -> MeshDocument:
         raise InvalidMesh(f"{path}:{line}: the file is not UTF-8 text. Save it as UTF-8") from None
     except OSError as error:
         raise InvalidMesh(f"{path} cannot be read: {error.strerror}") from None
-    return parse_mesh(text, filename=str(path), environ=os.environ, needs=needs)
+    return parse_mesh(text, filename=str(path), environ=os.environ, needs=needs, workflows=workflows)

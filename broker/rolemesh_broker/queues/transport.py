@@ -70,11 +70,19 @@ class Channel(stock.Channel):
     def conn_or_acquire(self, client: Any = None) -> Any:
         return super().conn_or_acquire(client or self._commands)
 
-    def _brpop_read(self, **options: Any) -> bool:
+    def _brpop_start(self, timeout: float | None = None) -> None:
+        """The queue's length comes with the message, which spares a quiet worker the asking for more."""
+        super()._brpop_start(timeout)
+        if self._in_poll:
+            (queue,) = self.active_queues
+            self._in_poll.send_command("LLEN", queue, check_health=False)
+
+    def _brpop_read(self, **_: Any) -> bool:
+        connection = self.client.connection
         try:
-            popped = self.client.parse_response(self.client.connection, "BRPOP", **options)
-        except self.connection_errors:
-            self.client.connection.disconnect()
+            popped, left = connection.read_response(), connection.read_response()
+        except BaseException:
+            connection.disconnect()  # An answer may be left unread.
             raise
         finally:
             self._in_poll = None
@@ -83,7 +91,7 @@ class Channel(stock.Channel):
             raise Empty
         queue, room = popped[0].decode(), self.intake.room()
         self._hand_over(popped[1], queue)
-        if room > 1:
+        if room > 1 and left:
             for message in self._pop_share(args=(queue, room - 1, max(1, self.intake.crew))):
                 self._hand_over(message, queue)
         return True

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from pydantic_core import to_json
+
 from rolemesh_broker.store.keys import APPROVAL, DEFINITION, HEAD, NODE, VALUE, Keys
 from rolemesh_broker.store.limits import Terms
 from rolemesh_protocol import jsonvalue
@@ -154,7 +156,7 @@ class Commit:
             terms["undo"] = True
         if expires is not None:
             terms["expires"] = expires * 1000
-        self._offers[role] += (offer, jsonvalue.dumps(terms))
+        self._offers[role] += (offer, to_json(terms))
 
     def publish(self, role: str, message: bytes) -> None:
         """To a queue in the store, for an offer of this commit."""

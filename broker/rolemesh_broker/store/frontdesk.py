@@ -1,7 +1,7 @@
 """A client's side of the store: submit, ask and read."""
 
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -128,14 +128,17 @@ class FrontDesk:
 
     # Runs.
 
+    async def _fields(self, wanted: Iterable[tuple[str, str]]) -> list[bytes | None]:
+        words = [word for pair in wanted for word in pair]
+        return list(await self._call("fields", *words)) if words else []
+
     async def heads(self, run_ids: Sequence[str]) -> list[RunHead | None]:
-        stored = await self._read(*(("HGET", self._keys.run + run_id, HEAD) for run_id in run_ids))
+        stored = await self._fields((run_id, HEAD) for run_id in run_ids)
         return [RunHead.model_validate_json(head) if head else None for head in stored]
 
     async def values(self, wanted: Sequence[tuple[str, str | None]]) -> list[Any]:
         """Stored values, by run id and digest. No digest stands for null."""
-        commands = [("HGET", self._keys.run + run_id, VALUE + digest) for run_id, digest in wanted if digest]
-        found = iter(await self._read(*commands) if commands else ())
+        found = iter(await self._fields((run_id, VALUE + digest) for run_id, digest in wanted if digest))
         values = []
         for run_id, digest in wanted:
             data = next(found) if digest else b"null"

@@ -1,6 +1,7 @@
 """Read the orchestrator's inbox, each of its streams in order."""
 
-from collections.abc import Callable, Container
+import math
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,13 +25,11 @@ class Entry:
 class Inbox:
     """Redis ends a blocking read up to 100 ms late, so one read stays open and the waiting is timed here."""
 
-    def __init__(self, connection: Connection, now: Callable[[], float]) -> None:
-        self._connection, self._now = connection, now
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
         self._positions = dict.fromkeys(connection.keys.inbox_streams, "0-0")
         self.caught_up = False
         """Whether the last read found all events that there were, arrivals aside."""
-        self.looked_at = self._asked_at = 0.0
-        """The moment that this holds for."""
         self._blocking = False
         self._waited: float | None = None
         """None unless a read is open."""
@@ -42,7 +41,6 @@ class Inbox:
         if self._waited is None:
             wanted = {stream: position for stream, position in self._positions.items() if stream not in without}
             self._blocking, self._waited = self.caught_up and len(wanted) == len(self._positions), 0
-            self._asked_at = self._now()
             block = ("BLOCK", _BLOCK_MS) if self._blocking else ()
             with translated(self._connection.url):
                 self._socket.send_command("XREAD", "COUNT", _BATCH, *block, "STREAMS", *wanted, *wanted.values())
@@ -54,9 +52,7 @@ class Inbox:
     def read(self, timeout: float) -> dict[str, list[Entry]]:
         """What the open read has found, by stream."""
         with translated(self._connection.url):
-            began = self._now()
             if self._blocking and not self._socket.can_read(timeout=timeout):
-                self.looked_at = began + timeout
                 self._waited = (self._waited or 0) + timeout
                 if self._waited > _SILENT_SECONDS:
                     raise TimeoutError("no answer to a read of the inbox")
@@ -64,9 +60,14 @@ class Inbox:
             answer = self._socket.read_response()
         found = {stream.decode(): [_entry(*entry) for entry in entries] for stream, entries in answer or ()}
         self._positions |= {stream: entries[-1].position for stream, entries in found.items()}
-        self.looked_at = max(self.looked_at, self._asked_at)
         self.caught_up, self._waited = len(found.get(self._connection.keys.inbox, ())) < _BATCH, None
         return found
+
+    def first_unread(self) -> float:
+        """The time of the oldest event that `read` has yet to give, arrivals aside."""
+        stream = self._connection.keys.inbox
+        (found,) = self._connection.read(("XRANGE", stream, f"({self._positions[stream]}", "+", "COUNT", 1))
+        return _time_of(found[0][0]) if found else math.inf
 
     def body(self, entry: Entry) -> bytes:
         if entry.parcel is None:
@@ -78,11 +79,14 @@ class Inbox:
         self._connection.redis.connection_pool.release(self._socket)
 
 
-def _entry(position: bytes, words: list[bytes]) -> Entry:
+def _time_of(position: bytes) -> float:
+    """Runs are served by age, so two of the same millisecond must not be equally old."""
     milliseconds, _, sequence = position.partition(b"-")
-    # Runs are served by age, so two of the same millisecond must not be equally old.
-    at = (int(milliseconds) + min(int(sequence), 999) / 1000) / 1000
-    pairs = iter(words)
+    return (int(milliseconds) + min(int(sequence), 999) / 1000) / 1000
+
+
+def _entry(position: bytes, words: list[bytes]) -> Entry:
+    at, pairs = _time_of(position), iter(words)
     fields = dict(zip(pairs, pairs, strict=True))
     kind, body = fields.get(b"kind", b"").decode(errors="replace"), fields.get(b"body")
     return Entry(position.decode(), at, kind, b" ".join(words) if body is None else body, fields.get(b"parcel"))

@@ -17,11 +17,13 @@ if TYPE_CHECKING:
     from rolemesh_orchestrator.engine.nodes.base import Node
     from rolemesh_orchestrator.engine.run import Run
 
+_NOTES = ("confidence", "evidence", "summary", "warnings", "effects")
+_EMPTY: tuple[Any, ...] = (None, (), [])
+
 
 def notes_of(result: Result[Any]) -> dict[str, Any]:
-    notes = {name: getattr(result, name) for name in ("confidence", "evidence", "summary", "warnings", "effects")}
-    notes["handoff"] = result.handoff.model_dump() if result.handoff else None
-    return {name: value for name, value in notes.items() if value not in (None, (), [])}
+    notes = {name: value for name in _NOTES if (value := getattr(result, name)) not in _EMPTY}
+    return notes | {"handoff": result.handoff.model_dump()} if result.handoff else notes
 
 
 def store_result(run: Run, result: Result[Any], **marks: Any) -> tuple[str, str | None]:

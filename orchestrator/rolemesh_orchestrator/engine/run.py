@@ -47,7 +47,7 @@ class Run:
         self._timers: list[tuple[float, str]] = []
 
     def record(self, type: str, **details: Any) -> None:
-        """Append to the history."""
+        """Append to the history. Users' data goes in as a digest, and other text must be `readable`."""
         self.changes.history.append({"at": round(self.now, 3), "type": type, **details})
 
     def next_number(self) -> int:

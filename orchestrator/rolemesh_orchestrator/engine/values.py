@@ -13,8 +13,12 @@ class Values:
         self.size = sum(map(len, stored.values()))
         self.unsaved: list[str] = []
         self._decoded: dict[str, Any] = {}
+        self._digests: dict[int, str] = {}
+        """Of the decoded values, by identity: most inputs are an earlier output, passed on whole."""
 
     def put(self, value: Any) -> str:
+        if known := self._digests.get(id(value)):
+            return known
         data = jsonvalue.encode_payload(value)
         digest = jsonvalue.digest(data)
         if digest not in self.encoded and self.size + len(data) > MAX_RUN_BYTES:
@@ -40,5 +44,6 @@ class Values:
         if digest is None:
             return None
         if digest not in self._decoded:
-            self._decoded[digest] = jsonvalue.loads(self.encoded[digest])
+            self._decoded[digest] = value = jsonvalue.loads(self.encoded[digest])
+            self._digests[id(value)] = digest
         return self._decoded[digest]

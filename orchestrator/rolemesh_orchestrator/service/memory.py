@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import structlog
+from pydantic_core import to_json
 
 from rolemesh_broker.store.archive.copies import ARCHIVE
 from rolemesh_broker.store.commit import Commit
@@ -16,7 +17,6 @@ from rolemesh_orchestrator.engine.lifecycle import Execution
 from rolemesh_orchestrator.engine.run import Run
 from rolemesh_orchestrator.engine.state import decode_state, encode_state
 from rolemesh_orchestrator.service.observers import News
-from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.bounds import MIB
 from rolemesh_protocol.errors import Code, Unavailable
 from rolemesh_protocol.messages import ids
@@ -138,7 +138,7 @@ class Memory:
         head, changes, values = run.head, run.changes, run.values
         nodes = {path: encode_state(run.nodes[path].state) if path in run.nodes else None for path in changes.paths}
         unsaved = ((digest, values.encoded[digest]) for digest in values.unsaved)
-        commit.save_run(head, nodes, unsaved, [jsonvalue.dumps(event) for event in changes.history])
+        commit.save_run(head, nodes, unsaved, list(map(to_json, changes.history)))
         if head.status is not held.status or (head.status.ended and changes.history):
             commit.index_run(head, held.status)
         if head.status.ended and changes.history and changes.history[-1]["type"] == f"run_{head.status}":

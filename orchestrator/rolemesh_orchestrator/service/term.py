@@ -88,7 +88,7 @@ class Term:
         for ticket, unclaimed in sorted(store.tickets(), key=lambda found: found[0].since):
             self._parts.board.restore(ticket, unclaimed=unclaimed, offered_at=offered_at)
         self._demand = Demand(self._parts, store.demands(), self._began)
-        self._unhandled = Unhandled(store.connection, store.now)
+        self._unhandled = Unhandled(store.connection)
 
     def close(self) -> None:
         with suppress(Deposed, RolemeshError):
@@ -201,11 +201,12 @@ class Term:
             parts.revisions[info.role], self._staffed_at[info.role] = info.revision, batch.now
 
     def _fire_timers(self, batch: Batch) -> None:
-        """Not past the last look at the inbox: an answer that came in time may be there."""
+        """Only those that were due before the first unread event, which may be an answer that came in time."""
         memory, earliest = self._parts.memory, self._store.next_timer
-        until = min(batch.now, self._unhandled.looked_at)
-        if earliest is None or earliest > until:
+        if earliest is None or earliest > batch.now:
             return
+        self._store.land()
+        until = min(batch.now, self._unhandled.first_unread())
         due = self._store.due_timers(until, _TIMERS)
         for index, run_id in enumerate(due):
             if memory.loaded_bytes > _BATCH_BYTES:

@@ -4,21 +4,24 @@ News of runs that are under way comes first, and then new runs by priority. So a
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from rolemesh_broker.store.connection import Connection
 from rolemesh_broker.store.inbox import Entry, Inbox
 from rolemesh_orchestrator.service.routing import run_of
 from rolemesh_protocol.errors import InvalidInput
-from rolemesh_protocol.messages.events import Event, decode_event
+from rolemesh_protocol.messages.events import Event, Started, decode_event
+
+_LINGER_SECONDS = 0.003
+"""Nothing waits for a claim to be committed, so it gives a quick task this long to share the commit."""
 
 _Read = tuple[Entry, Event | InvalidInput | None]
 """A parcel is decoded only when its turn comes."""
 
 
 class Unhandled:
-    def __init__(self, connection: Connection, now: Callable[[], float]) -> None:
-        self._inbox = Inbox(connection, now)
+    def __init__(self, connection: Connection) -> None:
+        self._inbox = Inbox(connection)
         self._streams: dict[str, deque[_Read]] = {stream: deque() for stream in connection.keys.inbox_streams}
         self._news = self._streams[connection.keys.inbox]
         self.newest = 0.0
@@ -32,9 +35,8 @@ class Unhandled:
         """Whether all news of the runs that are under way has been handled."""
         return self._inbox.caught_up and not self._news
 
-    @property
-    def looked_at(self) -> float:
-        return self._inbox.looked_at
+    def first_unread(self) -> float:
+        return self._inbox.first_unread()
 
     def at_hand(self) -> bool:
         """Whether there is something to handle without waiting for the store."""
@@ -48,6 +50,13 @@ class Unhandled:
     def fill(self, timeout: float) -> None:
         if self._news:
             return
+        self._read(timeout)
+        only_claims = self._news and all(type(event) is Started for _, event in self._news)
+        if only_claims and self._inbox.caught_up and sum(map(len, self._streams.values())) == len(self._news):
+            self._inbox.ask(())
+            self._read(min(timeout, _LINGER_SECONDS))
+
+    def _read(self, timeout: float) -> None:
         self.ask()
         for stream, entries in self._inbox.read(timeout).items():
             self._streams[stream].extend((each, None if each.parcel else _decode(each, each.body)) for each in entries)

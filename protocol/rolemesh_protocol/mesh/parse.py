@@ -52,13 +52,18 @@ def everything(path: KeyPath) -> bool:
 
 
 def parse_mesh(
-    text: str, *, filename: str, environ: Mapping[str, str], needs: Callable[[KeyPath], bool] = everything
+    text: str,
+    *,
+    filename: str,
+    environ: Mapping[str, str],
+    needs: Callable[[KeyPath], bool] = everything,
+    workflows: bool = True,
 ) -> MeshDocument:
     """Raises InvalidMesh.
 
     `needs` says whether this process uses the value at a key path. An unset variable is a mistake
     only there. Elsewhere the key keeps its default, or stays as written if it has none, and
-    `MeshDocument.require` reports it later.
+    `MeshDocument.require` reports it later. A process that uses no `workflows` is spared the time to check them.
     """
     source = read_yaml(text)
     if source.mistakes:
@@ -71,7 +76,7 @@ def parse_mesh(
         mesh, _ = validate(source.data)
     mistakes = variables.mistakes + misshapen
     if mesh is not None:
-        mistakes += check_mesh(mesh, unknown)
+        mistakes += check_mesh(mesh, unknown, workflows=workflows)
     if mesh is None or mistakes:
         raise _report(mistakes, filename, source.lines, variables.from_environment)
     return MeshDocument(variables.restore(mesh), filename, source.lines, tuple(variables.tolerated))

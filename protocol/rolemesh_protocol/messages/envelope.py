@@ -81,9 +81,9 @@ class Envelope(Message):
     @classmethod
     def decode(cls, data: bytes) -> Self:
         fields = jsonvalue.loads(data)
-        match fields:
-            case {"version": int(version), "msg_id": str(msg_id)} if version > VERSION:
-                raise NewerEnvelope(msg_id, version)
+        version = fields.get("version") if isinstance(fields, dict) else None
+        if isinstance(version, int) and version > VERSION and isinstance(fields.get("msg_id"), str):
+            raise NewerEnvelope(fields["msg_id"], version)
         try:
             return cls.model_validate(fields)
         except ValidationError as error:

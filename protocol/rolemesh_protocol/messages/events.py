@@ -6,7 +6,7 @@ Every offer of a task ends in exactly one of Replied, Returned and Lost.
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, get_args
 
-from pydantic import Field, ValidationError
+from pydantic import ConfigDict, Field, ValidationError
 
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Code, InvalidInput
@@ -30,6 +30,7 @@ from rolemesh_protocol.messages.waits import Suspension
 class Posted(Message):
     """An event that is not an envelope."""
 
+    model_config = ConfigDict(use_attribute_docstrings=False)  # It has no published schema, and they are slow to read.
     kind: ClassVar[str]
 
     def encode(self) -> bytes:
@@ -220,6 +221,8 @@ def decode_event(kind: str, body: bytes) -> Event:
     try:
         if kind == Replied.kind:
             return _reply(body)
+        if kind == Started.kind:  # The commonest, and it holds no user's data.
+            return Started.model_validate_json(body)
         if kind not in _POSTED:
             raise InvalidInput(f"unknown kind of event {kind!r:.40}")
         event: Event = _POSTED[kind].model_validate(jsonvalue.loads(body))

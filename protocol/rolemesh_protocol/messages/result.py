@@ -15,7 +15,9 @@ T_co = TypeVar("T_co", covariant=True)
 class Message(BaseModel):
     """Readers ignore unknown fields, so that old and new processes can run side by side."""
 
-    model_config = ConfigDict(frozen=True, extra="ignore", use_attribute_docstrings=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True, extra="ignore", use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
+    )
 
 
 def readable(text: str, limit: int = MAX_ERROR_CHARS) -> str:

@@ -10,7 +10,7 @@ class Question(Message):
 
     kind: Literal["tool", "outcome_unknown", "guard", "step", "error", "handover"]
     question: Readable
-    tool: str | None = None
+    tool: Readable | None = None
     arguments: Any = None
     """Exactly what the decision is about: a tool's arguments, a step's input or a guarded value."""
     output_schema: dict[str, Any] | None = None

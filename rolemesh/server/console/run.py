@@ -10,6 +10,7 @@ from rolemesh.client.inspecting import read_detail, read_traces
 from rolemesh.client.tree import PAGE, Branch, Place, read_tree
 from rolemesh.server.console import drawing, pages
 from rolemesh.server.console.wording import url
+from rolemesh_orchestrator.service.archive.redaction import is_redacted
 from rolemesh_protocol.errors import NotFound
 from rolemesh_protocol.mesh.definition import Definition
 
@@ -68,6 +69,7 @@ async def show_run(
         request,
         "run",
         head=head,
+        redacted=is_redacted(head),
         given=given,
         output=output,
         tree=tree,

@@ -188,6 +188,8 @@ class Node(ABC, Generic[S]):
             "stale": notes.get("stale", False),
             "outdated": self.state.outdated,
             "errors": [],
-            **{name: notes.get(name) for name in ("handoff", "plan")},
-            **{name: notes.get(name, []) for name in ("findings", "dissent")},
+            "handoff": notes.get("handoff"),
+            "plan": notes.get("plan"),
+            "findings": notes.get("findings", []),
+            "dissent": notes.get("dissent", []),
         }

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from rolemesh_orchestrator.engine import commands, results, retry, transitions
 from rolemesh_orchestrator.engine.nodes.base import Node
+from rolemesh_orchestrator.engine.run import Run
 from rolemesh_orchestrator.engine.state import Halt, Status, TaskState
 from rolemesh_orchestrator.engine.taskspec import TaskSpec
 from rolemesh_protocol import jsonvalue
@@ -38,14 +39,9 @@ class Task(Node[TaskState]):
     def __init__(self, spec: TaskSpec) -> None:
         super().__init__(TaskState(kind="task", role=spec.role))
         self._given = spec
-
-    @property
-    def _spec(self) -> TaskSpec:
-        return self._given.of_role(self.state.role)
-
-    @property
-    def id(self) -> str:
-        return ids.task_id(self.run.id, self.state.number)
+        self._spec = spec
+        """For the role that it has been assigned to."""
+        self.id = ""
 
     @property
     def offer_id(self) -> str:
@@ -55,13 +51,20 @@ class Task(Node[TaskState]):
     def step(self) -> str:
         return self._spec.undoes or super().step
 
+    def place(self, run: Run, parent: Node[Any] | None, key: str, stored: Any = None) -> None:
+        super().place(run, parent, key, stored)
+        self._spec = self._given.of_role(self.state.role)
+
     def restored(self) -> None:
+        self.id = ids.task_id(self.run.id, self.state.number)
         self.run.tasks[self.id] = self.path
         self.run.classify(self.path, busy=self.state.status in _BUSY)
 
     def move(self, status: Status) -> None:
-        super().move(transitions.check(self.state.status, status))
-        self.run.classify(self.path, busy=status in _BUSY)
+        was_busy, self.state.status = self.state.status in _BUSY, transitions.check(self.state.status, status)
+        self.touch()
+        if was_busy != (status in _BUSY):
+            self.run.classify(self.path, busy=not was_busy)
 
     def undo_targets(self) -> list[Node[Any]]:
         return [self] if self.state.status is Status.SUCCEEDED else []
@@ -76,8 +79,8 @@ class Task(Node[TaskState]):
         try:
             if not state.number:
                 state.number = self.run.next_number()
-                state.key = state.key or jsonvalue.digest(f"{self.id} {self.run.head.traceparent}".encode())
                 self.restored()
+                state.key = state.key or jsonvalue.digest(f"{self.id} {self.run.head.traceparent}".encode())
                 state.input = (self.run.nodes[""].state.corrections or {}).get(self.path, state.input)
             state.input = state.input or self.run.values.put(self._spec.input.render(self.scope()))
             self._enqueue()
@@ -122,7 +125,7 @@ class Task(Node[TaskState]):
 
     def assign(self, role: str) -> None:
         self.state.briefed &= role == self.state.role
-        self.state.role = role
+        self.state.role, self._spec = role, self._given.of_role(role)
         self.touch()
         try:
             self.run.commands.append(commands.Enqueue(self._ticket(())))

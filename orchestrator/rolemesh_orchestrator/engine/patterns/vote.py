@@ -13,6 +13,7 @@ from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Code, ExpressionError, RolemeshError
 from rolemesh_protocol.expressions import Template
 from rolemesh_protocol.mesh.model import Arbiter, Vote
+from rolemesh_protocol.messages.result import readable
 from rolemesh_protocol.messages.teamwork import Choice
 
 _DATES = ("date", "as_of", "published", "updated", "timestamp", "at")
@@ -63,7 +64,7 @@ class Voted(Pattern):
         self.ask(asks)
         cast = [self._ballot(self.children[key]) for key in asks]
         ballots = [ballot for ballot in cast if isinstance(ballot, _Ballot)]
-        dropped = [reason for reason in cast if isinstance(reason, str)]
+        dropped = [readable(reason) for reason in cast if isinstance(reason, str)]
         self.state.detail = self.run.values.put({"input": self.input, "answers": [each.shown() for each in ballots]})
         if len(ballots) < (quorum := rule.quorum or len(rule.roles) // 2 + 1):
             message = f"{len(ballots)} usable answers, and the quorum is {quorum}: {'; '.join(dropped)}"

@@ -16,8 +16,9 @@ from rolemesh_protocol.mesh.model import Mesh
 __all__ = ["check_mesh", "design_warnings"]
 
 
-def check_mesh(mesh: Mesh, unknown: Collection[KeyPath]) -> Iterator[Mistake]:
+def check_mesh(mesh: Mesh, unknown: Collection[KeyPath], *, workflows: bool) -> Iterator[Mistake]:
     """`unknown` are the places whose values this process does not have. They get the benefit of the doubt."""
     draft = Draft(mesh, unknown)
-    for check in (check_limits, check_resources, check_roles, check_workflows, check_boards, check_memory):
+    of_workflows = (check_workflows, check_boards) if workflows else ()
+    for check in (check_limits, check_resources, check_roles, *of_workflows, check_memory):
         yield from (mistake for mistake in check(draft) if draft.knows(*mistake.path))

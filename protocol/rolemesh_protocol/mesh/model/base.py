@@ -13,7 +13,9 @@ Retries = Annotated[int, Field(ge=0, le=100)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
+    )
 
     def has(self, key: str) -> bool:
         """Whether the key was written. `value: null` is a value; no `value` is not."""
