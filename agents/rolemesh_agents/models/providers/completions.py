@@ -6,6 +6,7 @@ Pydantic AI's own reading cuts `<think>` out of JSON strings, and fails a reply 
 from dataclasses import replace
 from typing import Any, cast
 
+from openai import AsyncOpenAI
 from openai.types.chat import ChatCompletionMessageParam
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 from pydantic_ai import messages as ai
@@ -13,6 +14,8 @@ from pydantic_ai.models.openai import OpenAIChatModel
 
 from rolemesh_agents.models.chat import Reply, ToolCall
 from rolemesh_agents.models.providers.history import Counts, Dialect, as_written, finish
+from rolemesh_agents.models.providers.wire import Wire
+from rolemesh_protocol import jsonvalue
 
 _SENT_BACK = ("reasoning_content", "reasoning", "reasoning_details", "thinking_blocks", "extra_content")
 _UNFINISHED = ("error", "abort", "insufficient_system_resource")
@@ -85,6 +88,19 @@ class Completions(Dialect):
     def restore(self, native: Any) -> ai.ModelResponse:
         calls = [ai.ToolCallPart(*call, provider_details=extra) for *call, extra in native["calls"]]
         return ai.ModelResponse(calls, provider_details={"content": native["content"], **native["fields"]})
+
+
+def completions_client(wire: Wire, key: str) -> AsyncOpenAI:
+    """The SDK still shapes the body. Its headers, retries and parsing go unused, and cost a fifth of a call's CPU."""
+
+    class Client(AsyncOpenAI):
+        async def post(self, path: str, *, body: Any, options: Any, **_: Any) -> None:  # type: ignore[override]
+            content = jsonvalue.dumps({**body, **(options.get("extra_json") or {})})
+            await wire.send_once("POST", url, content)
+
+    client = Client(api_key=key, base_url=wire.address, http_client=wire, max_retries=0)
+    url = client.base_url.copy_with(raw_path=client.base_url.raw_path + b"chat/completions")
+    return client
 
 
 class CompletionsModel(OpenAIChatModel):

@@ -80,17 +80,19 @@ class Wire(httpx2.AsyncClient):
             self._sent_headers |= {header: environ[var] for header, var in _OPENAI_ACCOUNT.items() if environ.get(var)}
 
     async def send(self, request: httpx2.Request, **_: Any) -> httpx2.Response:
+        response = await self.send_once(request.method, request.url, await request.aread())
+        exchange = EXCHANGE.get()
+        if re.search(rb"\\u[dD][89a-fA-F]", exchange.content) and exchange.body is not None:
+            return httpx2.Response(response.status_code, json=encodable(exchange.body), request=response.request)
+        return response
+
+    async def send_once(self, method: str, url: httpx2.URL, content: bytes) -> httpx2.Response:
         exchange = EXCHANGE.get()
         if exchange.begun:
             raise httpx2.RequestError("the reply was incomplete without a second request")
         exchange.begun = True
-        request = httpx2.Request(
-            request.method,
-            request.url,
-            content=await request.aread(),
-            headers=self._sent_headers,
-            extensions={"trace": exchange.trace},
-        )
+        extensions = {"trace": exchange.trace}
+        request = httpx2.Request(method, url, content=content, headers=self._sent_headers, extensions=extensions)
         lane = self._free_lane()
         self._lanes[lane] += 1
         try:
@@ -104,8 +106,6 @@ class Wire(httpx2.AsyncClient):
             raise
         finally:
             self._lanes[lane] -= 1
-        if re.search(rb"\\u[dD][89a-fA-F]", exchange.content) and exchange.body is not None:
-            return httpx2.Response(response.status_code, json=encodable(exchange.body), request=request)
         return response
 
     def _free_lane(self) -> httpx2.AsyncClient:
