@@ -63,5 +63,3 @@ def main() -> None:
         sys.exit(BAD_USAGE)
     except PipeClosed:
         sys.exit(PIPE_CLOSED)
-    finally:
-        gc.freeze()  # Or the exit would walk all that was imported.

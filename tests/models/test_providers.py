@@ -109,6 +109,12 @@ def after(reply, chat=TOOLS):
     return replace(chat, turns=(*chat.turns, stored, results if reply.calls else Said("Again")))
 
 
+@pytest.mark.parametrize("end", ["", "/", "?api-version=1", "/?api-version=1"])
+def test_a_base_url_may_end_in_a_slash_or_a_query(server, end):
+    assert isinstance(ask(server, "Hi", base_url=server.url + end), Reply)
+    assert [request.path for request in server.requests] == ["/v1/chat/completions" + end.lstrip("/")]
+
+
 @FORMATS
 def test_a_signed_reply_goes_back_unchanged_from_another_provider_object(server, spec, response):
     reply = ask(server, response, TOOLS, **spec)

@@ -11,6 +11,7 @@ from rolemesh_broker.store.connection import Connection
 from rolemesh_broker.store.leader import Deposed, Leadership
 from rolemesh_broker.store.leases import Leases, Report
 from rolemesh_orchestrator.engine.compile import Plan
+from rolemesh_orchestrator.service import term
 from rolemesh_orchestrator.service.term import Term
 from rolemesh_protocol.mesh.definition import Definition
 from rolemesh_protocol.messages.envelope import Envelope
@@ -98,6 +99,23 @@ def test_a_cancellation_that_overtakes_its_run_leaves_a_whole_history(mesh):
     assert not mesh.client.status().dead_letters
 
 
+def test_an_arrival_that_has_been_deleted_is_no_dead_letter(mesh):
+    run = mesh.client.submit("one")
+    mesh.redis.delete(mesh.keys.run + run.id)
+    mesh.leader.step_until(lambda: not mesh.client.status().inbox)
+    assert not mesh.client.status().dead_letters
+
+
+def test_a_new_run_is_taken_up_though_news_fills_every_batch(mesh, monkeypatch):
+    monkeypatch.setattr(term, "_REFILL_SECONDS", 0)
+    monkeypatch.setattr(term, "_BATCH_SECONDS", 0)
+    run = mesh.client.submit("one")
+    for _ in range(5):
+        mesh.redis.xadd(mesh.keys.inbox, {"kind": "nudge", "body": "{}"})
+    mesh.leader.step_until(lambda: mesh.redis.xlen(mesh.keys.inbox) == 0)
+    assert history(mesh, run)
+
+
 def test_nothing_that_was_built_on_a_refused_commit_is_stored_or_told(mesh):
     bulk = mesh.client.submit_many("one", range(BULK))
     mesh.leader.step_until(lambda: history(mesh, bulk[0]))
@@ -112,6 +130,7 @@ def test_nothing_that_was_built_on_a_refused_commit_is_stored_or_told(mesh):
         mesh.leader.term.step()
     status = mesh.client.status()
     assert (status.inbox, status.runs["queued"], mesh.leader.told) == (unread, BULK, [])
+    mesh.leader.store.close()
 
 
 def test_an_answer_that_came_in_time_wins_however_late_the_leader_reads_it(mesh):

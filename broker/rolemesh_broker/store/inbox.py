@@ -18,8 +18,10 @@ class Entry:
     at: float
     kind: str
     body: bytes
-    parcel: bytes | None = None
+    parcel: bytes | None
     """Where a large body is, instead."""
+    arrival: bool
+    """It is from a stream of new runs."""
 
 
 class Inbox:
@@ -58,9 +60,10 @@ class Inbox:
                     raise TimeoutError("no answer to a read of the inbox")
                 return {}
             answer = self._socket.read_response()
-        found = {stream.decode(): [_entry(*entry) for entry in entries] for stream, entries in answer or ()}
+        news, streams = self._connection.keys.inbox, {name.decode(): entries for name, entries in answer or ()}
+        found = {name: [_entry(at, words, name != news) for at, words in each] for name, each in streams.items()}
         self._positions |= {stream: entries[-1].position for stream, entries in found.items()}
-        self.caught_up, self._waited = len(found.get(self._connection.keys.inbox, ())) < _BATCH, None
+        self.caught_up, self._waited = len(found.get(news, ())) < _BATCH, None
         return found
 
     def first_unread(self) -> float:
@@ -85,8 +88,10 @@ def _time_of(position: bytes) -> float:
     return (int(milliseconds) + min(int(sequence), 999) / 1000) / 1000
 
 
-def _entry(position: bytes, words: list[bytes]) -> Entry:
+def _entry(position: bytes, words: list[bytes], arrival: bool) -> Entry:
     at, pairs = _time_of(position), iter(words)
     fields = dict(zip(pairs, pairs, strict=True))
     kind, body = fields.get(b"kind", b"").decode(errors="replace"), fields.get(b"body")
-    return Entry(position.decode(), at, kind, b" ".join(words) if body is None else body, fields.get(b"parcel"))
+    return Entry(
+        position.decode(), at, kind, b" ".join(words) if body is None else body, fields.get(b"parcel"), arrival
+    )

@@ -53,6 +53,9 @@ class Leadership:
         self.land()
         return self._connection
 
+    def close(self) -> None:
+        self._connection.close()
+
     def now(self) -> float:
         """The store's clock, never ahead of it."""
         return self._clock + time.monotonic()

@@ -90,7 +90,7 @@ class Orchestrator:
             self._stopping.set()
             with suppress(RolemeshError):
                 self._store.resign()
-            self._store.connection.close()
+            self._store.close()
 
     def _lead(self) -> None:
         self._progress = time.monotonic()

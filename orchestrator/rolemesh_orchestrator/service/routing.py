@@ -110,13 +110,15 @@ class Router:
             message = f"run {root_id} has started {MAX_CHILD_RUNS:,} child runs in all, which is the limit"
             error = Failure(code=Code.TOO_LARGE, message=message)
             self._batch.act(event.run_id, lambda run: run.finish(RunStatus.FAILED, error))
-        elif not self._batch.act(event.run_id, lambda run: run.submitted(entry.at)):
+        elif not self._batch.act(event.run_id, lambda run: run.submitted(entry.at)) and not entry.arrival:
+            # An arrival may have been cancelled and deleted while it waited.
             raise InvalidInput(f"run {event.run_id!r:.250} was submitted, but the store does not hold it")
 
     def _cancel(self, entry: Entry, event: events.Cancel) -> None:
         if not event.gently:
             self._batch.commit.cancellation_seen(event.run_id)
-        self._batch.act(event.run_id, lambda run: run.submitted(entry.at))  # It may still be among the arrivals.
+        # It may still be among the arrivals.
+        self._batch.act(event.run_id, lambda run: run.submitted(min(entry.at, run.run.head.submitted_at)))
         found = self._act(entry, event.run_id, lambda run: run.cancel(gently=event.gently))
         self._answer(event, event.run_id if found else NotFound(f"there is no run {event.run_id}"))
 

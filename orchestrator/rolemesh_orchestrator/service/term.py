@@ -181,9 +181,11 @@ class Term:
                 nudged = nudged or type(event) is Nudge
             except InvalidInput as error:
                 batch.file_stray(entry.position, str(error), body[:MIB].decode(errors="replace"))
-            if size + memory.loaded_bytes >= _BATCH_BYTES:
+            if not (entry.arrival or self._unhandled.has_news):  # New runs get a turn, however long the news took.
+                began, look_at = time.monotonic(), _REFILL_SECONDS
+            elif size + memory.loaded_bytes >= _BATCH_BYTES:
                 break
-            if (spent := time.monotonic() - began) > look_at:
+            elif (spent := time.monotonic() - began) > look_at:
                 if spent > _BATCH_SECONDS or self._parts.dispatcher.has_slots_to_refill():
                     break
                 look_at = spent + _REFILL_SECONDS

@@ -31,6 +31,10 @@ class Unhandled:
         self._inbox.close()
 
     @property
+    def has_news(self) -> bool:
+        return bool(self._news)
+
+    @property
     def caught_up(self) -> bool:
         """Whether all news of the runs that are under way has been handled."""
         return self._inbox.caught_up and not self._news

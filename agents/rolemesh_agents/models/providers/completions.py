@@ -92,15 +92,15 @@ class Completions(Dialect):
 
 def completions_client(wire: Wire, key: str) -> AsyncOpenAI:
     """The SDK still shapes the body. Its headers, retries and parsing go unused, and cost a fifth of a call's CPU."""
+    path, mark, query = wire.address.raw_path.partition(b"?")
+    url = wire.address.copy_with(raw_path=path.rstrip(b"/") + b"/chat/completions" + mark + query)
 
     class Client(AsyncOpenAI):
         async def post(self, path: str, *, body: Any, options: Any, **_: Any) -> None:  # type: ignore[override]
             content = jsonvalue.dumps({**body, **(options.get("extra_json") or {})})
             await wire.send_once("POST", url, content)
 
-    client = Client(api_key=key, base_url=wire.address, http_client=wire, max_retries=0)
-    url = client.base_url.copy_with(raw_path=client.base_url.raw_path + b"chat/completions")
-    return client
+    return Client(api_key=key, base_url=wire.address, http_client=wire, max_retries=0)
 
 
 class CompletionsModel(OpenAIChatModel):
