@@ -37,6 +37,10 @@ tests:
       - {series: 'rolemesh_role_demand{mesh="scaled_to_zero",role="r"}', values: 0x10}
       - {series: 'rolemesh_role_workers{mesh="scaled_to_zero",role="r"}', values: 0x10}
       - {series: 'rolemesh_role_breaker_open{mesh="bad",role="r"}', values: 1x10}
+      - {series: 'rolemesh_attempts_total{mesh="bad",role="r",outcome="failed"}', values: 0+1x10}
+      - {series: 'rolemesh_role_breaker_open{mesh="idle",role="r"}', values: 1x10}
+      - {series: 'rolemesh_attempts_total{mesh="idle",role="r",outcome="failed"}', values: 10x10}
+      - {series: 'rolemesh_role_backlog{mesh="idle",role="r"}', values: 0x10}
       - {series: 'rolemesh_role_breaker_open{mesh="good",role="r"}', values: 0x7 1x2}
       - {series: 'rolemesh_dead_letters_open{mesh="bad",role="r"}', values: 1x10}
       - {series: 'rolemesh_dead_letters_open{mesh="good",role="r"}', values: 1x7 0x2}
@@ -66,6 +70,8 @@ tests:
       - {series: 'rolemesh_healthy{mesh="gone",kind="orchestrator"}', values: 1x3 stale}
       - {series: 'rolemesh_leader{mesh="gone"}', values: 1x3 stale}
       - {series: 'rolemesh_healthy{mesh="good",kind="orchestrator"}', values: 1x20}
+      - {series: 'rolemesh_healthy{mesh="good",kind="worker",role="r"}', values: 1x17 0x2}
+      - {series: 'rolemesh_healthy{mesh="bad",kind="worker",role="r"}', values: 0x20}
       - {series: 'rolemesh_leader{mesh="good",instance="a"}', values: 1x9 0x10}
       - {series: 'rolemesh_leader{mesh="good",instance="b"}', values: 0x9 1x10}
     promql_expr_test:
@@ -74,6 +80,7 @@ tests:
         exp_samples:
           - {labels: '{alertname="RolemeshNoLeader",mesh="bad"}', value: 1}
           - {labels: '{alertname="RolemeshNoLeader",mesh="gone"}', value: 1}
+          - {labels: '{alertname="RolemeshUnhealthy",mesh="bad"}', value: 1}
 
   - interval: 10m
     input_series:
@@ -82,5 +89,42 @@ tests:
       - {series: 'rolemesh_cost_usd_total{mesh="small"}', values: 0x149 0+1x12}
     promql_expr_test:
       - expr: *firing
+        eval_time: 1h10m
+      - expr: *firing
+        eval_time: 4h
+      - expr: *firing
         eval_time: 26h30m
         exp_samples: [{labels: '{alertname="RolemeshSpendSurge",mesh="bad"}', value: 1}]
+
+  - interval: 1m
+    input_series:
+      - {series: 'rolemesh_role_oldest_wait_seconds{mesh="bad",role="r"}', values: 0+60x40}
+      - {series: 'rolemesh_role_demand{mesh="bad",role="r"}', values: 500x40}
+      - {series: 'rolemesh_role_running{mesh="bad",role="r"}', values: 0x40}
+      - {series: 'rolemesh_role_workers{mesh="bad",role="r"}', values: 1x40}
+      - {series: 'rolemesh_attempts_total{mesh="bad",role="r"}', values: 7x40}
+      - {series: 'rolemesh_role_oldest_wait_seconds{mesh="moving",role="r"}', values: 0+60x40}
+      - {series: 'rolemesh_role_demand{mesh="moving",role="r"}', values: 500x40}
+      - {series: 'rolemesh_role_running{mesh="moving",role="r"}', values: 0x40}
+      - {series: 'rolemesh_role_workers{mesh="moving",role="r"}', values: 1x40}
+      - {series: 'rolemesh_attempts_total{mesh="moving",role="r"}', values: 0+1x40}
+      - {series: 'rolemesh_role_oldest_wait_seconds{mesh="limited",role="r"}', values: 0+60x40}
+      - {series: 'rolemesh_role_demand{mesh="limited",role="r"}', values: 0x40}
+      - {series: 'rolemesh_role_running{mesh="limited",role="r"}', values: 0x40}
+      - {series: 'rolemesh_role_workers{mesh="limited",role="r"}', values: 1x40}
+      - {series: 'rolemesh_attempts_total{mesh="limited",role="r"}', values: 7x40}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 40m
+        exp_samples: [{labels: '{alertname="RolemeshRoleStalled",mesh="bad"}', value: 1}]
+
+  - interval: 5m
+    input_series:
+      - {series: 'rolemesh_runs_total{mesh="bad",workflow="slow",status="succeeded"}', values: 0x24}
+      - {series: 'rolemesh_runs_total{mesh="bad",workflow="slow",status="failed"}', values: 0+0.5x24}
+      - {series: 'rolemesh_runs_total{mesh="mended",workflow="w",status="succeeded"}', values: 0+10x24}
+      - {series: 'rolemesh_runs_total{mesh="mended",workflow="w",status="failed"}', values: 0 100x23}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 2h
+        exp_samples: [{labels: '{alertname="RolemeshLowSuccessRate",mesh="bad"}', value: 1}]

@@ -6,13 +6,17 @@ groups:
         expr: |
           sum by (mesh, workflow) (increase(rolemesh_runs_total{status="succeeded"}[15m]))
             / (sum by (mesh, workflow) (increase(rolemesh_runs_total{status!="cancelled"}[15m])) >= 5) < 0.9
+          or
+          sum by (mesh, workflow) (increase(rolemesh_runs_total{status="succeeded"}[3h]))
+            / (sum by (mesh, workflow) (increase(rolemesh_runs_total{status!="cancelled"}[3h])) >= 5 < 60) < 0.9
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: "Under 90% of {{ $labels.workflow }} runs succeed in {{ $labels.mesh }}"
           description: >-
             Find the step and the code with `rolemesh runs list --status failed` and `rolemesh runs show RUN`.
-            Once the cause is fixed, `rolemesh runs resume RUN` goes on from the step that failed.
+            Once the cause is fixed, `rolemesh runs resume RUN` goes on from the step that failed. After a change to
+            mesh.yaml, use `rolemesh runs fork RUN --from STEP --current` instead.
 
       - alert: RolemeshBacklogGrowing
         expr: |
@@ -27,6 +31,29 @@ groups:
             If rolemesh_role_demand is above rolemesh_role_capacity, add workers or raise the role's concurrency.
             If not, a limit or the breaker holds the tasks and more workers will not help: see `rolemesh status`.
 
+      - alert: RolemeshRoleStalled
+        expr: |
+          max by (mesh, role) (rolemesh_role_oldest_wait_seconds) > 1800
+            and max by (mesh, role) (rolemesh_role_demand - rolemesh_role_running) > 0
+            and max by (mesh, role) (rolemesh_role_workers) > 0
+            unless sum by (mesh, role) (increase(rolemesh_attempts_total[30m])) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.role }} has workers and waiting tasks, but ends none, in {{ $labels.mesh }}"
+          description: >-
+            Ask the workers' /healthz, and check that they reach the broker. If their tasks really take this long,
+            add workers or raise the role's concurrency.
+
+      - alert: RolemeshUnhealthy
+        expr: min by (mesh, kind, role) (rolemesh_healthy) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A process of {{ $labels.mesh }} fails /healthz: {{ $labels.kind }} {{ $labels.role }}"
+          description: >-
+            Its /healthz says why. Restart it: its work goes to the others, and no run is lost.
+
       - alert: RolemeshRoleWithoutWorkers
         expr: max by (mesh, role) (rolemesh_role_demand) > 0 and max by (mesh, role) (rolemesh_role_workers) == 0
         for: 5m
@@ -37,8 +64,14 @@ groups:
             The tasks are safe, and wait. Read the last log lines of the role's worker: exit status 2 is a mistake in
             its handler or settings. If the role scales from zero, check its autoscaler.
 
+      # Only a success closes a breaker, so that of an idle role says nothing about now.
       - alert: RolemeshBreakerOpen
-        expr: max by (mesh, role) (rolemesh_role_breaker_open) == 1
+        expr: |
+          max by (mesh, role) (rolemesh_role_breaker_open) == 1
+            and (
+              max by (mesh, role) (rolemesh_role_backlog) > 0
+              or sum by (mesh, role) (increase(rolemesh_attempts_total{outcome="failed"}[10m])) > 0
+            )
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -55,7 +88,7 @@ groups:
           summary: "Dead letters are waiting in {{ $labels.mesh }}"
           description: >-
             Read them with `rolemesh dead-letters list`. Fix the cause and redrive them, or discard them.
-            The alert ends when none is left.
+            A redriven run keeps the mesh.yaml that it began with. The alert ends when none is left.
 
       # A mesh whose processes have all gone exports nothing, so it is remembered for six hours.
       - alert: RolemeshNoLeader
@@ -88,11 +121,12 @@ groups:
             See `rolemesh approvals list`, and decide before it expires. If nobody was told, check the webhooks
             in mesh.yaml and the orchestrator's log.
 
+      # The usual rate is the mean over those hours of the day before that have data.
       - alert: RolemeshSpendSurge
         expr: |
-          sum by (mesh) (increase(rolemesh_cost_usd_total[1h])) > 10
-            unless sum by (mesh) (increase(rolemesh_cost_usd_total[1h]))
-              <= 3 * sum by (mesh) (increase(rolemesh_cost_usd_total[24h] offset 1h)) / 24
+          (sum by (mesh) (increase(rolemesh_cost_usd_total[1h])) > 10)
+            > 3 * 3600 * avg_over_time(sum by (mesh) (rate(rolemesh_cost_usd_total[30m]))[24h:10m] offset 1h)
+            and count by (mesh) (last_over_time(rolemesh_cost_usd_total[22h] offset 3h))
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -113,6 +113,7 @@ def redrive(
             for run in runs:
                 forked_from = None if root_of(run.id) == source else source
                 show(as_json({"id": run.id, "forked_from": forked_from, "letters": own}) if json else run.id)
+        await session.note_if_outdated(by_run)
         await session.note_if_idle()
         return status
 

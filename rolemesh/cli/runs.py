@@ -128,6 +128,7 @@ def resume(
         await session.start_orchestrator()
         for run in runs:
             await run.resume(tokens=tokens, usd=usd)
+        await session.note_if_outdated(run_ids)
         await _report(session, run_ids, json=json)
 
     Session(mesh).do(work)

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
@@ -14,7 +14,8 @@ from rolemesh.client.views import MeshStatus
 from rolemesh.local import Stack, attach
 from rolemesh_broker.process.meshfile import for_client, read_mesh
 from rolemesh_protocol.errors import NotFound, Unavailable
-from rolemesh_protocol.mesh.graph import reachable_roles
+from rolemesh_protocol.mesh.definition import Definition
+from rolemesh_protocol.mesh.graph import reachable_roles, with_child_workflows
 from rolemesh_protocol.mesh.model import Mesh
 from rolemesh_protocol.wording import listing, suggestion
 
@@ -83,6 +84,23 @@ class Session:
     async def start_orchestrator(self) -> None:
         if is_local():
             await self.start({})
+
+    async def note_if_outdated(self, run_ids: Iterable[str]) -> None:
+        """Someone who has just mended mesh.yaml would expect the change to reach these runs."""
+        today, desk = Definition.of(self.mesh), self.client._desk
+        heads = filter(None, await desk.heads(list(run_ids)))
+        for (digest, workflow), head in {(head.definition, head.workflow): head for head in heads}.items():
+            if not (digest and workflow in today.workflows and (stored := await desk.definition(digest))):
+                continue
+            then = Definition.decode(stored)
+            flows, roles = with_child_workflows(self.mesh, workflow), reachable_roles(self.mesh, workflow)
+            if any(then.workflows.get(name) != today.workflows[name] for name in flows) or any(
+                then.roles.get(name) != today.roles[name] for name in roles
+            ):
+                say(
+                    f"note: run {head.id} keeps the steps, timeouts and retries that it began with, and those in "
+                    f"{self.mesh_file} differ. To use them: rolemesh runs fork {head.id} --from STEP --current"
+                )
 
     async def note_if_idle(self) -> None:
         """Say so if work that was just accepted will not move."""

@@ -8,7 +8,7 @@ import structlog
 
 from rolemesh.cli import session
 from rolemesh.testing import Harness
-from tests.cluster import write_project
+from tests.cluster import Cluster, write_project
 from tests.processes import until
 
 MESH = """
@@ -186,6 +186,25 @@ def test_runs_are_cancelled_and_resumed(cli, mesh):
     assert cli("runs", "resume", other.id, "--json").lines[0]["id"] == other.id
     assert cli("wait", one.id, other.id).status == 0
     assert json.loads(cli("runs", "show", one.id, "--step", "only").out) == {"n": 1}
+
+
+def test_going_on_with_a_run_says_when_a_change_of_the_file_will_not_reach_it(cli, tmp_path, monkeypatch):
+    file = write_project(tmp_path, MESH, roles=ROLES)
+    with Cluster(file) as cluster:
+        monkeypatch.setenv("ROLEMESH_REDIS_URL", cluster.store.url)
+        cluster.orchestrator()
+        run, original = cluster.client.submit("narrow"), file.read_text()
+        run.wait(60)
+
+        def said(old, new, *words):
+            file.write_text(original.replace(old, new))
+            done = cli(*words, "--mesh", file)
+            assert (done.status, run.wait(60).error.code) == (0, "queue_timeout")
+            return f"runs fork {run.id} --from STEP --current" in done.err
+
+        assert not said("1500ms", "1m", "runs", "resume", run.id)
+        assert said("queue_timeout: 1s", "queue_timeout: 1m", "runs", "resume", run.id)
+        assert said("concurrency: 2", "retries: 7", "dead-letters", "redrive", "--all")
 
 
 def test_a_dead_letter_is_shown_and_redriven_with_a_corrected_input(cli, mesh, letter):

@@ -57,6 +57,13 @@ def test_warns_only_of_the_risky_design(settings: str, steps: str, expected: str
     assert not expected or (found[0].startswith("mesh.yaml:7: ") and expected in found[0])
 
 
+def test_warns_of_a_prompt_that_is_written_as_a_template() -> None:
+    mesh = "name: demo\nmodels: {m: {provider: openai, model: m}}\nroles: {a: {model: m, prompt: '%s'}}"
+    (warning,) = warnings(mesh % "Title for {{ input.text }}")
+    assert warning.startswith("mesh.yaml:3: roles.a.prompt looks like an expression")
+    assert not warnings(mesh % "Keep {{name}} as it is")
+
+
 def test_warns_of_long_instructions() -> None:
     (warning,) = warnings(f"name: demo\ninstructions: {'word ' * 500}")
     assert warning.startswith("mesh.yaml:2: instructions are 2,499 bytes")

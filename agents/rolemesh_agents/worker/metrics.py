@@ -1,8 +1,10 @@
 """What only a worker knows: how its tool calls and model calls went. The orchestrator counts the rest."""
 
 from collections.abc import Iterable
+from typing import get_args
 
 from rolemesh_agents.attempt.readings import Reading
+from rolemesh_agents.models.chat import Trouble
 from rolemesh_broker.process.metrics import Metrics
 from rolemesh_protocol.mesh.model import Mesh
 
@@ -27,6 +29,8 @@ class CallMetrics:
         if model := mesh.roles[role].model:
             self._context(role, model)
             self._invalid(role, model)
+            for trouble in get_args(Trouble):
+                self._model_errors(role, model, trouble)
 
     def record(self, readings: Iterable[Reading]) -> None:
         role = self._role

@@ -127,6 +127,8 @@ def _wrong_value(path: KeyPath, slot: Slot, value: Any, kind: str, detail: Error
         return Mistake(path, f"{spell(path)} is empty", "Fill it in")
     if kind == "string_too_long" and path[2:3] == ("triggers",):
         return Mistake(path, problem, f"It must be at most {detail['ctx']['max_length']} characters")
+    if kind == "string_pattern_mismatch" and path[0] == "roles" and path[2:] == ("model",):
+        return Mistake(path, problem, "Name an entry of `models` here, and give the provider's own name there")
     if kind in ("string_pattern_mismatch", "string_too_long"):
         return Mistake(path, problem, _NAME_RULE)
     if kind == "string_unicode":

@@ -16,6 +16,10 @@ REPORTED = "(reported)"
 """In place of a model, for what a handler says it has used."""
 
 _CODES = frozenset(Code)
+_USUAL_CODES = (
+    *(Code.INVALID_INPUT, Code.INVALID_OUTPUT, Code.EXPRESSION_ERROR, Code.HANDLER_ERROR, Code.TIMEOUT),
+    *(Code.QUEUE_TIMEOUT, Code.DEADLINE_EXCEEDED, Code.WORKER_LOST, Code.BUDGET_EXCEEDED, Code.PROVIDER_ERROR),
+)
 _RUN_ENDS = {f"run_{status}": status.value for status in RunStatus if status.ended}
 _OUTCOMES = ("succeeded", "failed", "lost", "stopped", "suspended", "handed_back")
 _ATTEMPT_ENDS = {f"attempt_{outcome}": outcome for outcome in _OUTCOMES}
@@ -65,6 +69,8 @@ class Counters:
             self._run_seconds(workflow)
             for status in _RUN_ENDS.values():
                 self._runs(workflow, status)
+            for code in _USUAL_CODES:
+                self._run_failures(workflow, code.value)
         for limit in self._mesh.limits:
             self._limit_requests(limit)
         self._letters("", "message")
@@ -73,12 +79,15 @@ class Counters:
                 metric(name)
             self._wait_seconds(name)
             self._attempt_seconds(name)
-            self._errors(name, Code.INVALID_OUTPUT.value)
+            for code in _USUAL_CODES:
+                self._errors(name, code.value)
             self._letters(name, "task")
             for outcome in _OUTCOMES:
                 self._attempts(name, outcome)
             for delegate in role.delegates:
                 self._delegations(name, delegate)
+            for model in self._mesh.models:
+                self._calls(name, model)
             for model in (*self._mesh.models, REPORTED):
                 self._spend(name, model, 0, 0, 0)
 

@@ -21,11 +21,13 @@ MAX_FEEDERS = 3
 MAX_INSTRUCTION_BYTES = 2000
 TIME_FOR_A_PERSON = 3600
 
+_EXPRESSION = re.compile(r"\{\{\s*(input|steps|board|item)\b")
+
 
 def design_warnings(document: MeshDocument) -> list[str]:
     """Each like "mesh.yaml:12: what, and why it goes badly. What to do", in line order."""
     mesh = document.mesh
-    found = list(_long_instructions(mesh))
+    found = [*_long_instructions(mesh), *_prompt_expressions(mesh)]
     for name, workflow in mesh.workflows.items():
         for rule in (_many_roles, _many_feeders, _timeouts, _people, _pinned_expressions, overlapping_writers):
             found += rule(mesh, workflow, ("workflows", name))
@@ -38,6 +40,14 @@ def _long_instructions(mesh: Mesh) -> Iterator[Mistake]:
         problem = f"instructions are {size:,} bytes long: every model call pays for them, and they drown its own prompt"
         fix = f"Keep them within {MAX_INSTRUCTION_BYTES:,}, and move the rest to the roles that need it"
         yield Mistake(("instructions",), problem, fix)
+
+
+def _prompt_expressions(mesh: Mesh) -> Iterator[Mistake]:
+    texts: dict[KeyPath, str | None] = {("roles", name, "prompt"): role.prompt for name, role in mesh.roles.items()}
+    for at, text in (texts | {("instructions",): mesh.instructions}).items():
+        if _EXPRESSION.search(text or ""):
+            problem = f"{spell(at)} looks like an expression: it reaches the model as written, braces and all"
+            yield Mistake(at, problem, "Put what varies in the step's input, which becomes the user message")
 
 
 def _many_roles(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[Mistake]:
@@ -117,7 +127,7 @@ def _people(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[Mistake]:
 
 def _pinned_expressions(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[Mistake]:
     for index, text in enumerate(workflow.pinned):
-        if re.search(r"\{\{\s*(input|steps|board)\b", text):
+        if _EXPRESSION.search(text):
             at = (*path, "pinned", index)
             problem = f"{spell(at)} looks like an expression: pinned text reaches tasks as written, braces and all"
             yield Mistake(at, problem, "Put what varies in a step's input")
