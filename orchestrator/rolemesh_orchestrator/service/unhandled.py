@@ -10,10 +10,10 @@ from rolemesh_broker.store.connection import Connection
 from rolemesh_broker.store.inbox import Entry, Inbox
 from rolemesh_orchestrator.service.routing import run_of
 from rolemesh_protocol.errors import InvalidInput
-from rolemesh_protocol.messages.events import Event, Started, decode_event
+from rolemesh_protocol.messages.events import Event, Spent, Started, decode_event
 
 _LINGER_SECONDS = 0.003
-"""Nothing waits for a claim to be committed, so it gives a quick task this long to share the commit."""
+"""No work waits for a claim or a charge to be committed, so these give an answer this long to share their commit."""
 
 _Read = tuple[Entry, Event | InvalidInput | None]
 """A parcel is decoded only when its turn comes."""
@@ -55,8 +55,8 @@ class Unhandled:
         if self._news:
             return
         self._read(timeout)
-        only_claims = self._news and all(type(event) is Started for _, event in self._news)
-        if only_claims and self._inbox.caught_up and sum(map(len, self._streams.values())) == len(self._news):
+        can_wait = self._news and all(type(event) in (Started, Spent) for _, event in self._news)
+        if can_wait and self._inbox.caught_up and sum(map(len, self._streams.values())) == len(self._news):
             self._inbox.ask(())
             self._read(min(timeout, _LINGER_SECONDS))
 

@@ -6,7 +6,7 @@ Pydantic AI's own reading cuts `<think>` out of JSON strings, and fails a reply 
 from dataclasses import replace
 from typing import Any, cast
 
-from openai import AsyncOpenAI
+from openai import AsyncOpenAI, Omit
 from openai.types.chat import ChatCompletionMessageParam
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 from pydantic_ai import messages as ai
@@ -91,16 +91,17 @@ class Completions(Dialect):
 
 
 def completions_client(wire: Wire, key: str) -> AsyncOpenAI:
-    """The SDK still shapes the body. Its headers, retries and parsing go unused, and cost a fifth of a call's CPU."""
+    """The SDK's own `create` walks every message, and builds headers and a reply that would go unused."""
     path, mark, query = wire.address.raw_path.partition(b"?")
     url = wire.address.copy_with(raw_path=path.rstrip(b"/") + b"/chat/completions" + mark + query)
 
-    class Client(AsyncOpenAI):
-        async def post(self, path: str, *, body: Any, options: Any, **_: Any) -> None:  # type: ignore[override]
-            content = jsonvalue.dumps({**body, **(options.get("extra_json") or {})})
-            await wire.send_once("POST", url, content)
+    async def create(*, extra_body: Any = None, extra_headers: Any = None, timeout: Any = None, **fields: Any) -> None:
+        body = {name: value for name, value in fields.items() if not isinstance(value, Omit)}
+        await wire.send_once("POST", url, jsonvalue.dumps(body | (extra_body or {})))
 
-    return Client(api_key=key, base_url=wire.address, http_client=wire, max_retries=0)
+    client = AsyncOpenAI(api_key=key, base_url=wire.address, http_client=wire, max_retries=0)
+    client.chat.completions.create = create  # type: ignore[assignment, method-assign]
+    return client
 
 
 class CompletionsModel(OpenAIChatModel):

@@ -26,7 +26,7 @@ _HOSTED = {
 }
 _KEY_HEADERS = {"anthropic": "x-api-key", "google": "x-goog-api-key"}
 _OPENAI_ACCOUNT = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
-_LANE_WIDTH = 16
+_LANE_WIDTH = 4
 """A pool looks at all of its connections twice for each request, so many small pools cost less than one."""
 _LONGEST_MESSAGE = 400
 
