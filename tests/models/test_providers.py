@@ -109,6 +109,11 @@ def after(reply, chat=TOOLS):
     return replace(chat, turns=(*chat.turns, stored, results if reply.calls else Said("Again")))
 
 
+def test_a_404_hints_at_the_base_url_and_shows_no_part_of_the_key(server):
+    message = str(ask(server, mock.error(404, "x" * 190 + KEY)))
+    assert ("[hidden]" in message, KEY[:8] in message, "most end in /v1" in message) == (True, False, True)
+
+
 @pytest.mark.parametrize("end", ["", "/", "?api-version=1", "/?api-version=1"])
 def test_a_base_url_may_end_in_a_slash_or_a_query(server, end):
     assert isinstance(ask(server, "Hi", base_url=server.url + end), Reply)

@@ -116,7 +116,7 @@ class DirectProvider:
             status = response.status_code
             what = "with a redirect. Correct its base_url" if 300 <= status < 400 else said
             if status == 404 and self._spec.base_url:
-                what = f"{what[:200]} (check the model's name, and that base_url is whole: most end in /v1)"
+                what = f"{what} (check the model's name, and that base_url is whole: most end in /v1)"
             after = failures.retry_after(response.headers, reported)
             return fail(failures.classify(status, reported), f"answered {status}: {what}", after=after)
         if isinstance(error, TimeoutError):
