@@ -19,7 +19,7 @@ from rolemesh_protocol.messages.result import Usage
 class HostedEmbeddings:
     def __init__(self, name: str, spec: Model, environ: Mapping[str, str]) -> None:
         self._spec, self._wire = spec, Wire(name, spec, api_key(name, spec, environ), environ)
-        self._url = self._wire.address.copy_with(path=self._wire.address.path.rstrip("/") + "/embeddings")
+        self._url = self._wire.url_of("embeddings")
 
     async def ask(self, chat: Chat) -> Reply:
         texts = [encodable(turn.text) for turn in chat.turns if isinstance(turn, Said)]

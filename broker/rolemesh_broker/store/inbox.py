@@ -47,9 +47,9 @@ class Inbox:
             with translated(self._connection.url):
                 self._socket.send_command("XREAD", "COUNT", _BATCH, *block, "STREAMS", *wanted, *wanted.values())
 
-    def answered(self, timeout: float) -> bool:
+    def answered(self) -> bool:
         with translated(self._connection.url):
-            return self._waited is not None and bool(self._socket.can_read(timeout=timeout))
+            return self._waited is not None and bool(self._socket.can_read(timeout=0))
 
     def read(self, timeout: float) -> dict[str, list[Entry]]:
         """What the open read has found, by stream."""
@@ -70,7 +70,7 @@ class Inbox:
         """The time of the oldest event that `read` has yet to give, arrivals aside."""
         stream = self._connection.keys.inbox
         (found,) = self._connection.read(("XRANGE", stream, f"({self._positions[stream]}", "+", "COUNT", 1))
-        return _time_of(found[0][0]) if found else math.inf
+        return time_of(found[0][0]) if found else math.inf
 
     def body(self, entry: Entry) -> bytes:
         if entry.parcel is None:
@@ -82,14 +82,14 @@ class Inbox:
         self._connection.redis.connection_pool.release(self._socket)
 
 
-def _time_of(position: bytes) -> float:
+def time_of(position: bytes) -> float:
     """Runs are served by age, so two of the same millisecond must not be equally old."""
     milliseconds, _, sequence = position.partition(b"-")
     return (int(milliseconds) + min(int(sequence), 999) / 1000) / 1000
 
 
 def _entry(position: bytes, words: list[bytes], arrival: bool) -> Entry:
-    at, pairs = _time_of(position), iter(words)
+    at, pairs = time_of(position), iter(words)
     fields = dict(zip(pairs, pairs, strict=True))
     kind, body = fields.get(b"kind", b"").decode(errors="replace"), fields.get(b"body")
     return Entry(

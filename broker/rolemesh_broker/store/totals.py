@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from rolemesh_broker.store.connection import Connection
+from rolemesh_broker.store.inbox import time_of
 from rolemesh_protocol.messages.records import RunStatus
 from rolemesh_protocol.messages.tickets import Need
 
@@ -44,7 +45,7 @@ class Totals:
         firsts = [position for _ in keys.inbox_streams for position, _ in next(answers)]
         return cls(
             inbox,
-            max([0, *(now - int(position.partition(b"-")[0]) / 1000 for position in firsts)]),
+            max([0, *(now - time_of(position) for position in firsts)]),
             approvals,
             max(0, now - float(oldest[1])) if oldest else 0,
             runs,

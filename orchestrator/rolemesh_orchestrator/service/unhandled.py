@@ -44,7 +44,7 @@ class Unhandled:
 
     def at_hand(self) -> bool:
         """Whether there is something to handle without waiting for the store."""
-        return any(self._streams.values()) or self._inbox.answered(0)
+        return any(self._streams.values()) or self._inbox.answered()
 
     def ask(self) -> None:
         """Let the store look for more in the meantime."""

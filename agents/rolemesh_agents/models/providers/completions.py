@@ -90,18 +90,15 @@ class Completions(Dialect):
         return ai.ModelResponse(calls, provider_details={"content": native["content"], **native["fields"]})
 
 
-def completions_client(wire: Wire, key: str) -> AsyncOpenAI:
+def post_directly(client: AsyncOpenAI, wire: Wire) -> None:
     """The SDK's own `create` walks every message, and builds headers and a reply that would go unused."""
-    path, mark, query = wire.address.raw_path.partition(b"?")
-    url = wire.address.copy_with(raw_path=path.rstrip(b"/") + b"/chat/completions" + mark + query)
+    url = wire.url_of("chat/completions")
 
     async def create(*, extra_body: Any = None, extra_headers: Any = None, timeout: Any = None, **fields: Any) -> None:
         body = {name: value for name, value in fields.items() if not isinstance(value, Omit)}
         await wire.send_once("POST", url, jsonvalue.dumps(body | (extra_body or {})))
 
-    client = AsyncOpenAI(api_key=key, base_url=wire.address, http_client=wire, max_retries=0)
     client.chat.completions.create = create  # type: ignore[assignment, method-assign]
-    return client
 
 
 class CompletionsModel(OpenAIChatModel):

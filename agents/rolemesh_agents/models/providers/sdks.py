@@ -43,13 +43,15 @@ def _openai(spec: Model, wire: Wire, profile: ModelProfile) -> tuple[SdkModel[An
     from pydantic_ai.profiles.openai import OpenAIModelProfile
     from pydantic_ai.providers.openai import OpenAIProvider
 
-    from rolemesh_agents.models.providers.completions import Completions, CompletionsModel, completions_client
+    from rolemesh_agents.models.providers.completions import Completions, CompletionsModel, post_directly
 
     class ChatModel(_Verbatim, CompletionsModel): ...
 
     class ResponsesModel(_Verbatim, OpenAIResponsesModel): ...
 
-    provider = OpenAIProvider(openai_client=completions_client(wire, _NO_KEY))
+    client = AsyncOpenAI(api_key=_NO_KEY, base_url=wire.address, http_client=wire, max_retries=0)
+    post_directly(client, wire)
+    provider = OpenAIProvider(openai_client=client)
     hosted = wire.address.host.endswith(_OPENAI_HOSTS)
     if spec.provider == "openai-compatible" and not hosted:
         # Nothing is assumed from the model's name, and most such servers honour only `max_tokens`.
@@ -62,8 +64,6 @@ def _openai(spec: Model, wire: Wire, profile: ModelProfile) -> tuple[SdkModel[An
     if (provider.model_profile(spec.model) or {}).get("openai_chat_function_tools_require_reasoning_off"):
         # These models take tools only through the Responses API.
         settings = OpenAIResponsesModelSettings(openai_store=False)
-        client = AsyncOpenAI(api_key=_NO_KEY, base_url=wire.address, http_client=wire, max_retries=0)
-        provider = OpenAIProvider(openai_client=client)
         return ResponsesModel(spec.model, provider=provider, profile=profile, settings=settings), Dialect()
     return ChatModel(spec.model, provider=provider, profile=profile), Completions()
 

@@ -79,6 +79,11 @@ class Wire(httpx2.AsyncClient):
         if spec.provider == "openai" and not spec.base_url:
             self._sent_headers |= {header: environ[var] for header, var in _OPENAI_ACCOUNT.items() if environ.get(var)}
 
+    def url_of(self, endpoint: str) -> httpx2.URL:
+        """Below the model's address, whose query is kept."""
+        path, mark, query = self.address.raw_path.partition(b"?")
+        return self.address.copy_with(raw_path=b"%b/%b%b%b" % (path.rstrip(b"/"), endpoint.encode(), mark, query))
+
     async def send(self, request: httpx2.Request, **_: Any) -> httpx2.Response:
         response = await self.send_once(request.method, request.url, await request.aread())
         exchange = EXCHANGE.get()

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from rolemesh_orchestrator.engine import commands, results, retry, transitions
 from rolemesh_orchestrator.engine.nodes.base import Node
-from rolemesh_orchestrator.engine.run import Run
 from rolemesh_orchestrator.engine.state import Halt, Status, TaskState
 from rolemesh_orchestrator.engine.taskspec import TaskSpec
 from rolemesh_protocol import jsonvalue
@@ -39,9 +38,12 @@ class Task(Node[TaskState]):
     def __init__(self, spec: TaskSpec) -> None:
         super().__init__(TaskState(kind="task", role=spec.role))
         self._given = spec
-        self._spec = spec
-        """For the role that it has been assigned to."""
         self.id = ""
+        """Set by `restored`, once it has a number."""
+
+    @property
+    def _spec(self) -> TaskSpec:
+        return self._given.of_role(self.state.role)
 
     @property
     def offer_id(self) -> str:
@@ -50,10 +52,6 @@ class Task(Node[TaskState]):
     @property
     def step(self) -> str:
         return self._spec.undoes or super().step
-
-    def place(self, run: Run, parent: Node[Any] | None, key: str, stored: Any = None) -> None:
-        super().place(run, parent, key, stored)
-        self._spec = self._given.of_role(self.state.role)
 
     def restored(self) -> None:
         self.id = ids.task_id(self.run.id, self.state.number)
@@ -125,7 +123,7 @@ class Task(Node[TaskState]):
 
     def assign(self, role: str) -> None:
         self.state.briefed &= role == self.state.role
-        self.state.role, self._spec = role, self._given.of_role(role)
+        self.state.role = role
         self.touch()
         try:
             self.run.commands.append(commands.Enqueue(self._ticket(())))
