@@ -128,6 +128,8 @@ class TaskState(BaseState):
     queue_by: float | None = None
     usage: Usage | None = None
     cached: bool = False
+    cache_key: str | None = None
+    """The cache entry that holds its result. Erasing the run deletes that entry."""
     letter: bool = False
     """Whether the task is an open dead letter."""
     briefing: str | None = None

@@ -137,6 +137,8 @@ class Redrive(Message):
 
     corrected: bool = False
     input: Any = None
+    letter: Id | None = None
+    """The dead letter's id, if an earlier run filed it and the task is now tried again in that run's fork."""
 
 
 class Resume(Request):
