@@ -8,7 +8,8 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from rolemesh_protocol.errors import ExpressionError, TooLarge
 from rolemesh_protocol.expressions import operators
-from rolemesh_protocol.expressions.expression import Expression, Scope
+from rolemesh_protocol.expressions.conditions import is_true
+from rolemesh_protocol.expressions.expression import Expression, Scope, locate
 from rolemesh_protocol.expressions.filters import FILTERS, TESTS
 from rolemesh_protocol.expressions.lookup import follow, present
 from rolemesh_protocol.expressions.meter import MAX_WORK, allocate, work_left
@@ -34,7 +35,7 @@ class _Environment(SandboxedEnvironment):
         super().__init__(undefined=StrictUndefined, finalize=_print, keep_trailing_newline=True, optimized=False)
         self.globals = {}
         self.filters = FILTERS | INTERNAL_FILTERS
-        self.tests = {**TESTS}
+        self.tests = {**TESTS, "$true": is_true}
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         return _OPERATORS[operator](present(left), present(right))
@@ -48,7 +49,7 @@ _ENVIRONMENT = _Environment()
 
 
 def compile_jinja(source: str) -> Expression:
-    quoted = f"in `{shorten(' '.join(source.split()), 160)}`"
+    quoted = locate(source)
     rewrite = Rewrite()
     try:
         tree = _ENVIRONMENT.parse(source)

@@ -11,6 +11,7 @@ from jinja2.visitor import NodeTransformer
 
 from rolemesh_protocol.errors import ExpressionError
 from rolemesh_protocol.expressions import operators
+from rolemesh_protocol.expressions.conditions import is_true
 from rolemesh_protocol.expressions.filters import FILTERS, MAP_KEEPING_MISSING, TESTS
 from rolemesh_protocol.expressions.lookup import follow, present
 from rolemesh_protocol.expressions.meter import CALL, ITEM, spend
@@ -34,6 +35,12 @@ def _literal(value: Any) -> Any:
     return value
 
 
+def _condition(value: Any) -> Any:
+    """The value itself, because `and` and `or` give back one of their operands."""
+    is_true(value)
+    return value
+
+
 def _loop(items: Any, work_each: int) -> Any:
     if not isinstance(present(items), list | tuple | dict | str):
         raise TypeError(f"a for loop expected a list and got {kind_of(items)}")
@@ -48,6 +55,7 @@ INTERNAL_FILTERS: dict[str, Callable[..., Any]] = {
     "$function": lambda name, /, *args, **kwargs: operators.FUNCTIONS[name](*map(present, args), **kwargs),
     "$compare": operators.compare,
     "$concat": lambda *parts: operators.join("", parts),
+    "$condition": _condition,
     "$literal": _literal,
     "$loop": _loop,
     "$map": MAP_KEEPING_MISSING,
@@ -152,6 +160,8 @@ class Rewrite(NodeTransformer):
             _require("filter", _text_at(node.args, 0), FILTERS)
         elif node.name in _TEST_ARGUMENT:
             _require("test", _text_at(node.args, _TEST_ARGUMENT[node.name]), TESTS)
+            if len(node.args) == _TEST_ARGUMENT[node.name] and node.dyn_args is None:
+                node.args.append(nodes.Const("$true"))
         self.generic_visit(node)
         expects_missing = _text_at(node.args, 0) in ("default", "d", "defined", "undefined")
         if expects_missing and isinstance(node.node, nodes.Filter) and node.node.name == "map":
@@ -174,6 +184,27 @@ class Rewrite(NodeTransformer):
         ]
         return tests[0] if len(tests) == 1 else nodes.And(*tests, lineno=1)
 
+    def visit_If(self, node: nodes.If | nodes.CondExpr) -> nodes.Node:
+        self.generic_visit(node)
+        node.test = _internal("$condition", node.test)
+        return node
+
+    visit_CondExpr = visit_If
+
+    def visit_Not(self, node: nodes.Not) -> nodes.Node:
+        node.node = _internal("$condition", self.visit(node.node))
+        return node
+
+    def visit_And(self, node: nodes.And | nodes.Or) -> nodes.Node:
+        self.generic_visit(node)
+        node.left = _internal("$condition", node.left)
+        return node
+
+    def visit_Or(self, node: nodes.Or) -> nodes.Node:
+        # In `answer or 'not given'`, the answer "no" is kept as text, which misleads nobody.
+        chooses_text = _text_at([node.right], 0) is not None
+        return self.generic_visit(node) if chooses_text else self.visit_And(node)
+
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
         return _internal("$concat", *map(self.visit, node.nodes))
 
@@ -191,5 +222,7 @@ class Rewrite(NodeTransformer):
             for each in node.find_all(nodes.Node)
         )
         self.generic_visit(node)
+        if node.test is not None:
+            node.test = _internal("$condition", node.test)
         node.iter = _internal("$loop", node.iter, nodes.Const(work_each))
         return node

@@ -3,7 +3,9 @@
 from functools import lru_cache
 from typing import Any
 
-from rolemesh_protocol.expressions.expression import Expression, Render, Scope
+from rolemesh_protocol.errors import ExpressionError
+from rolemesh_protocol.expressions.conditions import is_true
+from rolemesh_protocol.expressions.expression import Expression, Render, Scope, locate
 from rolemesh_protocol.expressions.paths import compile_path
 
 
@@ -33,6 +35,14 @@ class Template:
     def render(self, scope: Scope) -> Any:
         """A plain JSON value. Raises ExpressionError or TooLarge, and nothing else."""
         return self._render(scope)
+
+    def test(self, scope: Scope) -> bool:
+        """Whether the condition holds. Raises as `render` does, and also for text such as "FALSE"."""
+        value = self._render(scope)
+        try:
+            return is_true(value)
+        except ExpressionError as error:
+            raise ExpressionError(f"{locate(self.source)}: {error}") from None
 
 
 def _compile(source: Any, found: list[Expression]) -> Render:

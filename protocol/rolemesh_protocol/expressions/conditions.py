@@ -1,0 +1,36 @@
+"""Whether a value counts as true, in `when` and in `not`, `and`, `or` and `if`."""
+
+import re
+from typing import Any
+
+from rolemesh_protocol.errors import ExpressionError
+
+_FALSE_WORDS = frozenset(
+    (
+        *("false", "f", "no", "n", "off", "disabled"),
+        *("null", "none", "nil", "nan", "undefined", "n/a", "#n/a", "na", "\\n", "-", "[]", "{}"),
+        # How spreadsheets save FALSE in other languages, and how their users write "no".
+        *("falsch", "faux", "falso", "onwaar", "falsk", "falskt", "usann", "epätosi", "fałsz", "nepravda", "hamis"),
+        *("yanliş", "yanlış", "ложь", "假", "nein", "non", "não", "nao", "nee", "nej", "nei", "nie", "ne", "hayır"),
+        *("нет", "否", "不", "不是", "いいえ", "아니요", "아니오"),
+    )
+)
+_ZERO = re.compile(r"[-+]?(0+([.,]0*)?|[.,]0+)%?")
+_LONGEST = 64
+"""Longer text is not examined, so a test costs the same for text of any length."""
+
+
+def is_true(value: Any) -> bool:
+    """False for false, null, 0 and anything empty.
+
+    Other text is true, which lets a condition ask whether a field was filled in. But text that a person reads as
+    false, such as the cell FALSE of an untyped column, raises ExpressionError.
+    """
+    if isinstance(value, str) and 0 < len(value) <= _LONGEST:
+        word = value.strip().lower()
+        if not word or word.rstrip(".") in _FALSE_WORDS or _ZERO.fullmatch(word):
+            raise ExpressionError(
+                f"{value!r} is text, and any text that is not empty would count as true. Give the field or column "
+                "a type in the `input` schema, such as {type: boolean}, or compare it, like `== 'TRUE'` or `!= ''`"
+            )
+    return bool(value)
