@@ -1,10 +1,14 @@
-"""Random graphs, driven in random order through duplicated, late, lost and failed replies and changes of leader."""
+"""Random graphs, driven in random order through duplicated, late, lost and failed replies and changes of leader.
+
+With an odd seed, the runs also pause at random points.
+"""
 
 import json
 import os
 import random
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -35,8 +39,13 @@ class Storm:
         self.results = Counter()
         self.effects = Counter()
         """For each step with an undo: how often its work was done, less how often it was undone."""
-        self.world.submit("main", seed)
         self.seed = seed
+        self.submit()
+
+    def submit(self):
+        if self.seed % 2:
+            self.world.slice_is_over = lambda written: self.rng.random() < 0.4
+        self.world.submit("main", self.seed)
 
     def blow(self, turns=100_000):
         world = self.world
@@ -47,6 +56,7 @@ class Storm:
                 *[self.claim] * bool(world.offered) * 3,
                 *[self.answer] * bool(world.running) * 3,
                 *[self.decide] * bool(world.questions),
+                *[partial(world.proceed, run_id) for run_id in (world.paused() if self.seed % 2 else ())],
             ]
             if not moves and not world.timers():
                 return
@@ -130,7 +140,9 @@ class Storm:
         """An event comes again. It must change nothing."""
         if self.told:
             event = self.rng.choice(self.told)
-            stored = self.world.store[ids.run_of(ids.task_of(event.offer))]
+            task = ids.task_of(event.offer)
+            self.world.act(ids.run_of(task), lambda run: run.catch_up(task))
+            stored = self.world.store[ids.run_of(task)]
             before = replace(stored, nodes=dict(stored.nodes), history=list(stored.history))
             self.world.tell(event)
             assert stored == before
@@ -208,7 +220,7 @@ def test_redriving_every_dead_letter_gives_the_healthy_output(block):
             if step.pop("vote", None) or step.pop("debate", None):
                 step["role"] = "boss"
         storm.world = World(storm.mesh)
-        storm.world.submit("main", storm.seed)
+        storm.submit()
         storm.outcome()
         if storm.world.letters:
             storm.share, redriven = 0, redriven + 1

@@ -45,6 +45,8 @@ class World:
         self.asked = defaultdict(set)
         """Offers that were withdrawn, stopped or revoked, by the kind of command."""
         self.offers = Counter()
+        self.slice_is_over = lambda written: False
+        """Tests replace this to make runs pause."""
         self.questions, self.journals, self.emitted = {}, defaultdict(dict), []
 
     # The store.
@@ -56,6 +58,7 @@ class World:
             head = RunHead.model_validate_json(stored.head)
             self.loaded[run_id] = Execution(head, self.plan, dict(stored.values), states)
         self.loaded[run_id].run.now = self.now
+        self.loaded[run_id].run.slice_is_over = self.slice_is_over
         return self.loaded[run_id]
 
     def forget(self):
@@ -70,6 +73,7 @@ class World:
 
     def _commit(self, execution):
         run = execution.run
+        run.values.written = 0
         while run.commands:
             self._carry_out(run.commands.pop(0), execution)
         stored = self.store.setdefault(run.id, Stored(b"", {}))
@@ -178,6 +182,10 @@ class World:
         self.act(ids.run_of(task), lambda run: run.assign(task, role))
 
     def offer(self, task):
+        """Returns None if a halt reaches the task first."""
+        self.act(ids.run_of(task), lambda run: run.catch_up(task))
+        if task not in self.ready:
+            return None
         del self.ready[task]
         request = self.act(ids.run_of(task), lambda run: run.offer(task))
         self.offers[task] += 1
@@ -190,7 +198,14 @@ class World:
     def wait(self, seconds):
         self.now += seconds
         for run_id in list(self.store):
-            self.act(run_id, lambda run: run.advance(self.now))
+            while self.run(run_id).has_due_timer(self.now):
+                self.act(run_id, lambda run: run.advance(self.now))
+
+    def paused(self):
+        return [run_id for run_id in self.store if self.run(run_id).run.paused]
+
+    def proceed(self, run_id="r"):
+        self.act(run_id, Execution.proceed)
 
     # Workers.
 

@@ -1,10 +1,10 @@
 """A run from submission to its end: the engine's way in.
 
 An event costs time in proportion to what it unblocks. One that is late, repeated or from the wrong role
-changes nothing.
+changes nothing. Work that outlasts the run's time slice pauses, and goes on with `proceed`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from rolemesh_orchestrator.engine import budgets
@@ -49,14 +49,22 @@ class Execution:
     """One run under its plan. Set `run.now` before each call, and collect `run.commands` after it."""
 
     def __init__(self, head: RunHead, plan: Plan, values: dict[str, bytes], states: Mapping[str, NodeState]) -> None:
-        self.run = run = Run(head, values)
+        self.run = Run(head, values)
         self.plan = plan
+        for _ in self.restore(states):
+            pass
+
+    def restore(self, states: Mapping[str, NodeState]) -> Iterator[None]:
+        """Rebuild the tree of a run that has no nodes yet. Yields after each small piece of that work."""
+        run = self.run
         if states:
             run.board = Board(run, self.workflow.spec.board)
-        for path in sorted(states, key=lambda path: (bool(path), path.count("/"))):
+        for path in sorted(states, key=lambda path: path.count("/") if path else -1):
             self._restore(path, states[path])
+            yield
         for node in run.nodes.values():
             node.restored()
+            yield
 
     def _restore(self, path: str, state: NodeState) -> None:
         above, _, key = path.rpartition("/")
@@ -85,6 +93,12 @@ class Execution:
         path = self.run.tasks.get(task_id)
         node = None if path is None else self.run.nodes[path]
         return node if isinstance(node, Suspendable) else None
+
+    def catch_up(self, task_id: str) -> None:
+        """Before anything happens to a task or a question, let it hear of a halt that is on its way down."""
+        if self.run.paused and task_id in self.run.tasks:
+            self.run.nodes[self.run.tasks[task_id]].catch_up()
+            self.settle()
 
     # Events.
 
@@ -150,6 +164,7 @@ class Execution:
         self.settle()
 
     def decide(self, event: Decide) -> None:
+        self.catch_up(event.approval)
         node = self.run.nodes.get(self.run.tasks.get(event.approval, "?"))
         if isinstance(node, Decision):
             node.decide(event)
@@ -169,7 +184,9 @@ class Execution:
         self.run.warn("80% of the budget has been spent")
 
     def offer_event(self, event: Started | Replied | Returned | Lost) -> None:
-        task = self.task(ids.task_of(event.offer))
+        task_id = ids.task_of(event.offer)
+        self.catch_up(task_id)
+        task = self.task(task_id)
         if task is None or task.offer_id != event.offer or task.state.status not in (Status.OFFERED, Status.RUNNING):
             return
         if isinstance(event, Started):
@@ -197,6 +214,7 @@ class Execution:
     def child_event(self, event: ChildEnded | ChildWaiting) -> None:
         node = self.run.nodes.get(event.parent.path)
         if isinstance(node, Child):
+            node.catch_up()
             if isinstance(event, ChildEnded):
                 node.run_ended(event)
             else:
@@ -222,17 +240,43 @@ class Execution:
             task.close_letter()
             self.run.record("dead_letter_discarded", path=task.path, task=task_id)
 
+    def has_due_timer(self, until: float) -> bool:
+        timer = self.run.next_timer()
+        return timer is not None and timer[0] <= until
+
     def advance(self, until: float) -> None:
-        """Fire the timers that were due by then."""
-        while (timer := self.run.next_timer()) and timer[0] <= until:
-            timer[1].wake(None)
-            timer[1].timer()
+        """Fire the timers that were due by then: at least one, and as many more as the time slice allows."""
+        run = self.run
+        while (timer := run.next_timer()) and timer[0] <= until:
+            at, node = timer
+            node.catch_up()
+            if node.state.wake_at == at:
+                node.wake(None)
+                node.timer()
             self.settle()
+            if run.slice_is_over(run.values.written):
+                return
+
+    def proceed(self) -> None:
+        """Give the paused nodes a time slice. One that pauses again goes behind the others."""
+        run = self.run
+        while run.paused and not run.slice_is_over(run.values.written):
+            node = next(iter(run.paused.values()))
+            node.catch_up()
+            del run.paused[node.path]
+            node.proceed()
+            self.settle()
+
+    @property
+    def is_aborting(self) -> bool:
+        """Whether a cancellation or the deadline may have yet to reach some task."""
+        return bool(self.run.paused) and self.graph.state.halt is Halt.ABORT and not self.graph.ended
 
     # What dispatch decides about a ready task.
 
     def offer(self, task_id: str) -> Request | None:
         """The request to publish, unless the task is no longer ready."""
+        self.catch_up(task_id)
         task = self.task(task_id)
         return task.offer() if task and task.state.status is Status.READY else None
 
@@ -246,6 +290,7 @@ class Execution:
         self._if_ready(task_id, lambda task: task.fail(error))
 
     def _if_ready(self, task_id: str, act: Callable[[Task], None]) -> None:
+        self.catch_up(task_id)
         task = self.task(task_id)
         if task and task.state.status is Status.READY:
             act(task)
@@ -270,7 +315,7 @@ class Execution:
                 run.nodes[PERSON].start()
             elif node.path == UNWIND or node.state.status is Status.SUCCEEDED or not self._unwind():
                 self._conclude()
-        head, waiting = run.head, bool(run.asking and not run.busy)
+        head, waiting = run.head, bool(run.asking and not run.busy and not run.paused)
         if waiting != (head.status is RunStatus.WAITING) and not head.status.ended:
             head.status = RunStatus.WAITING if waiting else RunStatus.RUNNING
             self._leave_thread()
@@ -328,4 +373,5 @@ class Execution:
             node.state.status, node.state.wake_at = Status.CANCELLED, None
             node.touch()
         run.ended.clear()
+        run.paused.clear()
         self.finish(RunStatus.FAILED, error)

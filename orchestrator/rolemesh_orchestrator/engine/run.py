@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +45,10 @@ class Run:
         self.commands: list[Command] = []
         self.ended: deque[Node[Any]] = deque()
         """Nodes whose parents have yet to hear that they ended. A queue keeps long chains off the stack."""
+        self.paused: dict[str, Node[Any]] = {}
+        """By path, the nodes that have work left for a later time slice."""
+        self.slice_is_over: Callable[[int], bool] = lambda written: False
+        """Whether to pause, given `values.written`. The leader sets this; without it a run never pauses."""
         self._timers: list[tuple[float, str]] = []
 
     def record(self, type: str, **details: Any) -> None:
@@ -87,4 +92,5 @@ class Run:
         for node in self.nodes.values():
             node.children.clear()
         self.nodes.clear()
+        self.paused.clear()
         del self.board

@@ -1,5 +1,6 @@
 """A run's inputs and outputs. Each distinct value is stored once, under its digest."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from rolemesh_protocol import jsonvalue
@@ -12,6 +13,8 @@ class Values:
         self.encoded = stored
         self.size = sum(map(len, stored.values()))
         self.unsaved: list[str] = []
+        self.written = 0
+        """Bytes added, or copied for child runs, since the leader last reset this count."""
         self._decoded: dict[str, Any] = {}
         self._digests: dict[int, str] = {}
         """Of the decoded values, by identity: most inputs are an earlier output, passed on whole."""
@@ -36,8 +39,15 @@ class Values:
         if digest not in self.encoded:
             self.encoded[digest] = data
             self.size += len(data)
+            self.written += len(data)
             self.unsaved.append(digest)
         return digest
+
+    def copy(self, digests: Iterable[str | None]) -> dict[str, bytes]:
+        """The encoded values that a child run starts with."""
+        copied = {digest: self.encoded[digest] for digest in digests if digest}
+        self.written += sum(map(len, copied.values()))
+        return copied
 
     def get(self, digest: str | None) -> Any:
         """The value, which is shared and must not be changed. No digest stands for null."""

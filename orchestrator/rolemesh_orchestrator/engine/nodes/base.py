@@ -1,4 +1,4 @@
-"""What all nodes share: a path, a stored state, and the four things that can happen to one."""
+"""What all nodes share: a path, a stored state, and the things that can happen to one."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ class Node(ABC, Generic[S]):
     path: str
     defers_effects = False
     """Whether it decides which of its tasks' writes and events apply."""
+    passes_halt_slowly = False
+    """Whether it may pause before all of its children have been halted."""
 
     def __init__(self, state: S) -> None:
         self.state = state
@@ -70,6 +72,30 @@ class Node(ABC, Generic[S]):
         for child in list(self.children.values()):
             child.halt(self.state.halt)
 
+    # Work that takes more than one time slice.
+
+    def may_work(self) -> bool:
+        """Ask before each piece of work that can repeat without an event. On False, stop: `proceed` follows later."""
+        if self.path in self.run.paused or self.run.slice_is_over(self.run.values.written):
+            self.pause()
+            return False
+        return True
+
+    def pause(self) -> None:
+        """A pause is not stored, so `restored` must recognise it from the states and call this again."""
+        self.run.paused[self.path] = self
+
+    def proceed(self) -> None:
+        """Go on after a pause. The node may have been halted since."""
+        raise TypeError(f"{self.path} never pauses")
+
+    def catch_up(self) -> None:
+        """Apply any halt that is still on its way down to this node."""
+        if parent := self.parent:
+            parent.catch_up()
+            if parent.passes_halt_slowly:
+                self.halt(parent.state.halt)
+
     # The tree.
 
     def build(self, key: str) -> Node[Any]:
@@ -93,6 +119,7 @@ class Node(ABC, Generic[S]):
         for child in list(self.children.values()):
             child.drop()
         del self.run.nodes[self.path]
+        self.run.paused.pop(self.path, None)
         if self.parent:
             del self.parent.children[self.key]
         self.touch()
@@ -140,6 +167,7 @@ class Node(ABC, Generic[S]):
         self.move(status)
         self.run.head.clock += 1
         self.state.order, self.state.ended_at, self.state.wake_at = self.run.head.clock, self.run.now, None
+        self.run.paused.pop(self.path, None)
         self.run.ended.append(self)
 
     def succeed(self, output: str | None, notes: str | None = None) -> None:

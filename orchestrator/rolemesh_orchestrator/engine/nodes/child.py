@@ -86,8 +86,7 @@ class Child(Node[ChildState]):
             chain=head.chain,
             origin=head.origin,
         )
-        values = {digest: run.values.encoded[digest] for digest in (state.input, head.metadata, head.pinned) if digest}
-        run.commands.append(StartChild(child, values))
+        run.commands.append(StartChild(child, run.values.copy([state.input, head.metadata, head.pinned])))
 
     def _resume(self, child: str) -> None:
         """A fork leaves the original's children alone, and forks them in turn."""

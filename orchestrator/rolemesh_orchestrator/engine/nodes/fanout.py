@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from rolemesh_orchestrator.engine.nodes.base import Build, Node, Scope
+from rolemesh_orchestrator.engine.nodes.group import Group
 from rolemesh_orchestrator.engine.nodes.recover import Recover
 from rolemesh_orchestrator.engine.state import MapState, Status
 from rolemesh_protocol import jsonvalue
-from rolemesh_protocol.bounds import MAX_TASKS
+from rolemesh_protocol.bounds import MAX_PAYLOAD_BYTES, MAX_TASKS, MIB
 from rolemesh_protocol.errors import Code, ExpressionError, RolemeshError, TooLarge
 from rolemesh_protocol.expressions import Template
 from rolemesh_protocol.messages.result import Failure
@@ -29,24 +30,30 @@ def _handled(child: Node[Any]) -> Failure | None:
     return child.state.handled if succeeded and isinstance(child, Recover) else None
 
 
-class Map(Node[MapState]):
+class Map(Group[MapState]):
     def __init__(self, spec: MapSpec) -> None:
         super().__init__(MapState(kind="map"))
         self._spec = spec
         self._pending: deque[str] = deque()
         self._active = 0
         self._failures = 0
+        self._outputs: list[Any] = []
+        """Those gathered so far, once every item has ended."""
+        self._output_bytes = 0
 
     def build(self, key: str) -> Node[Any]:
         return self._spec.build()
 
-    def _keys(self) -> list[str]:
+    def _count(self) -> int:
         items = self.run.values.get(self.state.items) or ()
-        return [str(index) for index in range(-(-len(items) // (self._spec.batch_size or 1)))]
+        return -(-len(items) // (self._spec.batch_size or 1))
 
-    def restored(self) -> None:
-        if self.ended:
-            return
+    def _keys(self) -> list[str]:
+        return list(map(str, range(self._count())))
+
+    def recount(self) -> None:
+        self._outputs = []
+        self._output_bytes = 0
         children = self.children
         self._active = sum(not child.ended for child in children.values())
         self._failures = sum(_handled(child) is not None for child in children.values())
@@ -66,8 +73,8 @@ class Map(Node[MapState]):
         except RolemeshError as error:
             self.fail(error)
             return
-        self.restored()
-        self._advance()
+        self.recount()
+        self.advance()
 
     def _render_items(self) -> list[Any]:
         items = self._spec.items.render(self.scope())
@@ -94,23 +101,49 @@ class Map(Node[MapState]):
                     f"The last was item {child.key}: {error.message}"
                 )
                 self.doom(Failure(code=Code.TOO_MANY_FAILURES, message=message, step=self.step))
-        self._advance()
+        self.advance()
 
-    def _advance(self) -> None:
-        while self._pending and self._active < self._spec.max_parallel and not self.state.halt:
+    def _can_launch(self) -> bool:
+        return bool(self._pending) and self._active < self._spec.max_parallel and not self.state.halt
+
+    def has_work(self) -> bool:
+        return self._can_launch() or not self._active
+
+    def advance(self) -> None:
+        while self._can_launch():
+            if not self.may_work():
+                return
             self._active += 1
             self.launch(self._pending.popleft())
         if self._active:
             return
-        items = [self.children.get(key) for key in self._keys()]
-        outputs = [item.state.output for item in items if item and item.state.status is Status.SUCCEEDED]
-        if self.state.error or len(outputs) < len(items):
+        if self.state.error or self._pending:
             self.end_halted()
             return
         try:
-            self.succeed(self.run.values.put([self.run.values.get(output) for output in outputs]))
+            self._gather()
         except RolemeshError as error:
             self.fail(error)
+
+    def _gather(self) -> None:
+        values = self.run.values
+        for index in range(len(self._outputs), self._count()):
+            item = self.children[str(index)].state
+            if item.status is not Status.SUCCEEDED:
+                self.end_halted()
+                return
+            if not self.may_work():
+                return
+            self._output_bytes += len(values.encoded[item.output]) if item.output else 0
+            if self._output_bytes > MAX_PAYLOAD_BYTES:
+                raise TooLarge(
+                    f"the outputs of the first {index + 1:,} items pass the limit of {MAX_PAYLOAD_BYTES // MIB} MiB "
+                    "for one value. Store them elsewhere and return their addresses"
+                )
+            self._outputs.append(values.get(item.output))
+            values.get(item.notes)  # `view` needs all notes decoded, and cannot pause.
+        if self.may_work():
+            self.succeed(values.put(self._outputs))
 
     def scope_of(self, key: str) -> Scope:
         items, index, size = self.run.values.get(self.state.items), int(key), self._spec.batch_size
@@ -118,12 +151,16 @@ class Map(Node[MapState]):
         return {**self.scope(), "item": item, "index": index}
 
     def view(self) -> dict[str, Any]:
-        views = [self.children[key].view() for key in self._keys()]
-        confidences = (view["confidence"] for view in views if view["confidence"] is not None)
+        items = (self.children[key] for key in self._keys())
+        views = {int(item.key): item.view() for item in items if item.state.notes or _handled(item)}
+        handoffs = [None] * len(self.children)
+        for index, view in views.items():
+            handoffs[index] = view["handoff"]
+        confidences = (view["confidence"] for view in views.values() if view["confidence"] is not None)
         return super().view() | {
             "confidence": min(confidences, default=None),
-            "evidence": [item for view in views for item in view["evidence"]],
-            "handoff": [view["handoff"] for view in views],
-            "stale": any(view["stale"] for view in views),
-            "errors": [{"index": index, **error} for index, view in enumerate(views) for error in view["errors"]],
+            "evidence": [item for view in views.values() for item in view["evidence"]],
+            "handoff": handoffs,
+            "stale": any(view["stale"] for view in views.values()),
+            "errors": [{"index": index, **error} for index, view in views.items() for error in view["errors"]],
         }

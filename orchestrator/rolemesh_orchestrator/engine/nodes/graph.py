@@ -1,10 +1,12 @@
 """A workflow's steps. A step starts once, after all of its dependencies have ended."""
 
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from rolemesh_orchestrator.engine.nodes.base import Build, Node, Scope
+from rolemesh_orchestrator.engine.nodes.group import Group
 from rolemesh_orchestrator.engine.nodes.kept import Kept
 from rolemesh_orchestrator.engine.state import DONE, GraphState, Halt, NodeState, PlainState, Status
 from rolemesh_orchestrator.engine.taskspec import Renders
@@ -45,13 +47,15 @@ class Unstarted(Node[PlainState]):
         return {key: value for key, value in super().view().items() if key != "output"}
 
 
-class Graph(Node[GraphState]):
+class Graph(Group[GraphState]):
     def __init__(self, steps: dict[str, GraphStep], output: Renders | None) -> None:
         super().__init__(GraphState(kind="graph"))
         self.steps = steps
         self._output = output
         self._active: set[str] = set()
         self._blockers: dict[str, int] = {}
+        self._ready: deque[str] = deque()
+        """The steps that nothing blocks, and that have yet to begin."""
         self._views: dict[str, dict[str, Any]] = {}
         self._scopes: dict[str, Scope] = {}
 
@@ -63,10 +67,11 @@ class Graph(Node[GraphState]):
             return Kept()
         return Unstarted() if stored.kind == "unstarted" else self.build(key)
 
-    def restored(self) -> None:
+    def recount(self) -> None:
         done = {key for key, child in self.children.items() if child.state.status in DONE}
         self._active = {key for key, child in self.children.items() if not child.ended}
         self._blockers = {key: len(step.needs - done) for key, step in self.steps.items() if key not in done}
+        self._ready = deque(key for key, count in self._blockers.items() if count == 0 and key not in self._active)
         self.forget_views()
 
     def start(self) -> None:
@@ -75,9 +80,17 @@ class Graph(Node[GraphState]):
         for child in list(self.children.values()):
             if isinstance(child, Unstarted) and child.state.status is not Status.SKIPPED:
                 child.drop()
-        self.restored()
-        for key in [key for key, count in self._blockers.items() if count == 0]:
-            self._begin_step(key)
+        self.recount()
+        self.advance()
+
+    def has_work(self) -> bool:
+        return bool(self._ready and not self.state.halt) or not self._active
+
+    def advance(self) -> None:
+        while self._ready and not self.state.halt:
+            if not self.may_work():
+                return
+            self._begin_step(self._ready.popleft())
         self._end_if_idle()
 
     def _begin_step(self, key: str) -> None:
@@ -101,7 +114,7 @@ class Graph(Node[GraphState]):
             ran = (self.children[need].state.status is Status.SUCCEEDED for need in step.needs)
             if not (all if step.run_if == "all_succeeded" else any)(ran):
                 return False
-        return step.when is None or bool(step.when.render(self.scope_of(key)))
+        return step.when is None or step.when.test(self.scope_of(key))
 
     def _unstarted(self, key: str) -> Unstarted:
         node = Unstarted()
@@ -117,8 +130,8 @@ class Graph(Node[GraphState]):
             for key in self.steps[child.key].dependents:
                 self._blockers[key] -= 1
                 if self._blockers[key] == 0:
-                    self._begin_step(key)
-        self._end_if_idle()
+                    self._ready.append(key)
+        self.advance()
 
     def halted(self) -> None:
         super().halted()
@@ -132,6 +145,8 @@ class Graph(Node[GraphState]):
             for key in self.steps.keys() - self.children.keys():
                 self._unstarted(key).move(Status.CANCELLED)
             self.end_halted()
+            return
+        if not self.may_work():
             return
         try:
             self.succeed(self.run.values.put(self._render_output()))
@@ -147,8 +162,10 @@ class Graph(Node[GraphState]):
         """The run's deadline has passed."""
         if self.ended or self.state.halt is Halt.ABORT:
             return
-        unfinished = sorted(self._active)
-        when = f"with {', '.join(unfinished[:10])} unfinished" if unfinished else "before its turn in the thread"
+        unfinished = sorted([*self._active, *self._ready])
+        when = f"with {', '.join(unfinished[:10])} unfinished" if unfinished else "before its output was ready"
+        if self.state.status is Status.NEW:
+            when = "before its turn in the thread"
         message, step = f"the run's deadline passed {when}", next(iter(unfinished), None)
         self.state.error = self.state.error or Failure(code=Code.DEADLINE_EXCEEDED, message=message, step=step)
         self.halt(Halt.ABORT)

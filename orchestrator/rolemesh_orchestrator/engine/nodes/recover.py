@@ -61,7 +61,15 @@ class Recover(Node[RecoverState]):
                 return
             if FALLBACK in self.children and self.children[FALLBACK].state.status is Status.SUCCEEDED:
                 self.children[FALLBACK].drop()
-            self.launch(FALLBACK)
+            if self.may_work():
+                self.launch(FALLBACK)
+
+    def restored(self) -> None:
+        if self.state.status is Status.RUNNING and all(child.ended for child in self.children.values()):
+            self.pause()
+
+    def proceed(self) -> None:
+        self.child_ended(self.children[TRY])
 
     def _fallback_failed(self, fallback: Node[Any]) -> None:
         first = self.children[TRY]

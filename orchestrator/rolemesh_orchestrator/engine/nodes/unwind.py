@@ -35,13 +35,18 @@ class Unwind(Node[UnwindState]):
         return Suspendable(self._specs[self.state.targets[int(key)].partition("/")[0]])
 
     def restored(self) -> None:
+        self._find_pending()
+        if self.state.status is Status.RUNNING and all(child.ended for child in self.children.values()):
+            self.pause()
+
+    def _find_pending(self) -> None:
         keys = map(str, range(len(self.state.targets)))
         self._pending = deque(key for key in keys if key not in self.children or key in self.state.redriven)
 
     def start(self) -> None:
         self.begin()
-        self.restored()
-        self._advance()
+        self._find_pending()
+        self.proceed()
 
     def child_ended(self, child: Node[Any]) -> None:
         target = self._target(child.key)
@@ -51,11 +56,13 @@ class Unwind(Node[UnwindState]):
             self.run.record("undone", path=target.path)
         else:
             self.run.warn(readable(f"undoing {target.path} failed: {child.state.error.message}"))
-        self._advance()
+        self.proceed()
 
-    def _advance(self) -> None:
+    def proceed(self) -> None:
         if not self._pending:
             self.succeed(None)
+            return
+        if not self.may_work():
             return
         key = self._pending.popleft()
         if key in self.state.redriven:

@@ -36,7 +36,7 @@ class Ask:
     input: Any
     briefing: dict[str, Any] | None = None
     continues: Node[Any] | None = None
-    """A task whose journal and idempotency key this one shares."""
+    """A task whose journal, idempotency key and round this one shares."""
 
 
 class _Pending(Exception):
@@ -169,7 +169,9 @@ class Pattern(Node[PatternState]):
         task = Suspendable(self.spec_for(key, ask.role))
         task.state.input = self.run.values.put(ask.input)
         task.state.briefing = self.run.values.put(ask.briefing) if ask.briefing else None
-        task.state.key = ask.continues.state.key if ask.continues else ""
+        if ask.continues:
+            task.state.key = ask.continues.state.key
+            task.state.round = ask.continues.state.round
         return task
 
     def add(self, key: str, child: Node[Any]) -> None:
