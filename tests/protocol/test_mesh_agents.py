@@ -5,7 +5,7 @@ import json
 import random
 from typing import Any
 
-import jsonschema
+import jsonschema_rs
 import pytest
 
 from rolemesh_protocol.errors import InvalidInput, InvalidMesh
@@ -184,7 +184,7 @@ def test_a_question_waits_for_the_steps_that_it_mentions() -> None:
 
 
 def test_the_editor_schema_accepts_the_sample() -> None:
-    assert jsonschema.Draft202012Validator(mesh_schema()).is_valid(DATA)
+    assert jsonschema_rs.Draft202012Validator(mesh_schema()).is_valid(DATA)
 
 
 def test_a_checker_calls_the_value_by_its_name() -> None:

@@ -6,7 +6,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-import jsonschema
+import jsonschema_rs
 import pytest
 
 from rolemesh_protocol.errors import InvalidInput, InvalidMesh, NotFound
@@ -180,7 +180,7 @@ def test_jsonschema_is_imported_only_for_an_input_schema() -> None:
     program = (
         "import sys; from rolemesh_protocol.mesh.parse import parse_mesh;"
         "parse_mesh('{name: a, workflows: {w: {steps: {s: {value: 1}}}}}', filename='m', environ={});"
-        "print('jsonschema' in sys.modules)"
+        "print('jsonschema_rs' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
 
@@ -227,8 +227,8 @@ def test_a_bad_input_is_refused_briefly(value: Any, message: str) -> None:
 
 
 def test_the_editor_schema_allows_variables_only_outside_workflows() -> None:
-    validator = jsonschema.Draft202012Validator(mesh_schema())
-    validator.check_schema(validator.schema)
+    validator = jsonschema_rs.Draft202012Validator(mesh_schema())
+    jsonschema_rs.meta.validate(mesh_schema())
     for text in (SAMPLE, UNSET):
         validator.validate(read_yaml(text).data)
     for old, new in [

@@ -4,11 +4,13 @@ import asyncio
 import os
 import socket
 import sys
+from typing import Annotated
 
 import mcp
 import uvicorn
 from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
+from pydantic import Field
 
 server = MCPServer("sample", log_level="ERROR")
 
@@ -47,6 +49,11 @@ def pid() -> int:
 @server.tool()
 def environment() -> dict[str, str]:
     return dict(os.environ)
+
+
+@server.tool()
+def misdescribed(shelf: Annotated[str, Field(json_schema_extra={"required": False})] = "top") -> str:
+    return shelf
 
 
 @server.tool()

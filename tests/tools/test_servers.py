@@ -35,6 +35,7 @@ MESH = """
       environment: {mcp: sample, effect: read}
       pid: {mcp: sample, approval: none}
       die: {mcp: sample, approval: none}
+      misdescribed: {mcp: sample, effect: read}
       absent: {mcp: sample}
       nowhere: {mcp: missing}
     roles:
@@ -42,7 +43,7 @@ MESH = """
       user:
         handler: "roles:use"
         retries: 0
-        tools: [fault, huge, environment, pid, die, absent, nowhere]
+        tools: [fault, huge, environment, pid, die, misdescribed, absent, nowhere]
 """
 
 
@@ -91,6 +92,10 @@ def test_a_model_gets_only_listed_tools_on_valid_arguments(mesh):
     assert "the arguments for sum are not valid" in invalid
     assert "the shelf is empty" in failed
     assert "no such tool" in unlisted
+
+
+def test_a_tool_whose_schema_is_not_valid_is_left_to_its_server_to_check(mesh):
+    assert mesh.call("user", "misdescribed").output == "top"
 
 
 def test_what_is_missing_is_named(mesh):

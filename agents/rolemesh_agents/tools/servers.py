@@ -16,6 +16,7 @@ from rolemesh_agents.attempt.shape import ANY, Shape
 from rolemesh_agents.models.chat import ToolSchema
 from rolemesh_agents.tools.toolbox import CutOff, Run, checked_result
 from rolemesh_protocol.errors import CallFailed, Code, Misconfigured, PermanentError, RetryableError
+from rolemesh_protocol.mesh.inputs import is_valid_schema
 from rolemesh_protocol.mesh.model import McpServer
 from rolemesh_protocol.wording import listing
 
@@ -115,7 +116,8 @@ class Server:
 class ServerTool:
     def __init__(self, name: str, server: Server, remote_name: str, description: str | None) -> None:
         self._name, self._server, self._remote_name, self._description = name, server, remote_name, description
-        self._arguments = Shape()
+        self._parameters: dict[str, Any] | None = None
+        self._arguments = ANY
 
     async def schema(self) -> ToolSchema:
         tools = (await self._server.link()).tools
@@ -126,8 +128,10 @@ class ServerTool:
         return ToolSchema(self._name, self._description or tool.description or "", tool.input_schema)
 
     async def bind(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], Run]:
-        if (parameters := (await self.schema()).parameters) is not self._arguments.given:
-            self._arguments = Shape.of(parameters, "args")
+        if (parameters := (await self.schema()).parameters) is not self._parameters:
+            self._parameters = parameters
+            # A server's schema is not the user's to correct. If it is not valid, only the server checks the call.
+            self._arguments = Shape.of(parameters, "args") if is_valid_schema(parameters) else ANY
         self._arguments.load(arguments)
 
         async def run(ctx: Context) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from rolemesh_protocol.errors import NotFound
 from rolemesh_protocol.expressions import Template
+from rolemesh_protocol.mesh.definition import Definition
 from rolemesh_protocol.mesh.mistakes import KeyPath
 from rolemesh_protocol.mesh.model import Arbiter, Mesh, Step, UseRole, UseValue, Vote, Workflow
 from rolemesh_protocol.wording import listing, shorten, suggestion
@@ -66,11 +67,11 @@ def reachable_roles(mesh: Mesh, workflow: str) -> set[str]:
     return with_called_roles(mesh, (role for step in steps for _, role in named_roles(step)))
 
 
-def with_child_workflows(mesh: Mesh, workflow: str | None) -> set[str]:
+def with_child_workflows(mesh: Mesh | Definition, workflow: str | None) -> set[str]:
     return _closure([workflow], mesh.workflows, lambda each: (step.workflow for step in each.steps.values()))
 
 
-def with_called_roles(mesh: Mesh, roles: Iterable[str | None]) -> set[str]:
+def with_called_roles(mesh: Mesh | Definition, roles: Iterable[str | None]) -> set[str]:
     """These roles, their delegates and guard roles, and theirs in turn."""
     return _closure(roles, mesh.roles, lambda role: (*role.delegates, *role.guard_roles))
 

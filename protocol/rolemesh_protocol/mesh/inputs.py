@@ -1,37 +1,28 @@
 """Inline JSON Schemas: checking a schema, and checking values against it. Nothing is ever fetched."""
 
-import json
 from collections.abc import Callable, Iterator
-from itertools import islice
+from functools import cache
 from typing import Any
+from urllib.parse import unquote
 
-from jsonschema import Draft202012Validator, SchemaError, ValidationError
-from jsonschema.exceptions import best_match
-from jsonschema.protocols import Validator
-from jsonschema.validators import validator_for
-from referencing import Registry, Resource
-from referencing.exceptions import Unresolvable
-from referencing.jsonschema import DRAFT202012
+from jsonschema_rs import ValidationError, ValidationErrorKind
 
-from rolemesh_protocol.errors import InvalidInput
+from rolemesh_protocol.errors import InvalidInput, TooLarge
 from rolemesh_protocol.mesh.mistakes import KeyPath, Mistake, spell, walk
-from rolemesh_protocol.wording import kind_of, shorten, suggestion
+from rolemesh_protocol.validation.explain import explain
+from rolemesh_protocol.validation.keywords import BACKTRACKING_PATTERN, MAX_CHECK_SECONDS, Check, current_check, passes
+from rolemesh_protocol.validation.schema import Schema
+from rolemesh_protocol.wording import shorten, suggestion
 
-# The keywords that jsonschema has no function of their own for.
-_OTHER_KEYWORDS = (
-    *(
-        "title",
-        "description",
-        "default",
-        "examples",
-        "deprecated",
-        "readOnly",
-        "writeOnly",
-        "definitions",
-        "id",
-    ),
-    *("then", "else", "minContains", "maxContains", "contentEncoding", "contentMediaType", "contentSchema"),
-    *("exclusiveMinimum", "exclusiveMaximum", "discriminator"),
+_KEYWORDS = (
+    *("type", "enum", "const", "format", "pattern", "minLength", "maxLength"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "minItems", "maxItems", "uniqueItems"),
+    *("contains", "minContains", "maxContains", "required", "dependentRequired", "dependentSchemas", "dependencies"),
+    *("properties", "patternProperties", "additionalProperties", "unevaluatedProperties", "propertyNames"),
+    *("minProperties", "maxProperties", "allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
+    *("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "definitions", "id"),
+    *("contentEncoding", "contentMediaType", "contentSchema", "discriminator"),
 )
 
 
@@ -40,72 +31,75 @@ def input_checker(schema: dict[str, Any], name: str = "input") -> Callable[[Any]
 
     `name` is what its messages call the value, such as "output", "args" or "answer".
     """
-    validator = _dialect(schema)(schema, registry=Registry())
+    compiled = cache(lambda: Schema(schema))  # On first use, so that a stored run opens whatever its schema is.
 
     def check(value: Any) -> None:
+        progress = Check()
+        token = current_check.set(progress)
         try:
-            error = best_match(islice(validator.iter_errors(value), 20))
-        except Unresolvable as unresolvable:
-            raise InvalidInput(f"the {name} schema refers to {unresolvable.ref!r}, which is not in it") from None
-        except RecursionError:
-            raise InvalidInput(f"{name} is nested too deeply, or its schema refers to itself") from None
-        except OverflowError:
-            raise InvalidInput(f"{name} holds a number too large to check against its schema") from None
-        if error is not None:
-            raise InvalidInput(f"{shorten(spell((name, *error.absolute_path)), 200)}: {_cause(error)}")
+            is_valid = passes(compiled().validator, value)
+            if progress.timed_out:
+                raise TooLarge(
+                    f"{name} takes more than {MAX_CHECK_SECONDS} s to check against its schema. "
+                    "Send less at once, or simplify the schema's patterns and references"
+                )
+            if progress.missing_reference is not None:
+                raise InvalidInput(f"the {name} schema refers to {progress.missing_reference!r}, which is not in it")
+            if not is_valid:
+                path, cause = explain(compiled(), value)
+                place = shorten(spell((name, *path)), 200).encode(errors="backslashreplace").decode()
+                raise InvalidInput(f"{place}: {cause}")
+        except (ValueError, RecursionError) as error:
+            cause = error.message if isinstance(error, ValidationError) else str(error)
+            raise InvalidInput(f"{name} cannot be checked against its schema: {shorten(cause, 200)}") from None
+        finally:
+            current_check.reset(token)
 
     return check
 
 
-def check_schema(schema: dict[str, Any], path: KeyPath) -> Iterator[Mistake]:
-    dialect = _dialect(schema)
+def is_valid_schema(schema: dict[str, Any]) -> bool:
     try:
-        dialect.check_schema(schema)
-    except SchemaError as invalid:
-        error = invalid.context[0] if invalid.context else invalid
-        at = (*path, *error.absolute_path)
-        choices: Any = error.validator_value if error.validator == "enum" else []
-        fix = suggestion(str(error.instance), choices) or "Write a schema like {type: object, required: [text]}"
-        yield Mistake(at, f"{spell(at)} is not valid JSON Schema: {_cause(error)}", fix)
+        Schema(schema)
+    except ValueError:
+        return False
+    return True
+
+
+def check_schema(schema: dict[str, Any], path: KeyPath) -> Iterator[Mistake]:
+    try:
+        compiled = Schema(schema)
+    except ValidationError as error:
+        yield _invalid(schema, path, error)
         return
     # JSON Schema ignores unknown keywords, so `input: {text: string}` would check nothing.
-    keywords = [*dialect.VALIDATORS, *_OTHER_KEYWORDS]
     for key in schema:
-        if key not in keywords and not key.startswith(("$", "x-")):
-            fix = suggestion(key, keywords) or "Describe the value's fields under `properties`"
+        if key not in _KEYWORDS and not key.startswith(("$", "x-")):
+            fix = suggestion(key, _KEYWORDS) or "Describe the value's fields under `properties`"
             yield Mistake((*path, key), f"{shorten(key)!r} in {spell(path)} is not a JSON Schema keyword", fix)
-    yield from _check_references(schema, path)
+    for uri in compiled.missing:
+        yield _not_found(schema, path, repr(uri))
 
 
-def _check_references(schema: dict[str, Any], path: KeyPath) -> Iterator[Mistake]:
-    places = {id(value): place for place, value in walk(schema, path) if isinstance(value, dict)}
-    root = Resource.from_contents(schema, default_specification=DRAFT202012)
-    pending = [(root, Registry().resolver_with_root(root))]
-    while pending:
-        resource, resolver = pending.pop()
-        if not isinstance(resource.contents, dict):
-            continue
-        pending += [(inner, resolver.in_subresource(inner)) for inner in resource.subresources()]
-        for keyword in resource.contents.keys() & {"$ref", "$dynamicRef"}:
-            target = str(resource.contents[keyword])
-            try:
-                resolver.lookup(target)
-            except (Unresolvable, ValueError, TypeError):
-                at = (*places.get(id(resource.contents), path), keyword)
-                problem = f"{spell(at)} refers to {shorten(target)!r}, which is not in this schema"
-                yield Mistake(at, problem, 'Nothing is fetched: put it under $defs and write "#/$defs/NAME"')
+def _invalid(schema: dict[str, Any], path: KeyPath, error: ValidationError) -> Mistake:
+    if isinstance(error.kind, ValidationErrorKind.Referencing):
+        return _not_found(schema, path, error.message)
+    if isinstance(error.kind, ValidationErrorKind.AnyOf):
+        error = error.kind.context[0][0]
+    at = (*path, *("pattern" if key == BACKTRACKING_PATTERN else key for key in error.instance_path))
+    fix = "Write a schema like {type: object, required: [text]}"
+    if isinstance(error.kind, ValidationErrorKind.Enum):
+        fix = suggestion(str(error.instance), map(str, error.kind.options)) or fix
+    elif "patternProperties" in at[-2:]:
+        fix = "Write its patterns with no lookaround or backreference. A `pattern` under `propertyNames` may have them"
+    return Mistake(at, f"{spell(at)} is not valid JSON Schema: {shorten(error.message, 200)}", fix)
 
 
-def _dialect(schema: dict[str, Any]) -> type[Validator]:
-    if not isinstance(schema.get("$schema"), str):
-        return Draft202012Validator
-    return validator_for(schema, default=Draft202012Validator)
-
-
-def _cause(error: ValidationError | SchemaError) -> str:
-    """jsonschema's message, which begins with the whole value as Python writes it, made short."""
-    rest = error.message.removeprefix(repr(error.instance))
-    if rest == error.message:
-        return shorten(rest, 200)
-    shown = json.dumps(error.instance, ensure_ascii=False, default=kind_of)
-    return shorten(shown) + shorten(rest, 200)
+def _not_found(schema: dict[str, Any], path: KeyPath, cause: str) -> Mistake:
+    """The mistake of the reference that `cause` quotes. The validator does not say where that is written."""
+    fix = 'Nothing is fetched: put it under $defs and write "#/$defs/NAME"'
+    for at, target in walk(schema, path):
+        is_reference = at[-1:] in (("$ref",), ("$dynamicRef",)) and isinstance(target, str)
+        if is_reference and any(f"'{part}'" in unquote(cause) for part in unquote(target).split("#") if part):
+            return Mistake(at, f"{spell(at)} refers to {shorten(target)!r}, which is not in this schema", fix)
+    return Mistake(path, f"{spell(path)} refers to something that is not in this schema: {shorten(cause, 200)}", fix)

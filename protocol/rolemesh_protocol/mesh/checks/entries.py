@@ -64,6 +64,6 @@ def check_only_with(entry: Section, owner: str, keys: Sequence[str], path: KeyPa
 
 def check_inline_schema(schema: dict[str, Any] | None, path: KeyPath) -> Iterator[Mistake]:
     if schema is not None:
-        from rolemesh_protocol.mesh.inputs import check_schema  # jsonschema is slow to import
+        from rolemesh_protocol.mesh.inputs import check_schema  # Only a mesh with a schema loads the validator.
 
         yield from check_schema(schema, path)
