@@ -28,7 +28,8 @@ class Keys:
 
         self.run = key("run:")
         """Run id. Hash: head, fingerprint, definition, n:PATH for each node, v:DIGEST for each value,
-        q:ID for each approval. Of an archived run, only the first three and archive, its copy's address."""
+        q:ID for each approval. Of an archived run, only the first three and archive, its copy's address.
+        An empty `archive` marks a run that is being deleted."""
         self.history = key("history:")
         """Run id. List: its events."""
         self.family = key("family:")
@@ -88,6 +89,15 @@ class Keys:
         """Sorted set: the addresses of copies that no run refers to, by when to delete them."""
         self.redact = key("redact")
         """String: the fields that the leader's mesh.yaml redacts."""
+        self.rewrite = key("rewrite:")
+        """Run id. List: the commands that delete, archive, redact or restore it, each its length and then its words.
+        It expires unless the run is in `rewriting`."""
+        self.rewriting = key("rewriting")
+        """Set: the runs whose `rewrite` has begun, and has to be finished."""
+        self.draft = key("draft:")
+        """Run id. Hash or list: the key that its `rewrite` is filling, which then takes the real key's place."""
+        self.remembered = key("remembered:")
+        """Run id. Set: the items of memory that it and its children wrote, each as shelf, a space and id."""
 
         self.ticket_roles = key("ticket_roles")
         """Set: the roles that have had tickets."""

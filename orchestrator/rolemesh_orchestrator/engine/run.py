@@ -41,6 +41,8 @@ class Run:
         """The paths that are working, and those that wait for a person."""
         self.board = Board(self, {})
         self.now = head.submitted_at
+        self.held_roles: frozenset[str] = frozenset()
+        """The roles whose breakers hold their tasks through a provider's outage. The leader sets this."""
         self.changes = Changes()
         self.commands: list[Command] = []
         self.ended: deque[Node[Any]] = deque()

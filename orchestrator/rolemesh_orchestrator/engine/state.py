@@ -126,6 +126,8 @@ class TaskState(BaseState):
     errors: tuple[str, ...] = ()
     worker: str | None = None
     queue_by: float | None = None
+    held_since: float | None = None
+    """Since when its attempts have failed on an outage and used no retry. `queue_timeout` counts from then."""
     usage: Usage | None = None
     cached: bool = False
     cache_key: str | None = None

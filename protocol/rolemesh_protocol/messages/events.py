@@ -147,6 +147,8 @@ class Resume(Request):
     tasks: dict[Id, Redrive] = Field(default_factory=dict)
     fork_id: Id | None = None
     """The id for a fork: of a run that has succeeded, or of a child whose parent is a fork."""
+    last_fork: Id | None = None
+    """The run's last fork, as the sender knew it. Two redrives at once must not make two forks."""
     parent: Parent | None = None
     deadline: float | None = None
     """The parent's."""

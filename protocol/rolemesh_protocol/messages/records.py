@@ -71,7 +71,11 @@ class RunHead(BaseModel):
     """The digest of the workflows and role policies that the run is pinned to."""
     parent: Parent | None = None
     depth: int = 0
+    has_fallback: bool = False
+    """If this child run fails, an `on_error` in a run above it has another way to get the output."""
     forked_from: str | None = None
+    last_fork: str | None = None
+    """The fork in which a redrive last went on with this run."""
     inheritance: str | None = None
     """The digest of its Inheritance."""
     thread: Id | None = None
