@@ -1,0 +1,53 @@
+"""Copy an ended run, so that a redrive can go on in the copy and leave the original as it is."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from rolemesh_orchestrator.engine.lifecycle import Execution
+from rolemesh_orchestrator.engine.nodes.base import Node
+from rolemesh_orchestrator.engine.state import NodeState, TaskState
+from rolemesh_protocol.messages.events import Resume
+from rolemesh_protocol.messages.records import RunHead, RunStatus
+from rolemesh_protocol.messages.result import NO_USAGE
+
+
+def fork_id_for(head: RunHead, event: Resume) -> str | None:
+    """The id of the fork in which the run goes on, or None if it goes on in place."""
+    return event.fork_id if head.status.ended and (event.parent or head.status is RunStatus.SUCCEEDED) else None
+
+
+class Fork:
+    """A copy in the making. Exhaust `steps` over as many time slices as it takes, and then call `finish`."""
+
+    def __init__(self, source: Execution, fork_id: str) -> None:
+        run = source.run
+        fresh = {"submitted_at": run.now, "started_at": None, "usage": NO_USAGE, "descendants": 0, "last_fork": None}
+        head = run.head.model_copy(update={"id": fork_id, "forked_from": run.id, **fresh})
+        self.execution = Execution(head, source.plan, dict(run.values.encoded), {})
+        self.steps = self._copy(list(run.nodes.values()))
+
+    def _copy(self, nodes: list[Node[Any]]) -> Iterator[None]:
+        run = self.execution.run
+        states: dict[str, NodeState] = {}
+        for node in nodes:
+            state = node.state
+            states[node.path] = replace(state, letter=False) if isinstance(state, TaskState) else replace(state)
+            yield
+        yield from self.execution.restore(states)
+        for node in run.nodes.values():
+            run.changes.paths.add(node.path)
+            yield
+        for digest, data in run.values.encoded.items():
+            run.values.unsaved.append(digest)
+            run.values.written += len(data)
+            yield
+
+    def finish(self, source: Execution) -> Execution:
+        for _ in self.steps:
+            pass
+        run = self.execution.run
+        run.now = source.run.now
+        run.slice_is_over = source.run.slice_is_over
+        run.record("run_submitted", workflow=run.head.workflow, forked_from=source.run.id)
+        return self.execution
