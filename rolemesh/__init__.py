@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from rolemesh.client.blocking import Run as Run
     from rolemesh.client.views import RunFailed as RunFailed
     from rolemesh.client.views import RunInfo as RunInfo
+    from rolemesh.client.writes import WouldRepeatWrites as WouldRepeatWrites
     from rolemesh.rows import read_rows as read_rows
     from rolemesh_agents.attempt.context import Context as Context
     from rolemesh_agents.guards.verdict import Verdict as Verdict
@@ -44,6 +45,7 @@ _EXPORTS = {
     "rolemesh.client.asynchronous": ["AsyncClient", "AsyncRun"],
     "rolemesh.client.blocking": ["Client", "Run"],
     "rolemesh.client.views": ["RunFailed", "RunInfo"],
+    "rolemesh.client.writes": ["WouldRepeatWrites"],
     "rolemesh.rows": ["read_rows"],
     "rolemesh_agents.attempt.context": ["Context"],
     "rolemesh_agents.guards.verdict": ["Verdict"],

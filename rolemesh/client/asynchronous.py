@@ -3,16 +3,17 @@
 import asyncio
 import getpass
 import os
-from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from rolemesh.client import submitting
 from rolemesh.client.browsing import Browser
 from rolemesh.client.exporting import export_run
+from rolemesh.client.redriving import plan_redrives
 from rolemesh.client.steps import describe_steps
 from rolemesh.client.views import MeshStatus, RunEvent, RunFailed, RunInfo, StepInfo, moment
 from rolemesh.client.watcher import Watcher, no_such_run, read_runs
+from rolemesh.client.writes import RunWrites, refuse_repeats
 from rolemesh_agents.attempt.convert import to_json
 from rolemesh_broker.process.settings import Settings
 from rolemesh_broker.store.archive.copies import Chore
@@ -132,6 +133,9 @@ class AsyncClient:
             raise no_such_run(run_id)
         return head
 
+    async def _read_whole(self, run_id: str) -> Export:
+        return await export_run(self._desk, self.mesh, run_id)
+
     async def runs(self, *, status: str | None = None, workflow: str | None = None) -> AsyncIterator[RunInfo]:
         """Submitted runs, newest first, without their outputs."""
         if status is not None and status not in set(RunStatus):
@@ -177,21 +181,20 @@ class AsyncClient:
             return letter.model_copy(update={"envelope": {**letter.envelope, "payload": payload}})
         return letter
 
-    async def redrive(self, *letter_ids: str, input: Any = UNCHANGED) -> list["AsyncRun"]:
-        """Try these tasks again. Gives the runs that go on: a failed run itself, or a fork of one that succeeded."""
+    async def redrive(self, *letter_ids: str, input: Any = UNCHANGED, repeat_writes: bool = False) -> list["AsyncRun"]:
+        """Try these tasks again. Gives the runs that go on: a failed run itself, or a fork of one that succeeded.
+
+        Raises WouldRepeatWrites, having redriven none, if work that wrote would be done anew, unless `repeat_writes`.
+        """
         letters = await self._letters(letter_ids)
         redrive = events.Redrive()
         if input is not UNCHANGED:
             if len(letters) != 1:
                 raise InvalidInput("a corrected input goes with exactly one dead letter")
             redrive = events.Redrive(corrected=True, input=jsonvalue.loads(to_json(None, input)))
-        by_run: defaultdict[str, dict[str, events.Redrive]] = defaultdict(dict)
-        for letter in letters:
-            if letter.run_id is None:
-                raise InvalidInput(f"{letter.id} is a stray message, with no task to try again. Discard it")
-            by_run[letter.run_id if letter.kind == "undo" else ids.root_of(letter.run_id)][letter.id] = redrive
-        requests = [events.Resume(run_id=run, tasks=tasks, fork_id=ids.new_id()) for run, tasks in by_run.items()]
-        return [AsyncRun(self, await self._ask(request) or request.run_id) for request in requests]
+        plans = await plan_redrives(self._read_whole, letters, redrive)
+        refuse_repeats([write for plan in plans for write in plan.writes()], allowed=repeat_writes)
+        return [AsyncRun(self, await self._ask(plan.request()) or plan.run.run) for plan in plans]
 
     async def discard(self, *letter_ids: str) -> None:
         """Close these dead letters. Their runs stay as they are, and can then expire."""
@@ -212,8 +215,17 @@ class AsyncClient:
             return found[0]
         raise NotFound(f"there is no approval {id}")
 
-    async def approve(self, id: str, *, by: str | None = None, note: str | None = None) -> Approval:
-        """The same decision twice has no effect, and another one raises Conflict. `by` defaults to the user's name."""
+    async def approve(
+        self, id: str, *, by: str | None = None, note: str | None = None, repeat_writes: bool = False
+    ) -> Approval:
+        """The same decision twice has no effect, and another one raises Conflict. `by` defaults to the user's name.
+
+        Approving another try of a failed step raises WouldRepeatWrites as `resume` does, unless `repeat_writes`.
+        """
+        asked = await self.approval(id)
+        if asked.kind == "error" and asked.status == "pending":
+            writes = RunWrites(await self._read_whole(asked.run_id), asked.run_id).on_approval(id)
+            refuse_repeats(writes, allowed=repeat_writes)
         return await self._decide(id, "approved", by, note)
 
     async def reject(
@@ -292,25 +304,29 @@ class AsyncRun:
         if not (await self.status()).ended:
             await self._client._ask(events.Cancel(run_id=self.id))
 
-    async def resume(self, *, tokens: int | None = None, usd: float | None = None) -> None:
+    async def resume(self, *, tokens: int | None = None, usd: float | None = None, repeat_writes: bool = False) -> None:
         """Go on with a failed or cancelled run, under a fresh deadline, keeping what succeeded.
 
         `tokens` and `usd` set its budget anew. What it has already spent still counts.
+        Raises WouldRepeatWrites if work that wrote would be done anew, unless `repeat_writes`.
         """
         if not all(0 < amount < 10**12 for amount in (tokens, usd) if amount is not None):
             raise InvalidInput("a budget must be a number above 0")
         raised = Allowance(scope=self.id, tokens=tokens, usd=usd) if tokens or usd else None
+        export = await self._client._read_whole(self.id)
+        if export.root.head.status.ended and not export.root.head.depth:  # The orchestrator refuses any other.
+            refuse_repeats(RunWrites(export, self.id).on_resume({}), allowed=repeat_writes)
         await self._client._ask(events.Resume(run_id=self.id, raised=raised))
 
     async def export(self) -> Export:
         """The run and its children, whole: what `rolemesh.testing.replay` reads."""
-        whole = await export_run(self._desk, self._client.mesh, self.id)
+        whole = await self._client._read_whole(self.id)
         if not (fields := await self._desk.redacted_fields()):
             return whole
         if (root := ids.root_of(self.id)) == self.id:
             return await asyncio.to_thread(redact, whole, fields)
         # A child may hold copies of values that only the runs above it name.
-        above = await export_run(self._desk, self._client.mesh, root)
+        above = await self._client._read_whole(root)
         return await asyncio.to_thread(redact, whole, fields, above)
 
     async def delete(self) -> None:
@@ -334,16 +350,15 @@ class AsyncRun:
     ) -> "AsyncRun":
         """A new run that reuses what succeeded upstream of `step`. `current` uses today's workflow.
 
-        Raises Conflict if a step that runs again has written something, unless `repeat_writes`.
+        Raises WouldRepeatWrites if a step that runs again has written something, unless `repeat_writes`.
         """
-        from rolemesh.client.forking import WouldRepeatWrites, plan_fork
+        from rolemesh.client.forking import plan_fork
 
-        export = await export_run(self._desk, self._client.mesh, self.id)
+        export = await self._client._read_whole(self.id)
         refuse_if_redacted(export.root.head)
         source, head = export.root, export.root.head
         fork = plan_fork(export, step, None if step_input is UNCHANGED else to_json(None, step_input))
-        if fork.writes and not repeat_writes:
-            raise WouldRepeatWrites(fork.writes)
+        refuse_repeats(fork.writes, allowed=repeat_writes)
         shared = submitting.Shared(
             *(jsonvalue.dumps(source.values[d]) if d else None for d in (head.metadata, head.pinned))
         )

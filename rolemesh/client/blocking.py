@@ -148,9 +148,9 @@ class Client:
     def get(self, id: str) -> "Run":
         return Run(self, self._await(self._twin.get(id)).id)
 
-    def redrive(self, *letter_ids: str, input: Any = UNCHANGED) -> list["Run"]:
-        """Try these tasks again. Gives the runs that go on: a failed run itself, or a fork of one that succeeded."""
-        return self._runs(self._twin.redrive(*letter_ids, input=input))
+    def redrive(self, *letter_ids: str, input: Any = UNCHANGED, repeat_writes: bool = False) -> list["Run"]:
+        """Try these tasks again, and give the runs that go on. See AsyncClient.redrive."""
+        return self._runs(self._twin.redrive(*letter_ids, input=input, repeat_writes=repeat_writes))
 
     def _runs(self, runs: Awaitable[Sequence[AsyncRun]]) -> list["Run"]:
         return [Run(self, run.id) for run in self._await(runs)]

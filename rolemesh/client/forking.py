@@ -1,27 +1,18 @@
 """What a fork from a step keeps of its original, and which writes it would repeat."""
 
-from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
 
+from rolemesh.client.writes import RunWrites
+from rolemesh.client.writes import WouldRepeatWrites as WouldRepeatWrites
 from rolemesh_orchestrator.engine.compile import Plan
 from rolemesh_orchestrator.engine.lifecycle import Execution
 from rolemesh_orchestrator.engine.nodes.kept import WRITES
 from rolemesh_orchestrator.engine.state import DONE, decode_state
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Conflict, InvalidInput, NotFound
-from rolemesh_protocol.mesh.model import Step
-from rolemesh_protocol.messages.export import Export, RunExport
+from rolemesh_protocol.messages.export import Export
 from rolemesh_protocol.messages.records import Inheritance, KeptStep
 from rolemesh_protocol.wording import listing, suggestion
-
-
-class WouldRepeatWrites(Conflict):
-    """A fork would do again what has already changed something outside. `writes` says what."""
-
-    def __init__(self, writes: list[str]) -> None:
-        super().__init__(f"the fork may repeat these writes: {listing(writes, most=10)}")
-        self.writes = writes
 
 
 @dataclass(frozen=True)
@@ -40,7 +31,7 @@ def plan_fork(export: Export, step: str, step_input: bytes | None) -> Fork:
     values = {digest: jsonvalue.dumps(value) for digest, value in source.values.items()}
     states = {path: decode_state(jsonvalue.dumps(node)) for path, node in source.nodes.items()}
     execution = Execution(head.model_copy(), Plan(jsonvalue.dumps(export.definition)), values, states)
-    graph, spec = execution.graph, execution.workflow.spec
+    graph, writes = execution.graph, RunWrites(export, head.id)
     if step not in graph.steps:
         advice = suggestion(step, graph.steps) or f"It has: {listing(graph.steps)}"
         raise NotFound(f"run {head.id} has no step {step!r}. {advice}")
@@ -52,7 +43,7 @@ def plan_fork(export: Export, step: str, step_input: bytes | None) -> Fork:
     again |= {later.key for name in again for later in graph.after(name)}
     blobs, kept = [step_input] if step_input else [], {}
     for name in graph.children.keys() - again:
-        view = {**graph.view_of(name), WRITES: _writes_of(export, {name}, spec.steps)}
+        view = {**graph.view_of(name), WRITES: writes.under(name)}
         blobs += (output := jsonvalue.dumps(view.pop("output", None)), notes := jsonvalue.dumps(view))
         skipped = graph.children[name].state.status == "skipped"
         kept[name] = KeptStep(skipped=skipped, output=jsonvalue.digest(output), notes=jsonvalue.digest(notes))
@@ -66,31 +57,4 @@ def plan_fork(export: Export, step: str, step_input: bytes | None) -> Fork:
         steps=kept,
         board={key: (cell.version, cell.value, cell.source, cell.at) for key, cell in cells.items()},
     )
-    return Fork(inheritance, blobs, _writes_of(export, again, spec.steps))
-
-
-def _writes_of(export: Export, names: Collection[str], steps: Mapping[str, Step]) -> list[str]:
-    """A step that this run itself took over brings along what it wrote in the original."""
-    writes: list[str] = []
-    for path, node in export.root.nodes.items():
-        if (name := path.partition("/")[0]) in names and not node.get("undone"):
-            if node["kind"] == "kept":
-                writes += export.root.value(node["notes"])[WRITES]
-            writes += _writes(export, path, node, undoable=steps[name].undo is not None)
-    return list(dict.fromkeys(writes))
-
-
-def _writes(export: Export, where: str, node: dict[str, Any], *, undoable: bool) -> list[str]:
-    """A step with an `undo` is taken to write. What other handlers do by themselves is not known."""
-    entries = export.journals.get(node.get("key", ""), ())
-    found = [f"{where}: {entry.name}" for entry in entries if entry.kind == "tool" and entry.acts]
-    if undoable and node["kind"] in ("task", "child") and node.get("status") == "succeeded":
-        found.append(f"{where}: {node.get('role') or 'its child run'}")
-    child: RunExport | None = export.runs.get(node.get("child", ""))
-    if child and export.definition:
-        steps = export.definition["workflows"][child.head.workflow]["steps"]
-        for path, inner in child.nodes.items():
-            if not inner.get("undone"):
-                has_undo = bool(steps.get(path.partition("/")[0], {}).get("undo"))
-                found += _writes(export, f"{where}/{path}", inner, undoable=has_undo)
-    return found
+    return Fork(inheritance, blobs, writes.under(*(name for name in graph.steps if name in again)))

@@ -53,6 +53,7 @@ class Recording:
     def __init__(self, export: Export, run_id: str) -> None:
         self._export, run = export, export.runs[run_id]
         self.head, self.value, self.states = run.head, run.value, states_of(run)
+        self.journals = export.journals
         self._approvals = {approval.id: approval for approval in run.approvals}
         self._events: defaultdict[tuple[str, str | None], list[dict[str, Any]]] = defaultdict(list)
         self.began = run.head.submitted_at
@@ -76,7 +77,7 @@ class Recording:
         return Recording(self._export, state.child) if state and state.child in self._export.runs else None
 
     def journal(self, task: TaskState) -> list[Entry]:
-        return self._export.journals.get(task.key, [])
+        return self.journals.get(task.key, [])
 
     def outcome(self, path: str) -> Result[Any] | AttemptError | None:
         state = self.states.get(path)

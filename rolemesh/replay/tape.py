@@ -1,7 +1,7 @@
 """What stands in for the store, the models and the tools while one recorded task runs again."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -38,11 +38,14 @@ class Tape:
     recorded: list[Entry]
     live_model: bool
     contracts: Callable[[str], RoleContract]
+    journals: Mapping[str, list[Entry]]
+    """Those of all recorded tasks, by their idempotency keys."""
     values: dict[str, bytes] = field(default_factory=dict)
     entries: dict[int, Entry] = field(init=False)
     unrecorded: list[str] = field(default_factory=list)
     """Calls that the task made, and the recording lacks."""
     usage: Usage = NO_USAGE
+    strict: bool = True
 
     def __post_init__(self) -> None:
         """Delegates and the handler itself run again. A call that failed the task is replayed like any other."""
@@ -60,8 +63,8 @@ class Tape:
     def memory(self) -> Any:
         return _NoMemory(self.unrecorded)
 
-    async def journal(self) -> list[Entry]:
-        return [entry.model_copy() for entry in self.entries.values()]
+    async def journal(self, key: str | None = None) -> list[Entry]:
+        return self.journals.get(key, []) if key else [entry.model_copy() for entry in self.entries.values()]
 
     async def write(self, entries: Sequence[tuple[int, bytes]], receipt: Receipt | None = None) -> None:
         self.entries |= {number: Entry.model_validate(jsonvalue.loads(data)) for number, data in entries}
@@ -86,11 +89,15 @@ class Tape:
     def departure(self) -> str | None:
         """The first call that the recording lacks, or else a recorded write that was left out."""
         skipped = (entry for entry in self.entries.values() if entry.excused_from)
-        left_out = (f"tool {entry.name} is no longer called with {shown(entry.request)}" for entry in skipped)
+        left_out = (f"{_called(entry)} is no longer called with {shown(entry.request)}" for entry in skipped)
         return next(iter(self.unrecorded), None) or next(left_out, None)
 
     def of_kind(self, kind: str) -> list[Entry]:
         return [entry for entry in self.recorded if entry.kind == kind]
+
+
+def _called(entry: Entry) -> str:
+    return f"{'delegate' if entry.kind == 'delegation' else 'tool'} {entry.name}"
 
 
 PLAYING: ContextVar[Tape] = ContextVar("tape")

@@ -114,8 +114,10 @@ class Tasks:
 
         if task.state.key not in self._tapes:
             journal = pair.recording.journal(pair.then) if pair.recording and pair.then else []
-            values = task.run.values.encoded
-            self._tapes[task.state.key] = Tape(journal, self._players.live_model, self._players.contract, values)
+            journals = pair.recording.journals if pair.recording else {}
+            self._tapes[task.state.key] = Tape(
+                journal, self._players.live_model, self._players.contract, journals, task.run.values.encoded
+            )
         tape = self._tapes[task.state.key]
         payload, used = jsonvalue.loads(tape.values[task.state.input]) if task.state.input else None, tape.usage
         try:

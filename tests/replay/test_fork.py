@@ -69,7 +69,7 @@ def test_the_commands_fork_export_and_compare(mesh, run, folder, tmp_path, monke
     env = {"ROLEMESH_REDIS_URL": mesh.redis_url}
     monkeypatch.chdir(folder)
     fork = ["runs", "fork", run.id, "--from", "mark", "--step-input", '"w"']
-    with pytest.raises(Conflict, match=r"mark: stamp\. Give --yes"):
+    with pytest.raises(Conflict, match=r'mark: stamp {"text":"X"}\. Give --yes'):
         cli(*fork)
 
     ours, theirs = pty.openpty()

@@ -181,5 +181,5 @@ def test_a_retry_that_would_write_otherwise_is_a_dead_letter_until_it_is_redrive
     run = mesh.start("drifter")
     assert (run.wait(60).error.code, SEEN) == ("journal_mismatch", [1])
     [letter] = mesh.client.dead_letters(role="drifter")
-    mesh.client.redrive(letter.id)
+    mesh.client.redrive(letter.id, repeat_writes=True)
     assert (run.result(60)["output"], SEEN) == (2, [1, 2])

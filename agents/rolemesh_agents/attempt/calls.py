@@ -14,7 +14,8 @@ from rolemesh_agents.attempt.session import Session, blaming
 from rolemesh_agents.attempt.shape import ANY, Shape
 from rolemesh_agents.attempt.threads import call_function
 from rolemesh_agents.models.conversation import Brief, converse
-from rolemesh_agents.models.offer import RoleOffer
+from rolemesh_agents.models.offer import FailedAfterWrite, RoleOffer
+from rolemesh_agents.models.turns import RecordedTurns
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import CallFailed, Code
 from rolemesh_protocol.mesh.model.memory import REMEMBER
@@ -31,6 +32,8 @@ class Calls:
     def __init__(self, session: Session, kit: Kit) -> None:
         self.session, self.kit = session, kit
         self.loop = session.loop
+        self._half_done: dict[str, CallFailed] = {}
+        """The failures of delegates that had written, by their requests."""
 
     async def at_home(self, call: Coroutine[Any, Any, T]) -> T:
         """A sync handler makes its calls with `asyncio.run`, on another loop than the worker's."""
@@ -44,6 +47,10 @@ class Calls:
 
         return Memory(self)
 
+    @cached_property
+    def _turns(self) -> RecordedTurns:
+        return RecordedTurns(self.session)
+
     def is_remember(self, name: str) -> bool:
         """Whether this names the built-in tool."""
         return name == REMEMBER and bool(self.kit.role.memory and self.kit.role.memory.write)
@@ -56,18 +63,25 @@ class Calls:
 
     async def delegate(self, role: str, value: Any) -> Any:
         session, own = self.session, self.kit.role
-        if role not in own.delegates:
+        value = ANY.plain(value)
+        if role not in own.delegates and not session.journal.holds("delegation", role, value):
             message = f"this role may not delegate to {role!r:.80}. Its delegates: {listing(own.delegates) or 'none'}"
             raise CallFailed(Code.NOT_PERMITTED, message)
         session.count("delegations", own.max_delegations, "max_delegations")
         if session.fatal:
             await session.block()
-        value = ANY.plain(value)
+        request = jsonvalue.fingerprint([role, value])
+        if request in self._half_done and not session.journal.holds("delegation", role, value):
+            raise self._half_done[request]  # A new delegate would make the first one's writes again.
         settlement, entry = await session.wait(
             session.journal.key("delegation", role, value), Delegation(role=role, input=value)
         )
         if error := settlement.error:
-            raise blaming(CallFailed(error.code, f"delegate {role} failed: {error.message}"), entry)
+            if not await session.wrote(entry):
+                raise blaming(CallFailed(error.code, f"delegate {role} failed: {error.message}"), entry)
+            failure = FailedAfterWrite(error.code, f"delegate {role} failed after it had written: {error.message}")
+            self._half_done[request] = blaming(failure, entry)
+            raise failure
         session.received.append((role, settlement.output))
         return ANY.plain(settlement.output)
 
@@ -83,7 +97,8 @@ class Calls:
             raise CallFailed(Code.NOT_PERMITTED, f"this role lists no tool or delegate {others[0]!r:.80}")
         prompt = "\n\n".join(filter(None, (self.kit.mesh.instructions.strip(), brief.prompt.strip())))
         brief = replace(brief, prompt=prompt)
-        return await converse(self.session, self.kit.desk, brief, RoleOffer(self, tools), ANY.plain(message))
+        offer = RoleOffer(self, tools)
+        return await converse(self.session, self.kit.desk, self._turns, brief, offer, ANY.plain(message))
 
     async def checkpoint(self, name: str, function: Callable[[], Any]) -> Any:
         async def compute() -> Any:

@@ -10,6 +10,7 @@ from structlog.typing import FilteringBoundLogger
 
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import CallFailed, Code
+from rolemesh_protocol.messages.cache import RunAttribute
 from rolemesh_protocol.messages.envelope import Envelope
 from rolemesh_protocol.messages.ids import trace_of
 
@@ -44,16 +45,20 @@ class Context:
         self._calls: Calls | None = None
         self.cancelled = False
         """True once the attempt should stop. A sync handler cannot be interrupted, so a long one looks here."""
+        self.reads: set[RunAttribute] = set()
+        """What has been read of the run. A cached result goes only to runs with the same values."""
 
     @classmethod
-    def for_tool(cls, request: Envelope, call: str) -> Self:
+    def for_tool(cls, request: Envelope, call: str, reads: set[RunAttribute] | None = None) -> Self:
         """It has an idempotency key for that one call, and can make no calls of its own."""
         ctx = cls(request)
         ctx._key = jsonvalue.fingerprint([ctx._key, call])
+        ctx.reads = ctx.reads if reads is None else reads
         return ctx
 
     @property
     def thread(self) -> str | None:
+        self.reads.add("thread")
         return self._request.thread
 
     @property
@@ -87,6 +92,7 @@ class Context:
     @property
     def metadata(self) -> dict[str, Any]:
         """What the submitter attached to the run."""
+        self.reads.add("metadata")
         return self._request.metadata or {}
 
     @property

@@ -12,32 +12,66 @@ from typing import Any
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.bounds import MAX_JOURNAL_BYTES, MAX_JOURNAL_ENTRIES, MIB
 from rolemesh_protocol.errors import CallFailed, Code
+from rolemesh_protocol.messages.cache import RunAttribute
 from rolemesh_protocol.messages.calls import Entry
 from rolemesh_protocol.messages.envelope import Envelope
+from rolemesh_protocol.messages.waits import Settlement
 
 
 class Journal:
-    def __init__(self, request: Envelope, entries: Iterable[Entry] = (), revision: int = 0) -> None:
-        self._revision = revision
+    def __init__(
+        self,
+        request: Envelope,
+        entries: Iterable[Entry] = (),
+        revision: int = 0,
+        reads: set[RunAttribute] | None = None,
+    ) -> None:
+        """`reads` is where the attempt notes what it reads of its run. What the entries depend on is added to it."""
+        self.revision = revision
         self._attempt, self._round = request.attempt, request.round or 0
         self._entries = {entry.number: entry for entry in entries}
-        self._recorded = len(self._entries)
-        self._bytes = sum(len(entry.encode()) for entry in self._entries.values())
-        self._live = {entry.key: entry for entry in self._entries.values() if not self._past(entry.void_from)}
+        self.recorded = list(self._entries.values())
+        """The entries of earlier attempts, oldest first."""
+        self._bytes = sum(len(entry.encode()) for entry in self.recorded)
+        # A failed delegation is never replaced, because a new delegate would not know what the first one wrote.
+        self._live = {entry.key: entry for entry in self.recorded if entry.delegate_failed or not self.is_void(entry)}
         self._occurrences: Counter[str] = Counter()
         self._unsaved: dict[int, Entry] = {}
         self._lock = threading.RLock()
         """`ctx.now` and `ctx.uuid` come straight from a sync handler's thread."""
+        self.binding = [
+            entry
+            for entry in self._live.values()
+            if (entry.acts or (entry.kind, entry.name) == ("question", "tool")) and not self._past(entry.excused_from)
+        ]
+        """The recorded writes, delegations and requests for approval. The turns that led to them are kept."""
         self.unmatched = {
-            key: entry
-            for key, entry in self._live.items()
-            if entry.acts and entry.kind == "tool" and not entry.error and not self._past(entry.excused_from)
-            if entry.revision == revision
+            entry.key: entry
+            for entry in self.binding
+            if entry.kind in ("tool", "delegation") and not entry.error and entry.revision == revision
         }
-        """Writes of earlier attempts that this one has not asked for yet."""
+        """Writes and delegations of earlier attempts that this one has not asked for yet."""
+        self.reads = set() if reads is None else reads
+        for entry in self.recorded:
+            self.reads.update(entry.reads, entry.settlement.reads if entry.settlement else ())
 
     def _past(self, round: int | None) -> bool:
         return round is not None and round <= self._round
+
+    def is_void(self, entry: Entry) -> bool:
+        """Whether the call is to be made anew. A delegate that has been run again since is no longer void."""
+        if entry.kind == "delegation" and entry.settlement and entry.settlement.round >= (entry.void_from or 0):
+            return False
+        return self._past(entry.void_from)
+
+    def settlement_of(self, entry: Entry) -> Settlement | None:
+        """How the entry's wait ended. A delegate's failure counts only until a person sends the task back."""
+        return None if entry.delegate_failed and self.is_void(entry) else entry.settlement
+
+    def holds(self, *request: Any) -> bool:
+        """Whether the next occurrence of this request is recorded."""
+        digest = jsonvalue.fingerprint(request)
+        return f"{digest}:{self._occurrences[digest] + 1}" in self._live
 
     def key(self, *request: Any) -> str:
         """For the next occurrence of this request."""
@@ -52,7 +86,7 @@ class Journal:
 
     def written_for_earlier_draft(self, name: str, arguments: Any) -> Entry | None:
         """A revision repeats no write."""
-        earlier = (entry for entry in self._live.values() if entry.revision < self._revision and entry.kind == "tool")
+        earlier = (entry for entry in self._live.values() if entry.revision < self.revision and entry.kind == "tool")
         same = (entry for entry in earlier if entry.name == name and entry.request == arguments)
         return next((entry for entry in same if entry.acts and entry.done and not entry.error), None)
 
@@ -64,7 +98,7 @@ class Journal:
                 "Split the work with for_each"
             )
             raise CallFailed(Code.TOO_LARGE, message)
-        fields |= {"key": key, "kind": kind, "name": name, "request": request, "revision": self._revision}
+        fields |= {"key": key, "kind": kind, "name": name, "request": request, "revision": self.revision}
         with self._lock:
             entry = Entry(
                 number=max(self._entries, default=0) + 1, attempt=self._attempt, at=round(time.time(), 3), **fields
@@ -79,6 +113,8 @@ class Journal:
 
     def take_unsaved(self) -> list[tuple[int, bytes]]:
         with self._lock:
+            for entry in self._unsaved.values():
+                entry.reads = tuple(sorted(self.reads))
             taken = [(number, entry.encode()) for number, entry in self._unsaved.items()]
             self._unsaved.clear()
         self._bytes += sum(len(data) for _, data in taken)
@@ -94,20 +130,24 @@ class Journal:
         for number in failure.entries:
             self._void(self._entries[number], now=failure.retryable)
 
-    def handler_failed(self, *, on_output: bool) -> None:
+    def acting(self) -> list[Entry]:
+        """The calls, of this attempt too, that have changed something outside or may have."""
+        return [entry for entry in self._live.values() if entry.acts and not entry.error]
+
+    def handler_failed(self, *, on_output: bool, last_write: int) -> None:
         """Whether it failed on what a model said is known only when it fails again with nothing new to go on.
 
         What led up to a write is always kept, so that the write is matched.
         """
-        if not on_output and len(self._entries) > self._recorded:
+        if not on_output and len(self._entries) > len(self.recorded):
             return
         for entry in sorted(self._live.values(), key=lambda entry: -entry.number):
-            if entry.revision < self._revision:
+            if entry.revision < self.revision:
                 return
-            if entry.acts and not (entry.error or (entry.settlement and entry.settlement.error)):
-                return
-            if entry.kind == "model" or entry.error:
+            if entry.kind == "model" or entry.error or entry.delegate_failed:
                 self._void(entry, now=not entry.acts)
+            if entry.number <= last_write:
+                return
 
     def _void(self, entry: Entry, *, now: bool) -> None:
         entry.void_from = self._round + (not now)

@@ -2,7 +2,7 @@
 
 import asyncio
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -14,6 +14,7 @@ from rolemesh_agents.attempt.readings import Reading
 from rolemesh_agents.attempt.shape import Shape
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import CallFailed, Code, InvalidInput, PermanentError, RetryableError
+from rolemesh_protocol.messages.cache import RunAttribute
 from rolemesh_protocol.messages.envelope import explain
 from rolemesh_protocol.messages.result import RESULT, AttemptError, Result, Usage
 from rolemesh_protocol.messages.waits import Suspension
@@ -55,8 +56,16 @@ def succeeded(returned: Any, output: Shape, effects: Any = None) -> Outcome:
         result = RESULT.validate_python(vars(replace(returned, output=None, effects=effects)))
     except ValidationError as error:
         raise InvalidInput(explain(error)) from None
-    notes = to_json(None, {name: value for name, value in vars(result).items() if name != "output"})
+    notes = to_json(None, {name: value for name, value in vars(result).items() if name not in ("output", "reads")})
     return Outcome(b'{"output":%b,%b' % (output.dump(returned.output), notes[1:]), result.usage)
+
+
+def with_reads(ended: Outcome, reads: Collection[RunAttribute]) -> Outcome:
+    """Add to a result what its task has read of the run."""
+    if ended.msg_type != "response":
+        return ended
+    payload = b'%b,"reads":%b}' % (ended.payload[:-1], jsonvalue.dumps(sorted(reads)) if reads else b"[]")
+    return Outcome(payload, ended.usage, stragglers=ended.stragglers, readings=ended.readings)
 
 
 def _single(error: BaseException) -> BaseException:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -36,7 +37,7 @@ class Runner:
     async def run(self, request: Envelope, payload: Any, ctx: Context, ledger: Callable[[], Ledger]) -> Outcome:
         """Returns only when the handler has really stopped. Nothing that the handler raises gets out."""
         structlog.contextvars.bind_contextvars(**log_fields(request))
-        return await spans.attempt(request, self._run(request, payload, ctx, ledger))
+        return outcome.with_reads(await spans.attempt(request, self._run(request, payload, ctx, ledger)), ctx.reads)
 
     async def _run(self, request: Envelope, payload: Any, ctx: Context, ledger: Callable[[], Ledger]) -> Outcome:
         try:
@@ -45,7 +46,8 @@ class Runner:
             store = ledger()
             told = await store.value(request.briefing_ref) if request.briefing_ref else request.briefing
             briefing = Briefing.model_validate(told) if told else NO_BRIEFING
-            journal = Journal(request, () if request.first_offer else await store.journal(), len(briefing.feedback))
+            entries = () if request.first_offer and not request.round else await store.journal()
+            journal = Journal(request, entries, len(briefing.feedback), ctx.reads)
         except BaseException as error:  # noqa: BLE001 - sys.exit() in a handler must not end the worker
             return outcome.failed(outcome.raised(error, self._kit.scrub))
         return await self._in_session(Session(request, payload, store, journal, Team(briefing)), ctx)
@@ -70,7 +72,8 @@ class Runner:
             if failure := outcome.call_behind(raised):
                 session.journal.failed_on(failure)
             if failure is None or isinstance(failure, _BadOutput):
-                session.journal.handler_failed(on_output=failure is not None)
+                with suppress(asyncio.CancelledError):  # It may read the store, and the attempt's time may run out.
+                    await session.handler_failed(on_output=failure is not None)
         await session.close()
         stragglers = tuple(task for task in session.stragglers if not task.done())
         return replace(ended, stragglers=stragglers, readings=session.readings)
@@ -86,7 +89,7 @@ class Runner:
         if entry is None:
             ended = await self._handle(request, session.payload, ctx, session)
             if not session.stepping_aside:
-                session.refuse_unmatched()
+                await session.refuse_unmatched()
             if not key:
                 return ended
             if session.stepping_aside:
@@ -107,7 +110,7 @@ class Runner:
             ) from None
         except CallFailed as failure:
             if failure.code == Code.BLOCKED:
-                journal.handler_failed(on_output=True)
+                await session.handler_failed(on_output=True)
             raise
         # The notes may repeat what the guard has taken out, and so may the fields that a model writes to the board.
         effects = board_effects(session.team, rewritten.output) if self._kit.role.model else result.effects

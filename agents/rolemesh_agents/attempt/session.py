@@ -7,7 +7,7 @@ finish and are recorded, and then the handler is cancelled and whatever it retur
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any, NoReturn, TypeVar
@@ -64,7 +64,8 @@ class Session:
         self._handler: asyncio.Task[Any] | None = None
         self._flights: dict[asyncio.Task[Any], bool] = {}
         """With whether each acts."""
-        self._landed_at = time.monotonic()
+        self._active_at = time.monotonic()
+        self._delegates_wrote: dict[str, bool] = {}
         self._waits: list[Wait] = []
         self._seconds: float | None = None
         self._handover: str | None = None
@@ -109,7 +110,7 @@ class Session:
 
     def _landed(self, flight: asyncio.Task[Any]) -> None:
         del self._flights[flight]
-        self._landed_at = time.monotonic()
+        self._active_at = time.monotonic()
         match None if flight.cancelled() else flight.exception():
             case StepAside(seconds=seconds):
                 self._step_aside(seconds)
@@ -129,44 +130,91 @@ class Session:
 
         return self.journal.find(key) or await self.fly(record)
 
-    async def match_writes(self) -> None:
-        """An attempt that has gone another way than the one that wrote may neither write again nor succeed."""
-        began = time.monotonic()
-        while self.journal.unmatched and not self.stopping.is_set():
-            if not self._flights and time.monotonic() - max(began, self._landed_at) > _SETTLE_SECONDS:
-                self.refuse_unmatched()
+    # Recorded writes.
+
+    async def until_quiet(self, waiting: Callable[[], bool]) -> None:
+        """Give the handler's other branches time to replay their calls, for as long as `waiting` holds."""
+        while waiting() and not self.stopping.is_set():
+            if not self._flights and time.monotonic() - self._active_at > _SETTLE_SECONDS:
+                return
             await asyncio.sleep(0.01)
 
-    def refuse_unmatched(self) -> None:
-        if entry := next(iter(self.journal.unmatched.values()), None):
+    async def match_writes(self) -> None:
+        """An attempt that has gone another way than the one that wrote may neither write again nor succeed."""
+        if self.journal.unmatched:
+            self._active_at = time.monotonic()
+            await asyncio.sleep(0.01)  # Calls that were made together are matched by then.
+            await self._forget_harmless_delegations()
+            await self.until_quiet(lambda: bool(self.journal.unmatched))
+            if not self.stopping.is_set():
+                await self.refuse_unmatched()
+
+    async def refuse_unmatched(self) -> None:
+        await self._forget_harmless_delegations()
+        if unmatched := [entry.describe() for entry in self.journal.unmatched.values()]:
             self.journal.excuse_unmatched()
             message = (
-                f"an earlier attempt called {entry.name} with {jsonvalue.dumps(entry.request).decode():.300}, and "
-                "this one did not. Its arguments may depend on something that is not journalled: use ctx.now(), "
-                "ctx.uuid() or ctx.checkpoint(). Redrive the task to go on regardless"
+                f"an earlier attempt called {' and '.join(unmatched[:4])}, and this one did not. "
+                "Its arguments may depend on something that is not journalled: use ctx.now(), ctx.uuid() or "
+                "ctx.checkpoint(). Redrive the task to go on regardless, which may repeat the write"
             )
             self.abort(AttemptError(code=Code.JOURNAL_MISMATCH, message=message))
+
+    async def _forget_harmless_delegations(self) -> None:
+        for entry in list(self.journal.unmatched.values()):
+            if not await self.wrote(entry):
+                self.journal.unmatched.pop(entry.key, None)
+
+    async def wrote(self, entry: Entry) -> bool:
+        """Whether the call made a write. A delegation did if its delegate did, at any depth."""
+        if entry.kind != "delegation":
+            return entry.is_tool_write and not entry.error
+        if entry.delegate_key is None or (entry.settlement and entry.settlement.emitted):
+            return entry.acts  # An entry of release 0.1.0 does not name its delegate's journal.
+        if entry.delegate_key not in self._delegates_wrote:
+            inner = await self.ledger.journal(entry.delegate_key)
+            self._delegates_wrote[entry.delegate_key] = any([await self.wrote(each) for each in inner])
+        return self._delegates_wrote[entry.delegate_key]
+
+    async def latest_binding(self, entries: Iterable[Entry]) -> int:
+        """The highest number among these, leaving out delegates that failed without a write. 0 if there is none."""
+        for entry in sorted(entries, key=lambda entry: -entry.number):
+            if not entry.delegate_failed or await self.wrote(entry):
+                return entry.number
+        return 0
+
+    async def handler_failed(self, *, on_output: bool) -> None:
+        """Have the models asked again, back to the last write."""
+        last_write = await self.latest_binding(self.journal.acting())
+        self.journal.handler_failed(on_output=on_output, last_write=last_write)
 
     # Waits.
 
     async def wait(self, key: str, what: Question | Delegation) -> tuple[Settlement, Entry]:
         """How the wait ended, if the journal says. Otherwise this never returns."""
         entry = self.journal.find(key)
-        if entry and entry.settlement:
-            return entry.settlement, entry
-        if entry is None and isinstance(what, Question):
-            if what.kind == "tool":
-                await self.match_writes()
-            entry = self.journal.add(key, "question", what.kind, what.model_dump(exclude_none=True))
-        elif entry is None and isinstance(what, Delegation):
-            entry = self.journal.add(key, "delegation", what.role, what.input, acts=True)
-        assert entry
+        if entry and (settlement := self.journal.settlement_of(entry)):
+            return settlement, entry
         if isinstance(what, Question):
+            if entry is None and what.kind == "tool":
+                await self.match_writes()
+            entry = entry or self.journal.add(key, "question", what.kind, what.model_dump(exclude_none=True))
             self._waits.append(Wait(key=entry.number, question=what))
         else:
-            self._waits.append(Wait(key=entry.number, delegation=what))
+            entry = entry or await self._record_delegation(key, what)
+            delegation = what.model_copy(update={"key": entry.delegate_key, "again": entry.delegate_failed})
+            self._waits.append(Wait(key=entry.number, delegation=delegation))
         self._step_aside(None)
         return await self.block()
+
+    async def _record_delegation(self, key: str, delegation: Delegation) -> Entry:
+        if not delegation.guards:  # The new delegate may write.
+            await self.match_writes()
+            if self.journal.unmatched:
+                await self.block()
+        entry = self.journal.add(key, "delegation", delegation.role, delegation.input, acts=not delegation.guards)
+        entry.delegate_key = jsonvalue.fingerprint([self.request.idempotency_key, entry.number, entry.at])
+        return entry
 
     async def hand_over(self, reason: str) -> NoReturn:
         self._handover, self._suspending = reason, True

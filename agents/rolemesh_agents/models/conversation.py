@@ -1,10 +1,12 @@
 """Ask a model until it gives a valid answer, running the tools that it calls on the way.
 
 Every turn is journalled, so after a crash or a wait the loop runs again from the top and pays for nothing twice.
+The turns that led to a write are replayed even if the prompt has changed since, and later turns use the new prompt.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections import deque
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -14,9 +16,9 @@ from rolemesh_agents.attempt.shape import Shape
 from rolemesh_agents.models import delimit
 from rolemesh_agents.models.attachments import user_message
 from rolemesh_agents.models.chat import Chat, Reply, Said, ToolCall, ToolResults, ToolSchema, Turn
-from rolemesh_agents.models.desk import ModelDesk
+from rolemesh_agents.models.desk import ModelDesk, reply_of
 from rolemesh_agents.models.extract import final_json, final_text
-from rolemesh_protocol import jsonvalue
+from rolemesh_agents.models.turns import RecordedTurns, first_identity, next_identity
 from rolemesh_protocol.errors import CallFailed, Code, InvalidInput
 from rolemesh_protocol.messages.calls import Entry
 
@@ -32,8 +34,8 @@ class Offer(Protocol):
 
     async def schemas(self) -> tuple[ToolSchema, ...]: ...
 
-    async def answer(self, call: ToolCall) -> str:
-        """What the model is told."""
+    async def answer(self, call: ToolCall, offered_then: Collection[str]) -> str:
+        """What the model is told. For a recorded turn, `offered_then` names what the model could call at the time."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class Brief:
     """Delimited data that follows the message."""
     follow_up: Callable[[int, Any], str | None] = lambda _number, _answer: None
     """What to say to the valid answer of this number, if it is not the last."""
+    only_one: bool = False
+    """The task has no other conversation, as is so for a model role."""
 
 
 def _system(brief: Brief, offer: Offer, pinned: Sequence[Any]) -> str:
@@ -62,14 +66,20 @@ def _system(brief: Brief, offer: Offer, pinned: Sequence[Any]) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-async def converse(session: Session, desk: ModelDesk, brief: Brief, offer: Offer, message: Any) -> Any:
+async def converse(
+    session: Session, desk: ModelDesk, recorded: RecordedTurns, brief: Brief, offer: Offer, message: Any
+) -> Any:
     """The answer: text, or a value of the output's type."""
     system, said = _system(brief, offer, session.team.briefing.pinned), user_message(message)
     if brief.background:
         said = replace(said, text=f"{said.text}\n\n{brief.background}")
     turns: list[Turn] = [said]
-    news: Any = {"system": system, "user": said.text, "tools": list(offer.names)}
-    identity = jsonvalue.fingerprint([news, [attached.data for attached in said.attachments]])
+    request: dict[str, Any] = {"system": system, "user": said.text, "tools": list(offer.names)}
+    news, identity = request, first_identity(request, [attached.data for attached in said.attachments])
+    key = opening = session.journal.key("model", brief.model, identity)
+    kept = deque(await recorded.to_keep(opening, request, only_one=brief.only_one))
+    offered_then = {name for turn in kept for name in turn.request.get("tools", ())}
+    entry: Entry | None = None
     rejected: list[Entry] = []
     answers, reasked, must_answer = 0, 0, False
 
@@ -77,11 +87,23 @@ async def converse(session: Session, desk: ModelDesk, brief: Brief, offer: Offer
         schema = brief.output.schema if brief.output else None
         return Chat(system, tuple(turns), await offer.schemas(), schema or None, must_answer or offer.used_up)
 
+    async def ask_after(previous: Entry | None) -> Entry:
+        edited = previous and previous.opening != opening  # The journal then lacks today's prompt too.
+        links = {"follows": previous and previous.number, "opening": opening}
+        try:
+            return await desk.call(session, key, brief.model, request | news if edited else news, chat, **links)
+        except CallFailed:
+            if not (previous or brief.only_one):  # The call has left no entry that later attempts know it by.
+                recorded.pair(opening, None)
+            raise
+
     while True:
-        reply, entry = await desk.ask(session, brief.model, identity, news, chat)
+        replayed_names = offered_then if kept else set()
+        entry = kept.popleft() if kept else await ask_after(entry)
+        reply = reply_of(entry)
         _refuse_unfinished(reply, entry)
         if reply.calls:
-            texts = await _all([offer.answer(call) for call in reply.calls])
+            texts = await _all([offer.answer(call, replayed_names) for call in reply.calls])
             turns += (reply, ToolResults(tuple(texts)))
             news, rejected, must_answer = {"tool_results": texts}, [], False
         else:
@@ -95,16 +117,19 @@ async def converse(session: Session, desk: ModelDesk, brief: Brief, offer: Offer
                 session.readings.append(Reading("invalid_reply", entry.result["model"]))
             if not problems:
                 answers, reasked, rejected = answers + 1, 0, []
-                if (complaint := brief.follow_up(answers, answer)) is None:
+                complaint = brief.follow_up(answers, answer)
+                if complaint is None and not kept:
                     return answer
-            elif (reasked := reasked + 1) > brief.reasks:
+                complaint = complaint or kept[0].request["user"]  # Under an earlier output type it was not valid.
+            elif (reasked := reasked + 1) > brief.reasks and not kept:
                 message = f"model {brief.model} gave no valid answer in {reasked} tries: {'; '.join(problems)}"
                 raise blaming(CallFailed(Code.INVALID_OUTPUT, message, retryable=True), *rejected)
             else:
                 complaint = "\n- ".join(["Your answer was not accepted:", *problems]) + "\nGive the whole answer again."
             turns += (reply, Said(complaint))
             news = {"user": complaint}
-        identity = jsonvalue.fingerprint([identity, entry.number, news])
+        identity = next_identity(identity, entry.number, news)
+        key = session.journal.key("model", brief.model, identity)
 
 
 def _refuse_unfinished(reply: Reply, entry: Entry) -> None:

@@ -46,6 +46,12 @@ class Endpoint:
         self.pricing, self.needs = Pricing(self.spec), Needs(self.spec)
 
 
+def reply_of(entry: Entry) -> Reply:
+    said = entry.result
+    calls = tuple(ToolCall(*call) for call in said["calls"])
+    return Reply(said["text"], calls, said["finish"], native=said["native"])
+
+
 class ModelDesk:
     def __init__(
         self, chain: Callable[[str], Awaitable[list[Endpoint]]], admission: Admission, scrub: Scrubber
@@ -57,7 +63,13 @@ class ModelDesk:
         self, session: Session, model: str, identity: str, news: Any, chat: Callable[[], Awaitable[Chat]]
     ) -> tuple[Reply, Entry]:
         """`identity` is a digest of the conversation so far, and `news` is what the journal lacks of it."""
-        key = session.journal.key("model", model, identity)
+        entry = await self.call(session, session.journal.key("model", model, identity), model, news, chat)
+        return reply_of(entry), entry
+
+    async def call(
+        self, session: Session, key: str, model: str, news: Any, chat: Callable[[], Awaitable[Chat]], **links: Any
+    ) -> Entry:
+        """The journal's entry of this key, after the call has been made if need be. `links` are its other fields."""
 
         async def call() -> Entry:
             began, endpoints = time.monotonic(), await self._chain(model)
@@ -73,15 +85,12 @@ class ModelDesk:
             }
             seconds = round(time.monotonic() - began, 4)
             result = self._scrub.data(result)
-            entry = session.journal.add(key, "model", model, news, done=True, result=result, seconds=seconds)
+            entry = session.journal.add(key, "model", model, news, done=True, result=result, seconds=seconds, **links)
             session.asked.add(entry.number)
             await self._settle(session, receipt, reservation)
             return entry
 
-        entry = session.journal.find(key) or await session.fly(call)
-        said = entry.result
-        calls = tuple(ToolCall(*call) for call in said["calls"])
-        return Reply(said["text"], calls, said["finish"], native=said["native"]), entry
+        return session.journal.find(key) or await session.fly(call)
 
     async def ask_unrecorded(self, session: Session, endpoint: Endpoint, chat: Chat) -> Reply:
         """Limited and paid for like any other, but as a part of a call in flight that has its own entry."""

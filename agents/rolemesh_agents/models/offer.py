@@ -1,7 +1,7 @@
 """A role's tools and delegates, as a model sees them and as its calls to them are answered."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rolemesh_agents.models.chat import ToolCall, ToolSchema
@@ -18,6 +18,10 @@ _ENDS_THE_TASK = (Code.DEPTH_EXCEEDED, Code.BUDGET_EXCEEDED, Code.TOO_MANY_CALLS
 """A model that was only told of these would ask again."""
 
 _REASONS = ("multi_step", "separately_deliverable", "isolated")
+
+
+class FailedAfterWrite(CallFailed):
+    """A delegate failed with its work half done. A model is not told, as it would have the work done again."""
 
 
 class RoleOffer:
@@ -51,20 +55,17 @@ class RoleOffer:
         description = self._kit.mesh.roles[name].description or f"Hand a piece of work to {name}."
         return ToolSchema(name, description, parameters)
 
-    async def answer(self, call: ToolCall) -> str:
+    async def answer(self, call: ToolCall, offered_then: Collection[str]) -> str:
         name = call.name
         try:
             arguments = jsonvalue.loads(call.arguments.strip() or "{}")
             jsonvalue.encode_payload(arguments)
         except InvalidInput as error:
             return self._turn_away(f"the arguments are {error}")
-        if name not in self.names:
-            return self._turn_away(f"there is no such tool. You may call: {listing(self.names) or 'none'}")
-        delegating = name in self._kit.role.delegates
-        if delegating and not (isinstance(arguments, dict) and "input" in arguments):
-            return self._turn_away('the arguments must be an object with the key "input"')
-        if delegating and self._kit.role.delegation_reason == "required" and arguments.get("reason") not in _REASONS:
-            return self._turn_away(f"do this yourself, unless you can give a reason: {', '.join(_REASONS)}")
+        recorded = self._recorded_as(name, arguments) if name in offered_then else None
+        delegating = recorded == "delegation" if recorded else name in self._kit.role.delegates
+        if not recorded and (why := self._refusal(name, arguments)):
+            return self._turn_away(why)
         try:
             if self._calls.is_remember(name):
                 from rolemesh_agents.memory.prompting import remember
@@ -76,11 +77,33 @@ class RoleOffer:
             return as_data(name, await calling)
         except CallFailed as failure:
             told = failure.code not in _ENDS_THE_TASK if delegating else isinstance(failure, ToolFailed)
-            if not told or getattr(failure, "wants_retry", False):
+            if not told or isinstance(failure, FailedAfterWrite) or getattr(failure, "wants_retry", False):
                 raise
             outside = isinstance(failure, ToolFailed) and failure.code == Code.TOOL_ERROR
             said = {"error": str(failure)}
         return as_data(name, await self._screened(said) if outside else said)
+
+    def _recorded_as(self, name: str, arguments: Any) -> str | None:
+        """The kind of the journal's entry for this call. It is replayed whatever the role may call today."""
+        journal = self._calls.session.journal
+        if (
+            isinstance(arguments, dict)
+            and "input" in arguments
+            and journal.holds("delegation", name, arguments["input"])
+        ):
+            return "delegation"
+        return "tool" if journal.holds("tool", name, arguments) else None
+
+    def _refusal(self, name: str, arguments: Any) -> str | None:
+        if name not in self.names:
+            return f"there is no such tool. You may call: {listing(self.names) or 'none'}"
+        if name not in self._kit.role.delegates:
+            return None
+        if not (isinstance(arguments, dict) and "input" in arguments):
+            return 'the arguments must be an object with the key "input"'
+        if self._kit.role.delegation_reason == "required" and arguments.get("reason") not in _REASONS:
+            return f"do this yourself, unless you can give a reason: {', '.join(_REASONS)}"
+        return None
 
     async def _screened(self, error: dict[str, str]) -> Any:
         """A tool's error may quote outside text just as its result may."""

@@ -90,6 +90,7 @@ class ModelRole:
             lambda answer: self._problems(calls, plain(answer)),
             await background(calls),
             lambda number, answer: follow_up(calls, number, plain(answer)),
+            only_one=True,
         )
         offered = [*role.tools, *role.delegates]
         if role.memory:

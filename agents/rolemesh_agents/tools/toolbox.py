@@ -94,10 +94,13 @@ class Toolbox:
         self.count(session)
         if session.fatal:
             await session.block()
-        if name not in self._tools:
-            raise ToolFailed(Code.NOT_PERMITTED, f"this role has no tool {name!r:.80}. It has: {listing(self.names)}")
         key = session.journal.key("tool", name, arguments)
-        entry = session.journal.find(key)
+        entry = session.journal.find(key)  # A recorded call is replayed even if its tool has since left the role.
+        if entry and not entry.done and name not in self._tools:
+            message = f"a call to {name} was cut off, and the role no longer has that tool"
+            raise blaming(CallFailed(Code.OUTCOME_UNKNOWN, message), entry)
+        if entry is None and name not in self._tools:
+            raise ToolFailed(Code.NOT_PERMITTED, f"this role has no tool {name!r:.80}. It has: {listing(self.names)}")
         if entry is None or not entry.done:
             entry = await self._complete(session, self._tools[name], key, arguments, entry)
         if error := entry.error:
@@ -166,7 +169,7 @@ class Toolbox:
             await self._admission.admit(session, reservation)
         entry = session.journal.add(key, "tool", tool.name, arguments, acts=tool.spec.effect != "read")
         await session.save()
-        ctx, began = Context.for_tool(session.request, key), time.monotonic()
+        ctx, began = Context.for_tool(session.request, key, session.journal.reads), time.monotonic()
         with spans.tool(entry):
             running = session.loop.create_task(self._outcome(tool, run, ctx))
             try:
@@ -216,6 +219,6 @@ class Toolbox:
 
 def _needs_approval(tool: _Tool, arguments: dict[str, Any]) -> bool:
     try:
-        return bool(tool.gated.render({"args": arguments}))
+        return tool.gated.test({"args": arguments})
     except ExpressionError:
         return True  # A rule that cannot be applied must not let the call through.

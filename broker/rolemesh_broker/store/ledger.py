@@ -28,6 +28,8 @@ async def _outwaiting(call: Callable[[], Awaitable[Any]]) -> Any:
 
 
 class StoreLedger:
+    strict = False
+
     def __init__(self, connection: AsyncConnection, worker: str, request: Envelope) -> None:
         self._connection, self._worker, self._request = connection, worker, request
         self._journal = request.idempotency_key or request.task_id
@@ -44,8 +46,8 @@ class StoreLedger:
 
         return StoreMemory(self._connection.keys, self._call, self._read, self._worker, self._request)
 
-    async def journal(self) -> list[Entry]:
-        return Entry.decode_all(await self._read("HGETALL", self._connection.keys.journal + self._journal))
+    async def journal(self, key: str | None = None) -> list[Entry]:
+        return Entry.decode_all(await self._read("HGETALL", self._connection.keys.journal + (key or self._journal)))
 
     async def write(self, entries: Sequence[tuple[int, bytes]], receipt: Receipt | None = None) -> None:
         request, settling = self._request, ("", b"")

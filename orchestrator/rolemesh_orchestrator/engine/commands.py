@@ -1,7 +1,9 @@
 """What the engine asks the service to do. All of it is committed together with the run's changes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rolemesh_protocol.messages.cache import CacheInput, RunAttribute
 from rolemesh_protocol.messages.events import Posted
 from rolemesh_protocol.messages.records import DeadLetter, RunHead
 from rolemesh_protocol.messages.result import AttemptError, Usage
@@ -74,7 +76,11 @@ class Report:
 
     role: str
     first: bool
+    """The task has used no retry yet."""
     error: AttemptError | None
+    task: str = ""
+    waits: bool = False
+    """The attempt has not ended: it waits for a person or a delegate."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,9 +89,10 @@ class Remember:
 
     role: str
     revision: str
-    input: str
+    input: CacheInput
     result: bytes
     seconds: float
+    reads: Sequence[RunAttribute]
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +101,7 @@ class Recall:
 
     path: str
     role: str
-    input: str
+    input: CacheInput
 
 
 @dataclass(frozen=True, slots=True)

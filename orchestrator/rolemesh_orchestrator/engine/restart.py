@@ -40,14 +40,23 @@ def resume(source: Execution, event: Resume) -> Execution:
         run.nodes[PERSON].drop()
     _wake(execution)
     run.head.handover, run.head.budgets, run.head.raised = None, event.budgets, event.raised or run.head.raised
-    run.head.parent, run.head.deadline, run.head.warnings = event.parent, event.deadline, ()
+    run.head.parent, run.head.deadline = event.parent, event.deadline
+    run.head.warnings = _warnings_of_kept_steps(execution)
     _carry_over(execution, {path: tasks for path, tasks in targets.items() if path not in run.nodes})
     execution.begin(run.now)
     if execution is not source:
+        head.last_fork = run.id
         for task in filter(None, map(source.task, event.tasks)):
             task.close_letter()
         source.run.record("run_forked", fork=run.id)
     return execution
+
+
+def _warnings_of_kept_steps(execution: Execution) -> tuple[str, ...]:
+    """What was said about a result, such as that it is stale, holds for as long as the result is kept."""
+    steps = [path for path in execution.run.nodes if path and "/" not in path]
+    about = tuple(f"step {step}{then}" for step in steps for then in ": ")
+    return tuple(warning for warning in execution.run.head.warnings if warning.startswith(about))
 
 
 def _check_resumable(source: Execution, event: Resume) -> None:
@@ -56,6 +65,8 @@ def _check_resumable(source: Execution, event: Resume) -> None:
         raise Conflict(f"run {head.id} is a child run. Resume {ids.root_of(head.id)} instead")
     if head.status is RunStatus.SUCCEEDED and not event.tasks and event.parent is None:
         raise Conflict(f"run {head.id} has succeeded, so there is nothing to resume")
+    if event.tasks and event.parent is None and head.last_fork not in (None, event.last_fork):
+        raise Conflict(f"run {head.id} has just been forked as {head.last_fork}. Try again when that has ended")
     for undo in unwind.children.values() if unwind else ():
         if isinstance(undo, Task) and undo.state.letter:
             raise Conflict(f"undoing step {undo.step} failed. Redrive or discard dead letter {undo.id} first")
@@ -67,7 +78,7 @@ def _targets(execution: Execution, tasks: dict[str, Redrive]) -> dict[str, dict[
     targets: dict[str, dict[str, Redrive]] = {}
     for task_id, redrive in tasks.items():
         node: Node[Any] | None = execution.task(task_id)
-        if node and not node.state.letter:
+        if node and not (node.state.letter or (redrive.letter and node.state.status is Status.FAILED)):
             raise Conflict(f"{task_id} is no longer a dead letter")
         run_id = ids.run_of(task_id)
         while node is None and run_id:
@@ -81,6 +92,8 @@ def _targets(execution: Execution, tasks: dict[str, Redrive]) -> dict[str, dict[
 def _redrive(task: Task, tasks: dict[str, Redrive]) -> None:
     task.close_letter()
     for redrive in tasks.values():
+        if redrive.letter:
+            task.run.commands.append(Post(Discard(letters=(redrive.letter,))))
         if redrive.corrected:
             task.correct(redrive.input)
 
@@ -107,13 +120,14 @@ def _unsettle(execution: Execution, node: Node[Any]) -> None:
 
 def _carry_over(execution: Execution, dropped: dict[str, dict[str, Redrive]]) -> None:
     """These dead letters come after work that is done again, so new tasks take their places."""
-    run, graph = execution.run, execution.graph
+    run = execution.run
     for path, tasks in dropped.items():
         for task_id, redrive in tasks.items():
             own = ids.run_of(task_id) in (run.id, run.head.forked_from)
-            if not own:
-                run.commands.append(Post(Discard(letters=(task_id,))))
+            if redrive.letter or not own:
+                run.commands.append(Post(Discard(letters=(redrive.letter or task_id,))))
             if redrive.corrected and own:
+                graph = execution.graph
                 graph.state.corrections = (graph.state.corrections or {}) | {path: run.values.put(redrive.input)}
             elif redrive.corrected:
                 run.warn(f"the corrected input for {task_id} was not used, as step {path} starts a new child run")
@@ -155,7 +169,7 @@ def _wake(execution: Execution) -> None:
 
 def _fork(source: Execution, fork_id: str) -> Execution:
     run = source.run
-    fresh = {"submitted_at": run.now, "started_at": None, "usage": NO_USAGE, "descendants": 0}
+    fresh = {"submitted_at": run.now, "started_at": None, "usage": NO_USAGE, "descendants": 0, "last_fork": None}
     head = run.head.model_copy(update={"id": fork_id, "forked_from": run.id, **fresh})
     states: dict[str, NodeState] = {
         path: replace(node.state, letter=False) if isinstance(node.state, TaskState) else replace(node.state)

@@ -9,11 +9,12 @@ from rolemesh_broker.store.commit import Commit
 from rolemesh_broker.store.leader import Leadership
 from rolemesh_orchestrator.engine.commands import Remember
 from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.messages.cache import SCOPES, CacheInput, entry_name
 from rolemesh_protocol.messages.result import RESULT, Result
 from rolemesh_protocol.messages.tickets import Ticket
 
 _LOOKUPS = 200
-_Key = tuple[str, str | None]
+_Key = tuple[str, str]
 
 
 @dataclass(slots=True)
@@ -28,21 +29,30 @@ class Cache:
         self._retention = retention
         self._unchecked: defaultdict[str, dict[str, Ticket]] = defaultdict(dict)
         self._flights: dict[_Key, _Flight] = {}
+        self._flight_of: dict[str, _Key] = {}
+        """The flight that each task leads or follows."""
+        self._scopes: dict[str, int] = {}
+        """What each role's last result depended on, as an index of SCOPES. Tasks that differ in that do not wait."""
         self._uncommitted: dict[str, tuple[float, bytes]] = {}
 
     def add(self, ticket: Ticket) -> None:
         if ticket.offer:
-            self._flights.setdefault((ticket.role, ticket.cache_input), _Flight(ticket.task))
+            self._join_flight(ticket)
         else:
             self._unchecked[ticket.role][ticket.task] = ticket
 
     def remove(self, ticket: Ticket) -> None:
-        key = (ticket.role, ticket.cache_input)
         self._unchecked[ticket.role].pop(ticket.task, None)
-        if flight := self._flights.get(key):
+        if (key := self._flight_of.pop(ticket.task, None)) and (flight := self._flights.get(key)):
             flight.followers.pop(ticket.task, None)
             if flight.task == ticket.task:
                 self._unchecked[ticket.role].update(self._flights.pop(key).followers)
+
+    def _join_flight(self, ticket: Ticket) -> _Flight:
+        """The flight of the tasks that would get the same result. This task leads it if it is new."""
+        keys = ticket.cache_keys or (ticket.task,) * len(SCOPES)  # A ticket of release 0.1.0 has none.
+        key = self._flight_of[ticket.task] = (ticket.role, keys[self._scopes.get(ticket.role, 0)])
+        return self._flights.setdefault(key, _Flight(ticket.task))
 
     def unchecked(self, role: str) -> int:
         return len(self._unchecked.get(role, ()))
@@ -58,34 +68,38 @@ class Cache:
         for role in [role for role, tickets in self._unchecked.items() if tickets and role in revisions]:
             waiting = self._unchecked[role]
             tickets = [ticket for ticket, _ in zip(waiting.values(), range(_LOOKUPS), strict=False)]
-            entries = self._entries([f"{role}:{revisions[role]}:{ticket.cache_input}" for ticket in tickets])
+            entries = self._newest(role, revisions[role], [ticket.cache_keys for ticket in tickets])
             for ticket, entry in zip(tickets, entries, strict=True):
                 if waiting.pop(ticket.task, None) is None:
                     continue
-                key = (role, ticket.cache_input)
                 if entry and now - entry[0] <= ticket.cache_age:
                     yield ticket, _result(entry[1])
-                elif key in self._flights:
-                    self._flights[key].followers[ticket.task] = ticket
-                else:
-                    self._flights[key] = _Flight(ticket.task)
+                elif (flight := self._join_flight(ticket)).task == ticket.task:
                     yield ticket, None
+                else:
+                    flight.followers[ticket.task] = ticket
 
-    def recall(self, role: str, revision: str | None, task_input: str) -> tuple[Result[Any] | None, float]:
+    def recall(self, role: str, revision: str | None, task_input: CacheInput) -> tuple[Result[Any] | None, float]:
         """The last result, however old, and when it was stored."""
         if revision is None and (contract := self._store.contract(role)):
             revision = contract.revision
-        (entry,) = self._entries([f"{role}:{revision}:{task_input}"])
+        (entry,) = self._newest(role, revision, [task_input.keys()])
         return (_result(entry[1]), entry[0]) if entry else (None, 0)
 
-    def _entries(self, keys: Sequence[str]) -> list[tuple[float, bytes] | None]:
-        wanted = list({*keys} - self._uncommitted.keys())
+    def _newest(
+        self, role: str, revision: str | None, tasks: Sequence[Sequence[str]]
+    ) -> list[tuple[float, bytes] | None]:
+        """For each task, the newest entry under any of its keys."""
+        names = [[entry_name(role, revision, key) for key in keys] for keys in tasks]
+        wanted = list({name for own in names for name in own} - self._uncommitted.keys())
         found = dict(zip(wanted, self._store.cached(wanted), strict=True)) if wanted else {}
-        return [self._uncommitted.get(key) or found[key] for key in keys]
+        entries = ([self._uncommitted.get(name) or found[name] for name in own] for own in names)
+        return [max(filter(None, own), default=None) for own in entries]
 
     def remember(self, command: Remember, commit: Commit, now: float) -> None:
         """Kept for the retention at least: another step may accept an older result than this one does."""
-        key = f"{command.role}:{command.revision}:{command.input}"
+        key = entry_name(command.role, command.revision, command.input.key(command.reads))
+        self._scopes[command.role] = [{*scope} for scope in SCOPES].index({*command.reads})
         self._uncommitted[key] = (now, command.result)
         commit.cache(key, command.result, now, max(command.seconds, self._retention))
 

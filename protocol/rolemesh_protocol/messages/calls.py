@@ -8,11 +8,13 @@ from pydantic import BaseModel
 
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.mesh.model import Limit
+from rolemesh_protocol.messages.cache import RUN_ATTRIBUTES, RunAttribute
 from rolemesh_protocol.messages.memory import MemoryStore
 from rolemesh_protocol.messages.records import RoleContract
 from rolemesh_protocol.messages.result import Allowance, AttemptError, Usage
 from rolemesh_protocol.messages.tickets import Need
 from rolemesh_protocol.messages.waits import Settlement
+from rolemesh_protocol.wording import shorten
 
 
 class Entry(BaseModel):
@@ -40,6 +42,27 @@ class Entry(BaseModel):
     """From this round on nothing has to match it, because a person has seen that nothing did."""
     settlement: Settlement | None = None
     """How its wait ended. Stored apart, by the orchestrator."""
+    follows: int | None = None
+    """For a turn of a conversation: the number of the turn before it."""
+    opening: str | None = None
+    """For a turn of a conversation: the key of its first call, under the prompt that this turn was made with."""
+    delegate_key: str | None = None
+    """For a delegation: the delegate's idempotency key, which names its journal."""
+    reads: tuple[RunAttribute, ...] = RUN_ATTRIBUTES
+    """What the task had read of its run when this was stored. An entry that does not say may depend on all."""
+
+    @property
+    def is_tool_write(self) -> bool:
+        """Whether this is a call of a tool that is not a `read`. One that raised may have acted first."""
+        return self.kind == "tool" and self.acts
+
+    @property
+    def delegate_failed(self) -> bool:
+        return self.kind == "delegation" and bool(self.settlement and self.settlement.error)
+
+    def describe(self) -> str:
+        """The call in one line, for a person."""
+        return f"{self.name} {shorten(jsonvalue.dumps(self.request).decode(), 300)}"
 
     def encode(self) -> bytes:
         return jsonvalue.dumps(self.model_dump(exclude_defaults=True, exclude={"settlement"}))
@@ -96,10 +119,14 @@ class Fenced(Exception):
 class Ledger(Protocol):
     """One attempt's way to the store. Each method outwaits an outage, and is safe to repeat."""
 
+    strict: bool
+    """Whether a request that has changed must never get a recorded reply. An offline replay reports the change."""
+
     @property
     def memory(self) -> MemoryStore: ...
 
-    async def journal(self) -> list[Entry]: ...
+    async def journal(self, key: str | None = None) -> list[Entry]:
+        """The task's own journal, or that of the delegate with this idempotency key."""
 
     async def write(self, entries: Sequence[tuple[int, bytes]], receipt: Receipt | None = None) -> None:
         """Raises Fenced, having settled the receipt all the same."""

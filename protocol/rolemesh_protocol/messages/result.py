@@ -1,13 +1,14 @@
 """What an attempt ends in: a result, or a failure."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Annotated, Any, Generic, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter
 
 from rolemesh_protocol.bounds import DEFAULT_TASK_TOKENS, MAX_ERROR_CHARS, MAX_TRACEBACK_CHARS
 from rolemesh_protocol.errors import RolemeshError
+from rolemesh_protocol.messages.cache import RUN_ATTRIBUTES, RunAttribute
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -112,6 +113,8 @@ class Result(Generic[T_co]):
     handoff: Handoff | None = None
     effects: Any = None
     """The worker's to fill: writes to the blackboard, and emitted events."""
+    reads: Sequence[RunAttribute] = field(default=RUN_ATTRIBUTES, repr=False, compare=False)
+    """The worker's to fill: what the task read of its run. A cached result goes only to runs with the same values."""
 
 
 RESULT: TypeAdapter[Result[Any]] = TypeAdapter(Result[Any])

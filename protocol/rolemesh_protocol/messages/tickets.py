@@ -29,6 +29,8 @@ class Ticket:
     """Lowest goes first: priority reversed, the run's age, the task's number."""
     needs: tuple[Need, ...] = ()
     failures: int = 0
+    has_fallback: bool = False
+    """If its task fails, an `on_error` has another way to get the output."""
     suspect: bool = False
     """It has been on several workers that died, so it runs in a child process."""
     alone: bool = False
@@ -44,6 +46,8 @@ class Ticket:
     """When it got in line."""
     throttled: bool = False
     """Its task has stepped aside for the limit of a model or tool, and is coming back to ask again."""
+    cache_keys: tuple[str, ...] = ()
+    """Where a cached result for it may be: see CacheInput.keys."""
 
 
 TICKET = TypeAdapter(Ticket)

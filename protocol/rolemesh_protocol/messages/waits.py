@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from rolemesh_protocol.messages.cache import RUN_ATTRIBUTES, RunAttribute
 from rolemesh_protocol.messages.result import Failure, Message, Readable
 
 
@@ -22,6 +23,10 @@ class Delegation(Message):
     role: str
     input: Any = None
     guards: bool = False
+    key: str | None = None
+    """The idempotency key for the delegate's task."""
+    again: bool = False
+    """The delegate has failed, and a person has sent the task back. So the delegate goes on from its journal."""
 
 
 class Wait(Message):
@@ -55,6 +60,12 @@ class Settlement(Message):
     """A person's answer, or a delegate's output."""
     error: Failure | None = None
     """A delegate's."""
+    round: int = 0
+    """The waiting task's round when the wait ended."""
+    emitted: bool = False
+    """The delegate emitted events."""
+    reads: tuple[RunAttribute, ...] = RUN_ATTRIBUTES
+    """What the delegate read of the run. A failure may depend on all of it."""
 
 
 class Approval(Question):

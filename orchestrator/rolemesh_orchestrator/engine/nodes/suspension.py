@@ -13,6 +13,7 @@ from rolemesh_orchestrator.engine.nodes.task import Request, Task
 from rolemesh_orchestrator.engine.state import Halt, NodeState, Status, TaskState
 from rolemesh_protocol.errors import Code, RolemeshError
 from rolemesh_protocol.messages import ids
+from rolemesh_protocol.messages.cache import RUN_ATTRIBUTES
 from rolemesh_protocol.messages.events import HandOver
 from rolemesh_protocol.messages.result import Failure
 from rolemesh_protocol.messages.waits import Delegation, Settlement, Suspension, Wait
@@ -69,7 +70,8 @@ class Suspendable(Task):
     def _open(self, wait: Wait) -> None:
         key = str(wait.key)
         child = self.children.get(key)
-        if child and child.state.status is not Status.CANCELLED:
+        again = wait.delegation is not None and wait.delegation.again
+        if child and child.state.status is not Status.CANCELLED and not (again and child.state.status is Status.FAILED):
             self.state.news |= child.ended
             return
         try:
@@ -92,13 +94,16 @@ class Suspendable(Task):
             raise RolemeshError(message, code=Code.DEPTH_EXCEEDED)
         child = self._delegate(delegation.role)
         child.state.input = self.run.values.put(delegation.input)
+        child.state.key, child.state.round = delegation.key or "", int(delegation.again)
         child.state.depth_left, child.state.budget_scope = depth_left - 1, state.budget_scope or state.key
         return child
 
     def _deliver(self, key: str, settlement: Settlement) -> None:
         self.state.news = True
         self.touch()
-        self.run.commands.append(Deliver(self.state.key, int(key), settlement))
+        self.run.commands.append(
+            Deliver(self.state.key, int(key), settlement.model_copy(update={"round": self.state.round}))
+        )
 
     def child_ended(self, child: Node[Any]) -> None:
         state = child.state
@@ -106,9 +111,16 @@ class Suspendable(Task):
             if isinstance(child, Decision) and state.approval:
                 asked = child.approval
                 decided = {"verdict": asked.status, "by": asked.by, "note": asked.note, "output": asked.answer}
-                self._deliver(child.key, Settlement.model_validate(decided))
+                self._deliver(child.key, Settlement.model_validate(decided | {"reads": ()}))
             else:
-                self._deliver(child.key, Settlement(output=self.run.values.get(state.output), error=state.error))
+                notes = self.run.values.get(state.notes) or {}
+                settlement = Settlement(
+                    output=self.run.values.get(state.output),
+                    error=state.error,
+                    emitted=bool(notes.get("effects", {}).get("events")),
+                    reads=tuple(child.reads) if isinstance(child, Task) else RUN_ATTRIBUTES,
+                )
+                self._deliver(child.key, settlement)
         self._go_on()
 
     def _go_on(self) -> None:

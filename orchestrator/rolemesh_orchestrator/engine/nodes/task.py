@@ -3,6 +3,7 @@
 A result is committed once: only the current offer can answer, and only from the role that it was sent to.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rolemesh_orchestrator.engine import commands, results, retry, transitions
@@ -13,6 +14,7 @@ from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Code, RolemeshError
 from rolemesh_protocol.mesh.duration import format_duration
 from rolemesh_protocol.messages import ids
+from rolemesh_protocol.messages.cache import RUN_ATTRIBUTES, CacheInput, RunAttribute, entry_name
 from rolemesh_protocol.messages.events import Lost, Returned
 from rolemesh_protocol.messages.records import FailedAttempt
 from rolemesh_protocol.messages.result import NO_USAGE, AttemptError, Failure, Result, Usage, readable
@@ -40,6 +42,8 @@ class Task(Node[TaskState]):
         self._given = spec
         self.id = ""
         """Set by `restored`, once it has a number."""
+        self.reads: Sequence[RunAttribute] = RUN_ATTRIBUTES
+        """What its result read of the run, for the task that delegated to it. It is not stored."""
 
     @property
     def _spec(self) -> TaskSpec:
@@ -93,9 +97,10 @@ class Task(Node[TaskState]):
         self.state.key = jsonvalue.digest(f"{self.state.key} {self.state.input}".encode())
         self.touch()
 
-    def cache_input(self) -> str:
-        run = self.run
-        return jsonvalue.fingerprint([run.values.get(self.state.input), self._spec.min_confidence, run.head.pinned])
+    def cache_input(self) -> CacheInput:
+        head = self.run.head
+        request = [self.run.values.get(self.state.input), self._spec.min_confidence, head.pinned]
+        return CacheInput.of(request, head.metadata, head.thread)
 
     def _enqueue(self) -> None:
         state, spec = self.state, self._spec
@@ -108,7 +113,10 @@ class Task(Node[TaskState]):
         self.run.commands.append(commands.Enqueue(ticket))
 
     def _ticket(self, choices: tuple[TaskSpec, ...]) -> Ticket:
-        return self._spec.ticket(self.run, self.state, choices, self.cache_input() if self._spec.cache else None)
+        cache = self.cache_input() if self._spec.cache else None
+        ticket = self._spec.ticket(self.run, self.state, choices, cache.request if cache else None)
+        ticket.cache_keys = cache.keys() if cache else ()
+        return ticket
 
     def _request(self) -> bytes:
         run, state, spec = self.run, self.state, self._spec
@@ -195,10 +203,12 @@ class Task(Node[TaskState]):
             and self.state.status is Status.SUCCEEDED
         ):
             result = jsonvalue.dumps({"output": outcome.output, **results.notes_of(outcome)})
-            key = (spec.role, revision, self.cache_input())
-            self.run.commands.append(commands.Remember(*key, result, spec.cache or 0))
+            given = self.cache_input()
+            self.state.cache_key = entry_name(spec.role, revision, given.key(self.reads))
+            self.run.commands.append(commands.Remember(spec.role, revision, given, result, spec.cache or 0, self.reads))
 
     def _accept(self, result: Result[Any]) -> None:
+        self.reads = result.reads
         try:
             stored = results.store_result(self.run, result)
             if result.effects and not (self.parent and self.parent.defers_effects):

@@ -1,0 +1,40 @@
+"""The keys under which results are cached."""
+
+from collections.abc import Collection
+from typing import Any, Literal, NamedTuple, Self, get_args
+
+from rolemesh_protocol import jsonvalue
+
+RunAttribute = Literal["metadata", "thread"]
+"""What a handler can read of its run through `ctx`, and differs from customer to customer."""
+
+RUN_ATTRIBUTES: tuple[RunAttribute, ...] = get_args(RunAttribute)
+
+SCOPES: tuple[tuple[RunAttribute, ...], ...] = ((), ("metadata",), ("thread",), RUN_ATTRIBUTES)
+"""What a result may have depended on."""
+
+
+class CacheInput(NamedTuple):
+    """All that a task's result may depend on, besides its role's code."""
+
+    request: str
+    """A digest of the input, `min_confidence` and the pinned constraints."""
+    metadata: str | None
+    """A digest of the run's metadata."""
+    thread: str | None
+
+    @classmethod
+    def of(cls, request: list[Any], metadata: str | None, thread: str | None) -> Self:
+        return cls(jsonvalue.fingerprint(request), metadata, thread)
+
+    def key(self, reads: Collection[RunAttribute]) -> str:
+        """The key of a result that read these attributes. Only a run with the same values derives it."""
+        return jsonvalue.fingerprint([self.request, {name: getattr(self, name) for name in reads}])
+
+    def keys(self) -> tuple[str, ...]:
+        """Where a result for this task may be, in the order of SCOPES."""
+        return tuple(map(self.key, SCOPES))
+
+
+def entry_name(role: str, revision: str | None, key: str | None) -> str:
+    return f"{role}:{revision}:{key}"

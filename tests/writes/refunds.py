@@ -1,0 +1,226 @@
+"""A mesh whose roles delegate and refund, a model that words each reply differently, and a way to deploy edits."""
+
+import json
+import threading
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import count
+
+from rolemesh.testing import Harness
+from rolemesh_agents.worker.role import LoadedRole
+from rolemesh_agents.worker.worker import Worker
+from rolemesh_broker.process.meshfile import read_mesh
+from rolemesh_broker.process.settings import Settings
+from rolemesh_broker.store.connection import Connection
+from tests.cluster import write_project
+from tests.provider import Provider, call, calls
+
+CODE = '''
+    import json
+    from pathlib import Path
+
+    from rolemesh import CallFailed, PermanentError
+
+    HERE = Path(__file__).parent
+
+    async def refund(order: str, memo: str, ctx) -> str:
+        """Refund an order."""
+        with (HERE / "refunds").open("a") as file:
+            print(json.dumps([ctx.run_id, order]), file=file)
+        return "refunded"
+
+    async def notify(memo: str) -> str:
+        """Tell the customer."""
+        return "sent"
+
+    def prompt():
+        return (HERE / "prompt").read_text()
+
+    async def clerk(_, ctx):
+        note = ctx.board.get("note")
+        memo = await ctx.ask("main", f"Write a memo for the refund. The note is {note}.", system=f"memo: {prompt()}")
+        await ctx.tool("refund", order="clerk", memo=memo)
+        return await ctx.ask("main", f"Refund the rest. Note: {note}.", system=f"rest: {prompt()}", tools=["refund"])
+
+    async def insistent(order, ctx):
+        for tries_left in (2, 1, 0):
+            try:
+                return await ctx.delegate("booker", order)
+            except CallFailed:
+                if not tries_left:
+                    raise
+
+    async def editor(note, ctx):
+        await ctx.tool("confirm", memo=note)
+        ctx.board["note"] = note
+
+    async def charger(order: dict, ctx):
+        await ctx.tool("refund", order=order["id"], memo="before the address")
+        if order["address"] == "?":
+            raise PermanentError("no such address")
+        return order["address"]
+
+    async def checker(item: str):
+        if item.startswith("bad"):
+            raise PermanentError("a bad item")
+        return item
+
+    async def totaller(items, ctx):
+        await ctx.tool("refund", order="total", memo=json.dumps(items))
+        return items
+
+    async def voter(_, ctx):
+        await ctx.tool("refund", order="vote", memo="")
+        return ctx.task_id
+
+    async def unsteady(_, ctx):
+        await ctx.tool("refund", order="unsteady", memo=prompt())
+        raise PermanentError("it failed after the write")
+
+    async def announcer(_, ctx):
+        ctx.emit("announced")
+
+    async def restless(_, ctx):
+        await ctx.delegate(json.loads(prompt())[0], prompt())
+        await ctx.tool("notify", memo="done")
+'''
+
+PLANS = {
+    "lead": ["refund", "payer", "notify", "clerk"],
+    "payer": ["refund", "booker"],
+    "booker": ["refund"],
+    "direct": ["refund", "notify"],
+    "rest": ["refund"],
+    "memo": [],
+}
+"""What each model calls, in turn, by the first word of its prompt."""
+
+
+def mesh_spec(url):
+    def model(name, **more):
+        return {"model": "main", "prompt": f"{name}: Do the work.", "description": "Refunds.", **more}
+
+    def handler(name, **more):
+        return {"handler": f"refunding:{name}", **more}
+
+    roles = {
+        "lead": model("lead", tools=["refund", "notify"], delegates=["payer", "clerk"], reads=["note"]),
+        "payer": model("payer", tools=["refund"], delegates=["booker"], reads=["note"]),
+        "booker": model("booker", tools=["refund"], reads=["note"]),
+        "direct": model("direct", tools=["refund", "notify"], reads=["note"]),
+        "clerk": handler("clerk", tools=["refund"], reads=["note"], description="Refunds."),
+        "insistent": handler("insistent", delegates=["booker"]),
+        "editor": handler("editor", tools=["confirm"]),
+        "restless": handler("restless", tools=["notify"], delegates=["payer", "checker", "announcer"]),
+        **{name: handler(name, tools=["refund"]) for name in ("charger", "totaller", "voter", "unsteady")},
+        **{name: handler(name) for name in ("checker", "announcer")},
+    }
+    edits = {
+        "edit1": {"role": "editor", "input": "first"},
+        "edit2": {"role": "editor", "input": "second", "needs": ["edit1"]},
+    }
+    items = {"role": "checker", "for_each": "{{ input }}", "on_error": "continue"}
+    total = {"role": "totaller", "input": "{{ steps.items.output }}"}
+    board = {"note": {"owner": "editor"}}
+    workflows = {
+        "lead": {"board": board, "steps": {"work": {"role": "lead"}, **edits}},
+        "alone": {"steps": {"work": {"role": "lead"}}},
+        "direct": {"board": board, "steps": {"work": {"role": "direct"}, "edit1": edits["edit1"]}},
+        "items": {"steps": {"items": items, "total": total}, "output": "{{ steps.total.output }}"},
+        "nested": {"steps": {"inner": {"workflow": "items"}}, "output": "{{ steps.inner.output }}"},
+        "undone": {
+            "steps": {
+                "hold": {"role": "checker", "input": "held", "undo": {"role": "checker", "input": "released"}},
+                "pay": {"role": "totaller", "input": [], "needs": ["hold"]},
+                "ship": {"role": "checker", "input": "bad", "needs": ["pay"]},
+            }
+        },
+        "tied": {"steps": {"poll": {"vote": {"roles": ["voter", "voter"]}}}},
+        "tied_for_a_person": {"steps": {"poll": {"vote": {"roles": ["voter", "voter"]}, "on_error": "human"}}},
+        "typed": {"input": {"type": "integer"}, "steps": {"work": {"role": "checker"}}},
+    }
+    return {
+        "name": "refunds",
+        "models": {"main": {"model": "main", "base_url": url}},
+        "tools": {
+            "refund": {"handler": "refunding:refund", "approval": "none"},
+            "notify": {"handler": "refunding:notify"},
+            "confirm": {"handler": "refunding:notify"},
+        },
+        "roles": {name: role | {"retries": 1, "backoff": "0.01s", "breaker": False} for name, role in roles.items()},
+        "workflows": workflows,
+    }
+
+
+class Wordy:
+    """A model that makes the next call of its plan that has not yet worked, in other words each time."""
+
+    def __init__(self):
+        self._wordings = count()
+        self.fault = lambda name, done: None
+        """Gives a response in place of the reply, for a model that has made this many of its calls."""
+
+    def __call__(self, request):
+        name = request.messages[0]["content"].partition(":")[0]
+        results = [message["content"] for message in request.messages if message["role"] == "tool"]
+        done = sum("error" not in result.lower() for result in results)
+        words = f"wording {next(self._wordings)}"
+        if response := self.fault(name, done):
+            return response
+        if done == len(PLANS[name]):
+            return json.dumps({"said": words}) if "JSON" in request.messages[0]["content"] else words
+        tool = PLANS[name][done]
+        arguments = {"refund": {"order": name, "memo": words}, "notify": {"memo": words}}.get(tool, {"input": words})
+        return calls(call(tool, arguments))
+
+
+class Project:
+    """The files, the provider and the record of refunds."""
+
+    def __init__(self, folder, provider):
+        self.folder, self.provider, self.spec = folder, provider, mesh_spec(provider.url)
+        self.model = provider.script = Wordy()
+        self.file = write_project(folder, json.dumps(self.spec), refunding=CODE)
+        self.set_handler_prompt("Do the work, and be brief about it.")
+        (folder / "refunds").touch()
+
+    def edit(self, role, **changes):
+        self.spec["roles"][role] |= changes
+        self._replace(self.file, json.dumps(self.spec))
+
+    def set_handler_prompt(self, text):
+        self._replace(self.folder / "prompt", text)
+
+    def _replace(self, path, text):
+        (self.folder / "draft").write_text(text)
+        (self.folder / "draft").replace(path)
+
+    def refunds(self, run):
+        lines = map(json.loads, (self.folder / "refunds").read_text().split("\n")[:-1])
+        return sorted(order for run_id, order in lines if run_id.partition("~")[0] == run.id)
+
+
+class Deployable(Harness):
+    """A mesh in this process, whose workers can be replaced."""
+
+    def deploy(self, role):
+        """Cut the role's attempts off at once, and start a worker on today's mesh.yaml."""
+        self._workers[role].drain(0)
+        connection = Connection(self.redis_url, "refunds")
+        loaded = LoadedRole(read_mesh(self._file, lambda _: True), self._file, role)
+        worker = Worker(loaded, Settings.load(redis_url=self.redis_url), connection, recycles=False)
+        worker.open()
+        self._workers[role] = worker
+        thread = threading.Thread(target=worker.run, daemon=True)
+        thread.start()
+        for cleanup in (connection.close, thread.join, partial(worker.drain, 0)):
+            self._running.callback(cleanup)
+
+
+@contextmanager
+def refunding(folder):
+    with ExitStack() as running:
+        project = Project(folder, running.enter_context(Provider()))
+        mesh = running.enter_context(Deployable(project.file, live=True))
+        mesh.project = project
+        yield mesh
