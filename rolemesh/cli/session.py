@@ -120,7 +120,7 @@ class Session:
                 try:
                     status = await self.client.status()
                 except Unavailable as error:
-                    worries = {"store": f"{error}. Trying again"}
+                    worries = {"store": (self.stack and self.stack.disk_full) or f"{error}. Trying again"}
                 else:
                     worries = _worries(status, self._roles)
                     if on_status:

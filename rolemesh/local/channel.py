@@ -1,15 +1,16 @@
 """What a command and the supervisor say to each other: lines of JSON on a Unix socket.
 
 The command sends one `Request`, and shuts its side when it leaves. The supervisor answers `Welcome` once the
-store is up, and `Failure` if something that the command needs will not run. To a command that leaves, it
-says `Goodbye` if the stack goes on, and otherwise nothing: the socket closes when it exits.
+store is up, and `Failure` if something that the command needs will not run. It sends `DiskState` when
+the store's disk fills, and when it has room again. To a command that leaves, it says `Goodbye` if the stack
+goes on, and otherwise nothing: the socket closes when it exits.
 """
 
 import json
 import socket
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 
 @dataclass(frozen=True)
@@ -46,12 +47,18 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class DiskState:
+    full: str | None
+    """What to tell the user, or None once the store runs again."""
+
+
+@dataclass(frozen=True)
 class Goodbye:
     pass
 
 
-Message = Request | Welcome | Failure | Goodbye
-_TYPES: dict[str, type[Message]] = {kind.__name__: kind for kind in (Request, Welcome, Failure, Goodbye)}
+Message = Request | Welcome | Failure | DiskState | Goodbye
+_TYPES: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
 
 
 class Channel:

@@ -77,8 +77,11 @@ class Child:
             return False
         return self._life.mesh != _contents(mesh_file)
 
-    def reap(self) -> None:
-        """If it has exited or overstayed, end its process group and decide what comes next."""
+    def reap(self, *, store_down: bool) -> None:
+        """If it has exited or overstayed, end its process group and decide what comes next.
+
+        A child cannot start without its store, so an exit while that is down does not count against the child.
+        """
         if (life := self._life) is None:
             return
         status = life.poll()
@@ -86,7 +89,7 @@ class Child:
             return
         life.group.kill()
         self._life = None
-        if status is not None and not self.retired:
+        if status is not None and not self.retired and not store_down:
             self._died(life, status)
 
     def start_if_due(self, url: str) -> None:

@@ -12,8 +12,9 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from dataclasses import replace
 from pathlib import Path
 
-from rolemesh.local.channel import Channel, Failure, Goodbye, Program, Request, Welcome
+from rolemesh.local.channel import Channel, DiskState, Failure, Goodbye, Program, Request, Welcome
 from rolemesh.local.connect import connect
+from rolemesh.local.disk import require_room
 from rolemesh.local.folder import Folder
 from rolemesh.local.lock import try_lock, unlock
 from rolemesh.local.logs import Follower, LogLine, LogReader
@@ -21,6 +22,9 @@ from rolemesh.local.needs import mesh_programs, request_for
 from rolemesh.local.valkey import USE_YOUR_OWN, find_binary
 from rolemesh_broker.process.tether import wait_until_gone
 from rolemesh_protocol.errors import InvalidMesh, Misconfigured, RolemeshError, Unavailable
+
+_DIAGNOSIS_SECONDS = 0.3
+"""How long the supervisor may take to notice that the store has exited, and why."""
 
 
 class Stack:
@@ -38,12 +42,18 @@ class Stack:
         self._supervisor: int | None = None
         self._error: RolemeshError | None = None
         self._programs: list[str] = []
+        self._notices: list[LogLine] = []
+        self.disk_full: str | None = None
+        """What to tell the user while the store waits for room on its disk. `check` updates it."""
 
     def check(self) -> None:
         """Raise if the supervisor has gone, or if something that this command needs will not run."""
         if self._error is None and self._channel is not None:
             if isinstance(message := self._channel.receive(wait=False), Failure):
                 self._error = _as_error(message)
+            elif isinstance(message, DiskState):
+                self.disk_full = message.full
+                self._notices.append(LogLine("supervisor", message.full or "The disk has room again"))
             elif self._channel.ended:
                 unlock(self._lock)  # or this command would keep the next stack alive
                 self._error = self._supervisor_gone()
@@ -52,7 +62,8 @@ class Stack:
 
     def follow(self) -> list[LogLine]:
         """The lines that the stack's processes have written since the last call, or since attaching."""
-        return self._follower.read()
+        notices, self._notices = self._notices, []  # A full disk keeps these out of the logs.
+        return self._follower.read() + notices
 
     def pids(self) -> dict[str, int]:
         """The running processes by name: `supervisor`, `store`, `orchestrator`, `ROLE.1` and so on."""
@@ -82,11 +93,23 @@ class Stack:
                     return
                 case Failure() as failure:
                     raise _as_error(failure)
+                case DiskState(str(full)):
+                    raise Unavailable(full)
                 case Goodbye():
                     raise Unavailable(f"Another version of Rolemesh is running in {self._folder.path}. Stop it first")
                 case _ if not self.joined:
                     raise self._supervisor_gone()
             self._channel.socket.close()  # that supervisor was on its way out
+
+    def _explain(self, error: Unavailable) -> None:
+        """Give an error the full disk as its message, if that is why the store cannot be reached."""
+        deadline = time.monotonic() + _DIAGNOSIS_SECONDS
+        with suppress(RolemeshError):
+            while not self.disk_full and time.monotonic() < deadline:
+                time.sleep(0.01)
+                self.check()
+        if self.disk_full:
+            error.args = (self.disk_full,)
 
     def _leave(self) -> None:
         unlock(self._lock)
@@ -134,9 +157,10 @@ def attach(
 @contextmanager
 def attach_programs(mesh_file: Path, programs: Mapping[str, Program], *, embedded: bool = True) -> Iterator[Stack]:
     """`attach`, given an absolute path and the children's command lines by name."""
+    folder = Folder(mesh_file.parent / ".rolemesh")
     if embedded:
         find_binary()
-    folder = Folder(mesh_file.parent / ".rolemesh")
+        require_room(folder.path)
     with ExitStack() as leaving:
         try:
             folder.prepare()
@@ -148,7 +172,11 @@ def attach_programs(mesh_file: Path, programs: Mapping[str, Program], *, embedde
                 f"The local stack cannot run in {folder.path}: {error.strerror or error}. "
                 f"Move the project to a folder that you can write to, or {USE_YOUR_OWN}"
             ) from None
-        yield stack
+        try:
+            yield stack
+        except Unavailable as error:
+            stack._explain(error)
+            raise
 
 
 def _as_error(failure: Failure) -> RolemeshError:

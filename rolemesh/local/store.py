@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from rolemesh.local.channel import Failure
 from rolemesh.local.child import backoff
+from rolemesh.local.disk import DiskFull
 from rolemesh.local.folder import Folder
 from rolemesh.local.logs import note
 from rolemesh.local.valkey import PortTaken, Valkey
@@ -18,6 +19,8 @@ class Store:
     def __init__(self, folder: Folder, owner_lock: int) -> None:
         self.url = folder.read_record().url
         self.failure: Failure | None = None
+        self.disk_full: str | None = None
+        """What to tell the user while the store waits for room. Unlike a failure, this ends no running command."""
         self._folder = folder
         self._owner_lock = owner_lock
         self._valkey: Valkey | None = None
@@ -35,14 +38,19 @@ class Store:
             if self._valkey is None:
                 self._valkey = self._first_start()
             else:
-                note("The store has exited; starting it again")
+                if not self.disk_full:
+                    note("The store has exited; starting it again")
                 self._valkey.start()
+        except DiskFull as error:
+            self.disk_full = str(error)
         except RolemeshError as error:
+            self.disk_full = None
             self._failed_starts += 1
             if self._valkey is None or self._failed_starts >= _RESTARTS:
                 self.failure = Failure(error.code, str(error))
         else:
             self.url, self.failure, self._failed_starts = self._valkey.url, None, 0
+            self.disk_full = None
         self._start_at = time.monotonic() + backoff(self._failed_starts + 1)
 
     def stop(self) -> None:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from rolemesh.local.channel import Channel, Goodbye, Request, Welcome
+from rolemesh.local.channel import Channel, DiskState, Goodbye, Request, Welcome
 from rolemesh.local.child import Child
 from rolemesh.local.folder import Folder, Record
 from rolemesh.local.lock import try_lock
@@ -30,6 +30,8 @@ class _Command:
     request: Request | None = None
     welcomed: bool = False
     failed: bool = False
+    disk_full: str | None = None
+    """What it was last told of the disk."""
 
 
 class Supervisor:
@@ -110,7 +112,7 @@ class Supervisor:
         needed = {name: request for request in reversed(requests) for name in request.programs}
         for name, child in list(self._children.items()):
             child.retired |= name not in needed
-            child.reap()
+            child.reap(store_down=child.embedded and self._store.pid is None)
             if child.retired and child.pid is None:
                 del self._children[name]
         for name, request in needed.items():
@@ -150,6 +152,9 @@ class Supervisor:
                 stale = any(child.predates(request.mesh_file) for child in self._children.values())
                 command.channel.send(Welcome(url, os.getpid(), stale), timeout=_SEND_SECONDS)
                 command.welcomed = True
+            if request.embedded and command.disk_full != self._store.disk_full:
+                command.disk_full = self._store.disk_full
+                command.channel.send(DiskState(command.disk_full), timeout=_SEND_SECONDS)
             failures = [self._store.failure] if request.embedded else []
             failures += (self._children[name].failure for name in request.programs)
             if failure := next(filter(None, failures), None):

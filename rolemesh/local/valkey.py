@@ -5,6 +5,7 @@ process that started it. Its configuration goes through a pipe, so the password 
 """
 
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -16,22 +17,38 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import quote
 
+from rolemesh.local import aof
+from rolemesh.local.disk import LEAST_ROOM, require_room
+from rolemesh.local.logs import open_log
+from rolemesh.local.output import Output
 from rolemesh_broker.process.tether import Tethered
 from rolemesh_protocol.errors import Misconfigured, Unavailable
 
 USE_YOUR_OWN = "set ROLEMESH_REDIS_URL to a Redis of your own, such as redis://localhost:6379/0"
 
-_DEFAULTS = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction", "save": ""}
+_DEFAULTS = {
+    "appendonly": "yes",
+    "appendfsync": "always",
+    "aof-load-truncated": "no",  # Valkey would take a damaged length for the file's end, and drop all that follows.
+    "maxmemory-policy": "noeviction",
+    "save": "",
+}
 # Below the ports that Linux and macOS give to outgoing connections, one of which could take ours while
 # the server is down.
 _PORTS = range(20_000, 32_000)
 _PORT_TRIES = 20
 _START_SECONDS = 300
 _STOP_SECONDS = 10
+_SHORT_WRITE = re.compile(r"Short write while writing to the AOF file.*expected=(\d+)")
+_LOAD_ERROR = re.compile(r" # (.*(?:append.only|AOF|RDB).*)", re.IGNORECASE)
 
 
 class PortTaken(Unavailable):
     """Another program listens on the port that the server must have."""
+
+
+class _Unreadable(Unavailable):
+    """The server could not load its files."""
 
 
 def find_binary() -> Path:
@@ -71,6 +88,7 @@ class Valkey:
         self._log = log or self._folder / "valkey.log"
         self._inherit = inherit
         self._server: Tethered | None = None
+        self._output: Output | None = None
 
     def __enter__(self) -> Self:
         self.start()
@@ -100,7 +118,7 @@ class Valkey:
         return self._server is not None and self._server.process.poll() is None
 
     def start(self) -> None:
-        """Return once the server has loaded its data and accepts commands."""
+        """Return once the server has loaded its data and accepts commands. Raises DiskFull if it has no room."""
         if self.running:
             return
         self.kill()
@@ -123,27 +141,53 @@ class Valkey:
         if self._server is not None:
             self._server.kill()
             self._server = None
+        if self._output is not None:
+            self._output.wait_for_end()
 
     def _start_on(self, port: int) -> None:
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            log = os.open(self._log, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+            for leftover in self._folder.glob("temp-*.aof"):  # A rewrite that was cut off may be what fills the disk.
+                leftover.unlink()
+            require_room(self._folder, max(LEAST_ROOM, self._failed_write_size()))
+            if not aof.ends_cleanly(self._folder):
+                self._repair()
             try:
-                offset = os.fstat(log).st_size
-                self._server = self._spawn(port, log)
-                self._await_ready(self._server, port, log, offset)
-            except BaseException:
-                self.kill()
-                raise
-            finally:
-                os.close(log)
+                self._launch(port)
+            except _Unreadable:
+                if not self._repair():
+                    raise
+                self._launch(port)
         except OSError as error:
             raise Misconfigured(
                 f"The embedded store cannot run in {self._folder}: {error}. Fix that, or {USE_YOUR_OWN}"
             ) from None
         self._port = port
 
-    def _spawn(self, port: int, log: int) -> Tethered:
+    def _failed_write_size(self) -> int:
+        """Valkey exits when a write does not fit the disk. Started with no more room, it would soon exit again."""
+        sizes = _SHORT_WRITE.findall(self._output.text) if self._output else []
+        return int(sizes[-1]) if sizes else 0
+
+    def _repair(self) -> bool:
+        if cut := aof.cut_unfinished_write(self._folder):
+            with suppress(OSError), os.fdopen(open_log(self._log), "w") as log:
+                print(f"Rolemesh cut an unfinished write of {cut:,} bytes from the append-only file", file=log)
+        return cut > 0
+
+    def _launch(self, port: int) -> None:
+        self._output = output = Output(self._log)
+        try:
+            try:
+                self._server = self._spawn(port, output.pipe)
+            finally:
+                os.close(output.pipe)
+            self._await_ready(self._server, port, output)
+        except BaseException:
+            self.kill()
+            raise
+
+    def _spawn(self, port: int, output: int) -> Tethered:
         fixed = {"bind": "127.0.0.1", "port": str(port), "requirepass": self.password, "loglevel": "notice"}
         text = "".join(f"{name} {_quoted(value)}\n" for name, value in (self._config | fixed).items())
         stdin, feed = os.pipe()
@@ -155,26 +199,31 @@ class Valkey:
                 cwd=self._folder,
                 env={},  # Valkey refuses to start under a locale that is not installed
                 stdin=stdin,
-                stdout=log,
-                stderr=log,
+                stdout=output,
+                stderr=output,
                 pass_fds=self._inherit,
             )
         finally:
             os.close(stdin)
 
-    def _await_ready(self, server: Tethered, port: int, log: int, offset: int) -> None:
-        """Believe the server's own log. Asking the port could hand the password to whoever won it."""
+    def _await_ready(self, server: Tethered, port: int, output: Output) -> None:
+        """Believe the server's own output. Asking the port could hand the password to whoever won it."""
         deadline = time.monotonic() + _START_SECONDS
         while True:
             status = server.process.poll()
-            said = os.pread(log, 1 << 18, offset).decode(errors="replace")
-            if status is None and "Ready to accept connections" in said:
+            if status is None and "Ready to accept connections" in output.text:
                 return
             if status is not None or time.monotonic() > deadline:
                 break
             time.sleep(0.003)
+        self.kill()
+        said = output.text
         if "Address already in use" in said:
             raise PortTaken(f"The embedded store cannot listen on port {port}: another program has it")
+        require_room(self._folder)
+        if status is not None and (found := _LOAD_ERROR.search(said)):
+            cause = re.split(r"[.:] (?:You can|make a backup)", found[1])[0]  # Its advice needs a tool that we lack.
+            raise _Unreadable(f"The embedded store cannot load its files: {cause}. {aof.remedies(self._folder)}")
         how = f"was not ready in {_START_SECONDS} s" if status is None else f"exited with status {status}"
         last = "\n".join(said.strip().splitlines()[-4:])
         raise Unavailable(f"The embedded store in {self._folder} {how}. Its log, {self._log}, ends:\n{last}")

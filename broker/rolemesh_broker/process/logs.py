@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import sys
+from contextlib import suppress
 from typing import Any
 
 import structlog
@@ -18,6 +19,16 @@ _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=re
 
 def _as_json(_logger: WrappedLogger, _method: str, event: EventDict) -> str:
     return _encode(event)
+
+
+class _StderrLogger(structlog.WriteLogger):
+    """Drops a line that cannot be written, as on a full disk. An error here would end the process, with its tasks."""
+
+    def msg(self, message: str) -> None:
+        with suppress(OSError):
+            super().msg(message)
+
+    debug = info = warning = error = critical = msg
 
 
 def configure_logs(settings: Settings, mesh: Mesh, **fields: Any) -> None:
@@ -45,7 +56,7 @@ def configure_logs(settings: Settings, mesh: Mesh, **fields: Any) -> None:
     structlog.configure(
         processors=[*shared, render],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _StderrLogger(sys.stderr),
         cache_logger_on_first_use=True,
     )
     handler = logging.StreamHandler(sys.stderr)
