@@ -19,8 +19,8 @@ class Breaker(Section):
     """Also open when the share of successes among the last `window` tasks is below this."""
     window: Annotated[int, Field(ge=2, le=10_000)] = 100
     """The number of tasks that `min_success_rate` looks at."""
-    max_hold: Duration = 120
-    """Stop holding after this long, so that tasks which always fail do end."""
+    max_hold: Duration | None = None
+    """Stop holding after this long, so that tasks which always fail do end. Default: 2m, or 1h in a model's outage."""
 
 
 class Guard(Section):
