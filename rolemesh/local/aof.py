@@ -1,7 +1,7 @@
 """Valkey's append-only file after a power cut.
 
 Valkey answers a command only once it is synced, so nobody was told of a write that is unfinished at the file's end,
-and it can be cut off. Damage with commands after it is in what was acknowledged, so only a person may cut there.
+and it can be cut off. Any other damage may be in what was acknowledged, so only a person may cut there.
 """
 
 import mmap
@@ -14,6 +14,7 @@ from rolemesh_protocol.errors import Unavailable
 
 _WORD_COUNT = re.compile(rb"\*([1-9]\d{0,9})\r\n")
 _WORD_LENGTH = re.compile(rb"\$(\d{1,10})\r\n")
+_PART_OF_HEADER = re.compile(rb"([*$]\d*\r?)?")
 _COMMAND = re.compile(rb"\*[1-9]\d*\r\n\$\d+\r\n([A-Za-z]+)\r\n")
 
 
@@ -34,8 +35,8 @@ def cut_unfinished_write(folder: Path) -> int:
     with path.open("r+b") as file:
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             committed, readable = _scan(data)
-            more_follows = _COMMAND.search(data, readable + 1) is not None
-        if more_follows:
+            unfinished = _is_unfinished_write(data, readable)
+        if not unfinished:
             raise Unavailable(
                 f"The embedded store's file {path} is damaged at byte {readable:,} of {size:,}. {remedies(folder)}. "
                 "To keep only what was stored before the damage, copy that folder and then run: "
@@ -63,7 +64,10 @@ def _scan(data: mmap.mmap) -> tuple[int, int]:
     """Where the last whole transaction ends, and where the last whole command does."""
     committed = position = 0
     in_transaction = False
-    while (command := _COMMAND.match(data, position)) and (end := _end_of_command(data, position)):
+    while command := _COMMAND.match(data, position):
+        end, whole = _read_command(data, position)
+        if not whole:
+            break
         position = end
         if (name := command[1].upper()) in (b"MULTI", b"EXEC"):
             in_transaction = name == b"MULTI"
@@ -72,14 +76,24 @@ def _scan(data: mmap.mmap) -> tuple[int, int]:
     return committed, position
 
 
-def _end_of_command(data: mmap.mmap, start: int) -> int | None:
+def _is_unfinished_write(data: mmap.mmap, start: int) -> bool:
+    """Whether the command there is in order until zeros or the file's end cut it short, and no command follows."""
+    zeros = data.find(b"\0", start)
+    written = len(data) if zeros < 0 else zeros
+    reached, _ = _read_command(data, start)
+    cut_short = reached > written or _PART_OF_HEADER.fullmatch(data, reached, written)
+    return bool(cut_short) and not _COMMAND.search(data, start + 1)
+
+
+def _read_command(data: mmap.mmap, start: int) -> tuple[int, bool]:
+    """How far the command's headers lead, and whether it is whole."""
     if not (count := _WORD_COUNT.match(data, start)):
-        return None
+        return start, False
     position = count.end()
     for _ in range(int(count[1])):
         if not (length := _WORD_LENGTH.match(data, position)):
-            return None
+            return position, False
         position = length.end() + int(length[1]) + 2
         if data[position - 2 : position] != b"\r\n":
-            return None
-    return position
+            return position, False
+    return position, True

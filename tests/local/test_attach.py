@@ -105,12 +105,12 @@ def test_each_mesh_in_a_folder_has_its_own_processes():
     assert list(other) == ["other.yaml:orchestrator", "other.yaml:writer.1"]
 
 
-def test_damaged_data_is_reported_with_the_stores_own_words(project):
+def test_damaged_data_is_reported_with_its_place(project):
     with attached(project):
         pass
     [data] = project.glob(".rolemesh/store/*/*.incr.aof")
     data.write_text("not a command\n")
-    with pytest.raises(Unavailable, match="Bad file format"), attached(project):
+    with pytest.raises(Unavailable, match="is damaged at byte 0 of 14"), attached(project):
         pass
 
 

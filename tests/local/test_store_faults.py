@@ -50,9 +50,8 @@ def values(folder):
         TRANSACTION[:50] + bytes(4096),
         SINGLE[:-7] + bytes(7),
         b"*",
-        b"what the block held before\r\n",
     ],
-    ids=["zeros", "no EXEC", "torn and zeros", "zeros for a value's end", "one byte", "stale data"],
+    ids=["zeros", "no EXEC", "torn and zeros", "zeros for a value's end", "one byte"],
 )
 def test_after_a_power_cut_the_store_starts_with_all_that_it_acknowledged(folder, tail):
     path = appended_file(folder)
