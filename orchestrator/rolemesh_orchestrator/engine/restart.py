@@ -1,9 +1,9 @@
 """Resume a run, redrive its dead letters, or fork it. What succeeded is kept, unless it was undone."""
 
-from dataclasses import replace
 from typing import Any
 
 from rolemesh_orchestrator.engine.commands import Post
+from rolemesh_orchestrator.engine.fork import Fork, fork_id_for
 from rolemesh_orchestrator.engine.lifecycle import Execution
 from rolemesh_orchestrator.engine.nodes.base import Node
 from rolemesh_orchestrator.engine.nodes.child import Child
@@ -11,16 +11,18 @@ from rolemesh_orchestrator.engine.nodes.decision import PERSON
 from rolemesh_orchestrator.engine.nodes.task import Task
 from rolemesh_orchestrator.engine.nodes.unwind import UNWIND, Unwind
 from rolemesh_orchestrator.engine.patterns.base import Pattern
-from rolemesh_orchestrator.engine.state import NodeState, Status, TaskState
+from rolemesh_orchestrator.engine.state import Status
 from rolemesh_protocol.errors import Conflict
 from rolemesh_protocol.messages import ids
 from rolemesh_protocol.messages.events import Discard, Redrive, Resume
 from rolemesh_protocol.messages.records import RunStatus
-from rolemesh_protocol.messages.result import NO_USAGE
 
 
-def resume(source: Execution, event: Resume) -> Execution:
-    """The run that goes on: this one, or a fork of it. Raises Conflict, having changed nothing, if it cannot."""
+def resume(source: Execution, event: Resume, fork: Fork | None = None) -> Execution:
+    """The run that goes on: this one, or a fork of it. Raises Conflict, having changed nothing, if it cannot.
+
+    `fork` is the copy, if the caller has made it beforehand.
+    """
     head = source.run.head
     if not head.status.ended:
         raise Conflict(f"run {head.id} is still {head.status}. Try again when it has ended")
@@ -29,8 +31,8 @@ def resume(source: Execution, event: Resume) -> Execution:
         _retry_undos(source, undos)
         return source
     _check_resumable(source, event)
-    forks = event.fork_id and (event.parent or head.status is RunStatus.SUCCEEDED)
-    execution = _fork(source, event.fork_id) if forks and event.fork_id else source
+    fork_id = fork_id_for(head, event)
+    execution = (fork or Fork(source, fork_id)).finish(source) if fork_id else source
     run = execution.run
     for path, tasks in targets.items():
         if path in run.nodes:
@@ -165,19 +167,3 @@ def _wake(execution: Execution) -> None:
     head = execution.run.head
     head.status, head.error, head.output, head.ended_at = RunStatus.QUEUED, None, None, None
     execution.run.record("run_resumed")
-
-
-def _fork(source: Execution, fork_id: str) -> Execution:
-    run = source.run
-    fresh = {"submitted_at": run.now, "started_at": None, "usage": NO_USAGE, "descendants": 0, "last_fork": None}
-    head = run.head.model_copy(update={"id": fork_id, "forked_from": run.id, **fresh})
-    states: dict[str, NodeState] = {
-        path: replace(node.state, letter=False) if isinstance(node.state, TaskState) else replace(node.state)
-        for path, node in run.nodes.items()
-    }
-    fork = Execution(head, source.plan, dict(run.values.encoded), states)
-    fork.run.now = run.now
-    fork.run.changes.paths.update(states)
-    fork.run.values.unsaved.extend(run.values.encoded)
-    fork.run.record("run_submitted", workflow=head.workflow, forked_from=run.id)
-    return fork
