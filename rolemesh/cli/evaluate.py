@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile
+from rolemesh.cli.options import DEFAULT_MESH, Encoding, Json, MeshFile, Sheet
 from rolemesh.cli.output import FAILED, INTERRUPTED, as_json, brief, count, say, show, table, used
 from rolemesh.cli.run import Timeout, Workflow
 from rolemesh_protocol.errors import InvalidInput
@@ -24,7 +24,9 @@ _ROUNDING = 1e-9
 
 def evaluate(
     workflow: Workflow,
-    cases: Annotated[Path, typer.Option(metavar="FILE", help="Labelled cases: JSON Lines or CSV. - is stdin.")],
+    cases: Annotated[Path, typer.Option(metavar="FILE", help="Labelled cases, in a file as for --inputs.")],
+    encoding: Encoding = "utf-8",
+    sheet: Sheet = None,
     expect: Annotated[
         list[str] | None, typer.Option(metavar="FIELD=COLUMN", help="The column that labels a field. Repeatable.")
     ] = None,
@@ -59,7 +61,9 @@ def evaluate(
     require("workflow", workflow, session.mesh.workflows)
     with redirect_stdout(sys.stderr):
         function = UserScorer(scorer, mesh.absolute().parent.resolve()) if scorer else None
-    found = read_cases(cases, session.mesh, workflow, expect or [], need_labels=function is None)
+    found = read_cases(
+        cases, session.mesh, workflow, expect or [], need_labels=function is None, encoding=encoding, sheet=sheet
+    )
     before = Report.read(baseline) if baseline else None
     if before and {case.key for case in before.cases}.isdisjoint(case.key for case in found):
         raise InvalidInput(f"{baseline} has none of the inputs in {cases}, so there is nothing to compare")
@@ -110,11 +114,11 @@ def _shortfalls(report: Report, min_score: float | None, max_drop: float) -> Ite
 def _near_misses(report: Report) -> list[CaseResult]:
     from rolemesh.evaluation.scoring import nearly_matches
 
-    return [
-        case
-        for case in report.cases
-        if not case.error and any(nearly_matches(label, case.actual[name]) for name, label in case.expected.items())
-    ]
+    def is_near(case: CaseResult) -> bool:
+        wrong = (name for name in case.expected if not case.scores[name])
+        return any(nearly_matches(case.expected[name], case.actual[name]) for name in wrong)
+
+    return [case for case in report.cases if not case.error and is_near(case)]
 
 
 def _why(case: CaseResult) -> str:

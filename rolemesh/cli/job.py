@@ -50,6 +50,8 @@ class Job:
         thread: str | None,
         pinned: list[str],
         metadata: str | None,
+        encoding: str,
+        sheet: str | None,
     ) -> Self:
         session = Session(mesh_file)
         require("workflow", workflow, session.mesh.workflows)
@@ -57,7 +59,7 @@ class Job:
         if text is not None and file is not None:
             raise InvalidInput("give either --input or --inputs, not both")
         if file is not None:
-            rows = read_rows(file, schema)
+            rows = read_rows(file, schema, encoding=encoding, sheet=sheet)
         else:
             rows = [Row(1, None, json_option("--input", "{}" if text is None else text), None)]
             if schema:

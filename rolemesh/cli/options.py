@@ -18,6 +18,10 @@ MeshFile = Annotated[
     typer.Option("--mesh", envvar="ROLEMESH_MESH_FILE", metavar="PATH", callback=_file, help="The mesh file."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
+Encoding = Annotated[
+    str, typer.Option("--encoding", metavar="NAME", help="The file's encoding, if it has no byte-order mark.")
+]
+Sheet = Annotated[str | None, typer.Option("--sheet", metavar="NAME", help="The sheet to read in an .xlsx file.")]
 Most = Annotated[
     int | None,
     typer.Option("--limit", min=1, metavar="N", help="Show the newest N. Default: 50, or all with --json."),

@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
-from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile, RunIds
+from rolemesh.cli.options import DEFAULT_MESH, Encoding, Json, MeshFile, RunIds, Sheet
 
 Workflow = Annotated[str, typer.Argument(metavar="WORKFLOW", show_default=False)]
 Input = Annotated[str | None, typer.Option("--input", metavar="JSON", help="One run's input.")]
 Inputs = Annotated[
     Path | None,
-    typer.Option("--inputs", metavar="FILE", help="One run for each row: JSON Lines, a JSON array or CSV. - is stdin."),
+    typer.Option("--inputs", metavar="FILE", help="One run for each row: JSON Lines, JSON, CSV or .xlsx. - is stdin."),
 ]
 Id = Annotated[
     str | None, typer.Option("--id", help="The run's id; ID-1, ID-2... with --inputs. Repeating it is safe.")
@@ -27,6 +27,8 @@ def run(
     workflow: Workflow,
     input: Input = None,
     inputs: Inputs = None,
+    encoding: Encoding = "utf-8",
+    sheet: Sheet = None,
     id: Id = None,
     priority: Priority = 5,
     thread: Thread = None,
@@ -44,7 +46,7 @@ def run(
     from rolemesh.cli.batch import run_job
     from rolemesh.cli.job import Job
 
-    job = Job.read(mesh, workflow, input, inputs, id, priority, thread, pin or [], metadata)
+    job = Job.read(mesh, workflow, input, inputs, id, priority, thread, pin or [], metadata, encoding, sheet)
     raise typer.Exit(run_job(job, max_in_flight, timeout, as_json=json))
 
 
@@ -52,6 +54,8 @@ def submit(
     workflow: Workflow,
     input: Input = None,
     inputs: Inputs = None,
+    encoding: Encoding = "utf-8",
+    sheet: Sheet = None,
     id: Id = None,
     priority: Priority = 5,
     thread: Thread = None,
@@ -64,9 +68,8 @@ def submit(
     from rolemesh.cli.batch import submit_job
     from rolemesh.cli.job import Job
 
-    raise typer.Exit(
-        submit_job(Job.read(mesh, workflow, input, inputs, id, priority, thread, pin or [], metadata), as_json=json)
-    )
+    job = Job.read(mesh, workflow, input, inputs, id, priority, thread, pin or [], metadata, encoding, sheet)
+    raise typer.Exit(submit_job(job, as_json=json))
 
 
 def wait(run_ids: RunIds, timeout: Timeout = None, mesh: MeshFile = DEFAULT_MESH, json: Json = False) -> None:

@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rolemesh.rows import Row, read_rows
-from rolemesh.rows.shape import Shape
+from rolemesh.rows.shape import Column, Shape
 from rolemesh_orchestrator.engine.compile import Plan
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import InvalidInput
@@ -55,20 +56,23 @@ def _columns(options: Sequence[str], fields: list[str], shape: Shape) -> dict[st
     return columns
 
 
-def _read(path: Path, schema: dict[str, Any], labels: Sequence[str]) -> list[Row]:
+def _read(path: Path, schema: dict[str, Any], labels: Sequence[str], encoding: str, sheet: str | None) -> list[Row]:
+    """A table's labels are read as text, since their type is known only once there is an output."""
+    read = partial(read_rows, path, encoding=encoding, sheet=sheet)
+    as_text = {label: {"type": "string"} for label in labels}
     try:
-        return read_rows(path, schema | {"properties": {label: {} for label in labels} | schema.get("properties", {})})
+        return read(schema | {"properties": as_text | schema.get("properties", {})})
     except InvalidInput:
         if path.is_file():  # A table with the columns `input` and `expected` lacks those that the schema requires.
             with suppress(InvalidInput):
-                return read_rows(path, {"required": ["input", "expected"], "properties": {"input": schema}})
+                return read({"required": ["input", "expected"], "properties": as_text | {"input": schema}})
         raise
 
 
 def _split(value: Any, columns: Mapping[str, str], hidden: set[str], shape: Shape) -> tuple[Any, dict[str, Any]]:
     if not isinstance(value, dict):
         return value, {}
-    spelling = Shape(frozenset(), dict.fromkeys(hidden, frozenset()), ())
+    spelling = Shape(frozenset(), dict.fromkeys(hidden, Column()), ())
     labels = {spelling.column_name(name): cell for name, cell in value.items()}
     given: Any = {name: cell for name, cell in value.items() if spelling.column_name(name) not in hidden}
     expected = {field: labels[column] for field, column in columns.items() if column in labels}
@@ -83,14 +87,23 @@ def _split(value: Any, columns: Mapping[str, str], hidden: set[str], shape: Shap
     return given, {field: label for field, label in expected.items() if not isinstance(label, str) or label.strip()}
 
 
-def read_cases(path: Path, mesh: Mesh, workflow: str, expect: Sequence[str], *, need_labels: bool) -> list[Case]:
+def read_cases(
+    path: Path,
+    mesh: Mesh,
+    workflow: str,
+    expect: Sequence[str],
+    *,
+    need_labels: bool,
+    encoding: str = "utf-8",
+    sheet: str | None = None,
+) -> list[Case]:
     """A row that cannot be used keeps its place, with an error, so that it counts as wrong."""
     schema = mesh.workflows[workflow].input or {}
     shape, fields = Shape.of(schema), _output_fields(mesh, workflow)
     named = _columns(expect, fields, shape)
     alike = {name: name for name in fields if name not in shape.columns}
     hidden = {*named.values(), *alike, *({"expected"} - shape.columns.keys())}
-    rows = _read(path, schema, sorted(hidden))
+    rows = _read(path, schema, sorted(hidden), encoding, sheet)
     present = list({name: None for row in rows if isinstance(row.value, dict) for name in row.value})
     cases, seen = [], Counter[str]()
     for row in rows:

@@ -8,8 +8,9 @@ from rolemesh.client.asynchronous import AsyncClient, AsyncRun
 from rolemesh.evaluation.cases import Case
 from rolemesh.evaluation.report import CaseResult, Report
 from rolemesh.evaluation.roles import Roles
-from rolemesh.evaluation.scoring import ScorerFailed, UserScorer, by_field, field_of
-from rolemesh_protocol.errors import NotFound
+from rolemesh.evaluation.scoring import Labels, ScorerFailed, UserScorer, field_of
+from rolemesh.rows.cell import AmbiguousCell
+from rolemesh_protocol.errors import Code, NotFound
 from rolemesh_protocol.messages.result import Failure
 
 _AT_ONCE = 16
@@ -19,6 +20,7 @@ async def mark(
     client: AsyncClient, workflow: str, cases: Sequence[Case], run_ids: Sequence[str], scorer: UserScorer | None
 ) -> Report:
     roles, slots = Roles(), asyncio.Semaphore(_AT_ONCE)
+    score = scorer or Labels(cases).score
 
     async def ending(case: Case, run_id: str) -> tuple[str | None, object, Failure | None]:
         if case.row.error:
@@ -38,9 +40,11 @@ async def mark(
             run, output, error = await ending(case, run_id)
             scores = {} if scorer else dict.fromkeys(case.expected, 0.0)
             try:
-                scores = scores if error else await (scorer or by_field)(case, output)
+                scores = scores if error else await score(case, output)
             except ScorerFailed as failure:
                 error = Failure(code="scorer_failed", message=str(failure))
+            except AmbiguousCell as ambiguous:
+                error = Failure(code=Code.INVALID_INPUT, message=f"line {case.row.line}: {ambiguous}")
         return CaseResult(
             key=case.key,
             line=case.row.line,

@@ -1,8 +1,9 @@
 """From a case and its output to scores between 0 and 1, by name."""
 
 import inspect
+import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from numbers import Real
 from pathlib import Path
@@ -10,11 +11,14 @@ from typing import Any
 
 from rolemesh.evaluation.cases import WHOLE, Case
 from rolemesh.replay.changes import first_difference
-from rolemesh.rows.cell import convert
+from rolemesh.rows.cell import AmbiguousCell, CellReader
+from rolemesh.rows.numbers import parse_number
+from rolemesh.rows.shape import Column
 from rolemesh_agents.attempt.handler import describe, find
 from rolemesh_protocol.errors import InvalidInput, InvalidMesh
 
 _TYPES = {bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
+_ISO_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
 _OFFERED = ("output", "expected", "input")
 
 
@@ -30,30 +34,60 @@ def field_of(output: Any, field: str) -> Any:
     return output
 
 
-def matches(label: Any, actual: Any) -> bool:
-    """A table's cells are text, so a label that is text is read as the type that the output has."""
-    if isinstance(label, str) and isinstance(actual, str):
-        return label.strip() == actual.strip()
-    if isinstance(label, str) and actual is None:
-        return label.strip() == "null"
-    if isinstance(label, str):
+class Labels:
+    """Compares outputs with the labels of a file's cases."""
+
+    def __init__(self, cases: Sequence[Case] = ()) -> None:
+        def texts(field: str) -> Iterator[str]:
+            return (label for case in cases if isinstance(label := case.expected.get(field), str))
+
+        columns = {field: Column(frozenset({"number"})) for case in cases for field in case.expected}
+        self._reader = CellReader(texts, columns, "\t")
+        self._strict_reader = CellReader(texts, columns, "")
+
+    async def score(self, case: Case, output: Any) -> dict[str, float]:
+        """Raises AmbiguousCell for a label that has two readings."""
+        labels = case.expected.items()
+        return {field: float(self.matches(field, label, field_of(output, field))) for field, label in labels}
+
+    def matches(self, field: str, label: Any, actual: Any) -> bool:
+        """A table's cells are text, so a label that is text is read as the type that the output has."""
+        if not isinstance(label, str):
+            return first_difference(label, actual) is None
+        if actual is None:
+            return label.strip() == "null"
+        if not isinstance(actual, str):
+            column = Column(frozenset({_TYPES[type(actual)]}))
+        elif _plain(label) == _plain(actual):
+            return True
+        elif _ISO_DATE.fullmatch(actual):
+            column = Column(format="date")
+        else:
+            return False
         try:
-            label = convert(label.strip(), "", frozenset({_TYPES[type(actual)]}), ",")
+            if first_difference(self._reader.read(field, column, label), actual) is None:
+                return True
+            # `1.500` was read as 1.5. If the output is 1500, the label is ambiguous unless others settle it.
+            if column.takes_numbers and (number := parse_number(label)) and actual in number.readings.values():
+                self._strict_reader.read(field, column, label)
+            return False
+        except AmbiguousCell:
+            raise
         except InvalidInput:
             return False
-    return first_difference(label, actual) is None
+
+
+def _plain(text: str) -> str:
+    """Text without the differences that a reader cannot see."""
+    return unicodedata.normalize("NFC", text).replace("\u00a0", " ").strip()
 
 
 def nearly_matches(label: Any, actual: Any) -> bool:
     """It is wrong only by case, width, spacing or punctuation, so the label may be mistyped."""
-    if not (isinstance(label, str) and isinstance(actual, str)) or matches(label, actual):
+    if not (isinstance(label, str) and isinstance(actual, str)) or _plain(label) == _plain(actual):
         return False
     one, other = ([*filter(str.isalnum, unicodedata.normalize("NFKC", text).casefold())] for text in (label, actual))
     return one == other
-
-
-async def by_field(case: Case, output: Any) -> dict[str, float]:
-    return {field: float(matches(label, field_of(output, field))) for field, label in case.expected.items()}
 
 
 class ScorerFailed(Exception):

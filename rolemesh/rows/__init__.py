@@ -1,4 +1,4 @@
-"""Reads a file of inputs: JSON Lines, a JSON array, CSV or TSV.
+"""Reads a file of inputs: JSON Lines, a JSON array, CSV, TSV or .xlsx.
 
 A bad row carries its own error and harms no other. A file whose rows cannot be told apart with
 certainty is refused whole, with the line, the cause and the fix.

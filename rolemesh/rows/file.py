@@ -1,15 +1,21 @@
 """From a path to rows: the bounds on a file, its text, and which format it holds."""
 
+import codecs
 import re
 import sys
+from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from rolemesh.rows.jsonrows import is_json, json_entries
-from rolemesh.rows.row import Row, Unusable
+import webencodings  # type: ignore[import-untyped]
+
+from rolemesh.rows.delimited import read_delimited
+from rolemesh.rows.jsonrows import convert_properties, is_json, json_entries
+from rolemesh.rows.row import Entry, Row, Unusable
 from rolemesh.rows.shape import Shape
 from rolemesh.rows.table import table_entries
+from rolemesh.rows.workbook import read_workbook
 from rolemesh_protocol.bounds import MIB
 from rolemesh_protocol.errors import Code, InvalidInput
 from rolemesh_protocol.jsonvalue import encode_payload
@@ -20,40 +26,78 @@ MAX_FILE_BYTES = 256 * MIB
 MAX_ROWS = 1_000_000
 
 _STDIN = Path("-")
-_WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods", ".numbers"}
+_OTHER_WORKBOOKS = {".xlsb", ".ods", ".numbers"}
+_ZIP_SIGNATURE = b"PK\x03\x04"
+_XLS_SIGNATURE = b"\xd0\xcf\x11\xe0"
+"""An .xlsx file with a password starts with this too."""
+_ENCODING_FIX = "Name its encoding, as in --encoding windows-1252, or save the file as UTF-8"
 _LINES = {".jsonl", ".ndjson"}
 _FENCED = re.compile(r"```\w*(\n.*\n)```\s*", re.DOTALL)
 
+T = TypeVar("T")
 
-def read_rows(path: Path, schema: dict[str, Any] | None) -> list[Row]:
+
+def read_rows(
+    path: Path, schema: dict[str, Any] | None, *, encoding: str = "utf-8", sheet: str | None = None
+) -> list[Row]:
     """Read every row of a file, or of standard input when the path is `-`.
 
     `schema` is the JSON Schema of one row. It names and types the columns of a table; rows are not
-    validated against it. Raises InvalidInput when the file as a whole is unusable.
+    validated against it. `encoding` applies to text that has no byte-order mark, and `sheet` names a sheet of a
+    workbook. Raises InvalidInput when the file as a whole is unusable.
     """
     try:
-        return _rows(_text(path), path.suffix.lower(), Shape.of(schema))
+        entries = _entries(_bytes(path), path.suffix.lower(), Shape.of(schema), encoding, sheet)
+        rows = [_row(number, line, value) for number, (line, value) in enumerate(entries, 1)]
+        if not rows:
+            raise Unusable("the file has no rows. Add at least one")
     except Unusable as error:
         name = "standard input" if path == _STDIN else str(path)
         where = f"{name}, line {error.line}" if error.line else name
         raise InvalidInput(f"{where}: {error}", code=error.code) from None
+    return rows
 
 
-def _text(path: Path) -> str:
+def _entries(data: bytes, suffix: str, shape: Shape, encoding: str, sheet: str | None) -> Iterable[Entry]:
+    if suffix in _OTHER_WORKBOOKS or data.startswith(_XLS_SIGNATURE):
+        raise Unusable("this spreadsheet is not .xlsx, or has a password. Save it as .xlsx or CSV, with no password")
+    if data.startswith(_ZIP_SIGNATURE):
+        header, sheet_records = read_workbook(data, shape, sheet, max_bytes=MAX_FILE_BYTES, max_rows=MAX_ROWS)
+        return table_entries(header, sheet_records, shape)
+    if sheet is not None:
+        raise Unusable("this is not a workbook, so it has no sheets. Leave out --sheet")
+    text = _text(data, encoding)
+    if not text or text.isspace():
+        raise Unusable("the file is empty. Give JSON Lines, a JSON array, or CSV with a header line")
+    if _holds_json(text, suffix, shape):
+        return convert_properties(_within_limit(json_entries(text, shape, named_lines=suffix in _LINES)), shape)
+    header, records = read_delimited(text, shape)
+    return table_entries(header, _within_limit(records), shape)
+
+
+def _text(data: bytes, encoding: str) -> str:
     """The file's text, with every line ending as a line feed."""
-    data = _bytes(path)
-    if path.suffix.lower() in _WORKBOOKS or data.startswith(b"PK\x03\x04"):
-        raise Unusable("this is a spreadsheet or an archive, not text. Save the sheet as CSV UTF-8")
-    data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     try:
-        text = data.decode("utf-8-sig")
+        text: str = webencodings.decode(data, _encoding_named(encoding), errors="strict")[0]
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise Unusable("the text is not UTF-8. Save the file as UTF-8 (in Excel: CSV UTF-8)", line) from None
+        line = max(error.object.count(end, 0, error.start) for end in (b"\n", b"\r")) + 1
+        raise Unusable(f"the text is not valid {error.encoding.upper()}. {_ENCODING_FIX}", line) from None
     if "\0" in text[:2]:
-        raise Unusable("the text starts with NUL bytes. Save the file as UTF-8", 1)
+        raise Unusable(f"the text starts with NUL bytes. {_ENCODING_FIX}", 1)
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
     fenced = _FENCED.fullmatch(text)  # as copied from a model's answer
     return fenced[1] if fenced else text
+
+
+def _encoding_named(name: str) -> Any:
+    """Both the web's names and Python's are known, as only Python has some, such as `cp850`."""
+    try:
+        known = webencodings.lookup(name)
+        if known is None:
+            "".encode(name)  # This refuses Python's codecs that are not for text, such as `hex`.
+        return known or webencodings.Encoding(name, codecs.lookup(name))
+    except (LookupError, ValueError):
+        raise InvalidInput(f"--encoding {name}: no such encoding. Give one such as windows-1252 or gb18030") from None
 
 
 def _bytes(path: Path) -> bytes:
@@ -77,19 +121,12 @@ def _check_size(size: int) -> None:
         )
 
 
-def _rows(text: str, suffix: str, shape: Shape) -> list[Row]:
-    if not text or text.isspace():
-        raise Unusable("the file is empty. Give JSON Lines, a JSON array, or CSV with a header line")
-    if _holds_json(text, suffix, shape):
-        found = json_entries(text, shape, named_lines=suffix in _LINES)
-    else:
-        found = table_entries(text, shape)
-    entries = list(islice(found, MAX_ROWS + 1))
-    if not entries:
-        raise Unusable("the file has no rows. Add at least one")
-    if len(entries) > MAX_ROWS:
+def _within_limit(rows: Iterable[T]) -> list[T]:
+    """Rows are counted before any cell is converted, so that a file with too many is refused quickly."""
+    taken = list(islice(rows, MAX_ROWS + 1))
+    if len(taken) > MAX_ROWS:
         raise Unusable(f"the file has more than the limit of {MAX_ROWS:,} rows. Split it", code=Code.TOO_LARGE)
-    return [_row(number, line, value) for number, (line, value) in enumerate(entries, 1)]
+    return taken
 
 
 def _holds_json(text: str, suffix: str, shape: Shape) -> bool:

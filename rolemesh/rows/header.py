@@ -16,7 +16,7 @@ NO_DELIMITER = "\x1f"
 _DELIMITERS = ",;\t|"
 _EXCEL_HINT = re.compile(r'\s*"?sep=([^"\n])"?[,;\t ]*\n', re.IGNORECASE)
 _EMPTY_LINE = re.compile(r'[\s,;"]*')
-_LINES_SEARCHED = 30
+LINES_SEARCHED = 30
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,13 @@ class Header:
     last_line: int
     """Later than `line` when a quoted heading holds a line break."""
     delimiter: str
+    """Empty for a worksheet."""
     names: list[str]
     """Spelled as in the schema, and without the empty columns at the end."""
     padded: bool
     """Whether a space follows the delimiter, as in `id, text`."""
+    cell_count: int
+    """With the empty cells at the end."""
 
     @property
     def width(self) -> int:
@@ -44,22 +47,62 @@ def find_header(text: str, shape: Shape) -> Header:
         for number, line in enumerate(io.StringIO(text), 1)
         if number > skipped and not _EMPTY_LINE.fullmatch(line)
     )
-    numbers = list(islice(filled, _LINES_SEARCHED))
+    numbers = list(islice(filled, LINES_SEARCHED))
     if not numbers:
         raise Unusable("the file has only empty cells. Add a header line and rows")
-    lines = list(islice(io.StringIO(text), numbers[-1] + _LINES_SEARCHED))
+    lines = list(islice(io.StringIO(text), numbers[-1] + LINES_SEARCHED))
     readings = [_readings(lines, number, delimiters, shape) for number in numbers]
-    best = [ways[0] for ways in readings]
-
-    header = _named_by_schema(best, shape)
-    if header is None:
-        header = best[0]
-        _check_required(header, shape)
-        _check_delimiter(readings[0])
-        _check_not_title(header, best[1:])
+    header = _choose(readings, shape)
     _check_quotes(header, lines)
     _check_names(header)
     return header
+
+
+def find_sheet_header(rows: list[tuple[int, list[str]]], shape: Shape) -> Header:
+    """`rows` are the first of a worksheet that are not blank, each with its number."""
+    if not rows:
+        raise Unusable("the sheet has only empty cells. Add a header line and rows")
+    header = _choose([[Header(line, line, "", _names(cells, shape), False, len(cells))] for line, cells in rows], shape)
+    _check_names(header)
+    return header
+
+
+def _choose(readings: list[list[Header]], shape: Shape) -> Header:
+    """`readings` has, for each of the first lines, the ways to read it as a header."""
+    best = [ways[0] for ways in readings]
+    header = _named_by_schema(best, shape)
+    if header is None:
+        start = _count_titles(best)
+        header = best[start]
+        _check_required(header, shape)
+        _check_delimiter(readings[start])
+        _check_not_title(header, best[start + 1 :])
+    return header
+
+
+def _names(cells: list[str], shape: Shape) -> list[str]:
+    names = [shape.column_name(cell) for cell in cells]
+    while names and not names[-1]:
+        names.pop()
+    return names
+
+
+def _count_titles(lines: list[Header]) -> int:
+    """How many lines stand above the table, where that is plain without knowing the name of any column.
+
+    They are comments that start with `#`, or titles as a spreadsheet saves them: narrower than the table, filled up
+    with empty cells, and with a blank row below.
+    """
+    widest = max(line.width for line in lines)
+    for count in range(len(lines) - 2, 0, -1):
+        above, header = lines[:count], lines[count]
+        if header.width < widest or any(line.width >= widest for line in above):
+            continue
+        are_comments = all(line.names and line.names[0].startswith("# ") for line in above)
+        are_filled_up = all(line.cell_count == header.cell_count for line in above)
+        if are_comments or (are_filled_up and header.line > above[-1].last_line + 1):
+            return count
+    return 0
 
 
 def _readings(lines: list[str], number: int, delimiters: str, shape: Shape) -> list[Header]:
@@ -69,11 +112,9 @@ def _readings(lines: list[str], number: int, delimiters: str, shape: Shape) -> l
         reader = csv.reader(lines[number - 1 :], delimiter=delimiter, skipinitialspace=True)
         cells = next(reader)
         if len(cells) > 1 or delimiter == NO_DELIMITER:
-            names = [shape.column_name(cell) for cell in cells]
-            while names and not names[-1]:
-                names.pop()
             padded = f"{delimiter} " in lines[number - 1]
-            found.append(Header(number, number + reader.line_num - 1, delimiter, names, padded))
+            last_line = number + reader.line_num - 1
+            found.append(Header(number, last_line, delimiter, _names(cells, shape), padded, len(cells)))
     return sorted(found, key=lambda h: (-_known(h, shape), -h.width, h.delimiter == NO_DELIMITER))
 
 
@@ -120,9 +161,10 @@ def _check_not_title(header: Header, below: list[Header]) -> None:
         return
     (delimiter, width), count = Counter(layouts).most_common(1)[0]
     if width > len(header.names) and count >= max(2, len(below) / 2):
+        separated = f" that {delimiter!r} separates" if delimiter else ""
         raise Unusable(
-            f"this looks like a title: it has fewer columns than the {width} that {delimiter!r} separates "
-            "below it. Remove it, or name the columns in the input schema",
+            f"this looks like a title: it has fewer columns than the {width}{separated} below it. "
+            "Remove it, or name the columns in the input schema",
             header.line,
         )
 
@@ -137,9 +179,8 @@ def _check_quotes(header: Header, lines: list[str]) -> None:
 
 
 def _check_names(header: Header) -> None:
-    if "" in header.names or not header.names:
-        column = [*header.names, ""].index("") + 1
-        raise Unusable(f"column {column} has no name in the header. Name it or remove it", header.line)
-    name, count = Counter(header.names).most_common(1)[0]
+    if not header.names:
+        raise Unusable("the header names no column. Start the table with the names of its columns", header.line)
+    name, count = Counter(filter(None, header.names)).most_common(1)[0]
     if count > 1:
         raise Unusable(f"{count} columns are named {excerpt(name)}. Give each its own name", header.line)

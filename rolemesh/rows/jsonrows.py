@@ -7,15 +7,19 @@ import io
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
+from rolemesh.rows.cell import CellReader
 from rolemesh.rows.row import Entry, Unusable, excerpt
-from rolemesh.rows.shape import Shape
+from rolemesh.rows.shape import Column, Shape
 from rolemesh_protocol.bounds import MAX_NESTING
 from rolemesh_protocol.errors import Code, InvalidInput
 from rolemesh_protocol.jsonvalue import loads
 
 _SPACE = re.compile(r"\s*")
+_EXTRA = r"^[ \t]*//.*|,(?<![\[{,],)(?=\s*[\]}])"
+_STRING_OR_EXTRA = re.compile(rf'("(?:[^"\\\n]|\\.)*+"?)|{_EXTRA}', re.MULTILINE)
 
 # This decoder lets NaN through, so that it fails its own row when that is encoded, not the whole array.
 _decode_at = json.JSONDecoder().raw_decode
@@ -27,9 +31,50 @@ def is_json(text: str) -> bool:
 
 def json_entries(text: str, shape: Shape, *, named_lines: bool) -> Iterator[Entry]:
     """`named_lines` says that the file's name promises JSON Lines."""
+    text = _without_extras(text)
+    if text.isspace():
+        return iter(())
     if _one_value_a_line(text):
         return ((number, _parse_line(line)) for number, line in _lines(text))
     return _document(text, shape, named_lines)
+
+
+def convert_properties(entries: list[Entry], shape: Shape) -> Iterator[Entry]:
+    """Read text as a table's cell is read, where the schema wants a number, a boolean, a date or one of a list."""
+
+    def texts(name: str) -> Iterator[str]:
+        values = (row.get(name) for _, row in entries if isinstance(row, dict))
+        return (value for value in values if isinstance(value, str))
+
+    reader = CellReader(texts, shape.columns, ",")
+    columns = {name: column for name, column in shape.columns.items() if not column.is_open}
+    for line, row in entries:
+        if isinstance(row, dict):
+            try:
+                row = row | {name: _convert(name, columns[name], row[name], reader) for name in row if name in columns}
+            except InvalidInput as error:
+                row = error
+        yield line, row
+
+
+def _convert(name: str, column: Column, value: Any, reader: CellReader) -> Any:
+    if isinstance(value, float) and column.types == {"integer"} and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    if not isinstance(value, str) or not value.strip():
+        return value
+    if column.takes_text:
+        return reader.read(name, column, value)
+    if column.types <= {"integer", "number", "boolean"}:
+        with suppress(InvalidInput):  # The check against the schema then refuses the text.
+            return reader.read(name, column, value)
+    return value
+
+
+def _without_extras(text: str) -> str:
+    """Blank what people add to JSON by hand: lines of `//` comments, and a comma before a closing bracket."""
+    if not re.search(_EXTRA, text, re.MULTILINE):
+        return text
+    return _STRING_OR_EXTRA.sub(lambda found: found[1] or " ", text)
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:

@@ -13,14 +13,55 @@ _TYPE_NAMES = {
     list: "array",
     dict: "object",
 }
+_COMBINATIONS = ("allOf", "anyOf", "oneOf")
+_FORMATS = {"date", "date-time", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid"}
+
+
+@dataclass(frozen=True)
+class Column:
+    """What the schema says about one property."""
+
+    types: frozenset[str] = frozenset()
+    """Empty when the schema does not say."""
+    format: str | None = None
+    """The standard format that any text must have, such as `date`."""
+    choices: tuple[str, ...] = ()
+    """The only texts that are allowed, if the schema lists them."""
+    is_open: bool = False
+    """Whether one of the schema's alternatives has no type, so that other types may be valid too."""
+
+    @classmethod
+    def of(cls, schemas: list[Any], root: dict[str, Any]) -> Self:
+        parts = [part for schema in schemas for part in _parts(schema, root)]
+        types = frozenset[str]().union(*(_types(schema, root) for schema in schemas))
+        leaves = [part for part in parts if not part.keys() & {*_COMBINATIONS, "$ref"}]
+        untyped = [part for part in leaves if not part.keys() & {"type", "enum", "const"}]
+        textual = untyped + [part for part in leaves if "string" in _types(part, root)]
+        formats = {part.get("format") for part in textual}
+        format = formats.pop() if len(formats) == 1 and formats <= _FORMATS else None
+        listed = [_listed(part) for part in textual]
+        choices = {value for values in listed for value in values if isinstance(value, str)} if all(listed) else ()
+        return cls(types, format, tuple(choices), bool(types and untyped))
+
+    @property
+    def takes_text(self) -> bool:
+        return not self.types or "string" in self.types
+
+    @property
+    def takes_numbers(self) -> bool:
+        return not self.takes_text and bool(self.types & {"integer", "number"})
+
+    def takes_blank(self, text: str) -> bool:
+        """Whether a blank cell is a value here. Otherwise the row lacks the property."""
+        return self.takes_text and not self.format and (not self.choices or text in self.choices)
 
 
 @dataclass(frozen=True)
 class Shape:
     types: frozenset[str]
     """The types that a row may have. Empty when the schema does not say."""
-    columns: dict[str, frozenset[str]]
-    """The types of each property that the schema names."""
+    columns: dict[str, Column]
+    """Each property that the schema names."""
     required: tuple[str, ...]
 
     @classmethod
@@ -28,10 +69,11 @@ class Shape:
         root = schema or {}
         always = _parts(root, root, ("allOf",))
         required = tuple(dict.fromkeys(name for part in always for name in part.get("required", ())))
-        columns = dict.fromkeys(required, frozenset[str]())
+        schemas: dict[str, list[Any]] = {name: [] for name in required}
         for part in _parts(root, root):
             for name, inner in part.get("properties", {}).items():
-                columns[name] = columns.get(name, frozenset()) | _types(inner, root)
+                schemas.setdefault(name, []).append(inner)
+        columns = {name: Column.of(inner, root) for name, inner in schemas.items()}
         return cls(_types(root, root), columns, required)
 
     def column_name(self, heading: str) -> str:
@@ -52,14 +94,15 @@ def _types(schema: Any, root: dict[str, Any]) -> frozenset[str]:
     for part in _parts(schema, root):
         declared = part.get("type", ())
         found.update([declared] if isinstance(declared, str) else declared)
-        values = [part["const"]] if "const" in part else part.get("enum", ())
-        found.update(_TYPE_NAMES.get(type(value), "null") for value in values)
+        found.update(_TYPE_NAMES.get(type(value), "null") for value in _listed(part))
     return frozenset(found - {"null"})
 
 
-def _parts(
-    schema: Any, root: dict[str, Any], through: tuple[str, ...] = ("allOf", "anyOf", "oneOf")
-) -> Iterator[dict[str, Any]]:
+def _listed(schema: dict[str, Any]) -> list[Any]:
+    return [schema["const"]] if "const" in schema else list(schema.get("enum", ()))
+
+
+def _parts(schema: Any, root: dict[str, Any], through: tuple[str, ...] = _COMBINATIONS) -> Iterator[dict[str, Any]]:
     """The schema and those that it combines or refers to, each once."""
     pending, seen = [schema], set[int]()
     while pending:

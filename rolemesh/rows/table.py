@@ -1,53 +1,62 @@
-"""Rows from CSV and TSV: one object for each record under the header."""
+"""Rows from a table, whether CSV or a worksheet: one object for each record under the header."""
 
-import csv
-import io
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from rolemesh.rows.cell import convert
-from rolemesh.rows.header import NO_DELIMITER, Header, find_header
+from rolemesh.rows.cell import CellReader
+from rolemesh.rows.header import Header
 from rolemesh.rows.row import Entry, Unusable
-from rolemesh.rows.shape import Shape
+from rolemesh.rows.shape import Column, Shape
+from rolemesh.rows.sheetcell import SheetCell
+from rolemesh.rows.totals import is_units_row, looks_like_totals, sums_match
 from rolemesh_protocol.errors import InvalidInput
 
-_QUOTE_FIX = 'Put quotes around the whole cell, and write a quote inside it as ""'
+_ANY = Column()
 
 
-def table_entries(text: str, shape: Shape) -> Iterator[Entry]:
-    # The limit is one for the whole process, so it is only ever raised.
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    header = find_header(text, shape)
-    for line, cells in _records(text, header):
-        if isinstance(cells, InvalidInput):
-            yield line, cells
-        elif cells and not _repeats_header(cells, header, shape):
-            try:
-                yield line, _value(cells, header, shape)
-            except InvalidInput as error:
-                yield line, error
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One row of a table, before its cells are converted."""
+
+    line: int
+    cells: list[str]
+    typed: Mapping[int, SheetCell] | None = None
+    """A worksheet's cells that hold something other than text, by position."""
+    error: InvalidInput | None = None
+
+    @property
+    def is_blank(self) -> bool:
+        return not (self.error or self.typed or any(map(str.strip, self.cells)))
 
 
-def _records(text: str, header: Header) -> Iterator[tuple[int, list[str] | InvalidInput]]:
-    """Each record's first line, and its cells: none when they are all blank."""
-    lines = islice(io.StringIO(text.rstrip("\n")), header.last_line, None)
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
-    while True:
-        line = header.last_line + reader.line_num + 1
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error:
-            if (last := header.last_line + reader.line_num) > line:
-                message = f"a quote is not properly closed, and swallows the rows down to line {last}"
-                raise Unusable(f"{message}. {_QUOTE_FIX}", line) from None
-            yield line, InvalidInput(f"a quote is not closed at the end of its cell. {_QUOTE_FIX}")
+def table_entries(header: Header, records: list[Record], shape: Shape) -> Iterator[Entry]:
+    records = [record for record in records if not _repeats_header(record.cells, header, shape)]
+    _check_unnamed_columns(header, records)
+    rows = [record.cells for record in records]
+    refused = {}
+    if is_units_row(rows):
+        refused[records[0].line] = "this may be a row of units, or one that lacks its values. Remove it or fill it in"
+    if looks_like_totals(rows):
+        if sums_match(rows):
+            records.pop()
         else:
-            if header.delimiter == NO_DELIMITER:
-                cells = [NO_DELIMITER.join(cells)]
-            yield line, cells if any(map(str.strip, cells)) else []
+            refused[records[-1].line] = "this may be a row of totals, though its sums differ. Remove it or move it up"
+
+    def texts(name: str) -> Iterator[str]:
+        if name in header.names:
+            at = header.names.index(name)
+            yield from (each.cells[at] for each in records if at < len(each.cells) and at not in (each.typed or ()))
+
+    reader = CellReader(texts, shape.columns, header.delimiter)
+    for record in records:
+        if record.line in refused:
+            yield record.line, InvalidInput(refused[record.line])
+            continue
+        try:
+            yield record.line, record.error or _value(record, header, shape, reader)
+        except InvalidInput as error:
+            yield record.line, error
 
 
 def _repeats_header(cells: list[str], header: Header, shape: Shape) -> bool:
@@ -57,23 +66,34 @@ def _repeats_header(cells: list[str], header: Header, shape: Shape) -> bool:
     )
 
 
-def _value(cells: list[str], header: Header, shape: Shape) -> dict[str, Any]:
+def _check_unnamed_columns(header: Header, records: list[Record]) -> None:
+    """A column needs a name unless it is empty, as a margin or a gap in a worksheet is."""
+    for at, name in enumerate(header.names):
+        if not name and any(at < len(record.cells) and record.cells[at].strip() for record in records):
+            raise Unusable(f"column {at + 1} has no name in the header. Name it or remove it", header.line)
+
+
+def _value(record: Record, header: Header, shape: Shape, reader: CellReader) -> dict[str, Any]:
+    cells = record.cells
     width = len(header.names)
     if any(map(str.strip, cells[width:])):
-        raise InvalidInput(
-            f"the row has {len(cells)} cells, and the header names {width}. "
-            f"Put quotes around a cell that holds {header.delimiter!r}"
-        )
+        quote = f"Put quotes around a cell that holds {header.delimiter!r}"
+        fix = quote if header.delimiter else "Name the other columns or clear them"
+        raise InvalidInput(f"the row has {len(cells)} cells, and the header names {width}. {fix}")
     absent = header.names[len(cells) :]
-    if missing := [name for name in absent if name in shape.required]:
+    if header.delimiter and (missing := [name for name in absent if name in shape.required]):
         raise InvalidInput(
             f"the row ends before the column {missing[0]!r}. Separate its cells with {header.delimiter!r}"
         )
     value: dict[str, Any] = {}
-    for name, cell in zip(header.names, cells + [""] * len(absent), strict=False):
-        types = shape.columns.get(name)
-        if not types or "string" in types:
-            value[name] = cell
-        elif cell.strip():
-            value[name] = convert(cell.strip(), name, types, header.delimiter)
+    for at, (name, text) in enumerate(zip(header.names, cells + [""] * len(absent), strict=False)):
+        if not name:
+            continue
+        column = shape.columns.get(name, _ANY)
+        if record.typed and at in record.typed:
+            value[name] = record.typed[at].read(name, column, reader)
+        elif text.strip():
+            value[name] = reader.read(name, column, text)
+        elif column.takes_blank(text):
+            value[name] = text
     return value

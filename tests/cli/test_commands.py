@@ -10,6 +10,7 @@ from rolemesh.cli import session
 from rolemesh.testing import Harness
 from tests.cluster import Cluster, write_project
 from tests.processes import until
+from tests.rows.workbooks import workbook
 
 MESH = """
     name: commands
@@ -120,9 +121,19 @@ def test_each_bad_row_fails_alone_and_rows_keep_their_order(cli, rows):
     assert all(f"line {number}: " in line for number, line in zip((3, 4, 5), printed[1:4], strict=True))
 
 
-def test_a_csv_as_a_spreadsheet_saves_it_is_read(cli, tmp_path):
-    (tmp_path / "rows.csv").write_bytes("n;text\r\n\r\n1;我的卡丢了\r\n2;b\r\n".encode("utf-8-sig"))
-    done = cli("run", "echo", "--inputs", tmp_path / "rows.csv", "--json")
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("n;text\r\n\r\n1;我的卡丢了\r\n2;b\r\n".encode("utf-8-sig"), []),
+        ("n\ttext\r\n1\t我的卡丢了\r\n2\tb\r\n".encode("utf-16"), []),
+        ("n;text\r\n1,0;我的卡丢了\r\n2,0;b\r\n".encode("gb18030"), ["--encoding", "gb18030"]),
+        (workbook(Old=[["n"], [9]], New=[["n", "text"], [1, "我的卡丢了"], [2, "b"]]), ["--sheet", "New"]),
+    ],
+    ids=["utf-8", "utf-16", "gb18030", "xlsx"],
+)
+def test_a_table_as_a_spreadsheet_saves_it_is_read(cli, tmp_path, content, options):
+    (tmp_path / "rows").write_bytes(content)
+    done = cli("run", "echo", "--inputs", tmp_path / "rows", *options, "--json")
     assert [line["output"] for line in done.lines] == [{"n": 1, "text": "我的卡丢了"}, {"n": 2, "text": "b"}]
 
 

@@ -6,9 +6,10 @@ from typer.testing import CliRunner
 
 from rolemesh import InvalidInput
 from rolemesh.cli.app import build
-from rolemesh.evaluation.scoring import matches
+from rolemesh.evaluation.scoring import Labels
 from rolemesh.testing import Harness
 from tests.cluster import write_project
+from tests.rows.workbooks import workbook
 
 MESH = """
     name: marks
@@ -63,7 +64,7 @@ def evaluate(mesh, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def evaluate(cases, *options, workflow="sort"):
-        (tmp_path / "cases").write_text(cases)
+        (tmp_path / "cases").write_bytes(cases.encode() if isinstance(cases, str) else cases)
         words = ["eval", workflow, "--cases", "cases", "--mesh", str(mesh[1]), *options]
         done = CliRunner().invoke(build(), words, catch_exceptions=False)
         reports = [line for line in done.stdout.splitlines() if line.startswith("{")]  # The Harness logs here too.
@@ -104,6 +105,26 @@ def test_labels_are_found_without_an_option_and_kept_from_the_workflow(evaluate,
     _, report = evaluate(cases, "--json")
     assert report["cases"][0]["scores"] == {"intent": 1, "size": 0}
     assert mesh[0].client.get(report["cases"][0]["run"]).result()["seen"] == {"text": "card lost"}
+
+
+@pytest.mark.parametrize(
+    ("cases", "options"),
+    [
+        ("text;intent;size\n7 été;7;5,0\n".encode("windows-1252"), ["--encoding", "windows-1252"]),
+        (workbook(Old=[["text"], ["x"]], New=[["text", "intent", "size"], ["7 été", 7, 5]]), ["--sheet", "New"]),
+    ],
+    ids=["encoding", "sheet"],
+)
+def test_cases_come_in_any_encoding_or_from_a_sheet(evaluate, cases, options):
+    (case,) = evaluate(cases, *options, "--json")[1]["cases"]
+    assert (case["input"], case["scores"]) == ({"text": "7 été"}, {"intent": 1, "size": 1})
+
+
+def test_a_label_with_two_readings_is_settled_by_the_others_or_named(evaluate):
+    cases = f"text;size\n{'x' * 1500};1.500\n"
+    (case,) = evaluate(cases, "--json")[1]["cases"]
+    assert case["error"]["message"].startswith("line 2: column 'size' holds '1.500'")
+    assert evaluate(cases + "ab;2,0\n", "--json")[1]["score"] == 1
 
 
 def test_a_label_that_may_be_mistyped_is_wrong_and_pointed_out(evaluate):
@@ -171,7 +192,12 @@ def test_a_mistake_is_refused_before_any_run(evaluate, mesh, options, message):
         (1, True, False),
         ("A", "a", False),
         ("a", None, False),
+        ("1250,50", 1250.5, True),
+        ("1.250", 1.25, True),
+        ("31.12.2026", "2026-12-31", True),
+        ("30.12.2026", "2026-12-31", False),
+        ("cafe\u0301", "café", True),
     ],
 )
 def test_a_label_is_read_as_the_type_of_the_output(label, actual, same):
-    assert matches(label, actual) is same
+    assert Labels().matches("field", label, actual) is same

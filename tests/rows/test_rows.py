@@ -25,10 +25,10 @@ A, B = (json.dumps(value, ensure_ascii=False) for value in CLEAN)
 
 @pytest.fixture
 def read(tmp_path: Path) -> Read:
-    def write_and_read(name: str, content: str | bytes, schema: Any = TICKET) -> list[Row]:
+    def write_and_read(name: str, content: str | bytes, schema: Any = TICKET, **options: str) -> list[Row]:
         path = tmp_path / name
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_rows(path, schema)
+        return read_rows(path, schema, **options)
 
     return write_and_read
 
@@ -53,6 +53,13 @@ def values(rows: list[Row]) -> list[Any]:
         ("a.csv", "Tickets\ntext,order_id\nlost card,1\n我的卡丢了,2\n"),
         ("a.csv", "Tickets, March;\n;\ntext;order_id\nlost card;1\n我的卡丢了;2\n"),
         ("a.csv", "text,order_id\nlost card,1\n\ufefftext,order_id\n我的卡丢了,2\n"),
+        ("a.csv", "text,order_id\n lost card ,1\n我的卡丢了 ,2\n"),
+        ("a.csv", ",text,,order_id\n,lost card,,1\n,我的卡丢了,,2\n"),
+        ("a.csv", "text,order_id\nlost card,1\n我的卡丢了,2\nTotal,3\n"),
+        ("a.txt", "\ufefftext\torder_id\r\nlost card\t1\r\n我的卡丢了\t2\r\n".encode("utf-16-le")),
+        ("a.jsonl", f"\ufeff{A}\r\n{B}\r\n".encode("utf-16-be")),
+        ("a.jsonl", f"// exported today\n{A}\n{B[:-1]},}}\n"),
+        ("a.jsonl", '{"text": "lost card", "order_id": "1"}\n{"text": "我的卡丢了", "order_id": 2.0}'),
         ("a.txt", '"text","order_id"\n"lost card","1"\n"我的卡丢了","2"\n'),
         ("a.jsonl", f"\ufeff{A}\r\n\r\n{B}\r\n"),
         ("a.json", f"{A}\n{B}\n"),
@@ -67,6 +74,41 @@ def values(rows: list[Row]) -> list[Any]:
 )
 def test_saved_forms_give_the_clean_rows(read: Read, name: str, content: str) -> None:
     assert values(read(name, content)) == CLEAN
+
+
+@pytest.mark.parametrize(("encoding", "text"), [("windows-1252", "5 €"), ("gb18030", "卡"), ("cp850", "ü")])
+def test_any_other_encoding_is_named(read: Read, encoding: str, text: str) -> None:
+    content = f"text\n{text}\n"
+    assert values(read("a.csv", content.encode(encoding), encoding=encoding)) == [{"text": text}]
+    assert values(read("a.csv", content.encode("utf-16"), encoding=encoding)) == [{"text": text}]
+    with pytest.raises(InvalidInput, match=r"line 2: the text is not valid UTF-8.*--encoding"):
+        read("a.csv", content.encode(encoding))
+
+
+@pytest.mark.parametrize("encoding", ["klingon", "hex", ""])
+def test_an_unknown_encoding_is_refused(read: Read, encoding: str) -> None:
+    with pytest.raises(InvalidInput, match="no such encoding"):
+        read("a.csv", "text\nhi\n", encoding=encoding)
+
+
+def test_quoted_text_arrives_exactly(read: Read) -> None:
+    text = ' say "a,]" \n// b '
+    for gap in (",", ", "):
+        rows = read("a.csv", gap.join(["text", "a", 'b\n" say ""a,]"" \n// b "', " c ", '" d "']))
+        assert values(rows) == [{"text": text, "a": "c", "b": " d "}]
+    assert values(read("a.jsonl", json.dumps({"text": text}))) == [{"text": text}]
+
+
+@pytest.mark.parametrize("top", ["Report,,\n,,\n", "# Exported today\n# Source: shop\n"])
+def test_a_plain_title_is_skipped_without_a_schema(read: Read, top: str) -> None:
+    assert values(read("a.csv", f"{top}a,b,c\n1,2,3\n", None)) == [{"a": "1", "b": "2", "c": "3"}]
+
+
+def test_rows_that_may_hold_units_or_totals_are_refused(read: Read) -> None:
+    units, first, second, totals = read("a.csv", "name,weight\n,kg\nflour,2\nsalt,1\nTotal,4\n", None)
+    assert str(units.error).startswith("line 2: this may be a row of units")
+    assert str(totals.error).startswith("line 5: this may be a row of totals")
+    assert [row["name"] for row in values([first, second])] == ["flour", "salt"]
 
 
 def test_rows_know_their_number_and_line(read: Read) -> None:
@@ -142,7 +184,7 @@ def test_cells_take_the_schemas_type(read: Read, schema: Any, cell: str, expecte
         ("integer", "1.000"),
         ("integer", "1_000"),
         ("integer", "1.2E+15"),
-        ("number", "1,5"),
+        ("number", "1,500"),
         ("number", "1.234"),
         ("number", "NaN"),
         ("number", "1e999"),
@@ -199,10 +241,11 @@ def test_a_row_past_the_payload_limit_fails_alone(read: Read) -> None:
         ("a.csv", "\ufeff \n", TICKET, "a.csv: the file is empty"),
         ("a.csv", "text\n", TICKET, "no rows"),
         ("a.csv", ",,\n,,\n", TICKET, "only empty cells"),
-        ("a.csv", b"\xef\xbb\xbftext\rok\r\xe9\r", TICKET, "line 3: .*Save the file as UTF-8"),
-        ("a.csv", "text\nhi".encode("utf-16"), TICKET, "line 1: .*UTF-8"),
-        ("a.csv", "text\nhi".encode("utf-16-le"), None, "line 1: .*UTF-8"),
-        ("a.xlsx", b"PK\x03\x04", TICKET, "Save the sheet as CSV"),
+        ("a.csv", b"\xef\xbb\xbftext\rok\r\xe9\r", TICKET, "line 3: .*--encoding"),
+        ("a.csv", "text\nhi".encode("utf-16-le"), None, "line 1: .*--encoding"),
+        ("a.xlsx", b"PK\x03\x04", TICKET, "cannot be read as .xlsx"),
+        ("a.xls", b"\xd0\xcf\x11\xe0", TICKET, "not .xlsx, or has a password"),
+        ("a.jsonl", "// nothing yet\n", TICKET, "no rows"),
         ("a.csv", "text,Text\na,b\n", TICKET, "line 1: 2 columns are named 'text'"),
         ("a.csv", ",text\n0,a\n", TICKET, "line 1: column 1 has no name"),
         ("a.csv", "body,kind\nhi,text\nho,text\n", TICKET, "line 1: no column is named 'text'.*'body'"),
