@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from rolemesh_agents.attempt.shape import ANY
 from rolemesh_agents.memory.conversation import Conversation, load_conversation
+from rolemesh_agents.memory.screening import TO_SCREEN, screen
 from rolemesh_agents.memory.text import clip, words_of
 from rolemesh_agents.models.tokens import estimate_text
 from rolemesh_protocol import jsonvalue
@@ -54,8 +55,7 @@ class Memory:
         async def load() -> Conversation:
             async with self._loading:
                 if self._conversation is None:
-                    desk = self._calls.kit.desk
-                    self._conversation = await load_conversation(self._session, desk, self._library.spec)
+                    self._conversation = await load_conversation(self._calls)
                 return self._conversation
 
         return await self._calls.at_home(load())
@@ -66,15 +66,28 @@ class Memory:
         if type(limit) is not int or not 1 <= limit <= MOST_RECALLED:
             raise CallFailed(Code.INVALID_INPUT, f"limit must be a whole number from 1 to {MOST_RECALLED}")
         words, session = words_of(ANY.plain(query))[:_QUERY_CHARS], self._session
+        tokens = self._library.spec.recall_tokens
         if shelf is None or not words.strip():
             return []
 
         async def search() -> Any:
             found = await self._library.index(namespace, shelf).search(session, words, limit)
-            return within(found, self._library.spec.recall_tokens)
+            fitting = within(found, tokens)
+            if not self._calls.kit.role.guards.input:
+                return fitting
+            names = {item["id"] for item in fitting}  # A guard needs the whole text, so none is cut short yet.
+            return [item | {TO_SCREEN: True} for item in found if item["id"] in names]
 
-        entry = await self._calls.at_home(session.checkpoint(f"recall {namespace}", [words, limit], search))
-        return [Recalled(**item | {"at": datetime.fromtimestamp(item["at"], UTC)}) for item in entry.result]
+        async def screened() -> Any:
+            found = (await session.checkpoint(f"recall {namespace}", [words, limit], search)).result
+            items = [{key: item[key] for key in item.keys() - {TO_SCREEN}} for item in found]
+            if not any(TO_SCREEN in item for item in found):
+                return items
+            texts = await screen(self._calls, [item["text"] for item in items])
+            return within([item | {"text": text} for item, text in zip(items, texts, strict=True) if text], tokens)
+
+        items = await self._calls.at_home(screened())
+        return [Recalled(**item | {"at": datetime.fromtimestamp(item["at"], UTC)}) for item in items]
 
     async def remember(self, namespace: str, text: str, *, id: str | None = None) -> str:
         """Returns the item's id. It replaces any item of that id, which by default is a digest of the text."""

@@ -3,12 +3,13 @@
 A summary is stored with the last turn that it covers, so a later task folds in only the turns since.
 """
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rolemesh_agents.attempt.session import Session
 from rolemesh_agents.attempt.shape import ANY
+from rolemesh_agents.memory.screening import TO_SCREEN, screen
 from rolemesh_agents.memory.text import clip, words_of
 from rolemesh_agents.models.chat import Chat, Said
 from rolemesh_agents.models.delimit import RULE, as_data
@@ -17,7 +18,10 @@ from rolemesh_agents.models.extract import final_text
 from rolemesh_agents.models.tokens import estimate_text
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.mesh.model import RoleMemory
-from rolemesh_protocol.messages.memory import Turn
+from rolemesh_protocol.messages.memory import Turn, is_cut
+
+if TYPE_CHECKING:
+    from rolemesh_agents.attempt.calls import Calls
 
 _TURNS_A_CALL = 8
 _TOKENS_FOR_A_MODEL = 400
@@ -39,33 +43,56 @@ class Conversation:
     """Oldest first."""
 
 
-async def load_conversation(session: Session, desk: ModelDesk, spec: RoleMemory) -> Conversation:
+async def load_conversation(calls: "Calls") -> Conversation:
+    session, spec, guards = calls.session, calls.kit.library.spec, calls.kit.role.guards.on("input")
     thread, last, journal = session.request.thread, spec.turns, session.journal
     if not (thread and last):
         return Conversation()
-    store, name = session.ledger.memory, jsonvalue.fingerprint([last, spec.summary_model, spec.summary_tokens])
+    store, settings = session.ledger.memory, jsonvalue.fingerprint([last, spec.summary_model, spec.summary_tokens])
+    # A summary of screened turns is shared only by roles that have the same guards.
+    guarded = jsonvalue.fingerprint([settings, [guard.check or guard.role or guard.handler for guard in guards]])
 
     async def read() -> Any:
-        found = await store.transcript(thread, name)
-        older = [_shortened(turn, _TOKENS_FOR_A_MODEL) for turn in found.turns[:-last]]
+        found = await store.transcript(thread, guarded if guards else settings)
+        # A guard needs the whole turn: the cut might go through what it looks for.
+        older = [astuple(turn) if guards else _shortened(turn, _TOKENS_FOR_A_MODEL) for turn in found.turns[:-last]]
         recent = [astuple(turn) for turn in found.turns[-last:]]
-        return ANY.plain(
-            {"summary": found.summary, "older": older, "turns": recent, "count": found.count, "origin": found.origin}
-        )
+        seen = {"summary": found.summary, "older": older, "turns": recent, "count": found.count, "origin": found.origin}
+        return ANY.plain(seen | ({TO_SCREEN: guarded} if guards else {}))
 
-    seen = (await session.checkpoint("turns", None, read)).result
-    summary, older = seen["summary"], seen["older"]
+    seen = ANY.plain((await session.checkpoint("turns", None, read)).result)
+    summary, older, recent = seen["summary"], seen["older"], [Turn(*turn) for turn in seen["turns"]]
+    if TO_SCREEN in seen:
+        summary, passed = await _screened(calls, summary, [*(Turn(*turn) for turn in older), *recent])
+        recent = list(filter(None, passed[len(older) :]))
+        older = [turn and _shortened(turn, _TOKENS_FOR_A_MODEL) for turn in passed[: len(older)]]
+    name = seen.get(TO_SCREEN, settings)
     for start in range(0, len(older), _TURNS_A_CALL):
-        turns, key = older[start : start + _TURNS_A_CALL], journal.key("summary", name)
+        turns, key = older[start : start + _TURNS_A_CALL], journal.key("summary", settings)
         through = seen["count"] - last - len(older) + start + len(turns)
         # Its own entry, as a retry asks the models again and the summary was not what failed.
         if entry := journal.find(key):
             summary = entry.result
         else:
-            summary = await _fold(session, desk, spec, summary, turns)
+            if any(turns):
+                summary = await _fold(session, calls.kit.desk, spec, summary, list(filter(None, turns)))
             await session.fly(partial(store.save_summary, thread, seen["origin"], name, through, summary))
             journal.add(key, "checkpoint", "summary", done=True, result=summary)
-    return Conversation(summary, tuple(Turn(*ANY.plain(turn)) for turn in seen["turns"]))
+    if TO_SCREEN in seen and older:
+        summary, _ = await _screened(calls, summary, [])
+    return Conversation(summary, tuple(recent))
+
+
+async def _screened(calls: "Calls", summary: str, turns: list[Turn]) -> tuple[str, list[Turn | None]]:
+    """A turn whose input is stopped is left out whole, as its output may repeat that input."""
+    sides = [side for turn in turns for side in (turn.input, turn.output)]
+    if not isinstance(calls.session.payload, str):  # A guard cannot find a field in JSON that was cut off.
+        sides = [None if is_cut(side) and side.startswith(("{", "[")) else side for side in sides]
+    passed, *sides = await screen(calls, [summary or None, *sides])
+    return passed or "", [
+        None if given is None and turn.input is not None else replace(turn, input=given, output=answered)
+        for turn, given, answered in zip(turns, sides[::2], sides[1::2], strict=True)
+    ]
 
 
 def _shortened(turn: Turn, tokens: int) -> dict[str, str]:

@@ -1,8 +1,11 @@
 """What a worker keeps between tasks for its role's memory and relevance guards: embedders, and indexes."""
 
+import asyncio
 from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
+from rolemesh_agents.attempt.handler import find
+from rolemesh_agents.guards.screening import GuardFunction
 from rolemesh_agents.memory.index import Index
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import ExpressionError
@@ -16,6 +19,8 @@ if TYPE_CHECKING:
     from rolemesh_agents.memory.embeddings import Embedder
 
 _MOST_INDEXES, _MOST_ITEMS = 500, 30_000
+_IDLE_SECONDS = 300
+"""An index learns of erased items when it is next searched. One that is not searched for this long is dropped."""
 
 
 class Library:
@@ -26,6 +31,10 @@ class Library:
             kit.require("memories", name)
         self._scopes = {name: Template(each.scope) for name, each in self.namespaces.items()}
         self._indexes: OrderedDict[str, Index] = OrderedDict()
+        self._expiries: dict[str, asyncio.TimerHandle] = {}
+        references = filter(None, (guard.handler for guard in kit.role.guards.on("input")))
+        self.guards = {reference: GuardFunction(find(reference, kit.folder)) for reference in references}
+        """The functions among the role's input guards."""
         self.embedders: dict[str, Embedder] = {}
         named = [each.embeddings for each in self.namespaces.values()] + [g.embeddings for g in kit.role.guards.all]
         for name in dict.fromkeys(filter(None, named)):
@@ -57,10 +66,17 @@ class Library:
         indexes = self._indexes
         if shelf.name not in indexes:
             while len(indexes) >= _MOST_INDEXES or sum(map(len, indexes.values())) > _MOST_ITEMS:
-                indexes.popitem(last=False)
+                self._drop(next(iter(indexes)))
             indexes[shelf.name] = Index(shelf, self.embedder(namespace), self.namespaces[namespace].min_similarity)
+        else:
+            self._expiries[shelf.name].cancel()
         indexes.move_to_end(shelf.name)
+        self._expiries[shelf.name] = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._drop, shelf.name)
         return indexes[shelf.name]
+
+    def _drop(self, name: str) -> None:
+        del self._indexes[name]
+        self._expiries.pop(name).cancel()
 
     async def close(self) -> None:
         for embedder in self.embedders.values():

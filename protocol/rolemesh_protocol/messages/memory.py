@@ -21,6 +21,16 @@ class Turn:
     input: Any
     output: Any
 
+    @property
+    def cut(self) -> bool:
+        """Whether its input or output was too large to keep, and is only the start of its JSON, as text."""
+        return is_cut(self.input) or is_cut(self.output)
+
+
+def is_cut(value: Any) -> bool:
+    """With its ellipsis, a value that `encode_turn` has cut is longer than any that it keeps whole."""
+    return isinstance(value, str) and value.endswith("…") and len(jsonvalue.dumps(value)) > _TURN_BYTES
+
 
 def encode_turn(run_id: str, workflow: str, input: bytes, output: bytes) -> bytes:
     """From encoded values. A large one becomes text: the start of its JSON."""
@@ -41,7 +51,7 @@ class Transcript:
     count: int
     """The number of the last turn."""
     origin: str
-    """Tells this thread from an expired one of the same name."""
+    """Changes when a turn is erased, and differs from that of an expired thread of the same name."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +85,7 @@ class MemoryStore(Protocol):
         """`summary` names one way of summarising."""
 
     async def save_summary(self, thread: str, origin: str, summary: str, through: int, text: str) -> None:
-        """Unless one that goes as far is stored. Raises Fenced."""
+        """Unless one that goes as far is stored, or the origin has changed. Raises Fenced."""
 
     async def change(self, shelf: Shelf, call: str, change: Change) -> int:
         """Once for each `call` of the task. Returns how many items it touched. Raises Fenced."""
