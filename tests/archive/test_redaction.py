@@ -1,8 +1,10 @@
 import json
+import random
 from pathlib import Path
 
 import pytest
 
+from rolemesh_orchestrator.service.archive import matching
 from rolemesh_orchestrator.service.archive.blanking import Blanker, Finder
 from rolemesh_protocol.errors import Conflict
 from tests.archive.shop import CARD, address, discard, order, shop, stored
@@ -11,6 +13,8 @@ from tests.processes import until
 
 TRACE = "Zo"
 """Is in every spelling of the card, and in no digest."""
+
+LONG = " ".join(map(str, range(10_000)))
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +79,11 @@ def test_the_archive_never_sees_the_values(tmp_path):
         (json.dumps({"body": json.dumps({"pin": "deep"})}), json.dumps({"body": json.dumps({"pin": "#"})})),
         ([{"pin": "a&b é"}, "a%26b+%C3%A9 a&amp;b é a&b \\u00e9", {"a&b é": 1}], [{"pin": "#"}, "# # #", {"#": 1}]),
         ([{"pin": 7}, {"pin": None}, "7 days", 7], [{"pin": "#"}, {"pin": None}, "7 days", 7]),
+        (["{'pin': {'a': 'two', 'b': [1234, None]}} x", "two 1234 None"], ["{'pin': \"#\"} x", "# # None"]),
+        (['{"pin": ["first", "second", "thi', "second"], ['{"pin": "#"', "#"]),
+        ([{"pin": ["abcd", "cdef"]}, "abcdef abcdabcd"], [{"pin": "#"}, "# ##"]),
+        ([{"pin": "İzmir ΟΔΟΣ \ud800"}, "İ izmir οδοσ \ud800."], [{"pin": "#"}, "İ #."]),
+        ([{"pin": LONG}, f"<{LONG}> <{LONG[:70]}…> {LONG[:9]}"], [{"pin": "#"}, f"<#> <#…> {LONG[:9]}"]),
         ([{"pin": "act"}, "[redacted] act"], [{"pin": "#"}, "# #"]),
     ],
 )
@@ -83,3 +92,28 @@ def test_values_are_blanked_with_their_copies(given, expected):
     assert finder.data(given) == given
     blanked = Blanker(["pin"], finder.secrets).data(given)
     assert json.dumps(blanked).replace("[redacted]", "#") == json.dumps(expected)
+
+
+def test_the_matcher_finds_what_a_plain_search_finds(monkeypatch):
+    monkeypatch.setattr(matching, "_WINDOW", 7)
+    monkeypatch.setattr(matching, "_PREFIX", 6)
+    rng = random.Random(1)
+    for _ in range(300):
+        wanted = ["".join(rng.choices("abé", k=rng.randint(3, 6))) for _ in range(4)]
+        text = "".join(rng.choices("aAbéÉ", k=60))
+        places = ((start, each) for each in wanted for start in range(60) if text.lower().startswith(each, start))
+        covered = {start + offset for start, each in places for offset in range(len(each))}
+        assert [at for span in matching.Matcher(wanted).spans(text) for at in range(*span)] == sorted(covered)
+
+
+def test_many_values_and_hostile_text_are_redacted_in_full():
+    """With a regular expression of all values, or JSON's decoder at each field, this takes minutes."""
+    emails = [f"user{number}@example.com" for number in range(10_000)]
+    half = "a" * 100_000
+    given = [repr([{"pin": email} for email in emails]), " ".join(emails), {"pin": f"{half}b{half}"}, half * 3]
+    finder = Finder(["pin"])
+    finder.data(given)
+    blanked = Blanker(["pin"], finder.secrets).data(given)
+    assert "example" not in repr(blanked)
+    assert blanked[1].split() == ["[redacted]"] * len(emails)
+    assert blanked[3] == "[redacted]"

@@ -1,4 +1,4 @@
-"""Read one webhook's announcements in order. Only a commit removes them."""
+"""Read one webhook's announcements in order. The reader removes none."""
 
 from dataclasses import dataclass
 
@@ -32,6 +32,10 @@ class Outbox:
                 position, fields = found[0][1][0]
                 self._position = position.decode()
                 return Notice(self._position, fields.get(b"body", b""))
+
+    async def holds(self, notice: Notice) -> bool:
+        """False once its run has been deleted or redacted, or it has made way for newer ones."""
+        return bool((await self._connection.read(("XRANGE", self._key, notice.position, notice.position)))[0])
 
     async def aclose(self) -> None:
         await self._connection.close()

@@ -68,6 +68,11 @@ def read(address: str) -> bytes:
         return data
 
 
+def size(address: str) -> int:
+    with _reported("read from", address):
+        return int(_s3().size(address) if address.startswith(_S3) else Path(address).stat().st_size)
+
+
 def delete(address: str) -> None:
     """Safe to repeat."""
     with _reported("delete from", address):

@@ -1,29 +1,37 @@
 """The archivist's side of the store: read a submitted run with its children, and put something else in its place."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from rolemesh_broker.store.archive import shelf
 from rolemesh_broker.store.archive.copies import ARCHIVE, Copy, fetch
-from rolemesh_broker.store.archive.shelf import ArchiveError
+from rolemesh_broker.store.archive.reader import Reader
+from rolemesh_broker.store.archive.rewrite import Command, batches
 from rolemesh_broker.store.connection import Connection
-from rolemesh_broker.store.keys import APPROVAL, HEAD, NODE, VALUE
+from rolemesh_broker.store.keys import APPROVAL, HEAD
 from rolemesh_broker.store.leader import Deposed
 from rolemesh_broker.store.runs import StoredRun
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Conflict, NotFound
-from rolemesh_protocol.messages import ids
 from rolemesh_protocol.messages.calls import Entry
 from rolemesh_protocol.messages.events import Answer
 from rolemesh_protocol.messages.export import RunExport
 from rolemesh_protocol.messages.records import FORMAT, RoleContract, RunHead
 
-_CHUNK = 2000
-"""Lua's unpack fails near 8,000 values."""
+_SEALED_CHILDREN = 500
+"""Redis checks no more children than this for changes. Work starts again in a child only by way of the submitted run
+or its forks, which are always checked. So the others can at most miss the late report of a model call."""
 
-Swap = list[Any]
-"""The arguments of `swap` in lua/archive.lua."""
+
+class Swap(NamedTuple):
+    """A staged rewrite: the arguments of `swap` in lua/archive.lua."""
+
+    run_id: str
+    seal: bytes
+    words: int
+    address: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,20 +115,22 @@ class Trees:
             ("SCARD", self._keys.letters_of_run + run_id),
             ("ZSCORE", self._keys.expiry, run_id),
         )
-        return Entrance(RunHead.model_validate_json(head), (address or b"").decode(), letters, since) if head else None
+        if not head or address == b"":  # It is gone, or is being deleted.
+            return None
+        return Entrance(RunHead.model_validate_json(head), (address or b"").decode(), letters, since)
 
     def revisions(self) -> dict[str, str]:
         (contracts,) = self._read(("HGETALL", self._keys.contracts))
         return {role.decode(): RoleContract.model_validate_json(each).revision for role, each in contracts.items()}
 
-    def read(self, run_id: str, *, even_unreadable: bool = False) -> Tree:
+    def read(self, run_id: str, reader: Reader, *, even_unreadable: bool = False) -> Tree:
         """From Redis or from the archive. Raises Conflict unless all of it has ended."""
-        children = [child.decode() for child in self._read(("SMEMBERS", self._keys.family + run_id))[0]]
-        marks = self._marks([run_id, *children])  # First, so that any later change breaks the seal.
+        children = reader.members(self._keys.family + run_id)
+        marks = self._marks([run_id, *children[:_SEALED_CHILDREN]])  # First, so that any later change breaks the seal.
         if (entrance := self.entrance(run_id)) is None:
             raise NotFound(f"there is no run {run_id}")
         _require_ended(entrance.head)
-        copy = self._from_archive(entrance, even_unreadable) or self._gather(run_id, children)
+        copy = _from_archive(entrance, reader, even_unreadable) or self._gather(run_id, children, reader)
         for run in copy.runs.values():
             _require_ended(run.head)
         forked = [event["fork"] for event in copy.root.history if event["type"] == "run_forked"]
@@ -128,39 +138,30 @@ class Trees:
         seal = {"archive": entrance.address, "children": len(children), "letters": entrance.letters, "runs": marks}
         return Tree(copy, entrance, list(filter(None, map(self.entrance, forked))), jsonvalue.dumps(seal))
 
-    def _from_archive(self, entrance: Entrance, even_unreadable: bool) -> Copy | None:
-        try:
-            return fetch(entrance.address)[0] if entrance.address else None
-        except ArchiveError:
-            if even_unreadable:
-                return None
-            raise
-
     def _marks(self, run_ids: Sequence[str]) -> list[tuple[str, str, int]]:
         heads = self._read(*(("HGET", self._keys.run + each, HEAD) for each in run_ids))
         lengths = self._read(*(("LLEN", self._keys.history + each) for each in run_ids))
         digests = (hashlib.sha1(head or b"", usedforsecurity=False).hexdigest() for head in heads)
         return list(zip(run_ids, digests, lengths, strict=True))
 
-    def _gather(self, run_id: str, children: Sequence[str]) -> Copy:
+    def _gather(self, run_id: str, children: Sequence[str], reader: Reader) -> Copy:
         """Unlike a client's export, this has the children and journals of steps that were later done anew."""
-        keys, runs, pending = self._keys, dict[str, RunExport](), {run_id, *children}
+        keys, runs, pending = self._keys, dict[str, RunExport](), [run_id, *children]
         while pending:
-            name = pending.pop()
-            fields, history = self._read(("HGETALL", keys.run + name), ("LRANGE", keys.history + name, 0, -1))
-            if fields:
-                runs[name] = run = _exported(fields, history)
-                pending |= {node["child"] for node in run.nodes.values() if node.get("child")} - runs.keys()
+            hashes = reader.hashes([keys.run + name for name in pending])
+            histories = reader.contents([keys.history + name for name in pending])
+            found = zip(pending, hashes, histories, strict=True)
+            fresh = {name: _exported(fields, history) for name, fields, history in found if fields}
+            runs |= fresh
+            named = {node["child"] for run in fresh.values() for node in run.nodes.values() if node.get("child")}
+            pending = sorted(named - runs.keys())
         if run_id not in runs:
             raise NotFound(f"there is no run {run_id}")
-        owned, budget, definition = self._read(
-            ("SMEMBERS", keys.journals + run_id),
-            ("HGETALL", keys.budget + run_id),
-            ("HGET", keys.definitions, runs[run_id].head.definition or ""),
-        )
+        (definition,) = self._read(("HGET", keys.definitions, runs[run_id].head.definition or ""))
+        (budget,) = reader.hashes([keys.budget + run_id])
         named = {node["key"] for run in runs.values() for node in run.nodes.values() if node.get("key")}
-        journals = sorted(named | {key.decode() for key in owned})
-        stored = self._read(*(("HGETALL", keys.journal + key) for key in journals))
+        journals = sorted(named | set(reader.members(keys.journals + run_id)))
+        stored = reader.hashes([keys.journal + key for key in journals])
         return Copy(
             format=FORMAT,
             mesh=self._mesh,
@@ -172,55 +173,37 @@ class Trees:
             budget={name.decode(): amount.decode() for name, amount in budget.items()},
         )
 
-    # Writing. A Swap is made on any thread, and applied between two of the leader's batches.
+    # Writing. A rewrite is staged by any thread or process, and carried out between the leader's batches.
 
-    def deletion(self, tree: Tree, cached: Iterable[str]) -> Swap:
-        return self._swap(tree, "delete", "", (), cached)
-
-    def to_archive(self, tree: Tree, head: RunHead, address: str, cached: Iterable[str]) -> Swap:
-        return self._swap(tree, "replace", address, [("HSET", self._keys.run + head.id, HEAD, head.encode())], cached)
-
-    def to_redis(self, tree: Tree, copy: Copy, cached: Iterable[str] = ()) -> Swap:
-        return self._swap(tree, "replace", "", self._commands(copy), cached)
+    def stage(self, tree: Tree, commands: Iterable[Command], address: str = "") -> Swap:
+        """Store the commands for lua/rewrite.lua. `address` is that of the run's new copy."""
+        run_id, staged = tree.copy.run, 0
+        for batch in batches((len(command), *command) for command in commands):
+            self._call("stage", run_id, staged, *batch)
+            staged += len(batch)
+        return Swap(run_id, tree.seal, staged, address)
 
     def apply(self, swap: Swap) -> bool:
-        """False, having changed nothing, if the run is no longer as it was read."""
+        """Begin the rewrite, and finish it if it is small. False, having changed nothing, if the run has changed."""
         return self._call("swap", *swap)
 
-    def _swap(
-        self, tree: Tree, how: str, address: str, commands: Iterable[Sequence[Any]], cached: Iterable[str]
-    ) -> Swap:
-        words: Swap = [tree.copy.run, tree.seal, how, address]
-        for command, key, *rest in (*commands, *(("UNLINK", self._keys.cache + key) for key in cached)):
-            for start in range(0, len(rest) or 1, _CHUNK):
-                chunk = rest[start : start + _CHUNK]
-                words += (2 + len(chunk), command, key, *chunk)
-        return words
+    def is_rewriting(self) -> bool:
+        return bool(self._read(("EXISTS", self._keys.rewriting))[0])
 
-    def _commands(self, copy: Copy) -> Iterator[Sequence[Any]]:
-        keys, dumps = self._keys, jsonvalue.dumps
-        for name, run in copy.runs.items():
-            if ids.root_of(name) != copy.run:  # A child that a fork shares with its original.
-                continue
-            fields = {HEAD: run.head.encode()}
-            fields |= {NODE + path: dumps(node) for path, node in run.nodes.items()}
-            fields |= {VALUE + digest: dumps(value) for digest, value in run.values.items()}
-            fields |= {APPROVAL + each.id: dumps(each.model_dump()) for each in run.approvals}
-            yield "HSET", keys.run + name, *_flat(fields)
-            if run.history:
-                yield "RPUSH", keys.history + name, *map(dumps, run.history)
-            if name != copy.run:
-                yield "SADD", keys.family + copy.run, name
-        for key, entries in copy.journals.items():
-            fields = {str(each.number): each.encode() for each in entries}
-            fields |= {f"s:{each.number}": dumps(each.settlement.model_dump()) for each in entries if each.settlement}
-            yield "journal", key, *_flat(fields)
-        if copy.budget:
-            yield "HSET", keys.budget + copy.run, *_flat(copy.budget)
+    def advance(self) -> bool:
+        return self._call("advance")
 
 
-def _flat(fields: dict[str, Any]) -> list[Any]:
-    return [word for pair in fields.items() for word in pair]
+def _from_archive(entrance: Entrance, reader: Reader, even_unreadable: bool) -> Copy | None:
+    if not entrance.address:
+        return None
+    try:
+        reader.count(shelf.size(entrance.address))
+        return fetch(entrance.address)[0]
+    except shelf.ArchiveError:
+        if even_unreadable:
+            return None
+        raise
 
 
 def _require_ended(head: RunHead) -> None:

@@ -3,7 +3,7 @@
 -- ARGV: orchestrator, epoch, one of the operations below, and its arguments.
 -- Returns nothing if fenced out.
 --include common
---include forget
+--include rewrite
 
 local id, epoch = unpack(redis.call('HMGET', K.leader, 'id', 'epoch'))
 if id ~= ARGV[1] or epoch ~= ARGV[2] then return false end
@@ -48,51 +48,36 @@ local function unchanged(run, seal)
   return true
 end
 
-local function drop_letters(run)
-  local roles = redis.call('SMEMBERS', K.ticket_roles)
-  for _, letter in ipairs(redis.call('SMEMBERS', K.letters_of_run .. run)) do
-    redis.call('HDEL', K.letters, letter)
-    redis.call('ZREM', K.letter_index, letter)
-    for _, role in ipairs(roles) do redis.call('ZREM', K.letters_of_role .. role, letter) end
-  end
-  redis.call('UNLINK', K.letters_of_run .. run)
+-- Add to the rewrite of the run ARGV[4]. ARGV[5] is how many words it has so far, and the new words follow.
+function operations.stage()
+  local list = K.rewrite .. ARGV[4]
+  if redis.call('SISMEMBER', K.rewriting, ARGV[4]) == 1 then return 0 end
+  if ARGV[5] == '0' then redis.call('UNLINK', list) end
+  redis.call('RPUSH', list, unpack(ARGV, 6))
+  redis.call('EXPIRE', list, 600)
 end
 
-local function put_journal(run, journal, ...)
-  local owner = redis.call('HGET', K.journal .. journal, 'owner')
-  if owner and owner ~= run then return end
-  redis.call('HSET', K.journal .. journal, 'owner', run, ...)
-  redis.call('SADD', K.journals .. run, journal)
-end
-
--- Replace or delete a run. ARGV from 4: the run, its seal, 'delete' or 'replace', the address of its new copy if it
--- has one, then commands, each its length followed by its words. Returns 0 if the run has changed.
+-- Begin a staged rewrite. ARGV from 4: the run, its seal, the number of words staged, and the address of its new copy
+-- if it has one. Returns 0, and drops the rewrite, if the run has changed.
 function operations.swap()
   local run, copy = ARGV[4], ARGV[7]
-  if not unchanged(run, cjson.decode(ARGV[5])) then return 0 end
+  if redis.call('SISMEMBER', K.rewriting, run) == 1 then return 0 end
   -- A copy that has waited too long may be deleted at any moment.
-  if copy ~= '' and tonumber(redis.call('ZSCORE', K.litter, copy) or 0) < now / 1000 + 60 then return 0 end
-  if ARGV[6] == 'delete' then
-    drop_letters(run)
-    forget(run)
-  else
-    local kept = redis.call('HMGET', K.run .. run, 'fingerprint', 'definition')
-    hollow(run)
-    redis.call('UNLINK', K.run .. run)
-    if kept[1] then redis.call('HSET', K.run .. run, 'fingerprint', kept[1]) end
-    if kept[2] then redis.call('HSET', K.run .. run, 'definition', kept[2]) end
-    if copy ~= '' then
-      redis.call('HSET', K.run .. run, 'archive', copy)
-      redis.call('ZREM', K.litter, copy)
-    end
+  local stale = copy ~= '' and tonumber(redis.call('ZSCORE', K.litter, copy) or 0) < now / 1000 + 60
+  if stale or redis.call('LLEN', K.rewrite .. run) ~= tonumber(ARGV[6]) or not unchanged(run, cjson.decode(ARGV[5])) then
+    redis.call('UNLINK', K.rewrite .. run)
+    return 0
   end
-  local at = 8
-  while at <= #ARGV do
-    local last = at + ARGV[at]
-    if ARGV[at + 1] == 'journal' then put_journal(run, unpack(ARGV, at + 2, last))
-    else redis.call(unpack(ARGV, at + 1, last)) end
-    at = last + 1
-  end
+  redis.call('ZREM', K.litter, copy)
+  redis.call('PERSIST', K.rewrite .. run)
+  redis.call('SADD', K.rewriting, run)
+  advance(run)
+end
+
+-- Go on with a rewrite that has begun.
+function operations.advance()
+  local run = redis.call('SRANDMEMBER', K.rewriting)
+  if run then advance(run) end
 end
 
 return operations[ARGV[3]]() or 1

@@ -1,27 +1,59 @@
--- Take a submitted run, with its children, out of the store.
+-- Take a submitted run, with its children, out of the store. A large run takes several calls of a script.
 
--- Leave only the run's own hash and its place in the indexes.
-local function hollow(run)
-  for _, child in ipairs(redis.call('SMEMBERS', K.family .. run)) do
-    redis.call('UNLINK', K.run .. child, K.history .. child)
+-- The work that this call may still do. One unit is about one command.
+local allowance = 4000
+
+-- Empty a set, and call `remove` for each member. Returns false if the allowance ran out first.
+local function drain(set, remove)
+  while allowance > 0 do
+    local members = redis.call('SPOP', set, 50)
+    if #members == 0 then return true end
+    for _, member in ipairs(members) do remove(member) end
+    allowance = allowance - 2 * #members
   end
-  for _, journal in ipairs(redis.call('SMEMBERS', K.journals .. run)) do
+  return false
+end
+
+-- Remove the run's own hash, and have its archived copy deleted. Returns the fields that outlast its content.
+local function unlink_run(run)
+  local stored = redis.call('HMGET', K.run .. run, 'head', 'fingerprint', 'definition', 'archive')
+  if stored[4] and stored[4] ~= '' then redis.call('ZADD', K.litter, 0, stored[4]) end
+  redis.call('UNLINK', K.run .. run)
+  return {head = stored[1] or nil, fingerprint = stored[2] or nil, definition = stored[3] or nil}
+end
+
+-- Leave only the run's head, which keeps its id taken. The leader ignores a run that has the field `archive`.
+-- `address` is that of its archived copy, or empty if the run is being deleted.
+local function hollow(run, address)
+  for name, value in pairs(unlink_run(run)) do redis.call('HSET', K.run .. run, name, value) end
+  redis.call('HSET', K.run .. run, 'archive', address)
+  redis.call('UNLINK', K.history .. run, K.budget .. run)
+end
+
+-- Remove its children and journals. Returns whether all are gone.
+local function drop_parts(run)
+  local function drop_child(child) redis.call('UNLINK', K.run .. child, K.history .. child) end
+  local function drop_journal(journal)
     -- A fork takes over the journal of a task that it runs again.
     if redis.call('HGET', K.journal .. journal, 'owner') == run then redis.call('UNLINK', K.journal .. journal) end
   end
-  redis.call('UNLINK', K.history .. run, K.family .. run, K.journals .. run, K.budget .. run)
-  local copy = redis.call('HGET', K.run .. run, 'archive')
-  if copy then redis.call('ZADD', K.litter, 0, copy) end
+  return drain(K.family .. run, drop_child) and drain(K.journals .. run, drop_journal)
 end
 
+-- Returns whether the run is gone. If it is not, the caller calls again later.
 local function forget(run)
-  local definition = redis.call('HGET', K.run .. run, 'definition')
+  if not drop_parts(run) then
+    hollow(run, '')
+    return false
+  end
+  local definition = unlink_run(run).definition
   if definition and redis.call('HINCRBY', K.definition_uses, definition, -1) <= 0 then
     redis.call('HDEL', K.definition_uses, definition)
     redis.call('HDEL', K.definitions, definition)
   end
-  hollow(run)
-  redis.call('UNLINK', K.run .. run)
+  redis.call('UNLINK', K.history .. run, K.budget .. run, K.remembered .. run, K.rewrite .. run)
   for _, index in ipairs({K.expiry, K.due, K.runs}) do redis.call('ZREM', index, run) end
   for _, status in ipairs({'succeeded', 'failed', 'cancelled'}) do redis.call('ZREM', K.runs_in .. status, run) end
+  allowance = allowance - 8
+  return true
 end

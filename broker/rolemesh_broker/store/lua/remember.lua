@@ -17,6 +17,7 @@ if kind == 'remember' then
   drop(redis.call('ZRANGE', order, 0, -ARGV[12] - 1))
   redis.call('PEXPIRE', items, lifetime)
   redis.call('PEXPIRE', order, lifetime)
+  redis.call('SADD', K.remembered .. ARGV[6], ARGV[1] .. ' ' .. name)
   touched = 1
 elseif kind == 'forget' then
   touched = drop({name})

@@ -1,5 +1,6 @@
 #!lua flags=allow-oom
--- Store a thread's summary, unless one that covers as much is there. It does not bring back an expired thread.
+-- Store a thread's summary, unless one that covers as much is there. It does not bring back an expired thread,
+-- nor a turn that was erased since the worker read it.
 -- ARGV: worker, offer, thread, its origin, the summary's name, the last turn that it covers, its JSON.
 -- Returns whether the lease stands.
 

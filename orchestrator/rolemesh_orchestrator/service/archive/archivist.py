@@ -1,11 +1,14 @@
-"""The leader's thread for ended runs. It reads, redacts and writes files; the loop only applies the outcome.
+"""The leader's thread for ended runs. It has each rewrite of a run prepared and staged; the loop only applies it.
 
-The loop does that between two batches, when it holds no ended run in memory. So a run that is being resumed is never
-swapped under it, and one that has been resumed no longer matches its seal.
+The loop does that in small steps between its batches, when it holds no ended run in memory. So a run that is being
+resumed is never swapped under it, and one that has been resumed no longer matches its seal.
 """
 
 import threading
+import time
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 
 import structlog
@@ -15,16 +18,24 @@ from rolemesh_broker.store.archive.copies import Chore
 from rolemesh_broker.store.archive.trees import Swap, Trees
 from rolemesh_broker.store.connection import Connection
 from rolemesh_broker.store.leader import Deposed, Leadership
-from rolemesh_orchestrator.service.archive.keeper import Keeper
+from rolemesh_orchestrator.service.archive.helper import Helper
+from rolemesh_orchestrator.service.archive.keeper import Keeper, Policy
 from rolemesh_protocol import jsonvalue
-from rolemesh_protocol.errors import Conflict, NotFound, RolemeshError, Unavailable
+from rolemesh_protocol.errors import Conflict, InvalidInput, NotFound, RolemeshError, Unavailable
 from rolemesh_protocol.mesh.model import Mesh
+from rolemesh_protocol.messages import ids
 from rolemesh_protocol.messages.events import Answer
 from rolemesh_protocol.messages.result import Failure
 
 log = structlog.get_logger()
 
 _BATCH = 25
+_BATCH_SECONDS = 2.0
+"""After preparing runs for this long, the thread applies them and looks for requests."""
+
+_LOOP_SECONDS = 0.02
+"""After this long, the loop begins no more steps before its next batch."""
+
 _POLL_SECONDS = 0.2
 _LONGEST_PAUSE = 60.0
 _CLOCK_SLACK = 0.05
@@ -37,11 +48,14 @@ class Archivist:
         self._connection = Connection(store.connection.url, mesh.name)
         self._trees = Trees(self._connection, mesh.name, name, store.epoch)
         self._on_loop = Trees(store.connection, mesh.name, name, store.epoch)
-        self._keeper = Keeper(mesh, self._trees, store.now)
+        folder = shelf.folder_for(mesh.archive.url, mesh.name) if mesh.archive else None
+        after = mesh.archive.after if mesh.archive else 0
+        policy = Policy(mesh.name, name, store.epoch, folder, after, mesh.redact, mesh.redact_after)
+        self._helper = Helper(policy, self._connection, store.now)
         self._passes = {"archive": mesh.archive.after} if mesh.archive else {}
         if mesh.redact:  # Other fields make another pass, over all that is kept.
-            self._passes[f"redact {jsonvalue.fingerprint(sorted(mesh.redact))}"] = mesh.redact_after
-        self._swaps: SimpleQueue[list[Swap]] = SimpleQueue()
+            self._passes[f"erase {jsonvalue.fingerprint(sorted(mesh.redact))}"] = mesh.redact_after
+        self._steps: SimpleQueue[list[Callable[[], bool]]] = SimpleQueue()
         self._applied: SimpleQueue[list[bool]] = SimpleQueue()
         self._closed = threading.Event()
         self._next_pass = self._paused_until = self._pause = 0.0
@@ -51,11 +65,17 @@ class Archivist:
     def close(self) -> None:
         """The thread is not waited for, as it may hang on the archive. Without the loop it can change no run."""
         self._closed.set()
+        self._helper.close()
 
     def between_batches(self) -> None:
-        if not self._swaps.empty():
+        if not self._steps.empty():
             self._land()
-            self._applied.put([self._on_loop.apply(swap) for swap in self._swaps.get()])
+            began, results = time.monotonic(), []
+            for step in self._steps.get():
+                results.append(step())
+                if time.monotonic() - began > _LOOP_SECONDS:
+                    break
+            self._applied.put(results)
         if self._passes and (now := self._now()) >= self._next_pass:
             self._next_pass = now + 0.2
             self._land()
@@ -66,9 +86,11 @@ class Archivist:
 
     def _work(self) -> None:
         rest = _POLL_SECONDS
-        with closing(self._connection):
+        with closing(self._connection), closing(self._helper):
             while not self._closed.wait(rest):
                 try:
+                    self._finish_rewrites()  # Those that the last leader began.
+                    self._helper.close_if_idle()
                     if chore := self._trees.next_chore():
                         self._answer(chore)
                     busy = self._now() >= self._paused_until and self._keep_house()
@@ -82,7 +104,20 @@ class Archivist:
                     rest = _LONGEST_PAUSE
 
     def _apply(self, swaps: list[Swap]) -> list[bool]:
-        self._swaps.put(swaps)
+        """Returns, once all rewrites are finished, whether each run was still as it had been read."""
+        applied: list[bool] = []
+        while len(applied) < len(swaps):
+            applied += self._between_batches([partial(self._on_loop.apply, swap) for swap in swaps[len(applied) :]])
+        self._finish_rewrites()
+        return applied
+
+    def _finish_rewrites(self) -> None:
+        while self._trees.is_rewriting():
+            self._between_batches([self._on_loop.advance])
+
+    def _between_batches(self, steps: list[Callable[[], bool]]) -> list[bool]:
+        """The loop takes the first step, and as many more as it has time for."""
+        self._steps.put(steps)
         with suppress(Unavailable):  # The loop wakes by itself within a second.
             self._trees.wake_leader()
         while not self._closed.is_set():
@@ -100,6 +135,8 @@ class Archivist:
         except RolemeshError as error:
             failure = Failure.of(error)
         except Exception:
+            if self._closed.is_set():  # That has stopped the helper. The next leader takes the request.
+                raise Deposed from None
             log.exception("a request about an ended run failed")
             failure = Failure.of(RolemeshError("the request failed. The orchestrator's log says why"))
         self._trees.answer(stored, request_id, Answer(run_id=changed, error=failure))
@@ -107,7 +144,7 @@ class Archivist:
     def _carry_out(self, chore: Chore) -> str | None:
         """Returns the run's id if anything was changed."""
         before, changed = self._trees.entrance(chore.run_id), None
-        for swap in self._keeper.chore(chore):
+        for swap in self._swaps_for(chore):
             if self._apply([swap]) != [True]:
                 raise Conflict(f"run {chore.run_id} changed meanwhile, and was left as it is. Try again")
             changed = chore.run_id
@@ -120,6 +157,22 @@ class Archivist:
                 message = f"that is done, but the run's old copy stays until the archive is back: {error}"
                 raise shelf.ArchiveError(message) from None
         return changed
+
+    def _swaps_for(self, chore: Chore) -> Iterator[Swap]:
+        """Each swap is to be applied before the next is asked for."""
+        if (root := ids.root_of(chore.run_id)) != chore.run_id:
+            raise InvalidInput(f"run {chore.run_id} is a child run. Name {root} instead")
+        if chore.action == "delete":
+            yield self._helper.call(Keeper.delete, root)
+        elif chore.action == "redact":
+            if swap := self._helper.call(Keeper.redact, root, chore.fields):
+                yield swap
+        else:
+            needed: str | None = root
+            while needed:
+                swap, needed = self._helper.call(Keeper.restore, needed)
+                if swap:
+                    yield swap
 
     def _clear(self, address: str) -> None:
         shelf.delete(address)
@@ -134,8 +187,9 @@ class Archivist:
         for run_id in due:
             if trouble := self._prepare(run_id, began, swaps):
                 troubles.append(trouble)
+            if trouble or self._now() - began > _BATCH_SECONDS:
                 break
-        for run_id, applied in zip(swaps, self._apply(list(swaps.values())) if swaps else (), strict=True):
+        for run_id, applied in zip(swaps, self._apply(list(swaps.values())), strict=True):
             if applied:
                 self._trees.settle(run_id, began)
         for address in litter:
@@ -157,7 +211,7 @@ class Archivist:
         """Returns the archive's error, if it has failed."""
         trouble = None
         try:
-            if swap := self._keeper.routine(run_id):
+            if swap := self._helper.call(Keeper.routine, run_id):
                 swaps[run_id] = swap
             else:
                 self._trees.settle(run_id, began)
@@ -169,6 +223,8 @@ class Archivist:
         except RolemeshError as error:
             delay, trouble = self._pause, error
         except Exception:
+            if self._closed.is_set():
+                raise Deposed from None
             log.exception("cannot archive or redact a run", run_id=run_id)
             delay = 3600
         self._trees.look_again(run_id, self._now() + delay)

@@ -3,17 +3,23 @@
 import html
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, quote_plus
+
+from rolemesh_orchestrator.service.archive.matching import Matcher
 
 MARK = "[redacted]"
 _SHORTEST = 3
 """A copy of anything shorter cannot be told from ordinary text."""
 
-_decode = json.JSONDecoder(strict=False).raw_decode
-_LOOSE = re.compile(r"""'((?:[^'\\]|\\.)*)'?|"((?:[^"\\]|\\.)*)"?|([^,}\n]*)""")
-"""A value that is not JSON: Python's, or one that was cut off."""
+_decode = json.JSONDecoder(strict=False).decode
+_QUOTED = r"""'(?P<single>(?:[^'\\]++|\\.)*+)'?|"(?P<double>(?:[^"\\]++|\\.)*+)"?"""
+"""JSON's or Python's, and perhaps cut off."""
+_NUMBER = r"(?P<number>-?\d++(?:\.\d++)?(?:[eE][-+]?\d++)?)"
+_SCALAR = re.compile(rf"{_QUOTED}|{_NUMBER}|(?P<word>(?i:true|false|null|none)\b)|(?P<rest>[^,}}\n]*+)", re.DOTALL)
+_TOKEN = re.compile(rf"(?:{_QUOTED}|{_NUMBER})(?P<key>\s*+:)?|(?P<open>[\[{{])|(?P<close>[\]}}])", re.DOTALL)
 
 
 class Finder:
@@ -63,12 +69,7 @@ class Finder:
     def _fields_in(self, text: str) -> Iterator[tuple[int, int, Any]]:
         end = 0
         while match := self._named.search(text, end):
-            try:
-                value, end = _decode(text, match.end())
-            except (ValueError, RecursionError):
-                loose = _LOOSE.match(text, match.end())
-                assert loose
-                value, end = loose[loose.lastindex or 0], loose.end()
+            value, end = _value_at(text, match.end())
             yield match.end(), end, value
 
 
@@ -77,18 +78,52 @@ class Blanker(Finder):
 
     def __init__(self, fields: Collection[str], secrets: Collection[str]) -> None:
         super().__init__(fields)
-        forms = sorted({MARK, *(form for secret in secrets for form in _forms(secret))}, key=len, reverse=True)
-        self._copies = re.compile("|".join(map(re.escape, forms)), re.IGNORECASE)
+        self._copies = Matcher([MARK, *(form for secret in secrets for form in _forms(secret))])
 
     def field(self, value: Any) -> Any:
         return None if value is None else MARK
 
     def text(self, text: str) -> str:
-        parts, done = list[str](), 0
-        for start, end, _ in self._fields_in(text):
-            parts += (text[done:start], f'"{MARK}"')
-            done = end
-        return self._copies.sub(MARK, "".join((*parts, text[done:])))
+        text = _replace(text, ((start, end) for start, end, _ in self._fields_in(text)), f'"{MARK}"')
+        return _replace(text, self._copies.spans(text), MARK)
+
+
+def _replace(text: str, spans: Iterable[tuple[int, int]], mark: str) -> str:
+    parts, done = list[str](), 0
+    for start, end in spans:
+        parts += (text[done:start], mark)
+        done = end
+    return "".join((*parts, text[done:]))
+
+
+def _value_at(text: str, start: int) -> tuple[Any, int]:
+    """The value that is written there, and where it ends. A list or an object is given as the list of its leaves.
+
+    It reads no further than that end. JSON's decoder would, and it counts the lines of the whole text for each error.
+    """
+    if not text.startswith(("[", "{"), start):
+        scalar = _SCALAR.match(text, start)
+        assert scalar
+        return _leaf(scalar), scalar.end()
+    leaves, depth, end = list[Any](), 0, start
+    for token in _TOKEN.finditer(text, start):
+        depth += bool(token["open"]) - bool(token["close"])
+        if token.lastgroup not in ("open", "close", "key"):
+            leaves.append(_leaf(token))
+        end = token.end()
+        if not depth:
+            break
+    return leaves, end
+
+
+def _leaf(token: re.Match[str]) -> Any:
+    kind = token.lastgroup or "rest"
+    if kind == "word":
+        return {"true": True, "false": False}.get(token[kind].lower())
+    if kind in ("double", "number"):
+        with suppress(ValueError):
+            return _decode(token[0])
+    return token[kind]
 
 
 def _forms(secret: str) -> set[str]:

@@ -1,15 +1,19 @@
 """Decide what becomes of an ended run, and prepare it. A copy is safe before any swap refers to it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from rolemesh_broker.store.archive import shelf
-from rolemesh_broker.store.archive.copies import Chore, Copy
+from rolemesh_broker.store.archive import rewrite, shelf
+from rolemesh_broker.store.archive.copies import Copy
+from rolemesh_broker.store.archive.reader import Reader
+from rolemesh_broker.store.archive.remnants import find_remnants
+from rolemesh_broker.store.archive.rewrite import Command
 from rolemesh_broker.store.archive.trees import Swap, Tree, Trees
-from rolemesh_orchestrator.service.archive.redaction import redact, refuse_if_redacted
+from rolemesh_broker.store.connection import Connection
+from rolemesh_orchestrator.service.archive import erasure
+from rolemesh_orchestrator.service.archive.redaction import blank, blanker_for, is_redacted, refuse_if_redacted
 from rolemesh_orchestrator.service.archive.traces import cache_keys
-from rolemesh_protocol.errors import Conflict, InvalidInput
-from rolemesh_protocol.mesh.model import Mesh
-from rolemesh_protocol.messages import ids
+from rolemesh_protocol.errors import Conflict
 
 _UNCLAIMED_SECONDS = 600
 """A copy that no run has come to refer to is deleted after this long."""
@@ -18,70 +22,96 @@ _RESTORED_SECONDS = 120
 """A run that was brought back is left alone for this long, to be resumed."""
 
 
+@dataclass(frozen=True)
+class Policy:
+    """What mesh.yaml says about ended runs, and the leader who applies it."""
+
+    mesh: str
+    leader: str
+    epoch: int
+    folder: str | None
+    """Where copies go, if there is an archive."""
+    archive_after: float
+    redact: Sequence[str]
+    redact_after: float
+
+
 class Keeper:
-    def __init__(self, mesh: Mesh, trees: Trees, now: Callable[[], float]) -> None:
-        self._mesh, self._trees, self._now = mesh, trees, now
-        self._folder = shelf.folder_for(mesh.archive.url, mesh.name) if mesh.archive else None
+    """For one piece of work. Its methods raise LimitPassed, having written nothing, if they read more than `limit`."""
+
+    def __init__(
+        self, policy: Policy, connection: Connection, now: Callable[[], float], limit: float = float("inf")
+    ) -> None:
+        self._policy, self._now, self._keys = policy, now, connection.keys
+        self._trees = Trees(connection, policy.mesh, policy.leader, policy.epoch)
+        self._reader = Reader(connection, limit)
 
     def routine(self, run_id: str) -> Swap | None:
         """Raises Conflict if the run has to wait. One that is resumed, or has a dead letter, falls due again later."""
-        mesh, entrance = self._mesh, self._trees.entrance(run_id)
+        policy, entrance = self._policy, self._trees.entrance(run_id)
         if entrance is None or entrance.letters or entrance.quiet_since is None:
             return None
         age = self._now() - entrance.quiet_since
-        leaves = bool(mesh.archive and age >= mesh.archive.after and not entrance.address)
-        if not (leaves or (mesh.redact and age >= mesh.redact_after)):
+        leaves = bool(policy.folder and age >= policy.archive_after and not entrance.address)
+        if not (leaves or (policy.redact and age >= policy.redact_after)):
             return None
-        tree = self._trees.read(run_id)
+        tree = self._trees.read(run_id, self._reader)
         if tree.entrance != entrance or (leaves and not all(fork.address for fork in tree.forks)):
             raise Conflict(f"run {run_id} is still in use")
-        return self._rewrite(tree, mesh.redact, self._folder if leaves else None)
+        return self._rewrite(tree, policy.redact, policy.folder if leaves else None)
 
-    def chore(self, chore: Chore) -> Iterator[Swap]:
-        """Each swap is to be applied before the next is asked for."""
-        if (root := ids.root_of(chore.run_id)) != chore.run_id:
-            raise InvalidInput(f"run {chore.run_id} is a child run. Name {root} instead")
-        if chore.action == "restore":
-            yield from self._restore(root)
-        elif chore.action == "redact":
-            if swap := self._rewrite(self._trees.read(root), chore.fields, None):
-                yield swap
-        else:
-            tree = self._trees.read(root, even_unreadable=True)
-            _require_idle_forks(tree)
-            yield self._trees.deletion(tree, cache_keys(tree.copy, self._trees.revisions()))
+    def redact(self, run_id: str, fields: Sequence[str]) -> Swap | None:
+        return self._rewrite(self._trees.read(run_id, self._reader), fields, None)
 
-    def _restore(self, run_id: str) -> Iterator[Swap]:
-        """With the runs that redrives have forked it from, whose journals and children it shares."""
-        tree = self._trees.read(run_id)
-        while True:
-            head = tree.entrance.head
-            refuse_if_redacted(head)
-            if tree.entrance.address:
-                yield self._trees.to_redis(tree, tree.copy)
-                self._trees.look_again(head.id, self._now() + _RESTORED_SECONDS)
-            shares = any(event.get("forked_from") for event in tree.copy.root.history[:1])
-            if not (shares and head.forked_from and self._trees.entrance(head.forked_from)):
-                return
-            tree = self._trees.read(head.forked_from)
+    def delete(self, run_id: str) -> Swap:
+        tree = self._trees.read(run_id, self._reader, even_unreadable=True)
+        _require_idle_forks(tree)
+        erasures = erasure.delete_remnants(tree.copy, find_remnants(self._reader, tree.copy))
+        return self._trees.stage(tree, rewrite.deletion([*self._uncache(tree), *erasures]))
+
+    def restore(self, run_id: str) -> tuple[Swap | None, str | None]:
+        """With the run that a redrive has forked it from, which is needed too: they share journals and children."""
+        tree = self._trees.read(run_id, self._reader)
+        head, swap = tree.entrance.head, None
+        refuse_if_redacted(head)
+        if tree.entrance.address:
+            swap = self._trees.stage(tree, rewrite.restoration(self._keys, tree.copy))
+            self._trees.look_again(head.id, self._now() + _RESTORED_SECONDS)
+        shares = any(event.get("forked_from") for event in tree.copy.root.history[:1])
+        return swap, head.forked_from if shares and self._trees.entrance(head.forked_from or "") else None
 
     def _rewrite(self, tree: Tree, fields: Sequence[str], folder: str | None) -> Swap | None:
         if tree.entrance.letters:
             raise Conflict(f"run {tree.copy.run} has an open dead letter. Redrive or discard it first")
         _require_idle_forks(tree)
-        copy = redact(tree.copy, fields)
+        copy, erasures = self._redacted(tree, fields)
         if copy is tree.copy and not folder:
             return None
-        cached = () if copy is tree.copy else cache_keys(tree.copy, self._trees.revisions())
         if folder := folder or tree.entrance.address.rpartition("/")[0]:
-            return self._trees.to_archive(tree, copy.root.head, self._shelve(copy, folder), cached)
-        return self._trees.to_redis(tree, copy, cached)
+            address = self._shelve(copy, folder)
+            return self._trees.stage(tree, rewrite.archiving(self._keys, copy.root.head, address, erasures), address)
+        return self._trees.stage(tree, rewrite.redaction(self._keys, copy, erasures))
+
+    def _redacted(self, tree: Tree, fields: Sequence[str]) -> tuple[Copy, list[Command]]:
+        """The tree's own copy if it holds none of the fields. The commands redact what lies outside the run."""
+        remnants, outside = None, None
+        if fields and is_redacted(tree.entrance.head):
+            remnants = find_remnants(self._reader, tree.copy)
+            outside = erasure.data_in(remnants)
+        if (blanker := blanker_for(fields, [tree.copy], outside)) is None:
+            return tree.copy, []
+        remnants = remnants or find_remnants(self._reader, tree.copy)
+        copy = blank(tree.copy, fields, blanker)
+        return copy, [*self._uncache(tree), *erasure.redact_remnants(self._keys, copy, remnants, blanker)]
+
+    def _uncache(self, tree: Tree) -> list[Command]:
+        return [("UNLINK", self._keys.cache + key) for key in cache_keys(tree.copy, self._trees.revisions())]
 
     def _shelve(self, copy: Copy, folder: str) -> str:
-        address = shelf.new_address(folder)
+        data, address = copy.encode(), shelf.new_address(folder)
         self._trees.mark_litter(address, self._now() + _UNCLAIMED_SECONDS)
         try:
-            shelf.write(address, copy.encode())
+            shelf.write(address, data)
         except shelf.ArchiveError:
             self._trees.mark_litter(address, 0)
             raise

@@ -1,6 +1,6 @@
 """Redact an export. Only the places that hold users' and models' words change, so that it stays readable."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, TypeVar
 
 from rolemesh_orchestrator.service.archive.blanking import Blanker, Finder
@@ -31,14 +31,23 @@ def refuse_if_redacted(head: RunHead) -> None:
 
 def redact(export: E, fields: Collection[str], *related: Export) -> E:
     """The export itself if none of these fields is in it, or in those that are related."""
+    blanker = blanker_for(fields, [export, *related])
+    return blank(export, fields, blanker) if blanker else export
+
+
+def blanker_for(fields: Collection[str], exports: Iterable[Export], data: Any = None) -> Blanker | None:
+    """It blanks the values that these fields have in the exports or in the data. None if they have none."""
     if not fields:
-        return export
-    whole, finder = export.model_dump(), Finder(fields)
-    for each in (whole, *(other.model_dump() for other in related)):
-        _walk(each, finder)
-    if not finder.found:
-        return export
-    whole = _walk(whole, Blanker(fields, finder.secrets))
+        return None
+    finder = Finder(fields)
+    for export in exports:
+        _walk(export.model_dump(), finder)
+    finder.data(data)
+    return Blanker(fields, finder.secrets) if finder.found else None
+
+
+def blank(export: E, fields: Collection[str], blanker: Blanker) -> E:
+    whole = _walk(export.model_dump(), blanker)
     notice = _NOTICE + ", ".join(sorted(fields))
     for run in whole["runs"].values():
         run["head"]["warnings"] = [*(each for each in run["head"]["warnings"] if each != notice), notice]

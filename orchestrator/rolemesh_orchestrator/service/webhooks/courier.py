@@ -81,14 +81,16 @@ class Courier:
                 except RolemeshError:  # The leader's loop meets the same error, and reports it.
                     await asyncio.sleep(self._settings.beat)
                 else:
-                    await self._deliver(receiver, http, notice)
+                    await self._deliver(receiver, http, outbox, notice)
 
-    async def _deliver(self, receiver: Receiver, http: httpx2.AsyncClient, notice: Notice) -> None:
+    async def _deliver(self, receiver: Receiver, http: httpx2.AsyncClient, outbox: Outbox, notice: Notice) -> None:
         name, tries, refusals = receiver.name, 0, 0
         message_id = "msg_" + jsonvalue.digest(f"{self._mesh} {name} {notice.position} ".encode() + notice.body)
         while miss := await self._try(receiver, http, message_id, notice):
             tries, refusals = tries + 1, refusals + miss.refused
             if refusals >= TRIES or (tries >= TRIES and self._now() - notice.at > PATIENCE):
+                if await _is_withdrawn(outbox, notice):
+                    return
                 letter = DeadLetter(
                     id=f"webhook-{name}-{notice.position}",
                     kind="message",
@@ -104,6 +106,8 @@ class Courier:
             wait = backoff(self._settings.beat, tries, message_id, None) + min(max(miss.after, 0), _LONGEST_WAIT)
             log.warning("webhook failed", webhook=name, why=miss.why, tries=tries, retry_in=round(wait, 1))
             await asyncio.sleep(wait)
+            if await _is_withdrawn(outbox, notice):
+                return
         self._finished.append((name, notice, None))
 
     async def _try(self, receiver: Receiver, http: httpx2.AsyncClient, message_id: str, notice: Notice) -> Miss | None:
@@ -114,3 +118,10 @@ class Courier:
             return Miss(f"it could not be sent ({type(error).__name__})", refused=True)
         finally:
             self._sending.discard(asyncio.current_task())
+
+
+async def _is_withdrawn(outbox: Outbox, notice: Notice) -> bool:
+    try:
+        return not await outbox.holds(notice)
+    except RolemeshError:  # The leader's loop meets the same error, and ends the term.
+        return False

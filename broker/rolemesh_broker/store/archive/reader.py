@@ -1,0 +1,61 @@
+"""Read keys of any size in small steps, so that Redis goes on serving other runs."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rolemesh_broker.store.connection import Connection
+
+_KEYS_A_CALL = 500
+
+
+class LimitPassed(Exception):
+    """A Reader has met more data than it may read."""
+
+
+class Reader:
+    """It counts the bytes that one piece of work reads. Raises LimitPassed once they pass `limit`."""
+
+    def __init__(self, connection: Connection, limit: float = float("inf")) -> None:
+        self.keys = connection.keys
+        self._connection = connection
+        self._left = limit
+
+    def count(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise LimitPassed
+
+    def read(self, *command: Any) -> Any:
+        """One command whose answer is small."""
+        (answer,) = self._connection.read(command)
+        self.count(len(repr(answer)))
+        return answer
+
+    def contents(self, keys: Sequence[str]) -> Iterator[list[bytes]]:
+        """Of each hash, set or list. A field or member may come twice."""
+        done, cursor, content = 0, b"0", list[bytes]()
+        while done < len(keys):
+            cursor, size, *parts = self._connection.call("scan", cursor, *keys[done : done + _KEYS_A_CALL])
+            self.count(size)
+            for number, part in enumerate(parts, 1):
+                content += part
+                if number < len(parts) or cursor == b"0":
+                    yield content
+                    done += 1
+                    content = []
+
+    def hashes(self, keys: Sequence[str]) -> Iterator[dict[bytes, bytes]]:
+        return (dict(zip(words[::2], words[1::2], strict=True)) for words in self.contents(keys))
+
+    def members(self, key: str) -> list[str]:
+        (members,) = self.contents([key])
+        return sorted({member.decode() for member in members})
+
+    def matching(self, pattern: str) -> set[str]:
+        """The keys that match. This goes through every key in Redis, so each step counts as a kilobyte."""
+        cursor, found = None, set[str]()
+        while cursor != 0:
+            cursor, page = self.read("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000)
+            self.count(1024)
+            found.update(key.decode() for key in page)
+        return found

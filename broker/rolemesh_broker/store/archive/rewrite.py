@@ -1,0 +1,88 @@
+"""The commands for lua/rewrite.lua that delete, archive, redact or restore a run's own keys.
+
+Other runs go on between any two commands. So the first command stops the leader from resuming the run, or, when the
+run is restored, the last command allows it.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from rolemesh_broker.store.archive.copies import Copy
+from rolemesh_broker.store.keys import APPROVAL, HEAD, NODE, VALUE, Keys
+from rolemesh_protocol.bounds import MIB
+from rolemesh_protocol.jsonvalue import dumps
+from rolemesh_protocol.messages import ids
+from rolemesh_protocol.messages.export import RunExport
+from rolemesh_protocol.messages.records import RunHead
+
+Command = Sequence[Any]
+
+_WORDS = 2000
+"""Lua's unpack fails near 8,000 values."""
+
+
+def batches(groups: Iterable[Sequence[Any]]) -> Iterator[list[Any]]:
+    """The groups' words, in lists that are small enough for one call. No group is split."""
+    batch, size = list[Any](), 0
+    for group in groups:
+        weight = sum(len(word) for word in group if isinstance(word, bytes | str))
+        if batch and (len(batch) + len(group) > _WORDS or size + weight > MIB):
+            yield batch
+            batch, size = [], 0
+        batch += group
+        size += weight
+    if batch:
+        yield batch
+
+
+def deletion(erasures: Iterable[Command]) -> Iterator[Command]:
+    yield "hollow", ""
+    yield from erasures
+    yield ("drop_letters",)
+    yield ("forget",)
+
+
+def archiving(keys: Keys, head: RunHead, address: str, erasures: Iterable[Command]) -> Iterator[Command]:
+    yield "hollow", address
+    yield "HSET", keys.run + head.id, HEAD, head.encode()
+    yield from erasures
+    yield ("drop_parts",)
+
+
+def redaction(keys: Keys, copy: Copy, erasures: Iterable[Command]) -> Iterator[Command]:
+    """In Redis. The leader resumes no run whose head says that it was redacted."""
+    yield "HSET", keys.run + copy.run, HEAD, copy.root.head.encode()
+    yield from erasures
+    yield from restoration(keys, copy)
+
+
+def restoration(keys: Keys, copy: Copy) -> Iterator[Command]:
+    def draft(command: str, groups: Iterable[Sequence[Any]]) -> Iterator[Command]:
+        return ((command, keys.draft + copy.run, *batch) for batch in batches(groups))
+
+    def history(name: str, run: RunExport) -> Iterator[Command]:
+        if run.history:
+            yield from draft("RPUSH", ([dumps(event)] for event in run.history))
+            yield "put", keys.history + name
+
+    for key, entries in copy.journals.items():
+        settled = [(f"s:{each.number}", dumps(each.settlement.model_dump())) for each in entries if each.settlement]
+        yield from draft("HSET", [*((each.number, each.encode()) for each in entries), *settled])
+        yield "put_journal", key
+    for name, run in copy.runs.items():
+        if name != copy.run and ids.root_of(name) == copy.run:  # A fork also lists children of its original.
+            yield "SADD", keys.family + copy.run, name
+            yield from history(name, run)
+            yield from draft("HSET", _fields(run))
+            yield "put", keys.run + name
+    yield from (("HSET", keys.budget + copy.run, *batch) for batch in batches(copy.budget.items()))
+    yield from history(copy.run, copy.root)
+    yield from draft("HSET", _fields(copy.root))
+    yield ("put_run",)
+
+
+def _fields(run: RunExport) -> Iterator[tuple[str, bytes]]:
+    yield HEAD, run.head.encode()
+    yield from ((NODE + path, dumps(node)) for path, node in run.nodes.items())
+    yield from ((VALUE + digest, dumps(value)) for digest, value in run.values.items())
+    yield from ((APPROVAL + each.id, dumps(each.model_dump())) for each in run.approvals)
