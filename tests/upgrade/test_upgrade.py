@@ -83,6 +83,19 @@ def test_a_waiting_run_of_the_release_goes_on_and_repeats_no_call(mesh, order):
     assert_finishes(mesh, order, WAITING[order])
 
 
+@pytest.mark.slow
+def test_the_waiting_runs_of_the_release_finish_under_edited_prompts(tmp_path):
+    with restored_shop(tmp_path) as mesh:
+        edited = mesh.mesh_file.read_text().replace("Do what the order says.", "Do, with care, what the order says.")
+        mesh.mesh_file.write_text(edited.replace("Be brief.", "Be polite."))
+        mesh.up()
+        for order, calls in WAITING.items():
+            approve(mesh, order)
+            assert_finishes(mesh, order, calls)
+        assert_finishes(mesh, "Q2", ["notify", "clerk:3"])
+        assert all("with care" in request.messages[0]["content"] for request in mesh.provider.requests)
+
+
 def test_a_human_step_of_the_release_takes_its_answer(mesh):
     (question,) = mesh.client.approvals(run="W5")
     mesh.client.answer(question.id, "closed")
@@ -96,6 +109,13 @@ def test_a_dead_letter_of_the_release_is_redriven_and_repeats_no_call(mesh, orde
     assert len(letter.attempts) == 3
     mesh.client.redrive(letter.id)
     assert_finishes(mesh, order, calls)
+
+
+def test_a_delegate_of_the_release_that_wrote_and_then_failed_does_not_write_again(mesh):
+    mesh.client.redrive(*(letter.id for letter in mesh.client.dead_letters() if letter.run_id == "D3"))
+    assert_finishes(mesh, "D3", ["payer:2"])
+    mesh.client.get("D4").resume(tokens=500_000)
+    assert_finishes(mesh, "D4", ["payer:2", "clerk:2"])
 
 
 def test_an_archived_run_of_the_release_is_read_with_its_children(mesh):
@@ -126,10 +146,11 @@ def test_a_new_run_gets_the_turns_the_summary_and_the_memory_of_the_release(mesh
     assert "covers T1 T2" in shown and "T3 is done" in shown and "paper bag" in shown
 
 
-def test_a_cached_result_of_the_release_is_kept_in_the_run_that_used_it(mesh):
+def test_a_cached_result_of_the_release_stays_with_its_customer(mesh):
     assert mesh.client.get("C2").result(0) == "C1 belongs to ada"
-    again = mesh.client.submit("cached", "Order C1: customer.", metadata={"customer": "ada"})
-    assert again.result(30) == "C1 belongs to ada"
+    for customer in ("bo", "ada"):
+        run = mesh.client.submit("cached", "Order C1: customer.", metadata={"customer": customer})
+        assert run.result(30) == f"C1 belongs to {customer}"
 
 
 def test_an_export_of_the_release_replays(mesh, monkeypatch):
