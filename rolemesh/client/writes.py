@@ -98,17 +98,22 @@ class RunWrites:
                 reopened.update(item for item in self._children[path] if self._nodes[item].get("handled"))
             if child := self._child_run(path):
                 writes += child.on_resume(below[path])
-            writes += self._unmatched(path)
+            writes += self._not_replayed(path)
             paths += self._children[path]
         return writes
 
-    def _unmatched(self, path: str) -> Iterator[str]:
-        """After `journal_mismatch`, the task's next round no longer has to replay these writes."""
+    def _not_replayed(self, path: str) -> Iterator[str]:
+        """The writes that the task's next round does not replay.
+
+        They were left out by an attempt that failed with `journal_mismatch`, or their results were refused.
+        """
         node = self._nodes[path]
         for entry in self._journal(path) if node.get("status") == "failed" else ():
             if (entry.excused_from or 0) > node.get("round", 0):
                 delegated = self.under(f"{path}/{entry.number}") if entry.kind == "delegation" else []
                 yield from delegated or [self._line(path, entry.describe())]
+            elif entry.may_have_written and (entry.void_from or 0) > node.get("round", 0):
+                yield self._line(path, entry.describe())
 
     def _under(self, path: str, seen: set[str]) -> Iterator[str]:
         """A step with an `undo` is taken to write. What other handlers do by themselves is not known."""

@@ -77,6 +77,22 @@ CODE = '''
         await ctx.tool("refund", order="unsteady", memo=prompt())
         raise PermanentError("it failed after the write")
 
+    async def garble(order: str, ctx) -> int:
+        """Refund an order, and return what its type does not allow."""
+        return await refund(order, "", ctx)
+
+    async def garbler(_, ctx):
+        await ctx.tool("garble", order="garbled")
+
+    async def lister(_, ctx):
+        """Its first item is not journalled, so a later attempt may begin with another."""
+        memos = []
+        for order in json.loads(prompt()):
+            memos.append(await ctx.ask("main", f"Write a memo for the order called {order}.", system="memo: Write."))
+            await ctx.tool("refund", order="listed", memo=memos[-1])
+            await ctx.tool("notify", memo="done")
+        return memos
+
     async def announcer(_, ctx):
         ctx.emit("announced")
 
@@ -110,6 +126,8 @@ def mesh_spec(url):
         "direct": model("direct", tools=["refund", "notify"], reads=["note"]),
         "clerk": handler("clerk", tools=["refund"], reads=["note"], description="Refunds."),
         "insistent": handler("insistent", delegates=["booker"]),
+        "garbler": handler("garbler", tools=["garble"]),
+        "lister": handler("lister", tools=["refund", "notify"]),
         "editor": handler("editor", tools=["confirm"]),
         "restless": handler("restless", tools=["notify"], delegates=["payer", "checker", "announcer"]),
         **{name: handler(name, tools=["refund"]) for name in ("charger", "totaller", "voter", "unsteady")},
@@ -144,6 +162,7 @@ def mesh_spec(url):
         "models": {"main": {"model": "main", "base_url": url}},
         "tools": {
             "refund": {"handler": "refunding:refund", "approval": "none"},
+            "garble": {"handler": "refunding:garble", "approval": "none"},
             "notify": {"handler": "refunding:notify"},
             "confirm": {"handler": "refunding:notify"},
         },

@@ -136,6 +136,22 @@ def test_a_handlers_conversations_are_kept_when_their_prompts_change(mesh):
     assert (run.wait(30).status, mesh.project.refunds(run)) == ("succeeded", ["clerk", "rest"])
 
 
+def test_another_request_never_gets_a_recorded_answer(mesh):
+    mesh.project.set_handler_prompt(json.dumps(["A"]))
+    run = mesh.client.submit("_lister")
+    approval = asked_about(mesh, run, "notify")
+    mesh.project.set_handler_prompt(json.dumps(["B"]))
+    mesh.client.approve(approval.id)
+    assert (run.wait(30).error.code, mesh.project.refunds(run)) == ("journal_mismatch", ["listed"])
+
+
+def test_a_write_whose_result_was_refused_is_not_made_again_unasked(mesh):
+    run = mesh.client.submit("_garbler")
+    assert "it ran, but its result is not valid" in run.wait(30).error.message
+    with pytest.raises(WouldRepeatWrites, match="garble"):
+        run.resume()
+
+
 def test_a_failure_before_any_write_starts_again_under_the_new_prompt(mesh):
     mesh.project.edit("payer", tools=[])
     mesh.deploy("payer")

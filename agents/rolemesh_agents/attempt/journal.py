@@ -45,10 +45,11 @@ class Journal:
             if (entry.acts or (entry.kind, entry.name) == ("question", "tool")) and not self._past(entry.excused_from)
         ]
         """The recorded writes, delegations and requests for approval. The turns that led to them are kept."""
+        self._unreplayed = {entry.key: entry.number for entry in self.binding}
         self.unmatched = {
             entry.key: entry
             for entry in self.binding
-            if entry.kind in ("tool", "delegation") and not entry.error and entry.revision == revision
+            if (entry.kind == "delegation" or entry.may_have_written) and entry.revision == revision
         }
         """Writes and delegations of earlier attempts that this one has not asked for yet."""
         self.reads = set() if reads is None else reads
@@ -82,13 +83,18 @@ class Journal:
 
     def find(self, key: str) -> Entry | None:
         self.unmatched.pop(key, None)
+        self._unreplayed.pop(key, None)
         return self._live.get(key)
+
+    def last_unreplayed(self) -> int:
+        """The highest number in `binding` that this attempt has not asked for yet, or 0."""
+        return max(self._unreplayed.values(), default=0)
 
     def written_for_earlier_draft(self, name: str, arguments: Any) -> Entry | None:
         """A revision repeats no write."""
         earlier = (entry for entry in self._live.values() if entry.revision < self.revision and entry.kind == "tool")
         same = (entry for entry in earlier if entry.name == name and entry.request == arguments)
-        return next((entry for entry in same if entry.acts and entry.done and not entry.error), None)
+        return next((entry for entry in same if entry.may_have_written and entry.done), None)
 
     def add(self, key: str, kind: str, name: str, request: Any = None, **fields: Any) -> Entry:
         """It takes the place of any earlier entry with this key."""
@@ -132,7 +138,7 @@ class Journal:
 
     def acting(self) -> list[Entry]:
         """The calls, of this attempt too, that have changed something outside or may have."""
-        return [entry for entry in self._live.values() if entry.acts and not entry.error]
+        return [entry for entry in self._live.values() if entry.acts and (entry.returned or not entry.error)]
 
     def handler_failed(self, *, on_output: bool, last_write: int) -> None:
         """Whether it failed on what a model said is known only when it fails again with nothing new to go on.

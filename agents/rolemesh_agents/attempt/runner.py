@@ -50,7 +50,8 @@ class Runner:
             journal = Journal(request, entries, len(briefing.feedback), ctx.reads)
         except BaseException as error:  # noqa: BLE001 - sys.exit() in a handler must not end the worker
             return outcome.failed(outcome.raised(error, self._kit.scrub))
-        return await self._in_session(Session(request, payload, store, journal, Team(briefing)), ctx)
+        session = Session(request, payload, store, journal, Team(briefing), self._job.contract.revision)
+        return await self._in_session(session, ctx)
 
     async def _in_session(self, session: Session, ctx: Context) -> Outcome:
         ctx.calls, raised = Calls(session, self._kit), None

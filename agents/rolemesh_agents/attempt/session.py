@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from itertools import count
 from typing import Any, NoReturn, TypeVar
 
@@ -44,8 +45,11 @@ def blaming(failure: CallFailed, *entries: Entry) -> CallFailed:
 
 
 class Session:
-    def __init__(self, request: Envelope, payload: Any, ledger: Ledger, journal: Journal, team: Team) -> None:
-        self.team = team
+    def __init__(
+        self, request: Envelope, payload: Any, ledger: Ledger, journal: Journal, team: Team, code: str
+    ) -> None:
+        """`code` is a digest of the role's definition and code."""
+        self.team, self._code = team, code
         self.request, self.payload, self.ledger, self.journal = request, payload, ledger, journal
         self.loop = asyncio.get_running_loop()
         self.counts: Counter[str] = Counter()
@@ -77,6 +81,13 @@ class Session:
     @property
     def stepping_aside(self) -> bool:
         return self._suspending or self.stopping.is_set()
+
+    @cached_property
+    def setting(self) -> str:
+        """A digest of what may word the same request differently in another attempt: the code and the blackboard."""
+        return jsonvalue.fingerprint(
+            [self._code, {key: cell.version for key, cell in self.team.briefing.board.items()}]
+        )
 
     def new_id(self) -> str:
         return str(next(self._numbers))
@@ -168,7 +179,7 @@ class Session:
     async def wrote(self, entry: Entry) -> bool:
         """Whether the call made a write. A delegation did if its delegate did, at any depth."""
         if entry.kind != "delegation":
-            return entry.is_tool_write and not entry.error
+            return entry.may_have_written
         if entry.delegate_key is None or (entry.settlement and entry.settlement.emitted):
             return entry.acts  # An entry of release 0.1.0 does not name its delegate's journal.
         if entry.delegate_key not in self._delegates_wrote:

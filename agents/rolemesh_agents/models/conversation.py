@@ -89,7 +89,9 @@ async def converse(
 
     async def ask_after(previous: Entry | None) -> Entry:
         edited = previous and previous.opening != opening  # The journal then lacks today's prompt too.
-        links = {"follows": previous and previous.number, "opening": opening}
+        links: dict[str, Any] = {"opening": opening} | (
+            {"follows": previous.number} if previous else {"setting": session.setting}
+        )
         try:
             return await desk.call(session, key, brief.model, request | news if edited else news, chat, **links)
         except CallFailed:

@@ -8,7 +8,7 @@ import asyncio
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from rolemesh_agents.attempt.session import Session
 from rolemesh_protocol import jsonvalue
@@ -30,6 +30,17 @@ class _Recorded:
     turns: list[Entry] = field(default_factory=list)
     claimed_by: str | None = None
     """The opening of the conversation that has taken it up in this attempt."""
+
+
+class _Match(NamedTuple):
+    """A recorded conversation that a changed one could go on with."""
+
+    conversation: _Recorded
+    last: Entry
+    """The last turn to keep."""
+    likeness: float
+    whole: bool
+    """It is the same request in other words, so even its answer is kept if a write followed."""
 
 
 class RecordedTurns:
@@ -89,32 +100,34 @@ class RecordedTurns:
     async def _adopt(self, opening: str, request: dict[str, Any], last_write: int) -> list[Entry]:
         """A handler may have many conversations. One that has changed takes up the most alike that is left over."""
         await asyncio.sleep(0)  # Conversations that were begun together claim their own first.
-        left = (each for each in self._conversations if not each.claimed_by and each.first.number < last_write)
+        left = filter(self._is_left_over, self._conversations)
         found = [match for each in left if (match := self._match(each, request, last_write))]
-        await self._session.until_quiet(lambda: any(not each.claimed_by for _, each, _ in found))
+        await self._session.until_quiet(lambda: any(self._is_left_over(match.conversation) for match in found))
+        if not (found := [match for match in found if self._is_left_over(match.conversation)]):
+            return []
         if self._session.stopping.is_set():
             await self._session.block()
-        if not (found := [match for match in found if not match[1].claimed_by]):
-            return []
-        _, conversation, last = max(found, key=lambda match: match[0])
-        conversation.claimed_by = opening
-        if last is _last_before(last_write, conversation.turns):
-            self.pair(opening, conversation.first.number)
-        return self._path_to(last)
+        best = max(found, key=lambda match: match.likeness)
+        best.conversation.claimed_by = opening
+        if best.whole:
+            self.pair(opening, best.conversation.first.number)
+        return self._path_to(best.last)
 
-    def _match(
-        self, conversation: _Recorded, request: dict[str, Any], last_write: int
-    ) -> tuple[float, _Recorded, Entry] | None:
-        """How alike the conversation is, and its last turn to keep. None if it is another conversation."""
-        then = conversation.first.request
-        likeness = [_likeness(then[part], request[part]) for part in ("system", "user")]
-        turns = conversation.turns
-        if min(likeness) < _ALIKE or conversation.first.revision != self._journal.revision:
-            # Its answer is to another request. Only the turns that called a write are kept, and the model goes on.
-            written = {entry.name for entry in self._journal.recorded if entry.acts} & {*request["tools"]}
+    def _is_left_over(self, conversation: _Recorded) -> bool:
+        """Nothing in this attempt has taken it up, and a write that came after it has yet to be replayed."""
+        return not conversation.claimed_by and conversation.first.number < self._journal.last_unreplayed()
+
+    def _match(self, conversation: _Recorded, request: dict[str, Any], last_write: int) -> _Match | None:
+        first, turns = conversation.first, conversation.turns
+        likeness = [_likeness(first.request[part], request[part]) for part in ("system", "user")]
+        # With the same code and the same blackboard, another message is another request.
+        edited = first.request["user"] == request["user"] or first.setting != self._session.setting
+        whole = edited and min(likeness) >= _ALIKE and first.revision == self._journal.revision
+        if not whole:  # Its answer is of no use. The model is shown the turns that called a write, and goes on.
+            written = {entry.name for entry in self._journal.binding if entry.acts} & {*request["tools"]}
             turns = [turn for turn in turns if any(name in written for name, _ in turn.result["calls"])]
         last = _last_before(last_write, turns)
-        return (sum(likeness), conversation, last) if last else None
+        return _Match(conversation, last, sum(likeness), whole) if last else None
 
     async def _claim(self, conversations: list[_Recorded], opening: str) -> None:
         for conversation in conversations:

@@ -18,7 +18,7 @@ from rolemesh_agents.attempt.session import Session, blaming
 from rolemesh_agents.attempt.shape import Shape
 from rolemesh_agents.models.chat import ToolSchema
 from rolemesh_protocol import jsonvalue
-from rolemesh_protocol.errors import CallFailed, Code, ExpressionError, InvalidInput, PermanentError, RetryableError
+from rolemesh_protocol.errors import CallFailed, Code, ExpressionError, InvalidInput, RetryableError
 from rolemesh_protocol.expressions import Template
 from rolemesh_protocol.mesh.duration import format_duration
 from rolemesh_protocol.mesh.model import Tool
@@ -32,6 +32,10 @@ from rolemesh_protocol.wording import listing
 
 class CutOff(Exception):
     """Nobody knows whether the tool acted."""
+
+
+class InvalidResult(Exception):
+    """The tool finished, but what it returned cannot be used."""
 
 
 class ToolFailed(CallFailed):
@@ -63,7 +67,7 @@ def checked_result(shape: Shape, returned: Any) -> Any:
     try:
         return shape.plain(returned)
     except InvalidInput as error:
-        raise PermanentError(f"it ran, but its result is not valid: {error}") from None
+        raise InvalidResult(f"it ran, but its result is not valid: {error}") from None
 
 
 def refusal(settlement: Settlement, what: str) -> tuple[Code, str]:
@@ -185,6 +189,9 @@ class Toolbox:
             )
             if isinstance(result, CutOff) and tool.spec.effect != "write":
                 result = AttemptError(code=Code.TOOL_ERROR, message=f"tool {tool.name}: {result}", retryable=True), None
+            if isinstance(result, InvalidResult):
+                entry.returned = True
+                result = AttemptError(code=Code.TOOL_ERROR, message=self._scrub(f"tool {tool.name}: {result}")), None
             if not isinstance(result, CutOff):
                 entry.done, (entry.error, entry.result) = True, result
         ending = "cut_off" if late or not entry.done else "failed" if entry.error else "succeeded"
@@ -193,12 +200,16 @@ class Toolbox:
         await self._release(session, None if late else reservation)
         return entry
 
-    async def _outcome(self, tool: _Tool, run: Run, ctx: Context) -> tuple[AttemptError | None, Any] | CutOff:
+    async def _outcome(
+        self, tool: _Tool, run: Run, ctx: Context
+    ) -> tuple[AttemptError | None, Any] | CutOff | InvalidResult:
         """An error comes with whether the tool asked for a retry."""
         try:
             return None, self._scrub.data(await run(ctx))
         except CutOff as cut_off:
             return CutOff(self._scrub(str(cut_off)))
+        except InvalidResult as invalid:
+            return invalid
         except BaseException as raised:  # noqa: BLE001 - the user's code
             error, asked = outcome.raised(raised, self._scrub), isinstance(raised, RetryableError)
             # A write that raised may have acted first. Only it can say that trying again is safe.

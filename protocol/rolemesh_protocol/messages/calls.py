@@ -46,6 +46,10 @@ class Entry(BaseModel):
     """For a turn of a conversation: the number of the turn before it."""
     opening: str | None = None
     """For a turn of a conversation: the key of its first call, under the prompt that this turn was made with."""
+    setting: str | None = None
+    """For the first turn of a conversation: a digest of the role's code and of the blackboard's versions."""
+    returned: bool = False
+    """For a tool with an `error`: it finished, and only its result was refused."""
     delegate_key: str | None = None
     """For a delegation: the delegate's idempotency key, which names its journal."""
     reads: tuple[RunAttribute, ...] = RUN_ATTRIBUTES
@@ -55,6 +59,11 @@ class Entry(BaseModel):
     def is_tool_write(self) -> bool:
         """Whether this is a call of a tool that is not a `read`. One that raised may have acted first."""
         return self.kind == "tool" and self.acts
+
+    @property
+    def may_have_written(self) -> bool:
+        """Whether this is a write that finished, or was cut off. One that raised does not count."""
+        return self.is_tool_write and (self.returned or not self.error)
 
     @property
     def delegate_failed(self) -> bool:
