@@ -6,7 +6,7 @@ Each wait is a child. How it ended goes into the task's journal, and the task is
 from dataclasses import replace
 from typing import Any
 
-from rolemesh_orchestrator.engine.commands import AssignThread, Deliver, Post
+from rolemesh_orchestrator.engine.commands import AssignThread, Deliver, Post, Report
 from rolemesh_orchestrator.engine.nodes.base import Node
 from rolemesh_orchestrator.engine.nodes.decision import Decision
 from rolemesh_orchestrator.engine.nodes.task import Request, Task
@@ -57,6 +57,8 @@ class Suspendable(Task):
             self._pause(suspension.seconds or 0)
         else:
             self.move(Status.WAITING)
+            state.held_since = None
+            run.commands.append(Report(state.role, not state.failures, None, self.id, waits=True))
             self.wake(None if suspension.seconds is None else run.now + suspension.seconds)
             if suspension.handover is not None:
                 if run.head.thread:  # Before the run can give up its place in the thread.

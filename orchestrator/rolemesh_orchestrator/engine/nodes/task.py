@@ -6,7 +6,7 @@ A result is committed once: only the current offer can answer, and only from the
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rolemesh_orchestrator.engine import commands, results, retry, transitions
+from rolemesh_orchestrator.engine import commands, outage, results, retry, transitions
 from rolemesh_orchestrator.engine.nodes.base import Node
 from rolemesh_orchestrator.engine.state import Halt, Status, TaskState
 from rolemesh_orchestrator.engine.taskspec import TaskSpec
@@ -78,6 +78,7 @@ class Task(Node[TaskState]):
         self.begin(Status.NEW)
         state.failures = state.losses = state.crashes = 0
         state.queue_by, state.briefed = None, False
+        state.held_since = None
         try:
             if not state.number:
                 state.number = self.run.next_number()
@@ -116,6 +117,7 @@ class Task(Node[TaskState]):
         cache = self.cache_input() if self._spec.cache else None
         ticket = self._spec.ticket(self.run, self.state, choices, cache.request if cache else None)
         ticket.cache_keys = cache.keys() if cache else ()
+        ticket.has_fallback = outage.has_fallback(self)
         return ticket
 
     def _request(self) -> bytes:
@@ -193,7 +195,7 @@ class Task(Node[TaskState]):
             stale = refused.code == Code.STALE_WRITE
             self._attempt_failed(AttemptError(code=refused.code, message=str(refused), retryable=stale))
             return
-        self.run.commands.append(commands.Report(spec.role, not self.state.failures, None))
+        self.run.commands.append(commands.Report(spec.role, not self.state.failures, None, self.id))
         self.run.record("attempt_succeeded", path=self.path, attempt=self.state.attempt)
         self._accept(outcome)
         if (
@@ -309,10 +311,15 @@ class Task(Node[TaskState]):
             self.end(Status.CANCELLED)
             return
         self._note("attempt_failed", error)
-        if error.retryable and error.code not in (Code.LOW_CONFIDENCE, Code.STALE_WRITE):
-            self.run.commands.append(commands.Report(spec.role, not state.failures, error))
-        state.failures += 1
-        delay = retry.backoff(spec.backoff, state.failures, state.key, error.after)
+        self.run.commands.append(commands.Report(spec.role, not state.failures, error, self.id))
+        if outage.is_outage(error) and spec.role in self.run.held_roles and not outage.has_fallback(self):
+            # The breaker holds the task, so the attempt uses no retry and does not restart `queue_timeout`.
+            state.held_since = state.held_since or self.run.now
+            state.queue_by = state.held_since + spec.queue_timeout if spec.queue_timeout else None
+        else:
+            state.failures += 1
+            state.held_since = None
+        delay = retry.backoff(spec.backoff, max(1, state.failures), state.key, error.after)
         deadline = None if spec.undoes else self.run.head.deadline
         if not error.retryable or state.failures > spec.retries:
             self.fail(self._failure(error.code, error.message))
