@@ -230,6 +230,11 @@ class FrontDesk:
         stored: bytes | None = (await self._read(("HGET", self._keys.definitions, digest)))[0]
         return stored
 
+    async def catalogue(self) -> Catalogue | None:
+        """None until an orchestrator has led the mesh."""
+        (stored,) = await self._read(("GET", self._keys.catalogue))
+        return Catalogue.model_validate_json(stored) if stored else None
+
     async def whole_run(self, run_id: str) -> RunExport | None:
         history = await self.history(run_id, 0)  # First, so that it names no value that the rest lacks.
         (fields,) = await self._read(("HGETALL", self._keys.run + run_id))

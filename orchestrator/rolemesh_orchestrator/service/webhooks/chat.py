@@ -52,7 +52,7 @@ def _message(announcement: Announcement, most: int, escape: Callable[[str], str]
         lines.append(line(label, story, _STORY_BYTES))
     word = f"{'-- ' if data['id'].startswith('-') else ''}{shlex.quote(data['id'])}"
     lines.append(line("See", f"rolemesh {noun} show {word}", _COMMAND_BYTES))
-    if announcement.event == "approval":
+    if announcement.event == "approval" and not data.get("withheld"):
         # Whole or not at all, so that nobody decides on a part of them.
         arguments = "Arguments: " + escape(jsonvalue.dumps(data.get("arguments")).decode())
         fits = "arguments" in data and len("\n".join([*lines, arguments]).encode()) <= most
