@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rolemesh_agents.attempt import spans
 from rolemesh_agents.attempt.context import Context
+from rolemesh_agents.worker.forks import prepare_for_forks
 from rolemesh_agents.worker.isolation import Pipe
 from rolemesh_agents.worker.role import LoadedRole
 from rolemesh_broker.process.logs import configure_logs
@@ -50,4 +51,5 @@ async def serve(mesh_file: Path, name: str, parent: socket.socket) -> None:
 if __name__ == "__main__":
     connection = socket.socket(fileno=int(sys.argv[3]))
     connection.set_inheritable(False)
+    prepare_for_forks()
     asyncio.run(serve(Path(sys.argv[1]), sys.argv[2], connection))

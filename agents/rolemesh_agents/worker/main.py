@@ -14,6 +14,7 @@ from typing import NoReturn
 import structlog
 
 from rolemesh_agents.attempt import spans
+from rolemesh_agents.worker.forks import prepare_for_forks
 from rolemesh_agents.worker.health import unhealthy
 from rolemesh_agents.worker.role import LoadedRole
 from rolemesh_agents.worker.worker import Worker
@@ -33,6 +34,7 @@ def main(mesh_file: Path, name: str, address: Address | None = None) -> NoReturn
     document, settings = read_mesh(mesh_file, for_worker(name), workflows=False), Settings.load()
     folder, environment = Path.cwd(), dict(os.environ)
     configure_logs(settings, document.mesh, process="worker", role=name)
+    prepare_for_forks()
     connection = Connection(settings.store_url, document.mesh.name)
     if address:  # Before the handler, which may take minutes to load.
         from rolemesh_agents.worker.metrics import CallMetrics

@@ -1,13 +1,13 @@
 """One role of a mesh file, loaded and ready to be built."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, AsyncExitStack
 from pathlib import Path
 
 from rolemesh_agents.attempt.handler import Handler, Job
 from rolemesh_agents.attempt.kit import Kit, StandIns
 from rolemesh_agents.attempt.runner import Runner
+from rolemesh_agents.worker.threads import HandlerThreads
 from rolemesh_protocol.errors import NotFound
 from rolemesh_protocol.mesh.parse import MeshDocument
 from rolemesh_protocol.wording import suggestion
@@ -39,8 +39,8 @@ class LoadedRole:
         return self._kit.located(f"the handler of role {self.name}", "roles", self.name, "handler")
 
     async def build(self, resources: AsyncExitStack) -> Runner:
-        threads = ThreadPoolExecutor(self.spec.concurrency, thread_name_prefix=self.name)
-        resources.callback(threads.shutdown, wait=False)
+        threads = HandlerThreads(self.spec.concurrency, self.name)
+        resources.callback(threads.shutdown)
         resources.push_async_callback(self._kit.close)
         with self._located():
             if self.spec.memory or any(guard.embeddings for guard in self.spec.guards.all):

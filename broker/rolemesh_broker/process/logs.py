@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import sys
+import threading
 from contextlib import suppress
 from typing import Any
 
@@ -21,12 +22,18 @@ def _as_json(_logger: WrappedLogger, _method: str, event: EventDict) -> str:
     return _encode(event)
 
 
-class _StderrLogger(structlog.WriteLogger):
+_writing = threading.Lock()
+# A fork during a write would inherit the lock of stderr's buffer, and hang when it next prints or exits.
+os.register_at_fork(before=_writing.acquire, after_in_parent=_writing.release, after_in_child=_writing.release)
+
+
+class _StderrLogger:
     """Drops a line that cannot be written, as on a full disk. An error here would end the process, with its tasks."""
 
     def msg(self, message: str) -> None:
-        with suppress(OSError):
-            super().msg(message)
+        with _writing, suppress(OSError):
+            sys.stderr.write(f"{message}\n")
+            sys.stderr.flush()
 
     debug = info = warning = error = critical = msg
 
@@ -56,7 +63,7 @@ def configure_logs(settings: Settings, mesh: Mesh, **fields: Any) -> None:
     structlog.configure(
         processors=[*shared, render],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=lambda *_: _StderrLogger(sys.stderr),
+        logger_factory=lambda *_: _StderrLogger(),
         cache_logger_on_first_use=True,
     )
     handler = logging.StreamHandler(sys.stderr)

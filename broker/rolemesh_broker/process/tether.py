@@ -8,6 +8,7 @@ Only a descendant that moves itself to another group escapes.
 import os
 import signal
 import subprocess
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -26,6 +27,19 @@ def _drop_lifelines() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_drop_lifelines)
+
+
+def tether_forks() -> None:
+    """Kill each later fork of this process when this process ends, or replaces itself by `exec`."""
+    watched, lifeline = os.pipe()
+    _lifelines.add(lifeline)
+
+    def watch() -> None:
+        with suppress(OSError):  # The fork has closed its descriptors, and so holds none of ours.
+            os.read(watched, 1)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    os.register_at_fork(after_in_child=lambda: threading.Thread(target=watch, name="tether", daemon=True).start())
 
 
 class Tethered:

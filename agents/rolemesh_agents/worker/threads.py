@@ -1,0 +1,49 @@
+"""The threads that run sync handlers."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class HandlerThreads(Executor):
+    """A pool that starts threads as they are needed. Only one thread may submit to it.
+
+    On Python 3.11, a `multiprocessing` child that is forked from a thread of `ThreadPoolExecutor` tries to join
+    that thread at its end, and so exits with status 1.
+    """
+
+    def __init__(self, most: int, name: str) -> None:
+        self._most, self._name, self._started = most, name, 0
+        self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self._idle = threading.Semaphore(0)
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        if not self._idle.acquire(blocking=False) and self._started < self._most:
+            threading.Thread(target=self._work, name=f"{self._name}_{self._started}", daemon=True).start()
+            self._started += 1
+        future: Future[T] = Future()
+        self._jobs.put((future, partial(function, *args, **kwargs)))
+        return future
+
+    def shutdown(self, wait: bool = False, *, cancel_futures: bool = False) -> None:
+        """Never waits, as a handler may be stuck."""
+        for _ in range(self._started):
+            self._jobs.put(None)
+
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            _run(*job)
+            del job  # An idle thread must not keep the last task's input.
+            self._idle.release()
+
+
+def _run(future: Future[T], call: Callable[[], T]) -> None:
+    try:
+        future.set_result(call())
+    except BaseException as error:  # noqa: BLE001 - the future carries it
+        future.set_exception(error)
