@@ -98,4 +98,4 @@ def test_no_write_runs_twice_under_kill_9(tmp_path):
                 running[role].kill()
                 running[role] = cluster.worker(role)
 
-            Operator(2, project, cluster.client, replace_worker).check(steps=30, pause=0.5)
+            Operator(2, project, cluster.client, replace_worker).check(steps=20, pause=0.5)

@@ -54,7 +54,7 @@ class StoreLedger:
         if receipt:
             usage = receipt.usage.model_dump(exclude_none=True) if receipt.usage else None
             fields = {"usage": usage, "estimated": receipt.estimated, "seconds": receipt.seconds}
-            settling = receipt.id, jsonvalue.dumps({name: value for name, value in fields.items() if value})
+            settling = receipt.id, jsonvalue.dumps({name: value for name, value in fields.items() if value is not None})
         head = (self._worker, request.msg_id, self._journal, ids.root_of(request.run_id), *settling)
         if not await self._call("journal", *head, *(word for entry in entries for word in entry)):
             raise Fenced
