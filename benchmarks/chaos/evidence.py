@@ -58,7 +58,7 @@ def leftover_keys(cluster):
             return int(redis.hget(key, "slots") or 0) != 0
         if key.startswith(keys.budget):
             return not redis.exists(keys.run + key.removeprefix(keys.budget))
-        if key.startswith((keys.answer, keys.cache, keys.hold, keys.handover)):
+        if key.startswith((keys.answer, keys.cache, keys.hold, keys.handover, keys.strikes)):
             return redis.ttl(key) == -1
         return key not in lasting and not key.startswith(families)
 

@@ -15,6 +15,10 @@ MAX_METADATA_BYTES = 16 * KIB
 MAX_RUN_BYTES = 512 * MIB
 """All distinct inputs and outputs of one run together."""
 
+SLICE_SECONDS = 0.02
+SLICE_BYTES = 4 * MIB
+"""What the leader spends on one run with its child runs, and writes for it, before other runs get a turn."""
+
 MAX_NESTING = 100
 """Lists and objects inside one another."""
 

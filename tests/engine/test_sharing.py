@@ -153,9 +153,12 @@ def test_an_undo_cannot_hand_over_a_run_that_has_stopped():
 def test_a_task_for_a_list_of_roles_goes_to_the_one_with_most_room():
     (ticket,), pools = team({"role": ["a", "b", "c"]}).ready.values(), Pools()
     pools.add(ticket)
-    assert not list(pools.assign(lambda *_: 0))
-    assert list(pools.assign(lambda role, _: {"a": 1}.get(role, 2))) == [(ticket, "b")]
-    assert not list(pools.assign(lambda *_: 1))
+    given = []
+    pools.assign(lambda *_: 0, lambda *pair: given.append(pair))
+    assert not given
+    pools.assign(lambda role, _: {"a": 1}.get(role, 2), lambda *pair: given.append(pair))
+    pools.assign(lambda *_: 1, lambda *pair: given.append(pair))
+    assert given == [(ticket, "b")]
 
 
 def test_the_role_that_took_a_task_keeps_it_through_waits_and_revisions():

@@ -11,7 +11,7 @@ from rolemesh_broker.store.limits import Terms
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.bounds import MAX_ANNOUNCEMENTS, MAX_MESSAGE_LETTERS, MAX_TRIGGERED_RUNS
 from rolemesh_protocol.messages import ids
-from rolemesh_protocol.messages.events import Answer, Cancel, Posted
+from rolemesh_protocol.messages.events import Answer, Cancel, ChildEnded, Posted
 from rolemesh_protocol.messages.records import BreakerState, Catalogue, DeadLetter, RunHead, RunStatus
 from rolemesh_protocol.messages.result import Usage
 from rolemesh_protocol.messages.tickets import TICKET, Ticket
@@ -21,6 +21,7 @@ _CHUNK = 2000
 """Lua's unpack fails near 8,000 values. Even, so that no field is parted from its value."""
 
 _ANSWER_SECONDS = 120
+_FORKING_SECONDS = 3600
 
 
 class Commit:
@@ -30,6 +31,8 @@ class Commit:
         self._ended: list[str] = []
         self._offers: defaultdict[str, list[Any]] = defaultdict(list)
         self._messages: defaultdict[str, list[bytes]] = defaultdict(list)
+        self.size = 0
+        """The bytes of users' data that it holds so far."""
 
     def __bool__(self) -> bool:
         return bool(self._words or self._offers)
@@ -49,23 +52,35 @@ class Commit:
         self._words.append(len(words))
         self._words += words
 
+    def _counted(self, data: bytes) -> bytes:
+        self.size += len(data)
+        return data
+
     def _add_many(self, command: str, key: str, words: Sequence[Any]) -> None:
         for start in range(0, len(words), _CHUNK):
             self._add(command, key, *words[start : start + _CHUNK])
 
     # The inbox.
 
-    def consume(self, positions: Mapping[str, str], parcels: Sequence[bytes]) -> None:
-        """Remove each stream's entries up to and including the one given."""
-        for stream, position in positions.items():
-            milliseconds, _, sequence = position.partition("-")
-            self._add("XTRIM", stream, "MINID", f"{milliseconds}-{int(sequence) + 1}")
-        self._add_many("HDEL", self._keys.parcels, parcels)
+    def consume_through(self, stream: str, position: str) -> None:
+        """Remove the stream's entries up to and including this one."""
+        milliseconds, _, sequence = position.partition("-")
+        self._add("XTRIM", stream, "MINID", f"{milliseconds}-{int(sequence) + 1}")
+
+    def consume(self, stream: str, positions: Sequence[str]) -> None:
+        self._add_many("XDEL", stream, positions)
+
+    def consume_parcel(self, parcel: bytes) -> None:
+        self._add("HDEL", self._keys.parcels, parcel)
 
     def post(self, event: Posted) -> None:
         if isinstance(event, Cancel) and not event.gently:
             self._add("SADD", self._keys.cancelling, event.run_id)
-        self._add("post", event.kind, event.encode())
+        owner = ("run", event.parent.run_id) if isinstance(event, ChildEnded) else ()
+        self._add("post", event.kind, self._counted(event.encode()), *owner)
+
+    def clear_strikes(self, job: str) -> None:
+        self._add("HDEL", self._keys.strikes, job)
 
     def cancellation_seen(self, run_id: str) -> None:
         self._add("SREM", self._keys.cancelling, run_id)
@@ -97,6 +112,21 @@ class Commit:
         if head.status.ended:
             self._ended.append(head.id)
 
+    def save_fork_part(self, fork_id: str, nodes: Mapping[str, bytes], values: Mapping[str, bytes]) -> None:
+        """Nobody sees these until `finish_fork`."""
+        key = self._keys.forking + fork_id
+        for prefix, fields in ((NODE, nodes), (VALUE, values)):
+            self._add_many("HSET", key, [word for name in fields for word in (prefix + name, fields[name])])
+        self.size += sum(map(len, values.values()))
+        self._add("EXPIRE", key, _FORKING_SECONDS)
+
+    def finish_fork(self, fork_id: str) -> None:
+        self._add("RENAME", self._keys.forking + fork_id, self._keys.run + fork_id)
+        self._add("PERSIST", self._keys.run + fork_id)
+
+    def discard_fork(self, fork_id: str) -> None:
+        self._add("UNLINK", self._keys.forking + fork_id)
+
     def index_run(self, head: RunHead, was: RunStatus | None) -> None:
         """List the run under its status. `was` is the status that is stored, if the run is."""
         keys = self._keys
@@ -122,7 +152,7 @@ class Commit:
 
     def trigger(self, head: RunHead, values: Mapping[str, bytes], max_backlog: int, retention: float) -> None:
         """Submit a run that an event sets off. One that is refused becomes a dead letter."""
-        fields = [word for digest, data in values.items() for word in (VALUE + digest, data)]
+        fields = [word for digest, data in values.items() for word in (VALUE + digest, self._counted(data))]
         limits = (max_backlog, MAX_TRIGGERED_RUNS, round(retention * 1000))
         self._add("trigger", head.id, head.workflow, head.origin, *limits, HEAD, head.encode(), *fields)
 
@@ -175,7 +205,7 @@ class Commit:
 
     def file_letter(self, letter: DeadLetter) -> None:
         keys = self._keys
-        self._add("HSET", keys.letters, letter.id, jsonvalue.dumps(letter.model_dump()))
+        self._add("HSET", keys.letters, letter.id, self._counted(jsonvalue.dumps(letter.model_dump())))
         self._add("ZADD", keys.letter_index, letter.at, letter.id)
         self._add("ZADD", keys.letters_of_role + (letter.role or ""), letter.at, letter.id)
         if letter.run_id:
@@ -200,16 +230,16 @@ class Commit:
     # People.
 
     def file_approval(self, approval: Approval) -> None:
-        self._add(
-            "HSET", self._keys.run + approval.run_id, APPROVAL + approval.id, jsonvalue.dumps(approval.model_dump())
-        )
+        stored = self._counted(jsonvalue.dumps(approval.model_dump()))
+        self._add("HSET", self._keys.run + approval.run_id, APPROVAL + approval.id, stored)
         if approval.status == "pending":
             self._add("ZADD", self._keys.approvals, approval.asked_at, approval.id)
         else:
             self._add("ZREM", self._keys.approvals, approval.id)
 
     def deliver(self, journal: str, key: int, settlement: Settlement) -> None:
-        self._add("HSET", self._keys.journal + journal, f"s:{key}", jsonvalue.dumps(settlement.model_dump()))
+        stored = self._counted(jsonvalue.dumps(settlement.model_dump()))
+        self._add("HSET", self._keys.journal + journal, f"s:{key}", stored)
 
     def join_thread(self, thread: str, run_id: str) -> None:
         self._add("join_thread", thread, run_id)
@@ -251,7 +281,8 @@ class Commit:
                 self._add("HINCRBYFLOAT", self._keys.budget + ids.root_of(run_id), f"{scope} {name}", amount)
 
     def cache(self, key: str, result: bytes, now: float, seconds: float) -> None:
-        self._add("SET", self._keys.cache + key, b"%.3f %b" % (now, result), "PX", max(1, round(seconds * 1000)))
+        entry = self._counted(b"%.3f %b" % (now, result))
+        self._add("SET", self._keys.cache + key, entry, "PX", max(1, round(seconds * 1000)))
 
     def set_breaker(self, role: str, state: BreakerState | None) -> None:
         if state is None:

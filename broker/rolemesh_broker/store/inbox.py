@@ -22,6 +22,9 @@ class Entry:
     """Where a large body is, instead."""
     arrival: bool
     """It is from a stream of new runs."""
+    offer: str = ""
+    run_id: str = ""
+    """A parcel may name the offer that it answers, or the run that it is for."""
 
 
 class Inbox:
@@ -92,6 +95,9 @@ def _entry(position: bytes, words: list[bytes], arrival: bool) -> Entry:
     at, pairs = time_of(position), iter(words)
     fields = dict(zip(pairs, pairs, strict=True))
     kind, body = fields.get(b"kind", b"").decode(errors="replace"), fields.get(b"body")
-    return Entry(
-        position.decode(), at, kind, b" ".join(words) if body is None else body, fields.get(b"parcel"), arrival
-    )
+    body = b" ".join(words) if body is None else body
+    entry = Entry(position.decode(), at, kind, body, fields.get(b"parcel"), arrival)
+    if entry.parcel:
+        entry.offer = fields.get(b"offer", b"").decode(errors="replace")
+        entry.run_id = fields.get(b"run", b"").decode(errors="replace")
+    return entry

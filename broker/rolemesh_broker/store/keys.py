@@ -13,10 +13,13 @@ class Keys:
         """String: the version of the stored data."""
         self.leader = key("leader")
         """Hash: id, epoch, commit number, and the times until, seen and steady."""
+        self.strikes = key("strikes")
+        """Hash, expiring: for each job that a leader has noted, how many leaders began it and did not get past it."""
         self.catalogue = key("catalogue")
         """String: the leader's Catalogue."""
         self.inbox = key("inbox")
-        """Stream: events that are not yet committed. Fields: kind, and body or parcel."""
+        """Stream: events that are not yet committed. Fields: kind, and body or parcel. A parcel that answers an offer
+        also has offer, and one that the leader posted has run."""
         self.arrivals = key("arrivals:")
         """Priority. Stream: the part of the inbox for submitted runs, unless they have to keep a thread's order."""
         self.inbox_streams = (self.inbox, *(f"{self.arrivals}{priority}" for priority in range(9, -1, -1)))
@@ -30,6 +33,8 @@ class Keys:
         """Run id. Hash: head, fingerprint, definition, n:PATH for each node, v:DIGEST for each value,
         q:ID for each approval. Of an archived run, only the first three and archive, its copy's address.
         An empty `archive` marks a run that is being deleted."""
+        self.forking = key("forking:")
+        """Run id. Hash, expiring: the nodes and values so far of a large fork, which then becomes its `run`."""
         self.history = key("history:")
         """Run id. List: its events."""
         self.family = key("family:")
@@ -71,7 +76,7 @@ class Keys:
         self.expiry = key("expiry")
         """Sorted set: ended runs, by the time from which retention counts."""
         self.cancelling = key("cancelling")
-        """Set: runs whose cancellation is still in the inbox. Nothing of theirs but an undo can be claimed."""
+        """Set: runs whose cancellation may not have reached every task. Only their undos can be claimed."""
         self.ended = key("ended")
         """Channel: the ids of runs that have just ended, one a line."""
         self.definitions = key("definitions")
@@ -98,6 +103,8 @@ class Keys:
         """Run id. Hash or list: the key that its `rewrite` is filling, which then takes the real key's place."""
         self.remembered = key("remembered:")
         """Run id. Set: the items of memory that it and its children wrote, each as shelf, a space and id."""
+        self.erased = key("erased")
+        """String: counts the runs that were deleted or redacted since the embedded store last rewrote its file."""
 
         self.ticket_roles = key("ticket_roles")
         """Set: the roles that have had tickets."""

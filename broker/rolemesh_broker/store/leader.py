@@ -12,14 +12,18 @@ from rolemesh_broker.process.settings import Settings
 from rolemesh_broker.store.commit import Commit
 from rolemesh_broker.store.connection import Connection, translated
 from rolemesh_broker.store.fitness import check_format
-from rolemesh_broker.store.keys import APPROVAL
+from rolemesh_broker.store.keys import APPROVAL, HEAD
 from rolemesh_broker.store.limits import Terms
 from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.bounds import MIB, SLICE_BYTES
 from rolemesh_protocol.errors import RolemeshError
 from rolemesh_protocol.messages import ids
 from rolemesh_protocol.messages.records import FORMAT, BreakerState, DeadLetter, RoleContract, WorkerInfo
 from rolemesh_protocol.messages.tickets import TICKET, Ticket
 from rolemesh_protocol.messages.waits import Approval
+
+_FIELDS_AT_ONCE = 500
+_SMALL_RUN_BYTES = MIB
 
 
 class Deposed(Exception):
@@ -132,10 +136,35 @@ class Leadership:
         verdicts = self.connection.call("admit", jsonvalue.dumps(promised), jsonvalue.dumps(candidates))
         return [{bucket.decode(): wait / 1000 for bucket, wait in refusals} for refusals in verdicts]
 
+    def strike(self, job: str, passed: Sequence[str]) -> int:
+        """Note that the job begins, unless it is empty. Returns how many leaders did not get past it."""
+        strikes = self.connection.call("strike", self._name, self.epoch, job, *passed)
+        if strikes is None:
+            raise Deposed
+        return int(strikes)
+
     # Reads.
 
-    def runs(self, run_ids: Sequence[str]) -> list[dict[bytes, bytes]]:
-        return self.connection.read(*(("HGETALL", self.keys.run + run_id) for run_id in run_ids))
+    def strikes(self) -> set[str]:
+        return {job.decode() for job in self.connection.read(("HKEYS", self.keys.strikes))[0]}
+
+    def small_runs(self, run_ids: Sequence[str]) -> list[dict[bytes, bytes] | None]:
+        """The hashes of the first few of these runs, and of at least one. None stands for a large run."""
+        found = self.connection.call("runs", _FIELDS_AT_ONCE, _SMALL_RUN_BYTES, SLICE_BYTES, *run_ids)
+        return [None if words is None else dict(zip(words[::2], words[1::2], strict=True)) for words in found]
+
+    def large_run(self, run_id: str) -> Iterator[dict[bytes, bytes]]:
+        """A run's hash in parts, the head first. A field that is deleted meanwhile is left out."""
+        names = [HEAD.encode(), *self.connection.read(("HKEYS", self.keys.run + run_id))[0]]
+        start = 0
+        while wanted := names[start : start + _FIELDS_AT_ONCE]:
+            found = self.connection.call("run_part", run_id, SLICE_BYTES, *wanted)
+            start += len(found)
+            yield {name: data for name, data in zip(wanted, found, strict=False) if data is not None}
+
+    def run_fields(self, run_id: str, names: Sequence[str]) -> list[bytes | None]:
+        found: list[bytes | None] = self.connection.read(("HMGET", self.keys.run + run_id, *names))[0]
+        return found
 
     def definition(self, digest: str) -> bytes | None:
         found: bytes | None = self.connection.read(("HGET", self.keys.definitions, digest))[0]

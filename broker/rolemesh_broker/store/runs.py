@@ -7,7 +7,7 @@ from rolemesh_broker.store.keys import DEFINITION, HEAD, NODE, VALUE
 from rolemesh_protocol.messages.records import RunHead
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class StoredRun:
     head: RunHead
     nodes: dict[str, bytes]
@@ -17,10 +17,17 @@ class StoredRun:
 
     @classmethod
     def of(cls, stored: dict[bytes, bytes]) -> Self:
-        fields = {name.decode(): data for name, data in stored.items()}
-        return cls(
-            RunHead.model_validate_json(fields.get(HEAD, b"")),
-            {name[len(NODE) :]: data for name, data in fields.items() if name.startswith(NODE)},
-            {name[len(VALUE) :]: data for name, data in fields.items() if name.startswith(VALUE)},
-            DEFINITION in fields,
-        )
+        run = cls(RunHead.model_validate_json(stored.get(HEAD.encode(), b"")), {}, {}, False)
+        run.add(stored)
+        return run
+
+    def add(self, stored: dict[bytes, bytes]) -> None:
+        """Take in more fields of the hash."""
+        for field, data in stored.items():
+            name = field.decode()
+            if name.startswith(NODE):
+                self.nodes[name[len(NODE) :]] = data
+            elif name.startswith(VALUE):
+                self.values[name[len(VALUE) :]] = data
+            elif name == DEFINITION:
+                self.pinned = True

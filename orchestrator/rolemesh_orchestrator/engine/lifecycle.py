@@ -270,7 +270,8 @@ class Execution:
     @property
     def is_aborting(self) -> bool:
         """Whether a cancellation or the deadline may have yet to reach some task."""
-        return bool(self.run.paused) and self.graph.state.halt is Halt.ABORT and not self.graph.ended
+        graph = self.run.paused and self.graph
+        return bool(graph and graph.state.halt is Halt.ABORT and not graph.ended)
 
     # What dispatch decides about a ready task.
 
@@ -359,8 +360,8 @@ class Execution:
             )
             run.commands.append(Post(ended))
 
-    def abandon(self, error: Failure) -> None:
-        """End the run at once, whatever state it is in. For when the engine itself has failed on it."""
+    def abandon(self, error: Failure, *, cancelled: bool = False) -> None:
+        """End the run at once, whatever state it is in. For when the engine or the leader has failed on it."""
         run = self.run
         run.ended.clear()
         for node in run.nodes.values():
@@ -374,4 +375,4 @@ class Execution:
             node.touch()
         run.ended.clear()
         run.paused.clear()
-        self.finish(RunStatus.FAILED, error)
+        self.finish(RunStatus.CANCELLED if cancelled else RunStatus.FAILED, error)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import structlog
 
+from rolemesh_broker.queues.message import Outgoing
 from rolemesh_broker.store.commit import Commit
 from rolemesh_broker.store.leader import Deposed
 from rolemesh_orchestrator.engine import commands
@@ -15,9 +16,10 @@ from rolemesh_orchestrator.service.cache import Cache
 from rolemesh_orchestrator.service.dispatch import Dispatcher
 from rolemesh_orchestrator.service.memory import Memory
 from rolemesh_orchestrator.service.pools import Pools
+from rolemesh_orchestrator.service.slices import Slice
 from rolemesh_orchestrator.service.triggers import Triggers
 from rolemesh_protocol import jsonvalue
-from rolemesh_protocol.bounds import MAX_ERROR_CHARS
+from rolemesh_protocol.bounds import MAX_ERROR_CHARS, MIB
 from rolemesh_protocol.errors import Code, RolemeshError, Unavailable
 from rolemesh_protocol.mesh.model import Mesh
 from rolemesh_protocol.messages import announcements, ids
@@ -29,6 +31,8 @@ from rolemesh_protocol.messages.result import Failure, Usage
 from rolemesh_protocol.messages.waits import Approval
 
 log = structlog.get_logger()
+
+_FULL_BYTES = 16 * MIB
 
 
 @dataclass(frozen=True)
@@ -58,16 +62,29 @@ class Batch:
         """Runs that go to a person because their thread was with one. It may have been released since."""
         self.letters: list[DeadLetter] = []
         self.reported: list[tuple[str, Usage]] = []
+        self.outgoing: list[Outgoing] = []
+        self.slice = Slice()
+        """That of the job in hand."""
+        self.pending_bytes = 0
+        """Of the values and envelopes that the commit gets when the batch ends."""
+
+    @property
+    def written(self) -> int:
+        return self.commit.size + self.pending_bytes
+
+    @property
+    def is_full(self) -> bool:
+        return self.commit.size + self.pending_bytes >= _FULL_BYTES
+
+    def execution(self, run_id: str) -> Execution | None:
+        return self.parts.memory.get(run_id, self.now)
 
     def act(self, run_id: str, action: Callable[[Execution], object]) -> bool:
         """Returns whether the run exists. A fault in the engine fails this run and no other."""
-        try:
-            execution = self.parts.memory.get(run_id, self.now)
-        except ValueError:
-            log.exception("cannot read a run", run_id=run_id)
-            return False
+        execution = self.parts.memory.get(run_id, self.now)
         if execution is None:
             return False
+        execution.run.slice_is_over = self.slice.engine_must_pause
         try:
             action(execution)
             self.carry_out(execution)
@@ -85,6 +102,8 @@ class Batch:
             pending, run.commands = run.commands, []
             for command in pending:
                 self._carry_out(command, execution)
+        self.pending_bytes += run.values.written
+        run.values.written = 0
 
     def _carry_out(self, command: commands.Command, execution: Execution) -> None:
         parts, commit, now = self.parts, self.commit, self.now
@@ -148,6 +167,8 @@ class Batch:
                     else:
                         commit.trigger(*started, parts.mesh.max_backlog, parts.mesh.retention)
             case commands.Ended(head):
+                if head.status is not RunStatus.SUCCEEDED:
+                    commit.cancellation_seen(head.id)
                 self._add_turn(head, execution.run.values.encoded)
                 if parts.mesh.webhooks and not head.depth:
                     self.announce(announcements.of_run(head))

@@ -52,6 +52,9 @@ class Board:
             elif ticket.cache_input:
                 self._cache.remove(ticket)
 
+    def holds(self, ticket: Ticket) -> bool:
+        return self._tickets.get(ticket.task) is ticket
+
     def offered_as(self, offer: str) -> Ticket | None:
         """The ticket whose current offer this is."""
         ticket = self._tickets.get(ids.task_of(offer))

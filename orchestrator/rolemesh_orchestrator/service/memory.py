@@ -1,26 +1,26 @@
 """The runs in the leader's memory: a bounded cache of the store, and the way that changes get back to it."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
 import structlog
 from pydantic_core import to_json
 
-from rolemesh_broker.store.archive.copies import ARCHIVE
 from rolemesh_broker.store.commit import Commit
-from rolemesh_broker.store.leader import Deposed, Leadership
-from rolemesh_broker.store.runs import StoredRun
+from rolemesh_broker.store.keys import DEFINITION, HEAD
+from rolemesh_broker.store.leader import Leadership
 from rolemesh_orchestrator.engine.compile import Plan
 from rolemesh_orchestrator.engine.lifecycle import Execution
 from rolemesh_orchestrator.engine.run import Run
-from rolemesh_orchestrator.engine.state import decode_state, encode_state
+from rolemesh_orchestrator.engine.state import encode_state
+from rolemesh_orchestrator.service.loading import Loader
 from rolemesh_orchestrator.service.observers import News
 from rolemesh_protocol.bounds import MIB
-from rolemesh_protocol.errors import Code, Unavailable
+from rolemesh_protocol.errors import Code
 from rolemesh_protocol.messages import ids
-from rolemesh_protocol.messages.records import RunStatus
+from rolemesh_protocol.messages.records import RunHead, RunStatus
 from rolemesh_protocol.messages.result import Failure
 
 log = structlog.get_logger()
@@ -41,6 +41,8 @@ class _Held:
     timer: float | None
     """As stored: None for no timer."""
     weight: int = 0
+    loader: Loader | None = None
+    """Kept for a large run that had ended when it was read."""
 
 
 class Memory:
@@ -49,14 +51,16 @@ class Memory:
         self._current = plan
         self._plan = lru_cache(maxsize=32)(self._load_plan)
         self._held: OrderedDict[str, _Held] = OrderedDict()
-        self._fetched: dict[str, dict[bytes, bytes]] = {}
+        self._fetched: dict[str, dict[bytes, bytes] | None] = {}
+        """The hashes read in this batch. None stands for a large run."""
+        self._loaders: dict[str, Loader] = {}
+        """The large runs that are being read, or are read and wait for their jobs."""
         self._touched: dict[str, _Held] = {}
         self._weight = 0
-        self.loaded_bytes = 0
-        """In this batch."""
 
     def __contains__(self, run_id: str) -> bool:
-        return run_id in self._held or run_id in self._fetched
+        """Whether `prefetch` has nothing to do for the run."""
+        return run_id in self._held or run_id in self._fetched or run_id in self._loaders
 
     def prefetch(self, run_ids: Iterator[str]) -> None:
         """Read the next few runs that will be needed in one round trip."""
@@ -66,9 +70,34 @@ class Memory:
                 wanted[run_id] = None
                 if len(wanted) == _PREFETCH:
                     break
-        for run_id, stored in zip(wanted, self._store.runs(list(wanted)), strict=True):
-            self._fetched[run_id] = stored
-            self.loaded_bytes += sum(map(len, stored.values()))
+        self._fetched.update(zip(wanted, self._store.small_runs(list(wanted)), strict=False))
+
+    def is_loaded(self, run_id: str) -> bool:
+        """Whether `get` is quick. If not, call `load_part` until it is."""
+        if run_id in self._held:
+            return True
+        if run_id not in self:
+            self.prefetch(iter([run_id]))
+        loader = self._loaders.get(run_id)
+        return loader.done if loader else self._fetched[run_id] is not None
+
+    def parts_loaded(self, run_id: str) -> int:
+        return self._loaders[run_id].parts_loaded if run_id in self._loaders else 0
+
+    def load_part(self, run_id: str) -> None:
+        if run_id not in self._loaders:
+            self._loaders[run_id] = Loader(self._plan, self._store.large_run(run_id))
+        self._loaders[run_id].load_part()
+
+    def give_up_loading(self, run_id: str, now: float, error: Failure) -> None:
+        """Hold the run without its nodes and values, and fail it unless it has ended."""
+        self._loaders.pop(run_id, None)
+        stored, definition = self._store.run_fields(run_id, [HEAD, DEFINITION])
+        if stored is None:
+            self._fetched[run_id] = {}
+        elif run_id not in self._held:
+            execution = Execution(RunHead.model_validate_json(stored), self._current, {}, {})
+            self._touched[run_id] = self._hold(execution, definition is not None, now, error)
 
     def get(self, run_id: str, now: float) -> Execution | None:
         """The run, which is saved with this batch."""
@@ -86,8 +115,8 @@ class Memory:
     def timer_fired(self, run_id: str) -> None:
         self._held[run_id].timer = _UNKNOWN
 
-    def _load_plan(self, digest: str) -> Plan:
-        if digest == self._current.digest:
+    def _load_plan(self, digest: str | None) -> Plan:
+        if digest is None or digest == self._current.digest:
             return self._current
         encoded = self._store.definition(digest)
         if encoded is None:
@@ -95,26 +124,29 @@ class Memory:
         return Plan(encoded)
 
     def _load(self, run_id: str, now: float) -> _Held | None:
-        if run_id not in self._fetched:
-            self.prefetch(iter([run_id]))
-        if not (fields := self._fetched.pop(run_id)) or ARCHIVE.encode() in fields:
+        while not self.is_loaded(run_id):
+            self.load_part(run_id)
+        fields = self._fetched.pop(run_id, None)
+        large = self._loaders.pop(run_id, None)
+        loader = large or Loader(self._plan, iter([fields or {}]))
+        while not loader.done:
+            loader.load_part()
+        if (execution := loader.execution) is None:
+            self._fetched[run_id] = {}
             return None
-        stored = StoredRun.of(fields)
-        head, status = stored.head, stored.head.status
-        try:
-            states = {path: decode_state(state) for path, state in stored.nodes.items()}
-            execution = Execution(head, self._plan(head.definition or self._current.digest), stored.values, states)
-        except (Deposed, Unavailable):
-            raise
-        except Exception as error:
-            log.exception("cannot read a run", run_id=run_id)
-            execution = Execution(head, self._current, stored.values, {})
-            execution.run.now = now
-            if not status.ended:
-                message = f"the stored run cannot be read: {error!r}"
-                execution.abandon(Failure(code=Code.INTERNAL_ERROR, message=message))
-        held = _Held(execution, status, stored.pinned, _UNKNOWN if stored.nodes else None)
-        self._held[run_id] = held
+        ended = execution.run.head.status.ended
+        if large and ended and not large.is_current(self._store, run_id):
+            return self._load(run_id, now)
+        held = self._hold(execution, loader.pinned, now, loader.error)
+        held.loader = large if ended else None
+        return held
+
+    def _hold(self, execution: Execution, pinned: bool, now: float, error: Failure | None) -> _Held:
+        run = execution.run
+        held = self._held[run.id] = _Held(execution, run.head.status, pinned, _UNKNOWN if run.nodes or error else None)
+        run.now = now
+        if error and not run.head.status.ended:
+            execution.abandon(error)
         return held
 
     def news(self) -> list[News]:
@@ -124,14 +156,28 @@ class Memory:
 
     def save(self, commit: Commit) -> None:
         pins: defaultdict[Plan, list[str]] = defaultdict(list)
-        for held in self._touched.values():
-            self._save(held, commit)
+        for held in list(self._touched.values()):
+            try:
+                self._save(held, commit)
+            except Exception as error:
+                log.exception("cannot store a run", run_id=held.execution.run.id)
+                self._save_as_failed(held.execution.run, commit, error)
+                continue
             head = held.execution.run.head
             if head.definition and not held.pinned and not head.depth:
                 held.pinned = True
                 pins[held.execution.plan].append(head.id)
         for plan, run_ids in pins.items():
             commit.pin(run_ids, plan.digest, plan.encoded)
+
+    def _save_as_failed(self, run: Run, commit: Commit, error: Exception) -> None:
+        """A run whose changes cannot be encoded would stop every leader in turn."""
+        self._weight -= self._held.pop(run.id).weight
+        del self._touched[run.id]
+        failure = Failure(code=Code.INTERNAL_ERROR, message=f"the run's state cannot be stored: {type(error).__name__}")
+        self.give_up_loading(run.id, run.now, failure)
+        if held := self._touched.get(run.id):
+            self._save(held, commit)
 
     def _save(self, held: _Held, commit: Commit) -> None:
         run = held.execution.run
@@ -152,12 +198,14 @@ class Memory:
         # A stored timer may be early, which costs one look at the run. That saves a write for most events.
         timer = None if head.status.ended else run.next_timer()
         wanted = timer and timer[0]
+        if run.paused:  # Its timer brings it its next slice, under this leader or the next.
+            wanted = min(run.now, wanted or run.now)
         late = wanted is not None and (held.timer is None or wanted < held.timer)
         if late or held.timer == _UNKNOWN or (head.status.ended and held.timer is not None):
             commit.set_timer(run.id, wanted)
             held.timer = wanted
 
-    def trim(self, now: float) -> list[Run]:
+    def trim(self, now: float, is_needed: Callable[[str], bool]) -> list[Run]:
         """After `save`, let go of runs that have ended, only wait, or have no room. The caller releases them."""
         gone = []
         for run_id, held in self._touched.items():
@@ -165,7 +213,11 @@ class Memory:
             self._weight -= held.weight
             if run.head.status.ended:
                 del self._held[run_id]
-                gone.append(run)
+                if held.loader and is_needed(run_id):  # Or else each of its waiting jobs might read it again.
+                    held.loader.stored_head = run.head.encode()
+                    self._loaders[run_id] = held.loader
+                else:
+                    gone.append(run)
             else:
                 held.weight = 2 * run.values.size + _NODE_BYTES * len(run.nodes)
                 self._weight += held.weight
@@ -180,5 +232,5 @@ class Memory:
             gone.append(held.execution.run)
         self._touched.clear()
         self._fetched.clear()
-        self.loaded_bytes = 0
+        self._loaders = {run_id: loader for run_id, loader in self._loaders.items() if is_needed(run_id)}
         return gone

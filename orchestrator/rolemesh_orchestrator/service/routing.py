@@ -1,15 +1,16 @@
 """Take each inbox event to its run."""
 
-from collections.abc import Callable
 from functools import partial
 
 from rolemesh_broker.store.inbox import Entry
 from rolemesh_broker.store.leader import Leadership
 from rolemesh_orchestrator.engine import restart
+from rolemesh_orchestrator.engine.fork import fork_id_for
 from rolemesh_orchestrator.engine.lifecycle import Execution
 from rolemesh_orchestrator.service import decisions
 from rolemesh_orchestrator.service.archive.redaction import refuse_if_redacted
 from rolemesh_orchestrator.service.batch import Batch
+from rolemesh_orchestrator.service.forks import Forks
 from rolemesh_protocol.bounds import MAX_CHILD_RUNS
 from rolemesh_protocol.errors import Code, Conflict, InvalidInput, NotFound, RolemeshError
 from rolemesh_protocol.messages import events, ids
@@ -17,69 +18,89 @@ from rolemesh_protocol.messages.records import RunStatus
 from rolemesh_protocol.messages.result import Failure
 
 
-def run_of(event: events.Event) -> str | None:
+def runs_of(entry: Entry, event: events.Event | InvalidInput | None) -> tuple[str, ...]:
+    """The runs that handling the event needs, its own first. None stands for a parcel that is not yet opened."""
     match event:
         case events.Started() | events.Replied() | events.Returned() | events.Lost():
-            return ids.run_of(ids.task_of(event.offer))
-        case events.Submitted() | events.Cancel() | events.Resume() | events.Turn() | events.HandOver():
-            return event.run_id
+            return (ids.run_of(ids.task_of(event.offer)),)
+        case events.Submitted():
+            return (event.run_id, ids.root_of(event.run_id)) if ids.parent_of(event.run_id) else (event.run_id,)
+        case events.Cancel() | events.Resume() | events.Turn() | events.HandOver():
+            return (event.run_id,)
         case events.Spent():
-            return ids.run_of(event.task)
+            return (ids.run_of(event.task), event.near_budget) if event.near_budget else (ids.run_of(event.task),)
         case events.ChildEnded() | events.ChildWaiting():
-            return event.parent.run_id
+            return (event.parent.run_id,)
+        case events.Decide():
+            return (ids.run_of(event.approval),)
+        case events.Discard():
+            return tuple(filter(None, dict.fromkeys(map(ids.run_of, event.letters))))
+        case None if run_id := entry.run_id or ids.run_of(ids.task_of(entry.offer)):
+            return (run_id,)
         case _:
-            return None
+            return ()
 
 
 class Router:
-    def __init__(self, batch: Batch, store: Leadership) -> None:
+    def __init__(self, batch: Batch, store: Leadership, forks: Forks) -> None:
         self._batch = batch
         self._store = store
+        self._forks = forks
 
-    def route(self, entry: Entry, event: events.Event) -> None:
-        """Raises InvalidInput for an event that belongs nowhere, or that is to be kept as a stray."""
+    def route(self, entry: Entry, event: events.Event) -> bool:
+        """Returns whether the event needs another time slice.
+
+        Raises InvalidInput for an event that belongs nowhere, or that is to be kept as a stray.
+        """
+        act = self._batch.act
         match event:
             case events.Started() | events.Replied() | events.Returned() | events.Lost():
-                self._offer_event(entry, event)
+                self._offer_event(event)
             case events.Submitted():
                 self._submitted(entry, event)
             case events.Spent():
-                self._act(entry, ids.run_of(event.task), lambda run: run.spent(event))
+                act(ids.run_of(event.task), lambda run: run.spent(event))
                 if scope := event.near_budget:  # A run's id, or else the key of a task with the default budget.
                     warn = partial(Execution.near_budget, scope=scope)
-                    if not self._batch.act(scope, warn):
-                        self._batch.act(ids.run_of(event.task), warn)
+                    if not act(scope, warn):
+                        act(ids.run_of(event.task), warn)
             case events.ChildEnded() | events.ChildWaiting():
-                self._act(entry, event.parent.run_id, lambda run: run.child_event(event))
+                act(event.parent.run_id, lambda run: run.child_event(event))
             case events.Turn():
                 if event.handover is not None:
                     self._batch.inheriting.add(event.run_id)
-                self._act(entry, event.run_id, lambda run: run.turn(event))
+                act(event.run_id, lambda run: run.turn(event))
             case events.HandOver():
-                self._act(entry, event.run_id, lambda run: run.hand_over(event.reason))
+                act(event.run_id, lambda run: run.hand_over(event.reason))
             case events.Decide():
-                self._decide(entry, event)
+                self._decide(event)
             case events.Cancel():
                 self._cancel(entry, event)
             case events.Resume():
+                if self._copy_fork(event):
+                    return True
                 self._resume(event)
             case events.Discard():
                 self._discard(event)
             case events.Rejected():
                 self._batch.file_stray(entry.position, event.cause, event.text, event.role)
+        return False
 
-    def _act(self, entry: Entry, run_id: str, action: Callable[[Execution], object]) -> bool:
-        """Timers that were due before the event fire before it, however late both are handled."""
+    def give_up(self, entry: Entry, event: events.Event | InvalidInput | None, error: Failure) -> None:
+        """The event is dropped and its run has been ended. Nobody may be left waiting for it."""
+        offer = event.offer if isinstance(event, events.Replied | events.Returned | events.Lost) else entry.offer
+        if ticket := self._batch.parts.board.offered_as(offer):
+            self._batch.parts.board.remove(ticket.task, self._batch.now)
+        refusal = RolemeshError(error.message, code=error.code)
+        if isinstance(event, events.Cancel):
+            self._batch.commit.cancellation_seen(event.run_id)
+            self._answer(event, event.run_id)
+        elif isinstance(event, events.Resume):
+            self._answer_resume(event, refusal)
+        elif isinstance(event, events.Request):
+            self._answer(event, refusal)
 
-        def in_order(execution: Execution) -> None:
-            execution.advance(entry.at)
-            action(execution)
-
-        return self._batch.act(run_id, in_order)
-
-    def _offer_event(
-        self, entry: Entry, event: events.Started | events.Replied | events.Returned | events.Lost
-    ) -> None:
+    def _offer_event(self, event: events.Started | events.Replied | events.Returned | events.Lost) -> None:
         parts, now = self._batch.parts, self._batch.now
         ticket = parts.board.offered_as(event.offer)
         if ticket is None:
@@ -92,7 +113,7 @@ class Router:
             parts.dispatcher.claimed(ticket, now)
         else:
             parts.board.remove(ticket.task, now)
-        self._act(entry, ids.run_of(ticket.task), lambda run: run.offer_event(event))
+        self._batch.act(ids.run_of(ticket.task), lambda run: run.offer_event(event))
         if isinstance(event, events.Replied) and event.fault:
             raise InvalidInput(event.fault)
 
@@ -115,12 +136,22 @@ class Router:
             raise InvalidInput(f"run {event.run_id!r:.250} was submitted, but the store does not hold it")
 
     def _cancel(self, entry: Entry, event: events.Cancel) -> None:
-        if not event.gently:
+        def cancel(execution: Execution) -> None:
+            execution.submitted(min(entry.at, execution.run.head.submitted_at))  # It may still be among the arrivals.
+            execution.cancel(gently=event.gently)
+
+        found = self._batch.act(event.run_id, cancel)
+        # If the cancellation has yet to reach some tasks, the store goes on refusing claims until the run ends.
+        execution = self._batch.execution(event.run_id)
+        if not event.gently and not (execution and execution.is_aborting):
             self._batch.commit.cancellation_seen(event.run_id)
-        # It may still be among the arrivals.
-        self._batch.act(event.run_id, lambda run: run.submitted(min(entry.at, run.run.head.submitted_at)))
-        found = self._act(entry, event.run_id, lambda run: run.cancel(gently=event.gently))
         self._answer(event, event.run_id if found else NotFound(f"there is no run {event.run_id}"))
+
+    def _copy_fork(self, event: events.Resume) -> bool:
+        """Returns whether the event needs a fork that is not yet whole."""
+        source = self._batch.execution(event.run_id)
+        fork_id = source and fork_id_for(source.run.head, event)
+        return bool(source and fork_id and not self._forks.copy(source, fork_id, self._batch))
 
     def _resume(self, event: events.Resume) -> None:
         outcome: str | RolemeshError = NotFound(f"there is no run {event.run_id}")
@@ -130,16 +161,19 @@ class Router:
             outcome = RolemeshError(f"run {event.run_id} could not be resumed. The orchestrator's log says why")
             try:
                 refuse_if_redacted(source.run.head)
-                resumed = restart.resume(source, event)
+                resumed = restart.resume(source, event, self._forks.get(event.fork_id))
             except Conflict as conflict:
                 outcome = conflict
                 return
             outcome = resumed.run.id
             if resumed is not source:
-                self._batch.parts.memory.adopt(resumed)
-                self._batch.carry_out(resumed)
+                self._forks.adopt(resumed, self._batch)
 
         self._batch.act(event.run_id, resume)
+        self._answer_resume(event, outcome)
+
+    def _answer_resume(self, event: events.Resume, outcome: str | RolemeshError) -> None:
+        self._forks.discard(event.fork_id, self._batch)
         self._answer(event, outcome)
         if event.parent and isinstance(outcome, RolemeshError):
             child = event.fork_id or event.run_id
@@ -148,9 +182,9 @@ class Router:
             )
             self._batch.commit.post(ended)
 
-    def _decide(self, entry: Entry, event: events.Decide) -> None:
+    def _decide(self, event: events.Decide) -> None:
         run_id = ids.run_of(event.approval)
-        self._act(entry, run_id, lambda _: None)  # It may have expired first.
+        self._batch.act(run_id, lambda run: run.catch_up(event.approval))
         approval = self._batch.approvals.get(event.approval) or self._store.approval(event.approval)
         try:
             if decisions.is_new(approval, event, self._store.contract):

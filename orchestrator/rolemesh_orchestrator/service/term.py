@@ -15,30 +15,33 @@ import structlog
 from rolemesh_broker.process.settings import Settings
 from rolemesh_broker.queues.message import Outgoing, Publisher
 from rolemesh_broker.store.commit import Commit
+from rolemesh_broker.store.inbox import Entry
 from rolemesh_broker.store.leader import Deposed, Leadership, Survey
 from rolemesh_broker.store.totals import Totals
 from rolemesh_orchestrator.engine.compile import Plan
 from rolemesh_orchestrator.engine.lifecycle import Execution
-from rolemesh_orchestrator.engine.nodes.unwind import UNWIND
 from rolemesh_orchestrator.service.batch import Batch, Parts
 from rolemesh_orchestrator.service.board import Board
 from rolemesh_orchestrator.service.breaker import Breaker
 from rolemesh_orchestrator.service.cache import Cache
 from rolemesh_orchestrator.service.demand import Demand, RoleLoad
 from rolemesh_orchestrator.service.dispatch import Dispatcher
+from rolemesh_orchestrator.service.forks import Forks
 from rolemesh_orchestrator.service.memory import Memory
 from rolemesh_orchestrator.service.observers import Committed, Observer, Sample, tell
+from rolemesh_orchestrator.service.offers import Offers
 from rolemesh_orchestrator.service.pools import Pools
-from rolemesh_orchestrator.service.routing import Router, run_of
+from rolemesh_orchestrator.service.routing import Router, runs_of
+from rolemesh_orchestrator.service.scheduler import Job, Scheduler
+from rolemesh_orchestrator.service.strikes import Strikes
 from rolemesh_orchestrator.service.triggers import Triggers
 from rolemesh_orchestrator.service.unhandled import Unhandled
 from rolemesh_protocol.bounds import MIB
-from rolemesh_protocol.errors import Code, InvalidInput, RolemeshError, Unavailable
+from rolemesh_protocol.errors import InvalidInput, RolemeshError, Unavailable
 from rolemesh_protocol.mesh.model import Mesh
-from rolemesh_protocol.messages import ids
-from rolemesh_protocol.messages.events import Nudge
+from rolemesh_protocol.messages.events import Cancel, Event, Nudge, Submitted
 from rolemesh_protocol.messages.records import Catalogue
-from rolemesh_protocol.messages.tickets import Ticket
+from rolemesh_protocol.messages.result import Failure
 
 log = structlog.get_logger()
 
@@ -46,8 +49,10 @@ _BATCH_SECONDS = 0.05
 _REFILL_SECONDS = 0.005
 """A larger batch costs less for each event, but one that has freed slots for a backlog ends after this long."""
 
-_BATCH_BYTES = 64 * MIB
 _TIMERS = 500
+_POSTPONE_SECONDS = 5.0
+"""A stored timer whose job has to wait is moved on by this much, so that the timers behind it are found."""
+
 _SWEEP = 500
 
 
@@ -88,6 +93,9 @@ class Term:
         for ticket, unclaimed in sorted(store.tickets(), key=lambda found: found[0].since):
             self._parts.board.restore(ticket, unclaimed=unclaimed, offered_at=offered_at)
         self._demand = Demand(self._parts, store.demands(), self._began)
+        self._scheduler = Scheduler(self._parts.memory, Strikes(store))
+        self._offers = Offers(self._parts, self._scheduler)
+        self._forks = Forks()
         self._unhandled = Unhandled(store.connection)
 
     def close(self) -> None:
@@ -105,22 +113,24 @@ class Term:
         nudged = self._handle_events(batch)
         if nudged or batch.now >= self._next_survey:
             self._survey(batch)
+        self._fire_timers(batch)
         if caught_up := unhandled.caught_up:
-            self._fire_timers(batch)
             self._keep_house(batch)
         unhandled.ask()
-        self._check_cache(batch)
-        outgoing = self._offer(batch)
+        self._scheduler.take_turns(batch, _BATCH_SECONDS)
+        self._offers.make(batch)
         if also:
             also(batch.commit)
-        self._commit(batch, outgoing)
+        self._commit(batch)
         if batch.now >= self._next_sweep and caught_up:
             more = store.sweep(self._mesh.retention, _SWEEP) == _SWEEP
             self._next_sweep = batch.now if more else batch.now + 1
 
-    def _commit(self, batch: Batch, outgoing: list[Outgoing]) -> None:
+    def _commit(self, batch: Batch) -> None:
         """While there are events at hand, the store writes this batch as the next one is made."""
-        store, parts, commit = self._store, self._parts, batch.commit
+        store, parts, commit, outgoing = self._store, self._parts, batch.commit, batch.outgoing
+        self._scheduler.end_batch(store.now())
+        self._unhandled.save(commit)
         self._save_breakers(commit)
         loads = self._demand.save(commit, self._surveyed, batch.now)
         news, sample = (parts.memory.news(), self._sample(loads)) if self._observers else ([], None)
@@ -129,7 +139,7 @@ class Term:
         if not self._publisher:
             for request in outgoing:
                 commit.publish(request.role, request.on_redis())
-        gone = parts.memory.trim(batch.now)
+        gone = parts.memory.trim(batch.now, self._scheduler.has_jobs_for)
         parts.cache.committed()
 
         def landed() -> None:
@@ -158,39 +168,57 @@ class Term:
     def _time_to_spare(self) -> float:
         parts, store = self._parts, self._store
         due = min(self._next_survey, self._next_sweep, parts.dispatcher.next_due(), store.next_timer or float("inf"))
+        due = min(due, self._scheduler.next_due())
         return 0 if parts.cache.has_work(parts.revisions) else max(0, due - store.now())
 
     def _handle_events(self, batch: Batch) -> bool:
         """Returns whether workers or pauses have changed."""
-        memory, router = self._parts.memory, Router(batch, self._store)
-        began, size, nudged = time.monotonic(), 0, False
-        positions: dict[str, str] = {}
-        parcels = []
+        memory = self._parts.memory
+        began, nudged = time.monotonic(), False
         look_at = _REFILL_SECONDS
-        for stream, entry, body, event in self._unhandled.take():
-            positions[stream] = entry.position
-            size += len(body)
-            if entry.parcel:
-                parcels.append(entry.parcel)
-            try:
-                if isinstance(event, InvalidInput):
-                    raise event
-                if (run_id := run_of(event)) and run_id not in memory:
-                    memory.prefetch(chain([run_id], self._unhandled.runs()))
-                router.route(entry, event)
+        for stream, entry, event in self._unhandled.take():
+            handle = partial(self._handle_event, stream, entry, event)
+            if runs := runs_of(entry, event):
+                if runs[0] not in memory and not self._scheduler.has_jobs_for(runs[0]):
+                    memory.prefetch(chain(runs, self._unhandled.runs()))
+                kind, name = ("submission", runs[0]) if entry.arrival else ("event", entry.position)
+                job = Job(kind, name, runs, handle, partial(self._drop_event, stream, entry, event), entry.at)
+                job.cancels = type(event) is Cancel and not event.gently
+                if type(event) is Submitted and not entry.arrival and len(runs) == 1:  # A thread's runs keep order.
+                    self._scheduler.do_now(job, batch)
+                else:
+                    self._scheduler.submit(job, batch)
+            else:
+                handle(batch)
                 nudged = nudged or type(event) is Nudge
-            except InvalidInput as error:
-                batch.file_stray(entry.position, str(error), body[:MIB].decode(errors="replace"))
             if not (entry.arrival or self._unhandled.has_news):  # New runs get a turn, however long the news took.
                 began, look_at = time.monotonic(), _REFILL_SECONDS
-            elif size + memory.loaded_bytes >= _BATCH_BYTES:
+            elif batch.is_full:
                 break
             elif (spent := time.monotonic() - began) > look_at:
                 if spent > _BATCH_SECONDS or self._parts.dispatcher.has_slots_to_refill():
                     break
                 look_at = spent + _REFILL_SECONDS
-        batch.commit.consume(positions, parcels)
         return nudged
+
+    def _handle_event(self, stream: str, entry: Entry, event: Event | InvalidInput | None, batch: Batch) -> bool:
+        """Returns whether the event needs another time slice."""
+        event = event or self._unhandled.open(entry)
+        try:
+            if isinstance(event, InvalidInput):
+                raise event
+            if Router(batch, self._store, self._forks).route(entry, event):
+                return True
+        except InvalidInput as error:
+            batch.file_stray(entry.position, str(error), self._unhandled.body(entry)[:MIB].decode(errors="replace"))
+        self._unhandled.handled(stream, entry, batch.commit)
+        return False
+
+    def _drop_event(
+        self, stream: str, entry: Entry, event: Event | InvalidInput | None, batch: Batch, error: Failure
+    ) -> None:
+        Router(batch, self._store, self._forks).give_up(entry, event, error)
+        self._unhandled.handled(stream, entry, batch.commit)
 
     def _survey(self, batch: Batch) -> None:
         survey, parts = self._store.survey(), self._parts
@@ -203,69 +231,32 @@ class Term:
             parts.revisions[info.role], self._staffed_at[info.role] = info.revision, batch.now
 
     def _fire_timers(self, batch: Batch) -> None:
-        """Only those that were due before the first unread event, which may be an answer that came in time."""
+        """Only those that were due before the first unhandled event, which may be an answer that came in time."""
         memory, earliest = self._parts.memory, self._store.next_timer
-        if earliest is None or earliest > batch.now:
+        until = min(batch.now, self._unhandled.first_at_hand())
+        if earliest is None or earliest > until:
             return
         self._store.land()
-        until = min(batch.now, self._unhandled.first_unread())
+        until = min(until, self._unhandled.first_unread())
         due = self._store.due_timers(until, _TIMERS)
+        ends_at = time.monotonic() + _BATCH_SECONDS
         for index, run_id in enumerate(due):
-            if memory.loaded_bytes > _BATCH_BYTES:
-                break
-            if run_id not in memory:
+            if run_id not in memory and not self._scheduler.has_jobs_for(run_id):
                 memory.prefetch(iter(due[index:]))
-            if batch.act(run_id, lambda run: run.advance(until)):
-                memory.timer_fired(run_id)
-            else:
-                batch.commit.set_timer(run_id, None)
+            forget = partial(_forget_timer, run_id)
+            job = Job("timer or paused step", run_id, (run_id,), partial(_proceed, run_id), forget, until)
+            if not self._scheduler.submit(job, batch):
+                batch.commit.set_timer(run_id, batch.now + _POSTPONE_SECONDS)
+            if batch.is_full or time.monotonic() > ends_at:
+                break
 
     def _keep_house(self, batch: Batch) -> None:
         parts, patience = self._parts, self._settings.patience
         for ticket in parts.dispatcher.overdue(batch.now - patience, batch.now):
             batch.commit.withdraw(ticket.role, ticket.offer or "")
-        for role, tickets in list(parts.board.by_role.items()):
+        for role in list(parts.board.by_role):
             if role not in self._mesh.roles and batch.now - self._staffed_at.get(role, self._began) > 2 * patience:
-                message = f"role {role} is no longer in mesh.yaml, and none of its workers is left"
-                error = RolemeshError(message, code=Code.UNKNOWN_ROLE)
-                for task in [task for task, ticket in tickets.items() if not ticket.offer][:_TIMERS]:
-                    batch.act(ids.run_of(task), partial(Execution.refuse, task_id=task, error=error))
-                    parts.board.remove(task, batch.now)
-
-    def _check_cache(self, batch: Batch) -> None:
-        parts = self._parts
-        for ticket, result in parts.cache.check(parts.revisions, batch.now):
-            if result is None:
-                parts.dispatcher.add(ticket)
-            else:
-                parts.board.remove(ticket.task, batch.now)
-                batch.act(ids.run_of(ticket.task), partial(Execution.cache_hit, task_id=ticket.task, result=result))
-
-    def _offer(self, batch: Batch) -> list[Outgoing]:
-        parts = self._parts
-        outgoing: list[Outgoing] = []
-
-        def offer(execution: Execution, ticket: Ticket) -> None:
-            if request := execution.offer(ticket.task):
-                ticket.offer = request.offer
-                parts.board.changed(ticket)
-                undo = execution.run.tasks[ticket.task].startswith(UNWIND)
-                needs = parts.dispatcher.terms(ticket)
-                batch.commit.offer(ticket.role, request.offer, request.expires, needs, sent=batch.now, undo=undo)
-                outgoing.append(Outgoing(ticket.role, request.offer, request.envelope))
-
-        for ticket, role in parts.pools.assign(partial(parts.dispatcher.room_for, now=batch.now)):
-            parts.board.remove(ticket.task, batch.now)
-            batch.act(ids.run_of(ticket.task), partial(Execution.assign, task_id=ticket.task, role=role))
-        chosen = parts.dispatcher.choose(batch.now)
-        for index, ticket in enumerate(chosen):
-            run_id = ids.run_of(ticket.task)
-            if run_id not in parts.memory:
-                parts.memory.prefetch(ids.run_of(later.task) for later in chosen[index:])
-            batch.act(run_id, partial(offer, ticket=ticket))
-            if ticket.offer is None:
-                parts.board.remove(ticket.task, batch.now)
-        return outgoing
+                self._offers.refuse_unknown_role(role, batch)
 
     def _save_breakers(self, commit: Commit) -> None:
         states = {role: breaker.state for role, breaker in self._parts.breakers.items() if breaker.state}
@@ -278,6 +269,18 @@ class Term:
                     event = "breaker opened" if state.holding else "breaker stopped holding"
                     log.warning(event, role=role, reason=state.reason)
         self._saved_breakers = states
+
+
+def _proceed(run_id: str, batch: Batch) -> None:
+    """The run's due timers have fired. Go on with whatever it has paused."""
+    if batch.act(run_id, Execution.proceed):
+        batch.parts.memory.timer_fired(run_id)
+    else:
+        batch.commit.set_timer(run_id, None)
+
+
+def _forget_timer(run_id: str, batch: Batch, error: Failure) -> None:
+    batch.commit.set_timer(run_id, None)
 
 
 def _publish(publisher: Publisher, outgoing: list[Outgoing]) -> None:

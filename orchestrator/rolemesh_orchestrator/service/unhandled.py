@@ -3,12 +3,13 @@
 News of runs that are under way comes first, and then new runs by priority. So a large submission holds up neither.
 """
 
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 
+from rolemesh_broker.store.commit import Commit
 from rolemesh_broker.store.connection import Connection
 from rolemesh_broker.store.inbox import Entry, Inbox
-from rolemesh_orchestrator.service.routing import run_of
+from rolemesh_orchestrator.service.routing import runs_of
 from rolemesh_protocol.errors import InvalidInput
 from rolemesh_protocol.messages.events import Event, Spent, Started, decode_event
 
@@ -24,6 +25,10 @@ class Unhandled:
         self._inbox = Inbox(connection)
         self._streams: dict[str, deque[_Read]] = {stream: deque() for stream in connection.keys.inbox_streams}
         self._news = self._streams[connection.keys.inbox]
+        self._unfinished: Counter[str] = Counter()
+        """For each stream, how many events have been taken and not yet handled."""
+        self._last_taken: dict[str, str] = {}
+        self._handled: defaultdict[str, list[str]] = defaultdict(list)
         self.newest = 0.0
         """The time of the latest event so far."""
 
@@ -38,6 +43,10 @@ class Unhandled:
     def caught_up(self) -> bool:
         """Whether all news of the runs that are under way has been handled."""
         return self._inbox.caught_up and not self._news
+
+    def first_at_hand(self) -> float:
+        """The time of the oldest news that has been read and not taken."""
+        return self._news[0][0].at if self._news else float("inf")
 
     def first_unread(self) -> float:
         return self._inbox.first_unread()
@@ -66,20 +75,43 @@ class Unhandled:
             self._streams[stream].extend((each, None if each.parcel else _decode(each, each.body)) for each in entries)
             self.newest = max(self.newest, entries[-1].at)
 
-    def take(self) -> Iterator[tuple[str, Entry, bytes, Event | InvalidInput]]:
-        """Each event with its stream, entry and body. One that is yielded is taken."""
+    def take(self) -> Iterator[tuple[str, Entry, Event | InvalidInput | None]]:
+        """Each event with its stream and entry. One that is yielded is taken, and stays stored until it is `handled`.
+
+        A parcel that says whose it is comes as None, to be opened when that run's turn comes.
+        """
         for stream, events in self._streams.items():
             while events:
                 entry, event = events.popleft()
-                body = self._inbox.body(entry)
-                yield stream, entry, body, event or _decode(entry, body)
+                self._unfinished[stream] += 1
+                self._last_taken[stream] = entry.position
+                yield stream, entry, event if event or entry.offer or entry.run_id else self.open(entry)
+
+    def body(self, entry: Entry) -> bytes:
+        return self._inbox.body(entry)
+
+    def open(self, entry: Entry) -> Event | InvalidInput:
+        return _decode(entry, self.body(entry))
+
+    def handled(self, stream: str, entry: Entry, commit: Commit) -> None:
+        self._unfinished[stream] -= 1
+        self._handled[stream].append(entry.position)
+        if entry.parcel:
+            commit.consume_parcel(entry.parcel)
+
+    def save(self, commit: Commit) -> None:
+        for stream, positions in self._handled.items():
+            if self._unfinished[stream]:
+                commit.consume(stream, positions)
+            else:
+                commit.consume_through(stream, self._last_taken[stream])
+        self._handled.clear()
 
     def runs(self) -> Iterator[str]:
         """The runs that the next events are for."""
         for events in self._streams.values():
-            for _, event in events:
-                if event and not isinstance(event, InvalidInput) and (run_id := run_of(event)):
-                    yield run_id
+            for entry, event in events:
+                yield from runs_of(entry, event)
 
 
 def _decode(entry: Entry, body: bytes) -> Event | InvalidInput:

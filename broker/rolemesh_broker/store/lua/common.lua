@@ -3,11 +3,12 @@
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
-local function post(kind, body)
+-- Any further fields say whose a large event is, so that the leader need not read it to find out.
+local function post(kind, body, ...)
   if #body > INLINE_BYTES then
     local parcel = redis.call('HINCRBY', K.parcels, 'count', 1)
     redis.call('HSET', K.parcels, parcel, body)
-    redis.call('XADD', K.inbox, '*', 'kind', kind, 'parcel', parcel)
+    redis.call('XADD', K.inbox, '*', 'kind', kind, 'parcel', parcel, ...)
   else
     redis.call('XADD', K.inbox, '*', 'kind', kind, 'body', body)
   end

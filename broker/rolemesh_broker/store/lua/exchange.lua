@@ -33,7 +33,7 @@ for at = 8, first_claim - 1, 6 do
   local offer, kind, body, stopped = ARGV[at], ARGV[at + 1], ARGV[at + 2], ARGV[at + 3] == '1'
   if calling and stopped then forfeit_calls(worker, offer) end
   if offer == '' or (kind ~= '' and redis.call('SREM', leases, offer) == 1) then
-    post(kind, body)
+    post(kind, body, 'offer', offer)
   elseif kind == 'returned' and redis.call('HDEL', offers, offer) == 1 then
     post(kind, body)
   end

@@ -1,0 +1,10 @@
+#!lua flags=no-writes
+-- Read the first few of these fields of a large run. ARGV: the run, the bytes after which to stop, then the fields.
+local key, left, found = K.run .. ARGV[1], tonumber(ARGV[2]), {}
+for at = 3, #ARGV do
+  local value = redis.call('HGET', key, ARGV[at])
+  found[at - 2] = value
+  left = left - (value and #value or 0)
+  if left <= 0 then break end
+end
+return found

@@ -1,0 +1,22 @@
+#!lua flags=no-writes
+-- Read the first few of these runs, as far as they are small.
+-- ARGV: the most fields and the most bytes of a small run, the most bytes in all, then the runs.
+-- Returns for each run that it came to its hash, or nothing if the run is large.
+local most_fields, most_bytes, left = tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
+
+local function size_of(key)
+  if redis.call('HLEN', key) > most_fields then return math.huge end
+  local size = 0
+  for _, field in ipairs(redis.call('HKEYS', key)) do size = size + redis.call('HSTRLEN', key, field) end
+  return size
+end
+
+local found = {}
+for at = 4, #ARGV do
+  local key = K.run .. ARGV[at]
+  local size = size_of(key)
+  found[at - 3] = size <= most_bytes and redis.call('HGETALL', key)
+  if found[at - 3] then left = left - size end
+  if left <= 0 then break end
+end
+return found
