@@ -67,7 +67,7 @@ class TaskSpec:
             self.role,
             (-head.priority, head.root_submitted_at or head.submitted_at, state.number),
             () if choices else self._needs(run, state),
-            failures=state.failures,
+            failures=state.attempt - 1,  # With those that used no retry, so that held tasks take turns to probe.
             suspect=state.losses >= retry.ISOLATE_AFTER_LOSSES,
             alone=state.losses >= retry.ALONE_AFTER_LOSSES,
             cache_input=cache_input,

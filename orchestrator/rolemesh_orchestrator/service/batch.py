@@ -67,6 +67,7 @@ class Batch:
         """That of the job in hand."""
         self.pending_bytes = 0
         """Of the values and envelopes that the commit gets when the batch ends."""
+        self._held_roles = self._find_held_roles()
 
     @property
     def written(self) -> int:
@@ -79,12 +80,17 @@ class Batch:
     def execution(self, run_id: str) -> Execution | None:
         return self.parts.memory.get(run_id, self.now)
 
+    def _find_held_roles(self) -> frozenset[str]:
+        breakers = self.parts.breakers
+        return frozenset(role for role in breakers if breakers[role].holds_through_outage(self.now))
+
     def act(self, run_id: str, action: Callable[[Execution], object]) -> bool:
         """Returns whether the run exists. A fault in the engine fails this run and no other."""
         execution = self.parts.memory.get(run_id, self.now)
         if execution is None:
             return False
         execution.run.slice_is_over = self.slice.engine_must_pause
+        execution.run.held_roles = self._held_roles
         try:
             action(execution)
             self.carry_out(execution)
@@ -114,9 +120,12 @@ class Batch:
                 parts.board.add(ticket)
                 if ticket.needs and (error := parts.dispatcher.impossible(ticket)):
                     execution.refuse(ticket.task, error)
-            case commands.Report(role, first, outcome):
-                if role in parts.breakers:
-                    parts.breakers[role].record(outcome, first=first, now=now)
+            case commands.Report(role, first, outcome, task, waits):
+                if breaker := parts.breakers.get(role):
+                    before = breaker.state
+                    breaker.record(outcome, first=first, now=now, task=task, waits=waits)
+                    if breaker.state is not before:
+                        self._held_roles = self._find_held_roles()
             case commands.Dequeue(task):
                 parts.board.remove(task, now)
             case commands.Withdraw(role, offer):

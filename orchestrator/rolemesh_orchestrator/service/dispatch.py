@@ -35,6 +35,8 @@ _LOOK_AHEAD = 200
 @dataclass(slots=True)
 class _Role:
     line: Line = field(default_factory=Line)
+    with_fallback: Line = field(default_factory=Line)
+    """The tickets in `line` that need not wait for the end of an outage."""
     offered: dict[str, Ticket] = field(default_factory=dict)
     alone: bool = False
     """Its one offered ticket must have the role to itself."""
@@ -80,7 +82,10 @@ class Dispatcher:
     # Tickets coming and going.
 
     def add(self, ticket: Ticket) -> None:
-        self._roles[ticket.role].line.add(ticket)
+        role = self._roles[ticket.role]
+        role.line.add(ticket)
+        if ticket.has_fallback and not ticket.alone:
+            role.with_fallback.add(ticket)
 
     def offered(self, ticket: Ticket, at: float) -> None:
         role = self._roles[ticket.role]
@@ -99,6 +104,7 @@ class Dispatcher:
             role.alone = False
         else:
             role.line.discard(ticket.task)
+            role.with_fallback.discard(ticket.task)
             self._gates.forget(ticket.task)
         self.claimed(ticket, now)
 
@@ -199,7 +205,14 @@ class Dispatcher:
         role, breaker = self._roles[name], self._breakers.get(name)
         allowed = breaker.allows(now) if breaker else "all"
         room = self._capacity[name] - len(role.offered)
-        if room <= 0 or not role.line or role.alone or allowed == "none" or name in probed:
+        if room <= 0 or not role.line or role.alone:
+            return []
+        if breaker and allowed != "all" and role.with_fallback and breaker.releases_fallbacks(now):
+            released = role.with_fallback.take(room)
+            for ticket in released:
+                role.line.discard(ticket.task)
+            return released
+        if allowed == "none" or name in probed:
             return []
         if allowed == "probe":
             probed.add(name)
@@ -219,6 +232,8 @@ class Dispatcher:
         admitted: list[Ticket] = []
         asking: list[Ticket] = []
         for ticket in sorted(candidates, key=lambda ticket: ticket.rank):
+            if ticket.has_fallback:
+                self._roles[ticket.role].with_fallback.discard(ticket.task)
             if not (buckets := self._buckets(ticket)):
                 admitted.append(ticket)
             elif ahead := self._gates.ahead_of(ticket, buckets):
@@ -236,5 +251,5 @@ class Dispatcher:
         for ticket in admitted:
             self.offered(ticket, now)
             if (breaker := self._breakers.get(ticket.role)) and breaker.state:
-                breaker.probed(now)
+                breaker.probed(now, ticket.task)
         return admitted

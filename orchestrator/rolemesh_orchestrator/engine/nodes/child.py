@@ -5,6 +5,7 @@ from typing import Any
 
 from rolemesh_orchestrator.engine.commands import Post, StartChild
 from rolemesh_orchestrator.engine.nodes.base import Node
+from rolemesh_orchestrator.engine.outage import has_fallback
 from rolemesh_orchestrator.engine.state import ChildState, Halt, Status
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.bounds import MAX_DEPTH
@@ -79,6 +80,7 @@ class Child(Node[ChildState]):
             definition=head.definition,
             parent=Parent(run_id=run.id, path=self.path),
             depth=head.depth + 1,
+            has_fallback=has_fallback(self),
             thread=head.thread,
             budgets=head.budgets,
             raised=head.raised,
