@@ -3,8 +3,9 @@
 import pytest
 
 from rolemesh_orchestrator.engine import run as run_module
+from rolemesh_orchestrator.engine.nodes import fanout
 from rolemesh_protocol.messages.result import Result
-from tests.engine.world import World, error
+from tests.engine.world import World, error, team
 
 ROLES = """
 name: test
@@ -141,3 +142,30 @@ def test_a_reply_touches_the_same_few_nodes_however_large_the_run(items):
     before = dict(world.store["r"].nodes)
     world.reply(request, 1)
     assert {path for path, state in world.store["r"].nodes.items() if before.get(path) != state} == {"each/0", "each/5"}
+
+
+def test_relayed_warnings_leave_room_for_the_engines_own():
+    run = team({"role": "a"}).run().run
+    for number in range(50):
+        run.warn(f"step s: {number}", relayed=True)
+    run.warn("undoing s failed")
+    assert run.head.warnings[19:] == ("step s: 19", "undoing s failed", "more warnings were left out")
+
+
+def test_a_plan_that_ran_in_part_says_what_was_not_undone():
+    world = team({"plan": {"role": "boss", "allow": ["a", "b"]}, "undo": {"role": "undoer"}})
+    steps = [{"id": "book", "role": "a", "input": 1}, {"id": "pay", "role": "b", "input": 1, "needs": ["book"]}]
+    world.play(boss={"steps": steps}, a=1, b=error())
+    assert world.head().warnings == ("the plan of s ran only in part, so these were not undone: book",)
+
+
+def test_when_refuses_text():
+    world = team({"role": "a", "when": "{{ 'FALSE' if input else '' }}"})
+    assert world.head().error.code == "expression_error"
+
+
+def test_gathering_stops_as_soon_as_the_outputs_are_too_large(monkeypatch):
+    monkeypatch.setattr(fanout, "MAX_PAYLOAD_BYTES", 25)
+    world = team({"for_each": "{{ [1, 2, 3, 4] }}", "value": "ten bytes{{ item }}"})
+    assert world.head().error.code == "too_large"
+    assert "the first 3 items" in world.head().error.message

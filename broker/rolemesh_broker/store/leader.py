@@ -197,6 +197,10 @@ class Leadership:
         (stored,) = self.connection.read(("HGETALL", self.keys.breakers))
         return {role.decode(): BreakerState.model_validate_json(state) for role, state in stored.items()}
 
+    def cached_sizes(self, keys: Sequence[str]) -> list[int]:
+        """The bytes of each entry, or 0 if there is none."""
+        return self.connection.read(*(("STRLEN", self.keys.cache + key) for key in keys))
+
     def cached(self, keys: Sequence[str]) -> list[tuple[float, bytes] | None]:
         """When each result was stored, and the result."""
         found = self.connection.read(*(("GET", self.keys.cache + key) for key in keys))

@@ -18,7 +18,8 @@ from rolemesh_protocol.messages.records import RunHead, RunStatus
 if TYPE_CHECKING:
     from rolemesh_orchestrator.engine.nodes.base import Node
 
-_MAX_WARNINGS = 20
+_MAX_RELAYED_WARNINGS = 20
+_LEFT_OUT = "more warnings were left out"
 
 
 @dataclass(slots=True)
@@ -72,9 +73,16 @@ class Run:
         (self.busy.add if busy else self.busy.discard)(path)
         (self.asking.add if asking else self.asking.discard)(path)
 
-    def warn(self, warning: str) -> None:
-        if len(self.head.warnings) < _MAX_WARNINGS and warning not in self.head.warnings:
-            self.head.warnings += (warning,)
+    def warn(self, warning: str, *, relayed: bool = False) -> None:
+        """A `relayed` warning is a handler's or a child run's. Those fill half of the list at most."""
+        warnings = self.head.warnings
+        if warning in warnings:
+            return
+        kept = tuple(each for each in warnings if each != _LEFT_OUT)
+        if len(kept) < (_MAX_RELAYED_WARNINGS if relayed else 2 * _MAX_RELAYED_WARNINGS):
+            self.head.warnings = (*kept, warning, *warnings[len(kept) :])
+        else:
+            self.head.warnings = (*kept, _LEFT_OUT)
 
     def schedule(self, at: float, path: str) -> None:
         heapq.heappush(self._timers, (at, path))

@@ -1,14 +1,17 @@
 """`cache:` before dispatch. A hit needs no worker, and of identical tasks only one goes on while the rest wait."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 from rolemesh_broker.store.commit import Commit
 from rolemesh_broker.store.leader import Leadership
 from rolemesh_orchestrator.engine.commands import Remember
 from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.bounds import SLICE_BYTES
 from rolemesh_protocol.messages.cache import SCOPES, CacheInput, entry_name
 from rolemesh_protocol.messages.result import RESULT, Result
 from rolemesh_protocol.messages.tickets import Ticket
@@ -69,7 +72,7 @@ class Cache:
             waiting = self._unchecked[role]
             tickets = [ticket for ticket, _ in zip(waiting.values(), range(_LOOKUPS), strict=False)]
             entries = self._newest(role, revisions[role], [ticket.cache_keys for ticket in tickets])
-            for ticket, entry in zip(tickets, entries, strict=True):
+            for ticket, entry in zip(tickets, entries, strict=False):
                 if waiting.pop(ticket.task, None) is None:
                     continue
                 if entry and now - entry[0] <= ticket.cache_age:
@@ -89,11 +92,16 @@ class Cache:
     def _newest(
         self, role: str, revision: str | None, tasks: Sequence[Sequence[str]]
     ) -> list[tuple[float, bytes] | None]:
-        """For each task, the newest entry under any of its keys."""
+        """The newest entry under any of its keys, for as many of the first tasks as make about SLICE_BYTES."""
         names = [[entry_name(role, revision, key) for key in keys] for keys in tasks]
-        wanted = list({name for own in names for name in own} - self._uncommitted.keys())
-        found = dict(zip(wanted, self._store.cached(wanted), strict=True)) if wanted else {}
-        entries = ([self._uncommitted.get(name) or found[name] for name in own] for own in names)
+        stored = list({name for own in names for name in own} - self._uncommitted.keys())
+        sizes = dict(zip(stored, self._store.cached_sizes(stored), strict=True))
+        sizes |= {name: len(result) for name, (_, result) in self._uncommitted.items()}
+        totals = list(accumulate(sum(sizes[name] for name in own) for own in names))
+        names = names[: bisect_left(totals, SLICE_BYTES) + 1]
+        wanted = list({name for own in names for name in own if sizes[name]} - self._uncommitted.keys())
+        found = dict(zip(wanted, self._store.cached(wanted), strict=True))
+        entries = ([self._uncommitted.get(name) or found.get(name) for name in own] for own in names)
         return [max(filter(None, own), default=None) for own in entries]
 
     def remember(self, command: Remember, commit: Commit, now: float) -> None:

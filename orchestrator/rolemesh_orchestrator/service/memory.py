@@ -89,7 +89,7 @@ class Memory:
             self._loaders[run_id] = Loader(self._plan, self._store.large_run(run_id))
         self._loaders[run_id].load_part()
 
-    def give_up_loading(self, run_id: str, now: float, error: Failure) -> None:
+    def give_up_loading(self, run_id: str, now: float, error: Failure, *, cancelled: bool = False) -> None:
         """Hold the run without its nodes and values, and fail it unless it has ended."""
         self._loaders.pop(run_id, None)
         stored, definition = self._store.run_fields(run_id, [HEAD, DEFINITION])
@@ -97,7 +97,10 @@ class Memory:
             self._fetched[run_id] = {}
         elif run_id not in self._held:
             execution = Execution(RunHead.model_validate_json(stored), self._current, {}, {})
-            self._touched[run_id] = self._hold(execution, definition is not None, now, error)
+            held = self._touched[run_id] = self._hold(execution, definition is not None, now)
+            held.timer = _UNKNOWN
+            if not execution.run.head.status.ended:
+                execution.abandon(error, cancelled=cancelled)
 
     def get(self, run_id: str, now: float) -> Execution | None:
         """The run, which is saved with this batch."""
@@ -137,16 +140,17 @@ class Memory:
         ended = execution.run.head.status.ended
         if large and ended and not large.is_current(self._store, run_id):
             return self._load(run_id, now)
-        held = self._hold(execution, loader.pinned, now, loader.error)
+        held = self._hold(execution, loader.pinned, now)
+        if loader.error and not ended:
+            held.timer = _UNKNOWN
+            execution.abandon(loader.error)
         held.loader = large if ended else None
         return held
 
-    def _hold(self, execution: Execution, pinned: bool, now: float, error: Failure | None) -> _Held:
+    def _hold(self, execution: Execution, pinned: bool, now: float) -> _Held:
         run = execution.run
-        held = self._held[run.id] = _Held(execution, run.head.status, pinned, _UNKNOWN if run.nodes or error else None)
+        held = self._held[run.id] = _Held(execution, run.head.status, pinned, _UNKNOWN if run.nodes else None)
         run.now = now
-        if error and not run.head.status.ended:
-            execution.abandon(error)
         return held
 
     def news(self) -> list[News]:
@@ -154,14 +158,19 @@ class Memory:
         runs = (held.execution.run for held in self._touched.values())
         return [News(run, run.changes.history.copy(), run.head.status.ended) for run in runs if run.changes.history]
 
-    def save(self, commit: Commit) -> None:
+    def save(self, commit: Commit, carry_out: Callable[[Execution], None]) -> None:
+        """`carry_out` takes the commands of the runs that were failed here, outside any job."""
         pins: defaultdict[Plan, list[str]] = defaultdict(list)
         for held in list(self._touched.values()):
+            if held.execution.run.commands:
+                carry_out(held.execution)
             try:
                 self._save(held, commit)
             except Exception as error:
                 log.exception("cannot store a run", run_id=held.execution.run.id)
-                self._save_as_failed(held.execution.run, commit, error)
+                if failed := self._fail_as_stored(held.execution.run, error):
+                    carry_out(failed.execution)
+                    self._save(failed, commit)
                 continue
             head = held.execution.run.head
             if head.definition and not held.pinned and not head.depth:
@@ -170,14 +179,13 @@ class Memory:
         for plan, run_ids in pins.items():
             commit.pin(run_ids, plan.digest, plan.encoded)
 
-    def _save_as_failed(self, run: Run, commit: Commit, error: Exception) -> None:
-        """A run whose changes cannot be encoded would stop every leader in turn."""
+    def _fail_as_stored(self, run: Run, error: Exception) -> _Held | None:
+        """A run whose changes cannot be encoded would stop every leader in turn. Drop the changes, and fail it."""
         self._weight -= self._held.pop(run.id).weight
         del self._touched[run.id]
         failure = Failure(code=Code.INTERNAL_ERROR, message=f"the run's state cannot be stored: {type(error).__name__}")
         self.give_up_loading(run.id, run.now, failure)
-        if held := self._touched.get(run.id):
-            self._save(held, commit)
+        return self._touched.get(run.id)
 
     def _save(self, held: _Held, commit: Commit) -> None:
         run = held.execution.run

@@ -122,7 +122,7 @@ class Scheduler:
         for run_id in job.runs:
             if not self._memory.is_loaded(run_id):
                 own.start()
-                self._load_part(run_id, batch)
+                self._load_part(run_id, batch, cancels=job.cancels)
                 own.stop()
                 finished = False
                 break
@@ -132,11 +132,11 @@ class Scheduler:
             self._queue(root)
         return finished
 
-    def _load_part(self, run_id: str, batch: Batch) -> None:
+    def _load_part(self, run_id: str, batch: Batch, *, cancels: bool) -> None:
         name = f"{run_id} {self._memory.parts_loaded(run_id)}"
         strikes = self._strikes.begin(LOAD, name)
         if strikes is not None and strikes >= MAX_STRIKES:  # The strikes stay, as the run may be needed again.
-            self._memory.give_up_loading(run_id, batch.now, _stopped_leaders(run_id, LOAD))
+            self._memory.give_up_loading(run_id, batch.now, _stopped_leaders(run_id, LOAD), cancelled=cancels)
             return
         self._memory.load_part(run_id)
         if strikes is not None:
@@ -174,7 +174,7 @@ class Scheduler:
                 execution.abandon(error, cancelled=job.cancels)
 
         if strikes >= 2 * MAX_STRIKES:  # Failing the run has stopped leaders too, so its nodes are left unread.
-            self._memory.give_up_loading(run_id, batch.now, error)
+            self._memory.give_up_loading(run_id, batch.now, error, cancelled=job.cancels)
         batch.act(run_id, fail)
         if job.give_up:
             job.give_up(batch, error)

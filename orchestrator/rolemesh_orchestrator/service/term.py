@@ -134,7 +134,7 @@ class Term:
         self._save_breakers(commit)
         loads = self._demand.save(commit, self._surveyed, batch.now)
         news, sample = (parts.memory.news(), self._sample(loads)) if self._observers else ([], None)
-        parts.memory.save(commit)
+        parts.memory.save(commit, batch.carry_out)
         parts.board.save(commit)
         if not self._publisher:
             for request in outgoing:

@@ -126,7 +126,7 @@ class Child(Node[ChildState]):
         run.head.usage += event.usage - (state.usage or NO_USAGE)
         state.usage = event.usage
         for warning in event.warnings:
-            run.warn(readable(f"step {self.step}: {warning}"))
+            run.warn(readable(f"step {self.step}: {warning}"), relayed=True)
         if event.error is None:
             try:
                 self.succeed(run.values.put(event.output))

@@ -12,9 +12,10 @@ from rolemesh_orchestrator.engine.nodes.graph import Graph, graph_steps
 from rolemesh_orchestrator.engine.nodes.suspension import Suspendable
 from rolemesh_orchestrator.engine.patterns.base import Ask, Cast, Pattern, expecting
 from rolemesh_orchestrator.engine.results import apply_effects
-from rolemesh_orchestrator.engine.state import NodeState
+from rolemesh_orchestrator.engine.state import NodeState, Status
 from rolemesh_protocol.errors import Code, ExpressionError, RolemeshError
 from rolemesh_protocol.mesh.model import Planning
+from rolemesh_protocol.messages.result import readable
 from rolemesh_protocol.messages.teamwork import Plan, PlanStep
 
 _RUN, _FROM, _INPUT = "run", "$from", "input"
@@ -102,6 +103,14 @@ class Planned(Pattern):
         }
         outputs = _Data({step.id: {_FROM: step.id} for step in plan.steps}, frozenset(builds))
         return Graph(graph_steps(builds, {step.id: _needs(step) for step in plan.steps}), outputs)
+
+    def undo_targets(self) -> list[Node[Any]]:
+        """The step's `undo` takes the whole plan's output, so it cannot reverse a plan that ran only in part."""
+        graph = self.children.get(_RUN)
+        if graph and self.state.status is not Status.SUCCEEDED and (done := graph.undo_targets()):
+            names = ", ".join(task.key for task in done)
+            self.run.warn(readable(f"the plan of {self.path} ran only in part, so these were not undone: {names}"))
+        return super().undo_targets()
 
     def decide(self) -> None:
         if _RUN not in self.children:
