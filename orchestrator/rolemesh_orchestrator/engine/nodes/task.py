@@ -219,7 +219,7 @@ class Task(Node[TaskState]):
             self.fail(error)
             return
         for warning in result.warnings:
-            self.run.warn(readable(f"step {self.step}: {warning}"))
+            self.run.warn(readable(f"step {self.step}: {warning}"), relayed=True)
         self.succeed(*stored)
 
     def returned(self, event: Returned) -> None:
