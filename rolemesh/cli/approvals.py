@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from rolemesh.cli.confirming import Yes, confirmed
 from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile, Most
 from rolemesh.cli.output import as_json, brief, local_time, say, show, table
 from rolemesh_protocol.errors import InvalidInput, NotFound
@@ -91,10 +93,19 @@ def _decide(
 
 
 def approve(
-    approval_ids: Ids, by: By = None, note: Note = None, mesh: MeshFile = DEFAULT_MESH, json: Json = False
+    approval_ids: Ids,
+    by: By = None,
+    note: Note = None,
+    yes: Yes = False,
+    mesh: MeshFile = DEFAULT_MESH,
+    json: Json = False,
 ) -> None:
     """Let it go ahead."""
-    _decide(approval_ids, lambda client, each: client.approve(each, by=by, note=note), mesh, json=json)
+
+    async def decide(client: AsyncClient, id: str) -> Approval:
+        return await confirmed(f"approving {id}", partial(client.approve, id, by=by, note=note), yes=yes)
+
+    _decide(approval_ids, decide, mesh, json=json)
 
 
 def reject(

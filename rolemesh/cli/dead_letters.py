@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from rolemesh.cli.confirming import Yes, confirmed
 from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile, Most
 from rolemesh.cli.output import BAD_USAGE, as_json, brief, count, local_time, say, show, table
 from rolemesh_protocol.errors import Conflict, InvalidInput
@@ -79,6 +81,7 @@ def redrive(
     code: Code = None,
     everything: Everything = False,
     input: Annotated[str | None, typer.Option(metavar="JSON", help="A corrected input, for one dead letter.")] = None,
+    yes: Yes = False,
     mesh: MeshFile = DEFAULT_MESH,
     json: Json = False,
 ) -> None:
@@ -104,8 +107,9 @@ def redrive(
         await session.start_orchestrator()
         status = 0
         for source, own in by_run.items():
+            again = partial(session.client.redrive, *own, input=corrected)
             try:
-                runs = await session.client.redrive(*own, input=corrected)
+                runs = await confirmed(f"redriving run {source}", again, yes=yes)
             except Conflict as conflict:
                 say(f"error: {conflict}")
                 status = BAD_USAGE

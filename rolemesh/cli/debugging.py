@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from rolemesh.cli.confirming import Yes, confirmed
 from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile
 from rolemesh.cli.output import FAILED, as_json, brief, say, show, table, used
-from rolemesh_protocol.errors import Conflict, InvalidInput
+from rolemesh_protocol.errors import InvalidInput
 
 if TYPE_CHECKING:
     from rolemesh.replay.diff import Side
@@ -94,7 +95,7 @@ def fork(
     input: Annotated[str | None, typer.Option(metavar="JSON", help="Another input for the run.")] = None,
     step_input: Annotated[str | None, typer.Option(metavar="JSON", help="Another input for that step alone.")] = None,
     current: Annotated[bool, typer.Option("--current", help="Use today's workflow, not the run's own.")] = False,
-    yes: Annotated[bool, typer.Option("--yes", help="Repeat writes without asking.")] = False,
+    yes: Yes = False,
     mesh: MeshFile = DEFAULT_MESH,
     json: Json = False,
 ) -> None:
@@ -103,7 +104,6 @@ def fork(
 
     from rolemesh.cli.job import json_option
     from rolemesh.cli.session import Session
-    from rolemesh.client.forking import WouldRepeatWrites
 
     given = {"input": input, "step_input": step_input}
     changes = {
@@ -112,14 +112,7 @@ def fork(
 
     async def work(session: Session) -> None:
         start = partial((await session.client.get(run_id)).fork, step, current=current, **changes)
-        try:
-            forked = await start(repeat_writes=yes)
-        except WouldRepeatWrites as repeat:
-            if not sys.stdin.isatty():
-                raise Conflict(f"{repeat}. Give --yes to go ahead") from None
-            say("The fork may repeat these writes:\n  " + "\n  ".join(repeat.writes))
-            typer.confirm("Go ahead?", abort=True, err=True)
-            forked = await start(repeat_writes=True)
+        forked = await confirmed("the fork", start, yes=yes)
         show(as_json({"id": forked.id, "forked_from": run_id}) if json else forked.id)
         await session.note_if_idle()
 

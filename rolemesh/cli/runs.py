@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from rolemesh.cli import debugging, erasing
+from rolemesh.cli.confirming import Yes, confirmed
 from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile, Most, RunIds
 from rolemesh.cli.output import as_json, brief, local_time, run_line, say, show, table, took
 from rolemesh_protocol.errors import InvalidInput
@@ -117,6 +119,7 @@ def resume(
     run_ids: RunIds,
     tokens: Annotated[int | None, typer.Option(metavar="N", help="A new budget of tokens, in all.")] = None,
     usd: Annotated[float | None, typer.Option(metavar="N", help="A new budget of money, in all.")] = None,
+    yes: Yes = False,
     mesh: MeshFile = DEFAULT_MESH,
     json: Json = False,
 ) -> None:
@@ -127,7 +130,7 @@ def resume(
         runs = [await session.client.get(run_id) for run_id in run_ids]
         await session.start_orchestrator()
         for run in runs:
-            await run.resume(tokens=tokens, usd=usd)
+            await confirmed(f"resuming {run.id}", partial(run.resume, tokens=tokens, usd=usd), yes=yes)
         await session.note_if_outdated(run_ids)
         await _report(session, run_ids, json=json)
 

@@ -7,9 +7,10 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
+from rolemesh.client.writes import WouldRepeatWrites
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Code, RolemeshError
 
@@ -49,6 +50,7 @@ class Json(JSONResponse):
 class Problem(BaseModel):
     code: str
     message: str
+    writes: list[str] | None = Field(None, description="With 409: the writes that the request would repeat.")
 
 
 def status_of(error: RolemeshError) -> int:
@@ -74,4 +76,5 @@ async def refusal(_: Request, error: Exception) -> Response:
         headers["WWW-Authenticate"] = "Bearer"
     if status in (429, 503):
         headers["Retry-After"] = "5"
-    return Json({"code": code, "message": message}, status, headers)
+    details = {"writes": error.writes} if isinstance(error, WouldRepeatWrites) else {}
+    return Json({"code": code, "message": message, **details}, status, headers)

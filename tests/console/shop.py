@@ -29,6 +29,7 @@ models:
     {provider: openai-compatible, model: scripted, base_url: "http://127.0.0.1:9/v1", price: {input: 3, output: 15}}
 tools:
   refund: {handler: roles:refund, approval: required}
+  charge: {handler: roles:charge, approval: none}
 roles:
   classifier: {handler: roles:classify}
   orders: {handler: roles:look_up, retries: 1}
@@ -37,6 +38,7 @@ roles:
   writer: {model: small, prompt: Write the reply to the customer.}
   reviewer: {handler: roles:review}
   echo: {handler: roles:echo, retries: 0}
+  cashier: {handler: roles:take_payment, tools: [charge], retries: 0}
 workflows:
   answer:
     steps:
@@ -52,6 +54,13 @@ workflows:
   nest: {steps: {each: {workflow: echo, for_each: "{{ input }}"}}}
   many: {steps: {each: {role: echo, for_each: "{{ input }}", on_error: continue}}}
   ask: {steps: {rate: {human: {question: "{{ input }}", output: {type: integer}}}}, output: "{{ steps.rate.output }}"}
+  again: {steps: {say: {role: echo, on_error: human}}}
+  typed: {input: {type: integer}, steps: {say: {role: echo}}}
+  pay: {steps: {pay: {role: cashier}}}
+  pack:
+    steps: {pack: {role: echo, on_error: continue}, pay: {role: cashier, input: "{{ input }}", needs: [pack]}}
+  split: {steps: {pay: {vote: &no_quorum {roles: [cashier, echo], key: absent}}}}
+  split_and_ask: {steps: {pay: {vote: *no_quorum, on_error: human}}}
 """
 
 ROLES = """
@@ -86,6 +95,18 @@ async def search(intent: str):
 
 def refund(order: str, reason: str) -> str:
     return f"refunded {order}"
+
+
+def charge(card: str) -> None:
+    with (HERE / "charges").open("a") as charges:
+        print(card, file=charges)
+
+
+async def take_payment(order: dict, ctx: Context):
+    await ctx.tool("charge", card=order["card"])
+    if order.get("address") == "nowhere":
+        raise PermanentError("no such address")
+    return order
 
 
 async def review(draft: dict):
@@ -125,6 +146,14 @@ class Shop:
         """A run that waits for its refund to be approved, and the approval."""
         run = self.client.submit("answer", {"text": text, "orders": ["A-1046", "A-1047"]}, **options)
         return run, until(lambda: list(self.client.approvals(run=run.id)))[0]
+
+    def waiting(self, workflow, given):
+        """The request that a new run comes to wait for."""
+        run = self.client.submit(workflow, given)
+        return until(lambda: list(self.client.approvals(run=run.id)))[0]
+
+    def charges(self, card):
+        return (self.folder / "charges").read_text().split().count(card)
 
     def ended(self, workflow, given, **options):
         run = self.client.submit(workflow, given, **options)

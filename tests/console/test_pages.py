@@ -215,3 +215,17 @@ def test_the_timeline_tells_each_kind_of_waiting_from_working():
         *("queue 2", "failure 3", "backoff 5", "queue 6", "work 7", "limit 9"),
         *("work 11", "person 20", "queue 21", "work 22"),
     ]
+
+
+def test_a_refused_answer_or_input_comes_back_in_its_own_form(shop):
+    approval = shop.waiting("ask", "How good?")
+    other = shop.waiting("ask", "And you?")
+    typed = {"id": approval.id, "verdict": "answer", "answer": HOSTILE, "note": HOSTILE}
+    refused = shop.http.post("/approvals", data=typed)
+    assert (refused.status_code, fields(refused.text)["id"], other.run_id in refused.text) == (422, approval.id, False)
+    assert (html.unescape(refused.text).count(HOSTILE), "<img" in refused.text) == (2, False)
+
+    letter = f"{shop.ended('echo', {'needs': 'never'}).id}.1"
+    refused = shop.http.post("/dead-letter", data={"id": letter, "action": "redrive", "input": "{parcel: 7}"})
+    assert (refused.status_code, fields(refused.text)["id"]) == (422, letter)
+    assert re.search('role="alert".*{parcel: 7}</textarea>', refused.text, re.S)

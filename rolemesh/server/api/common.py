@@ -20,6 +20,11 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True, allow_inf_nan=False)
 
 
+class MayRepeat(Body):
+    repeat_writes: bool = False
+    """Go ahead although that repeats writes. Without it, the answer is 409 with the `writes`."""
+
+
 class _ExactRequest(Request):
     async def json(self) -> Any:
         try:

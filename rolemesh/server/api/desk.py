@@ -10,7 +10,7 @@ from rolemesh.client.asynchronous import UNCHANGED, AsyncClient
 from rolemesh.client.browsing import Page
 from rolemesh.client.views import MeshStatus, RoleStatus, RunInfo
 from rolemesh.server.answers import Json
-from rolemesh.server.api.common import Body, Client, Cursor, Limit, Segment, api_router
+from rolemesh.server.api.common import Body, Client, Cursor, Limit, MayRepeat, Segment, api_router
 from rolemesh.server.auth import Writer
 from rolemesh.server.tokens import Caller
 from rolemesh_protocol.errors import Code, NotFound
@@ -29,6 +29,10 @@ class Decision(Body):
         return {"by": Caller(caller.name or self.by, True, caller.by_cookie).by, "note": self.note}
 
 
+class Consent(Decision, MayRepeat):
+    pass
+
+
 class Rejection(Decision):
     release: bool = False
     """Give a thread that was handed over back to the roles."""
@@ -38,7 +42,7 @@ class Answer(Rejection):
     value: Any
 
 
-class Correction(Body):
+class Correction(MayRepeat):
     input: Any = None
     """Replaces the task's input, if it is given at all."""
 
@@ -60,8 +64,9 @@ async def get_approval(client: Client, id: Segment) -> Response:
 
 
 @router.post("/approvals/{id}/approve", response_model=Approval)
-async def approve(client: Client, caller: Writer, id: Segment, body: Decision | None = None) -> Response:
-    return Json(await client.approve(id, **(body or Decision()).signed(caller)))
+async def approve(client: Client, caller: Writer, id: Segment, body: Consent | None = None) -> Response:
+    body = body or Consent()
+    return Json(await client.approve(id, repeat_writes=body.repeat_writes, **body.signed(caller)))
 
 
 @router.post("/approvals/{id}/reject", response_model=Approval)
@@ -96,7 +101,9 @@ async def get_dead_letter(client: Client, id: Segment) -> Response:
 @router.post("/dead-letters/{id}/redrive", response_model=RunInfo)
 async def redrive(client: Client, id: Segment, body: Correction | None = None) -> Response:
     """Gives the run that goes on: the failed run itself, or a fork of one that succeeded."""
-    (run,) = await client.redrive(id, input=body.input if body and body.model_fields_set else UNCHANGED)
+    body = body or Correction()
+    corrected = body.input if "input" in body.model_fields_set else UNCHANGED
+    (run,) = await client.redrive(id, input=corrected, repeat_writes=body.repeat_writes)
     return Json(await run.info())
 
 

@@ -15,7 +15,7 @@ from rolemesh.client.asynchronous import AsyncRun
 from rolemesh.client.browsing import Page
 from rolemesh.client.views import RunInfo, StepInfo
 from rolemesh.server.answers import Json
-from rolemesh.server.api.common import Body, Client, Cursor, Limit, Segment, api_router
+from rolemesh.server.api.common import Body, Client, Cursor, Limit, MayRepeat, Segment, api_router
 from rolemesh_protocol.errors import InvalidInput, RolemeshError
 from rolemesh_protocol.messages.calls import Entry
 from rolemesh_protocol.messages.export import Export
@@ -35,7 +35,7 @@ class Submission(Body):
     metadata: Any = Field(None, json_schema_extra={"type": ["object", "null"]})
 
 
-class Budget(Body):
+class Resumption(MayRepeat):
     tokens: int | None = Field(None, gt=0, lt=10**12)
     usd: float | None = Field(None, gt=0, lt=10**12)
 
@@ -137,9 +137,9 @@ async def cancel_run(run: Run) -> Response:
 
 
 @router.post("/runs/{id}/resume", response_model=RunInfo)
-async def resume_run(run: Run, budget: Budget | None = None) -> Response:
+async def resume_run(run: Run, body: Resumption | None = None) -> Response:
     """Go on with a failed or cancelled run, under a new budget if one is given."""
-    await run.resume(**dict(budget or {}))
+    await run.resume(**dict(body or {}))
     return Json(await run.info())
 
 
@@ -157,7 +157,7 @@ async def _seen(client: Client, run: Run, last_event_id: Annotated[int, Header(g
 async def follow_run(
     request: Request, client: Client, run: Run, seen: Annotated[int, Depends(_seen)], follow: bool = True
 ) -> AsyncIterator[ServerSentEvent]:
-    """The run's history, until it ends. A `model_call` has the reply's `text`."""
+    """The run's history, until it ends. A `model_call` has the reply's `text`, unless a guard applies to it."""
     events = client.browse.feed(run.id).events(seen, until=lambda: not follow or request.app.state.closing)
     with suppress(RolemeshError):  # The reader resumes, and is then told what is wrong.
         async for number, event in events:

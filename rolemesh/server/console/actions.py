@@ -1,18 +1,18 @@
 """What the console's forms do. Each ends in a redirect to a page that shows the effect."""
 
 from collections import defaultdict
+from functools import partial
 from itertools import chain
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Form, Request, Response
-from fastapi.responses import RedirectResponse
 
 from rolemesh.client.asynchronous import UNCHANGED
 from rolemesh.server.auth import Writer, writer
-from rolemesh.server.console.pages import PageRoute, client_of
-from rolemesh.server.console.wording import url
+from rolemesh.server.console.confirming import Unconfirmed, confirmed
+from rolemesh.server.console.pages import PageRoute, client_of, redirect, refused
 from rolemesh_protocol import jsonvalue
-from rolemesh_protocol.errors import Conflict
+from rolemesh_protocol.errors import Conflict, NotFound, RolemeshError
 from rolemesh_protocol.messages.ids import root_of
 
 router = APIRouter(route_class=PageRoute, dependencies=[Depends(writer)])
@@ -22,14 +22,10 @@ Text = Annotated[str, Form()]
 _AT_ONCE = 500
 
 
-def _show(page: str, **query: object) -> Response:
-    return RedirectResponse(url(page, **query), 303)
-
-
 @router.post("/run/cancel")
 async def cancel(request: Request, id: Text) -> Response:
     await (await client_of(request).get(id)).cancel()
-    return _show("/run", id=id)
+    return redirect("/run", id=id)
 
 
 @router.post("/run/resume")
@@ -39,8 +35,9 @@ async def resume(
     tokens: Annotated[int | None, Form()] = None,
     usd: Annotated[float | None, Form()] = None,
 ) -> Response:
-    await (await client_of(request).get(id)).resume(tokens=tokens, usd=usd)
-    return _show("/run", id=id)
+    run = await client_of(request).get(id)
+    await confirmed(request, f"Resuming run {id}", partial(run.resume, tokens=tokens, usd=usd))
+    return redirect("/run", id=id)
 
 
 @router.post("/approvals")
@@ -56,13 +53,17 @@ async def decide(
 ) -> Response:
     """`run` is the run on whose page it was decided, if any."""
     client = client_of(request)
-    if verdict == "approve":
-        await client.approve(id, by=caller.by, note=note or None)
-    elif verdict == "reject":
-        await client.reject(id, by=caller.by, note=note or None, release=release)
-    else:
-        await client.answer(id, jsonvalue.loads(answer), by=caller.by, note=note or None, release=release)
-    return _show("/run", id=run) if run else _show("/approvals", decided=id)
+    try:
+        if verdict == "approve":
+            await confirmed(request, f"Approving {id}", partial(client.approve, id, by=caller.by, note=note or None))
+        elif verdict == "reject":
+            await client.reject(id, by=caller.by, note=note or None, release=release)
+        else:
+            await client.answer(id, jsonvalue.loads(answer), by=caller.by, note=note or None, release=release)
+    except RolemeshError as problem:
+        typed = {"answer": answer, "note": note, "release": release}
+        return refused(request, "approval", problem, approval=await client.approval(id), run=run, typed=typed)
+    return redirect("/run", id=run) if run else redirect("/approvals", decided=id)
 
 
 @router.post("/dead-letter")
@@ -72,13 +73,13 @@ async def settle_letter(
     client = client_of(request)
     if action == "discard":
         await client.discard(id)
-        return _show("/dead-letters")
-    corrected = jsonvalue.loads(input) if input.strip() else UNCHANGED
-    if input.strip() and (letter := await client.dead_letter(id)).run_id:
-        same = jsonvalue.fingerprint(corrected) == jsonvalue.fingerprint(letter.envelope.get("payload"))
-        corrected = UNCHANGED if same else corrected  # A corrected task has a new journal, so it would write again.
-    (run,) = await client.redrive(id, input=corrected)
-    return _show("/run", id=run.id)
+        return redirect("/dead-letters")
+    try:
+        corrected = jsonvalue.loads(input) if input.strip() else UNCHANGED
+        (run,) = await confirmed(request, f"Redriving {id}", partial(client.redrive, id, input=corrected))
+    except RolemeshError as problem:
+        return refused(request, "letter", problem, letter=await client.dead_letter(id), typed=input)
+    return redirect("/run", id=run.id)
 
 
 @router.post("/dead-letters")
@@ -100,13 +101,20 @@ async def settle_group(
         letters = list(chain(*by_run.values()))
         for start in range(0, len(letters), _AT_ONCE):
             await client.discard(*letters[start : start + _AT_ONCE])
-        return _show("/dead-letters")
-    refused = []
-    for own in reversed(by_run.values()):
+        return redirect("/dead-letters")
+    conflicts: list[RolemeshError] = []
+    writes: dict[str, list[str]] = {}
+    for run, own in reversed(by_run.items()):
         try:
-            await client.redrive(*own)
-        except Conflict as conflict:
-            refused.append(conflict)
-    if refused:
-        raise Conflict(f"{len(by_run) - len(refused):,} of {len(by_run):,} runs were redriven. {refused[0]}")
-    return _show("/dead-letters")
+            await confirmed(request, f"Redriving run {run}", partial(client.redrive, *own))
+        except Unconfirmed as unconfirmed:
+            writes |= unconfirmed.writes
+        except (Conflict, NotFound) as conflict:
+            conflicts.append(conflict)
+    done = f"{len(by_run) - len(conflicts) - len(writes):,} of {len(by_run):,} runs were redriven."
+    done += f" {conflicts[0]}" if conflicts else ""
+    if writes:
+        raise Unconfirmed(writes, done)
+    if conflicts:
+        raise Conflict(done)
+    return redirect("/dead-letters")

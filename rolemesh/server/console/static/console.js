@@ -4,6 +4,8 @@
 const root = document.documentElement;
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
 const drawn = new Map(); // The server's HTML for each live part, to tell whether it has changed.
+const IGNORE_CLICKS_MS = 1000; // Longer than a double click, and the same as in console.css.
+let submittedAt = -Infinity;
 let timer;
 let latest = 0;
 
@@ -23,9 +25,25 @@ function inUse(part) {
   );
 }
 
+// What a form decides on. Two forms with the same subject are one form, drawn twice.
+const subjectOf = (form) => form && `${form.getAttribute("action")} ${new FormData(form).get("id")}`;
+
+function placesOfForms() {
+  const place = (form) => JSON.stringify(all("button", form).map((button) => button.getBoundingClientRect()));
+  return new Map(all("main form[method=post]").map((form) => [form, `${subjectOf(form)} ${place(form)}`]));
+}
+
+// A click that was aimed before an update must not hit a button that the update has put under the pointer.
+function holdMovedForms(before) {
+  const unmoved = new Set(before.values());
+  for (const [form, place] of placesOfForms()) {
+    if (!unmoved.has(place)) form.animate({ pointerEvents: ["none", "none"] }, IGNORE_CLICKS_MS);
+  }
+}
+
 // Focus, folds and scroll positions outlive the swap.
 function swap(part, fresh, sameView) {
-  const identify = (element) => `${element.tagName} ${element.className} ${element.getAttribute("href")}`;
+  const identify = (each) => [each.tagName, each.className, each.getAttribute("href"), subjectOf(each.form)].join();
   const stops = "a[href], button, summary, pre";
   const [focused, before] = [document.activeElement, all(stops, part)];
   const href = part.contains(focused) && focused.getAttribute("href");
@@ -59,6 +77,7 @@ async function refresh(sameView = true) {
       const page = new DOMParser().parseFromString(text, "text/html");
       const timeline = document.querySelector("#timeline:focus-within");
       const top = timeline?.getBoundingClientRect().top;
+      const forms = placesOfForms();
       let behind = false;
       for (const part of all("[data-live]")) {
         const fresh = page.getElementById(part.id);
@@ -71,6 +90,7 @@ async function refresh(sameView = true) {
         }
       }
       if (timeline) scrollBy(0, timeline.getBoundingClientRect().top - top); // The graph above it may have unfolded.
+      holdMovedForms(forms);
       document.body.dataset.poll = behind ? 1000 : page.body.dataset.poll;
       document.getElementById("stale").hidden = true;
     }
@@ -96,9 +116,18 @@ addEventListener("DOMContentLoaded", () => {
 
 addEventListener("popstate", () => refresh(false));
 
+// While a slow answer is on its way, the old page still takes clicks.
+addEventListener("submit", (event) => {
+  if (event.target.method !== "post") return;
+  if (event.timeStamp - submittedAt < IGNORE_CLICKS_MS) event.preventDefault();
+  else submittedAt = event.timeStamp;
+});
+
 addEventListener("click", (event) => {
   const target = event.target.closest("a, button");
   if (!target) return;
+  // The first click may have been on a link that led here.
+  if (event.detail > 1 && target.form?.method === "post") return event.preventDefault();
   if (target.dataset.confirm && !confirm(target.dataset.confirm)) event.preventDefault();
   if (target.id === "back") history.back();
   if (target.id === "theme") {
