@@ -157,7 +157,7 @@ def test_a_missing_key_is_named_wherever_it_hides(expression: str) -> None:
         ("{{ output }}", "'output' is undefined"),
         ("{{ [] | first }}", "empty"),
         ("a {{ 1 / 0 }}", "in `a {{ 1 / 0 }}`: division by zero"),
-        ("{{ 'nan' | float }}", "JSON cannot hold nan"),
+        ("{{ 1e308 * 10 }}", "JSON cannot hold inf"),
         ("{{ namespace() }}", "JSON cannot hold"),
         ("{{ item.lower() }}", "an object has no method lower()"),
         ("{% for x in input.nothing %}{% endfor %}", "expected a list and got null"),

@@ -12,13 +12,19 @@ from rolemesh_protocol.expressions.conditions import is_true
 from rolemesh_protocol.expressions.expression import Expression, Scope, locate
 from rolemesh_protocol.expressions.filters import FILTERS, TESTS
 from rolemesh_protocol.expressions.lookup import follow, present
-from rolemesh_protocol.expressions.meter import MAX_WORK, allocate, work_left
+from rolemesh_protocol.expressions.meter import ITEM, MAX_WORK, allocate, spend, work_left
 from rolemesh_protocol.expressions.rewrite import INTERNAL_FILTERS, Rewrite
 from rolemesh_protocol.expressions.values import as_json_value, as_text
 from rolemesh_protocol.wording import shorten
 
 _RESULT = "_result"
-_OPERATORS = {"+": operators.add, "*": operators.multiply, "**": operators.power, "%": operators.modulo}
+_OPERATORS = {
+    "+": operators.add,
+    "*": operators.multiply,
+    "**": operators.power,
+    "%": operators.modulo,
+    "//": operators.floor_divide,
+}
 
 
 @pass_context  # which also stops Jinja from evaluating constants while it compiles
@@ -42,6 +48,7 @@ class _Environment(SandboxedEnvironment):
 
     def getitem(self, obj: Any, argument: Any) -> Any:
         """How filters read their `attribute`."""
+        spend(ITEM)
         return follow(obj, "(an item)", argument)
 
 

@@ -15,6 +15,7 @@ _FALSE_WORDS = frozenset(
         *("нет", "否", "不", "不是", "いいえ", "아니요", "아니오"),
     )
 )
+_TRUE_WORDS = frozenset(("true", "t", "yes", "y", "on", "1", "wahr", "vrai", "verdadero", "ja", "oui", "是"))
 _ZERO = re.compile(r"[-+]?(0+([.,]0*)?|[.,]0+)%?")
 _LONGEST = 64
 """Longer text is not examined, so a test costs the same for text of any length."""
@@ -26,11 +27,19 @@ def is_true(value: Any) -> bool:
     Other text is true, which lets a condition ask whether a field was filled in. But text that a person reads as
     false, such as the cell FALSE of an untyped column, raises ExpressionError.
     """
-    if isinstance(value, str) and 0 < len(value) <= _LONGEST:
-        word = value.strip().lower()
-        if not word or word.rstrip(".") in _FALSE_WORDS or _ZERO.fullmatch(word):
-            raise ExpressionError(
-                f"{value!r} is text, and any text that is not empty would count as true. Give the field or column "
-                "a type in the `input` schema, such as {type: boolean}, or compare it, like `== 'TRUE'` or `!= ''`"
-            )
+    if read_as_boolean(value) is False:
+        raise ExpressionError(
+            f"{value!r} is text, and any text that is not empty would count as true. Give the field or column "
+            "a type in the `input` schema, such as {type: boolean}, or compare it, like `== 'TRUE'` or `!= ''`"
+        )
     return bool(value)
+
+
+def read_as_boolean(value: Any) -> bool | None:
+    """What a person would see in this value, if it is text that says yes or no."""
+    if not (isinstance(value, str) and 0 < len(value) <= _LONGEST):
+        return None
+    word = value.strip().lower()
+    if not word or word.rstrip(".") in _FALSE_WORDS or _ZERO.fullmatch(word):
+        return False
+    return True if word in _TRUE_WORDS else None

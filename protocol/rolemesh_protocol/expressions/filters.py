@@ -5,7 +5,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from jinja2 import Environment, pass_context
+from jinja2 import Environment, is_undefined, pass_context
 from jinja2 import filters as jinja
 from jinja2 import tests as jinja_tests
 from jinja2.runtime import Context
@@ -14,7 +14,8 @@ from markupsafe import Markup
 from rolemesh_protocol.expressions import operators
 from rolemesh_protocol.expressions.lookup import present
 from rolemesh_protocol.expressions.merge import merge
-from rolemesh_protocol.expressions.meter import CALL, ITEM, MAX_DIGITS, allocate, check_bits, spend
+from rolemesh_protocol.expressions.meter import CALL, ITEM, allocate, check_bits, spend, spend_on_hashing
+from rolemesh_protocol.expressions.numbers import check_text_order, round_number, to_float, to_int
 from rolemesh_protocol.expressions.values import as_json, as_text, weigh
 from rolemesh_protocol.wording import kind_of
 
@@ -35,10 +36,8 @@ def _replace(value: str, old: Any, new: Any, count: int | None = None) -> str:
     return operators.replace(value, as_text(old), as_text(new), -1 if count is None else count)
 
 
-def _round(value: Any, precision: int = 0, method: Any = "common") -> float:
-    if abs(precision) > MAX_DIGITS:
-        check_bits(abs(precision) * 4)
-    return jinja.do_round(value, precision, method)
+def _trim(value: str, chars: str | None = None) -> Any:
+    return operators.call_method(value, "strip", chars)
 
 
 def _batch(value: Any, linecount: int, fill_with: Any = None) -> Any:
@@ -68,6 +67,36 @@ def _sum(environment: Environment, value: Any, attribute: Any = None, start: Any
         spend(sum(map(len, items)))
         return list(chain(start, *items))
     return sum(items, start)
+
+
+def _comparing(name: str) -> Function:
+    """A filter that compares items, or one attribute of each. Its cost grows with their size."""
+    function = jinja.FILTERS[name]
+    position = {"groupby": 0, "sort": 2}.get(name, 1)
+
+    def apply(environment: Environment, value: Any, /, *args: Any, **kwargs: Any) -> Any:
+        attribute = args[position] if len(args) > position else kwargs.get("attribute")
+        spend(ITEM * len(value))
+        for each in attribute.split(",") if name == "sort" and isinstance(attribute, str) else [attribute]:
+            keys = [key for key in map(jinja.make_attrgetter(environment, each), value) if not is_undefined(key)]
+            spend(weigh(keys) // 8)
+            if name == "unique":
+                spend_on_hashing(keys)
+            elif name == "groupby":
+                spend(4 * CALL * len(keys))
+            else:
+                check_text_order(keys)
+        return function(environment, value, *args, **kwargs)
+
+    return apply
+
+
+def _dictsort(value: Any, case_sensitive: bool = False, by: Any = "key", reverse: bool = False) -> Any:
+    keys = list(value.values() if by == "value" else value)
+    spend(weigh(keys) // 8)
+    if by == "value":
+        check_text_order(keys)
+    return jinja.do_dictsort(value, case_sensitive, by, reverse)
 
 
 def _wordwrap(
@@ -149,7 +178,12 @@ _OURS: dict[str, Function] = {
     "list": list,
     "merge": merge,
     "replace": _replace,
-    "round": _round,
+    "round": round_number,
+    "float": to_float,
+    "int": to_int,
+    "trim": _trim,
+    **{name: _comparing(name) for name in ("groupby", "max", "min", "sort", "unique")},
+    "dictsort": _dictsort,
     "slice": _slice,
     "striptags": _striptags,
     "sum": _sum,
@@ -192,6 +226,11 @@ def _test(function: Function) -> Function:
     return apply
 
 
+def _is(boolean: bool, value: Any) -> bool:
+    operators.check_lookalike(value, boolean)
+    return value is boolean
+
+
 FILTERS: dict[str, Function] = {
     **{name: _filter(name, read) for read, names in _FILTERS_BY_INPUT.items() for name in names.split()},
     "default": jinja.do_default,
@@ -208,7 +247,7 @@ _COMPARISONS = {
     "lt": "lt < lessthan",
     "le": "le <=",
 }
-_TYPE_TESTS = "none boolean false true integer float string mapping number sequence iterable"
+_TYPE_TESTS = "none boolean integer float string mapping number sequence iterable"
 TESTS: dict[str, Function] = {
     **{name: _test(getattr(jinja_tests, f"test_{name}")) for name in _TYPE_TESTS.split()},
     **{
@@ -216,6 +255,8 @@ TESTS: dict[str, Function] = {
         for name, aliases in _COMPARISONS.items()
         for alias in aliases.split()
     },
+    "true": _test(partial(_is, True)),
+    "false": _test(partial(_is, False)),
     "defined": jinja_tests.test_defined,
     "undefined": jinja_tests.test_undefined,
     "divisibleby": _test(lambda value, num: operators.modulo(value, num) == 0),

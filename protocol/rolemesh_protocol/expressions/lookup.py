@@ -60,8 +60,15 @@ def follow(value: Any, root: str, *keys: Any) -> Any:
     return value
 
 
+def key_in(holder: dict[Any, Any], key: Any) -> Any:
+    """JSON's keys are always text, so the number 7 finds the key "7"."""
+    return str(key) if type(key) is int and key.bit_length() < 256 and key not in holder else key
+
+
 def _child(holder: Any, key: Any) -> Any:
-    if isinstance(holder, dict | list | str):
+    if isinstance(holder, dict):
+        return holder[key_in(holder, key)]
+    if isinstance(holder, list | str):
         return holder[key]
     if isinstance(holder, tuple):  # groupby gives named tuples
         return getattr(holder, key) if key in getattr(holder, "_fields", ()) else holder[key]

@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from rolemesh_protocol.expressions.meter import CALL, spend
-from rolemesh_protocol.expressions.values import as_json_value, as_text
+from rolemesh_protocol.expressions.values import as_json_value, as_text, weigh
 from rolemesh_protocol.wording import kind_of, listing, shorten
 
 _CLASHES_SHOWN = 5
@@ -57,6 +57,7 @@ class _Merger:
             return self._objects(found, path)
         if isinstance(first, list):
             return self._lists(found, path)
+        spend(len(found) * weigh(first) // 64)
         if any(value != first for _, value in found):
             self._clash("name", found, path)
         return first
@@ -111,7 +112,7 @@ def _type(value: Any) -> str:
 
 def _comparable(value: Any) -> Any:
     """The order of keys makes no difference, and neither does 1 against 1.0. But true is not 1."""
-    spend(CALL)
+    spend(CALL + (weigh(value) // 8 if isinstance(value, str | int) else 0))
     if isinstance(value, dict):
         return frozenset((key, _comparable(item)) for key, item in value.items())
     if isinstance(value, list):

@@ -3,13 +3,15 @@
 Work is counted and never timed, so the same data always gives the same result or the same error.
 """
 
+from collections import Counter
+from collections.abc import Iterable
 from contextvars import ContextVar
 
 from rolemesh_protocol.bounds import MAX_PAYLOAD_BYTES, MIB
 from rolemesh_protocol.errors import TooLarge
 
-MAX_WORK = 20_000_000
-"""Units of work for one expression. A unit is about the cost of copying eight characters."""
+MAX_WORK = 10_000_000
+"""Units of work for one expression, which take under a second. A unit is about the cost of copying eight characters."""
 
 MAX_DIGITS = 4_000
 """Digits of an integer that an expression computes."""
@@ -44,3 +46,9 @@ def allocate(size: int) -> None:
 def check_bits(bits: float) -> None:
     if bits > MAX_DIGITS * 3.322:
         raise TooLarge(f"it makes a number of more than {MAX_DIGITS:,} digits")
+
+
+def spend_on_hashing(keys: Iterable[object]) -> None:
+    """Long integers can all have the same hash, and a set of those takes quadratic time to build."""
+    hashes = {hex(key): hash(key) for key in keys if isinstance(key, int) and key.bit_length() > 60}
+    spend(sum(count * count for count in Counter(hashes.values()).values()))

@@ -10,8 +10,10 @@ from typing import Any
 from jinja2.runtime import LoopContext
 from jinja2.utils import Namespace
 
-from rolemesh_protocol.expressions.lookup import follow, present
-from rolemesh_protocol.expressions.meter import CALL, ITEM, allocate, check_bits, check_size, spend
+from rolemesh_protocol.expressions.conditions import read_as_boolean
+from rolemesh_protocol.expressions.lookup import follow, key_in, present
+from rolemesh_protocol.expressions.meter import CALL, ITEM, allocate, check_bits, check_size, spend, spend_on_hashing
+from rolemesh_protocol.expressions.numbers import check_text_order, read_as_number, refuse_text
 from rolemesh_protocol.expressions.values import as_text, weigh
 from rolemesh_protocol.wording import kind_of, suggestion
 
@@ -32,6 +34,31 @@ def multiply(left: Any, right: Any) -> Any:
     return left * right
 
 
+def add_data(left: Any, right: Any) -> Any:
+    """`+` with no quoted text beside it to show that joining is meant."""
+    if isinstance(left, str) and read_as_number(left) is not None and read_as_number(right) is not None:
+        refuse_text(left, f"`+` would join it to {right!r}, which `~` is for")
+    return add(present(left), present(right))
+
+
+def multiply_data(left: Any, right: Any) -> Any:
+    """`*` with no quoted text beside it to show that repeating is meant."""
+    for each in (left, right):
+        if isinstance(each, str) and read_as_number(each) is not None:
+            refuse_text(each, "`*` would repeat it")
+    return multiply(present(left), present(right))
+
+
+def floor_divide(left: Any, right: Any) -> Any:
+    _spend_on_division(left, right)
+    return left // right
+
+
+def _spend_on_division(left: Any, right: Any) -> None:
+    if isinstance(left, int) and isinstance(right, int):
+        spend(left.bit_length() * (right.bit_length() + 256) >> 15)
+
+
 def power(base: Any, exponent: Any) -> Any:
     if isinstance(base, int) and isinstance(exponent, int) and abs(base) > 1 and exponent > 0:
         bits = math.log2(abs(base)) * min(exponent, 10**9)
@@ -42,9 +69,10 @@ def power(base: Any, exponent: Any) -> Any:
 
 def modulo(left: Any, right: Any) -> Any:
     if not isinstance(left, str):
+        _spend_on_division(left, right)
         return left % right
+    spend(CALL * left.count("%") + len(left) // 8)
     fields = re.findall(r"%(?:\(([^()]*)\))?([-+ #\d.*]*)(.?)", left)
-    spend(CALL * len(fields))
     if any("*" in flags or kind == "(" for _, flags, kind in fields):
         raise ValueError("write each width of a format as a number, and each key without brackets")
     if isinstance(right, dict) and any(key for key, _, _ in fields):
@@ -69,14 +97,50 @@ def compare(name: str, left: Any, right: Any) -> Any:
     present(left)
     present(right)
     if name in ("in", "notin"):
-        if isinstance(right, str):
-            spend(len(right) // 64)
-        elif isinstance(right, list | tuple):
-            spend(len(right) * (1 + weigh(left) // 64) // 4)
-        return (left in right) == (name == "in")
+        return _contains(right, left) == (name == "in")
     if isinstance(left, str | list | tuple | dict) and type(left) is type(right):
         spend(weigh(min(left, right, key=len)) // 64)
+        if isinstance(left, str) and name not in ("eq", "ne"):
+            check_text_order([left, right])
+    elif isinstance(left, str):
+        check_lookalike(left, right)
+    elif isinstance(right, str):
+        check_lookalike(right, left)
     return getattr(operator, {"lteq": "le", "gteq": "ge"}.get(name, name))(left, right)
+
+
+def check_lookalike(text: Any, other: Any) -> None:
+    """Refuses to call "5" different from 5, or "TRUE" from true."""
+    if isinstance(other, bool):
+        if read_as_boolean(text) is other:
+            refuse_text(text, f"it never equals {kind_of(other)}", "compare it with text")
+    elif isinstance(other, int | float) and (number := read_as_number(text)) is not None:
+        is_same = float(number) == other if isinstance(other, float) else number.as_integer_ratio() == (other, 1)
+        if is_same:
+            refuse_text(text, f"it never equals the number {other}")
+
+
+def _contains(holder: Any, wanted: Any) -> bool:
+    if isinstance(holder, dict):
+        return key_in(holder, wanted) in holder
+    if not isinstance(holder, list | tuple):
+        spend(len(holder) // 64 if isinstance(holder, str) else 0)
+        return wanted in holder
+    spend(len(holder) * (1 + weigh(wanted) // 64) // 4)
+    if wanted in holder:
+        return True
+    # Only text and a number or boolean can look alike, and most lists hold one type.
+    if isinstance(wanted, str):
+        may_look_alike = read_as_number(wanted) is not None or read_as_boolean(wanted) is not None
+        if may_look_alike and not {int, float, bool}.isdisjoint(map(type, holder)):
+            spend(CALL * len(holder))
+            for item in holder:
+                check_lookalike(wanted, item)
+    elif isinstance(wanted, int | float) and str in set(map(type, holder)):
+        spend(CALL * len(holder))
+        for item in holder:
+            check_lookalike(item, wanted)
+    return False
 
 
 def cut(value: Any, start: Any, stop: Any, step: Any) -> Any:
@@ -130,6 +194,25 @@ def _padding(name: str) -> Callable[..., Any]:
     return pad
 
 
+def _scanning(name: str) -> Callable[..., Any]:
+    """A method that may read all of its argument for each character of the text."""
+
+    def scan(text: str, /, *args: Any, **kwargs: Any) -> Any:
+        spend(len(text) * weigh([*args, *kwargs.values()]) // 512)
+        return getattr(text, name)(*args, **kwargs)
+
+    return scan
+
+
+def _changed(loop: LoopContext, *values: Any) -> bool:
+    spend(weigh(values) // 64)
+    return loop.changed(*values)
+
+
+def _get(data: dict[Any, Any], key: Any, default: Any = None) -> Any:
+    return data.get(key_in(data, key), default)
+
+
 def _count(items: list[Any], wanted: Any) -> int:
     compare("in", wanted, items)
     return items.count(wanted)
@@ -142,27 +225,29 @@ def _index(items: list[Any], wanted: Any) -> int:
 
 
 _PLAIN_TEXT_METHODS = (
-    *("lower", "upper", "casefold", "capitalize", "title", "swapcase", "strip", "lstrip", "rstrip"),
-    *("startswith", "endswith", "removeprefix", "removesuffix", "count", "find", "rfind", "index", "rindex"),
-    *("split", "rsplit", "splitlines", "partition", "rpartition", "isalnum", "isalpha", "isascii"),
+    *("lower", "upper", "casefold", "capitalize", "title", "swapcase"),
+    *("startswith", "endswith", "removeprefix", "removesuffix", "count", "find", "index"),
+    *("split", "splitlines", "partition", "isalnum", "isalpha", "isascii"),
     *("isdecimal", "isdigit", "isnumeric", "islower", "isupper", "isspace", "istitle"),
 )
+_TEXT_METHODS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(str, name) for name in _PLAIN_TEXT_METHODS},
+    **{name: _padding(name) for name in ("center", "ljust", "rjust", "zfill")},
+    **{name: _scanning(name) for name in ("strip", "lstrip", "rstrip", "rfind", "rindex", "rsplit", "rpartition")},
+    "join": join,
+    "replace": replace,
+    "format": lambda text, /, *args, **kwargs: _Formatter().vformat(text, args, kwargs),
+}
 _METHODS: dict[type, dict[str, Callable[..., Any]]] = {
-    str: {
-        **{name: getattr(str, name) for name in _PLAIN_TEXT_METHODS},
-        **{name: _padding(name) for name in ("center", "ljust", "rjust", "zfill")},
-        "join": join,
-        "replace": replace,
-        "format": lambda text, /, *args, **kwargs: _Formatter().vformat(text, args, kwargs),
-    },
+    str: _TEXT_METHODS,
     dict: {
-        "get": dict.get,
+        "get": _get,
         "keys": list,
         "values": lambda data: list(data.values()),
         "items": lambda data: list(data.items()),
     },
     list: {"count": _count, "index": _index},
-    LoopContext: {"cycle": LoopContext.cycle, "changed": LoopContext.changed},
+    LoopContext: {"cycle": LoopContext.cycle, "changed": _changed},
 }
 METHOD_NAMES = frozenset(name for methods in _METHODS.values() for name in methods)
 
@@ -182,12 +267,14 @@ def call_method(holder: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 def _range(*args: int) -> list[int]:
     numbers = range(*args)
-    spend(ITEM * len(numbers[: 10**9]))
+    spend((ITEM + weigh(args) // 64) * len(numbers[: 10**9]))
     return list(numbers)
 
 
 def _dict(*args: Any, **kwargs: Any) -> dict[str, Any]:
     weigh([args, kwargs])
+    if args and isinstance(args[0], list | tuple):
+        spend_on_hashing(pair[0] for pair in args[0] if isinstance(pair, list | tuple) and pair)
     return dict(*args, **kwargs)
 
 

@@ -53,6 +53,8 @@ INTERNAL_FILTERS: dict[str, Callable[..., Any]] = {
     "$slice": operators.cut,
     "$method": operators.call_method,
     "$function": lambda name, /, *args, **kwargs: operators.FUNCTIONS[name](*map(present, args), **kwargs),
+    "$add": operators.add_data,
+    "$multiply": operators.multiply_data,
     "$compare": operators.compare,
     "$concat": lambda *parts: operators.join("", parts),
     "$condition": _condition,
@@ -69,6 +71,13 @@ def _internal(name: str, first: nodes.Node, *args: nodes.Node) -> nodes.Filter:
 def _text_at(arguments: list[nodes.Expr], position: int) -> str | None:
     argument = arguments[position] if position < len(arguments) else None
     return argument.value if isinstance(argument, nodes.Const) and isinstance(argument.value, str) else None
+
+
+def _has_quoted_text(node: nodes.Node) -> bool:
+    """Whether this operand, or a term of this sum, is text in quotes."""
+    if isinstance(node, nodes.Add):
+        return _has_quoted_text(node.left) or _has_quoted_text(node.right)
+    return isinstance(node, nodes.Const) and isinstance(node.value, str)
 
 
 def _require(kind: str, name: str | None, known: Any) -> None:
@@ -202,8 +211,15 @@ class Rewrite(NodeTransformer):
 
     def visit_Or(self, node: nodes.Or) -> nodes.Node:
         # In `answer or 'not given'`, the answer "no" is kept as text, which misleads nobody.
-        chooses_text = _text_at([node.right], 0) is not None
-        return self.generic_visit(node) if chooses_text else self.visit_And(node)
+        return self.generic_visit(node) if _has_quoted_text(node.right) else self.visit_And(node)
+
+    def visit_Add(self, node: nodes.Add | nodes.Mul) -> nodes.Node:
+        if _has_quoted_text(node.left) or _has_quoted_text(node.right):
+            return self.generic_visit(node)
+        name = "$add" if isinstance(node, nodes.Add) else "$multiply"
+        return _internal(name, self.visit(node.left), self.visit(node.right))
+
+    visit_Mul = visit_Add
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
         return _internal("$concat", *map(self.visit, node.nodes))

@@ -9,7 +9,7 @@ from jinja2 import Undefined
 from rolemesh_protocol.bounds import MAX_NESTING
 from rolemesh_protocol.errors import TooLarge
 from rolemesh_protocol.expressions.lookup import present
-from rolemesh_protocol.expressions.meter import ITEM, allocate, check_size, spend
+from rolemesh_protocol.expressions.meter import CALL, ITEM, allocate, check_size, spend
 
 
 class _Copy:
@@ -38,7 +38,10 @@ class _Copy:
             check_size(self.size)
             spend(ITEM * (len(value) + 2))
             if isinstance(value, dict):
-                return {self.of(as_text(key)): self.of(item, depth) for key, item in value.items()}
+                result = {self.of(as_text(key)): self.of(item, depth) for key, item in value.items()}
+                if len(result) < len(value):
+                    raise ValueError("two keys of an object are the same in JSON, as 1 and '1' are")
+                return result
             return [self.of(item, depth) for item in value]
         if isinstance(present(value), Undefined):  # `a if b`, with no else
             return None
@@ -65,6 +68,7 @@ def as_json(value: Any, indent: int | None = None) -> str:
     result = copy.of(value)
     allocate(copy.size + copy.indents * max(indent or 0, 0) // 2)
     allocate(indent or 0)
+    spend(2 * CALL + (0 if indent is None else copy.indents // 4))
     return json.dumps(result, ensure_ascii=False, indent=indent)
 
 
