@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rolemesh_protocol import jsonvalue
-from rolemesh_protocol.errors import Code, ExpressionError, RolemeshError
+from rolemesh_protocol.errors import CallFailed, Code, ExpressionError, RolemeshError, TooLarge
 from rolemesh_protocol.expressions import Template
 from rolemesh_protocol.mesh.model import Limit, Limited
 from rolemesh_protocol.messages.tickets import Need
@@ -21,22 +21,30 @@ class Needs:
 
     def of(self, scope: Mapping[str, Any]) -> tuple[Need, ...]:
         """Two keys that turn out equal, as in a transfer to the same account, are one need."""
-        needs = (Need(name, _key(key, scope), _tokens(name, tokens, scope)) for name, key, tokens in self._uses)
+        needs = (Need(name, _key(name, key, scope), _tokens(name, tokens, scope)) for name, key, tokens in self._uses)
         return tuple({need.bucket: need for need in needs}.values())
 
 
-def _key(template: Template | None, scope: Mapping[str, Any]) -> str:
+def _render(template: Template, scope: Mapping[str, Any], what: str) -> Any:
+    """Raises CallFailed, which an attempt does not retry: the same data would fail in the same way."""
+    try:
+        return template.render(scope)
+    except (ExpressionError, TooLarge) as error:
+        raise CallFailed(error.code, f"{what}: {error}") from None
+
+
+def _key(name: str, template: Template | None, scope: Mapping[str, Any]) -> str:
     if template is None:
         return ""
-    key = template.render(scope)
+    key = _render(template, scope, f"the key for limit {name}")
     # The order 7 and the order "7" must share one lock.
     return jsonvalue.fingerprint(str(key) if type(key) is int else key)
 
 
 def _tokens(name: str, template: Template, scope: Mapping[str, Any]) -> int:
-    tokens = template.render(scope)
+    tokens = _render(template, scope, f"the tokens for limit {name}")
     if isinstance(tokens, bool) or not isinstance(tokens, int | float) or not 0 <= tokens < 10**15:
-        raise ExpressionError(f"the tokens for limit {name} must be a number, not {tokens!r:.80}")
+        raise CallFailed(Code.EXPRESSION_ERROR, f"the tokens for limit {name} must be a number, not {tokens!r:.80}")
     return round(tokens)
 
 
