@@ -164,6 +164,32 @@ def test_refuses_an_alias_bomb(level: str) -> None:
     assert "more than 200,000" in mistakes(text)[0]
 
 
+@pytest.mark.parametrize(
+    "written",
+    ["02134", "1.10", "1e3", "12E45", "0x1F", "0o17", "0b11", "1_000", "+4930123", "7.", "0.12345678901234567890"],
+)
+def test_says_to_quote_data_that_yaml_reads_as_another_number(written: str) -> None:
+    for place, text in (
+        ("step", f"{{role: writer, input: {{zip: {written}}}}}"),
+        ("step", f"{{for_each: [{written}], value: 1}}"),
+        ("workflow", f"input: {{enum: [{written}]}}"),
+    ):
+        (mistake,) = mistakes(MESH.format_map({**DEFAULTS, place: text}))
+        assert mistake.startswith(f"mesh.yaml:{LINES[place]}: ")
+        assert f"is {written}, which YAML reads as" in mistake and "Quote it" in mistake
+
+
+def test_a_number_may_be_written_in_any_way_where_it_can_only_be_a_number() -> None:
+    written = {
+        "limit": "daily: {tokens_per_day: 1_000_000, usd_per_day: 2.50}",
+        "workflow": "input: {minimum: 0.10, maximum: 1e3}",
+        "step": "{value: [0, -7, 1.0, 0.00001, .5, 1e-06, '02134', 2026-01-02, 12:30, NO, {007: a}]}",
+    }
+    mesh = parse_mesh(MESH.format_map({**DEFAULTS, **written}), filename="mesh.yaml", environ={}).mesh
+    expected = [0, -7, 1.0, 1e-5, 0.5, 1e-6, "02134", "2026-01-02", "12:30", "NO", {"007": "a"}]
+    assert mesh.workflows["answer"].steps["second"].value == expected
+
+
 def test_lists_mistakes_of_every_kind_together_in_line_order() -> None:
     written = {"limit": "lock: {concurrency: '${N}'}", "role": "timout: 1", "step": "{role: nobody}"}
     found = mistakes(MESH.format_map({**DEFAULTS, **written}))

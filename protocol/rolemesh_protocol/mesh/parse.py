@@ -8,6 +8,7 @@ from rolemesh_protocol.errors import InvalidMesh
 from rolemesh_protocol.mesh.checks import check_mesh
 from rolemesh_protocol.mesh.mistakes import KeyPath, Mistake, spell, value_at
 from rolemesh_protocol.mesh.model import Mesh
+from rolemesh_protocol.mesh.numbers import check_numbers
 from rolemesh_protocol.mesh.private import without_addresses
 from rolemesh_protocol.mesh.shape import validate
 from rolemesh_protocol.mesh.source import read_yaml
@@ -68,13 +69,14 @@ def parse_mesh(
     source = read_yaml(text)
     if source.mistakes:
         raise _report(source.mistakes, filename, source.lines, {})
+    rewritten = list(check_numbers(source.data, source.rewritten))
     variables = substitute(source.data, environ, needs)
     mesh, misshapen = validate(source.data)
     unknown = set(variables.unresolved)
     if mesh is None:
         unknown |= _replace_entries(source.data, misshapen)
         mesh, _ = validate(source.data)
-    mistakes = variables.mistakes + misshapen
+    mistakes = rewritten + variables.mistakes + misshapen
     if mesh is not None:
         mistakes += check_mesh(mesh, unknown, workflows=workflows)
     if mesh is None or mistakes:

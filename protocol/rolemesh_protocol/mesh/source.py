@@ -13,6 +13,7 @@ from ruamel.yaml.reader import ReaderError
 
 from rolemesh_protocol.bounds import MAX_NESTING, MAX_PAYLOAD_BYTES, MIB
 from rolemesh_protocol.mesh.mistakes import KeyPath, Mistake, spell
+from rolemesh_protocol.mesh.numbers import is_rewritten
 from rolemesh_protocol.wording import shorten
 
 MAX_FILE_BYTES = 1 * MIB
@@ -41,6 +42,8 @@ class Source:
     data: Any = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
     mistakes: list[Mistake] = field(default_factory=list)
+    rewritten: dict[KeyPath, str] = field(default_factory=dict)
+    """What was written wherever YAML has read a number with other digits."""
 
 
 class _Unreadable(Exception):
@@ -133,6 +136,8 @@ class _Reader:
         try:
             value = self._constructor.construct_object(node)
             if not isinstance(value, float) or math.isfinite(value):
+                if type(value) in (int, float) and is_rewritten(node.value, value):
+                    self.source.rewritten[path] = node.value
                 return value
         except (ValueError, LookupError):
             pass
