@@ -1,16 +1,21 @@
-"""From JSON to a declared type and back, losing nothing in silence."""
+"""From JSON to a declared type and back. A value arrives intact, or is refused with the name of its field."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from rolemesh_agents.attempt.coercion import Loss, validation_loss
+from rolemesh_agents.attempt.numpy_values import from_numpy, without_numpy
+from rolemesh_agents.attempt.serialization import is_equal, reads_back, serialization_losses
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import InvalidInput, TooLarge
 from rolemesh_protocol.messages.envelope import explain
 
 _ANY: TypeAdapter[Any] = TypeAdapter(Any)
+_ENDS_LIKE_A_CONVERTED_KEY = re.compile(rb'":(?:(?<=[0-9]":)|(?<="true":)|(?<="null":)|(?<="false":))')
 
 
 def _refuse_undeclared(value: object) -> None:
@@ -18,8 +23,7 @@ def _refuse_undeclared(value: object) -> None:
         raise ValueError(f"it holds a {type(value).__name__}. Convert it, or declare it in the return type")
 
 
-# Pydantic would turn NaN into null. Given no type, it would also pick an order for a set and a text for bytes.
-_check_typed = json.JSONEncoder(allow_nan=False, skipkeys=True, default=lambda _: None).encode
+# Given no type, Pydantic would pick an order for a set and a text for bytes.
 _check_untyped = json.JSONEncoder(allow_nan=False, skipkeys=True, default=_refuse_undeclared).encode
 
 
@@ -27,37 +31,75 @@ def from_json(adapter: TypeAdapter[Any] | None, value: Any) -> Any:
     if adapter is None:
         return value
     try:
-        return adapter.validate_python(value)
+        loaded = adapter.validate_python(value)
     except ValidationError as error:
         try:
             # A strict model takes a date as text only from JSON, whose parser refuses lone surrogates.
-            return adapter.validate_json(jsonvalue.dumps(value))
+            loaded = adapter.validate_json(jsonvalue.dumps(value))
         except ValidationError:
             raise InvalidInput(explain(error)) from None
+    _refuse(validation_loss(value, loaded, may_ignore_keys=True))
+    return loaded
 
 
 def to_json(adapter: TypeAdapter[Any] | None, value: Any) -> bytes:
-    """The value as JSON. With no declared type, it may still hold models, dataclasses and dates."""
+    """The value as JSON. With no declared type, it may still hold models, dataclasses, dates and NumPy's values."""
     if adapter is None:
         try:
-            return jsonvalue.encode_payload(value)
+            return _plain_to_json(value)
         except TooLarge:
             raise
         except InvalidInput:
-            return jsonvalue.encode_payload(_dump(_ANY, value))
+            adapter = _ANY
     try:
-        return jsonvalue.encode_payload(_dump(adapter, adapter.validate_python(value)))
+        value = without_numpy(value)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"JSON cannot hold this value: {error}") from None
+    try:
+        valid = adapter.validate_python(value)
     except ValidationError as error:
         raise InvalidInput(explain(error)) from None
+    _refuse(validation_loss(value, valid, may_ignore_keys=False))
+    data, losses = dump(adapter, valid)
+    _refuse(next(iter(losses), None))
+    return jsonvalue.encode_payload(data)
 
 
-def _dump(adapter: TypeAdapter[Any], value: Any) -> Any:
+def dump(adapter: TypeAdapter[Any], value: Any) -> tuple[Any, list[Loss]]:
+    """A valid value as JSON's types, and what that has lost."""
     try:
-        python = adapter.dump_python(value, by_alias=True, warnings="error")
-        (_check_untyped if adapter is _ANY else _check_typed)(python)
-        try:
-            return adapter.dump_python(value, mode="json", by_alias=True, warnings="error")
-        except UnicodeEncodeError:  # A lone surrogate in a key.
-            return python
+        if adapter is _ANY:
+            _check_untyped(adapter.dump_python(value, warnings="error"))
+        data = _dump(adapter, value, by_alias=True)
+        if type(value) is type(data) and is_equal(value, data):
+            return data, []
+        by_name = _dump(adapter, value, by_alias=False)
+        losses = serialization_losses(value, by_name)
     except ValueError as error:
         raise InvalidInput(f"JSON cannot hold this value: {error}") from None
+    return data, [] if losses and reads_back(adapter, value, by_name) else losses
+
+
+def _plain_to_json(value: Any) -> bytes:
+    data = jsonvalue.encode_payload(value)
+    # The encoder writes the keys 1 and "1" alike. Few values have such keys, so only those are read back.
+    if _ENDS_LIKE_A_CONVERTED_KEY.search(data):
+        json.loads(data, object_pairs_hook=_refuse_repeated_keys)
+    return data
+
+
+def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> None:
+    if len(dict(pairs)) < len(pairs):
+        raise InvalidInput("two keys are the same in JSON")
+
+
+def _dump(adapter: TypeAdapter[Any], value: Any, *, by_alias: bool) -> Any:
+    try:
+        return adapter.dump_python(value, mode="json", by_alias=by_alias, warnings="error", fallback=from_numpy)
+    except UnicodeEncodeError:  # A lone surrogate in a key.
+        return jsonvalue.loads(jsonvalue.dumps(adapter.dump_python(value, by_alias=by_alias, warnings="error")))
+
+
+def _refuse(loss: Loss | None) -> None:
+    if loss:
+        raise InvalidInput(str(loss))

@@ -7,13 +7,13 @@ import traceback
 import typing
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rolemesh_agents.attempt.context import Context
 from rolemesh_agents.attempt.shape import Shape
+from rolemesh_agents.attempt.signature import OneValueCall, Signature
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import InvalidMesh
 from rolemesh_protocol.messages.records import RoleContract
@@ -108,51 +108,15 @@ def _output_hint(hint: Any) -> Any:
     return hint
 
 
-@dataclass(frozen=True)
-class Signature:
-    """A callable's parameters, with `ctx` set apart."""
-
-    parameters: list[inspect.Parameter]
-    context: str | None
-    context_first: bool
-    hints: dict[str, Any]
-    is_async: bool
-
-    @classmethod
-    def of(cls, target: Any) -> "Signature":
-        function: Any = target.func if isinstance(target, partial) else target
-        if not callable(target) or (inspect.isclass(target) and "__call__" not in dir(target)):
-            raise InvalidMesh("it must be a function, or a class with a __call__ method")
-        if not inspect.isroutine(function):
-            function = function.__call__
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise InvalidMesh("it is a generator. Return the whole output instead")
-        try:
-            hints = typing.get_type_hints(function, include_extras=True)
-        except NameError as error:
-            raise InvalidMesh(f"its type hints cannot be read: {error}. Import the type at run time") from None
-        unbound = inspect.isclass(target)
-        parameters = list(inspect.signature(function if unbound else target).parameters.values())[unbound:]
-        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        context = next((p.name for p in named if hints.get(p.name) is Context or p.name == "ctx"), None)
-        others, first = [p for p in named if p.name != context], bool(named) and named[0].name == context
-        return cls(others, context, first, hints, inspect.iscoroutinefunction(function))
-
-
 class Handler:
     def __init__(self, reference: str, folder: Path, stand_in: Any = None, definition: Any = None) -> None:
         """`definition` is what else decides its results."""
         self._folder = folder
         self._target = find(reference, folder) if stand_in is None else stand_in
-        self.signature = signature = Signature.of(self._target)
-        if extra := [p.name for p in signature.parameters[1:] if p.default is p.empty]:
-            raise InvalidMesh(
-                f"a handler takes one input and optionally `ctx`, but this one also needs {', '.join(extra)}. "
-                "Gather them in one Pydantic model"
-            )
-        self._parameter = next(iter(signature.parameters), None)
-        self.input = Shape.of(signature.hints.get(self._parameter.name, Any) if self._parameter else Any, "input")
-        self.output = self.declared_output = Shape.of(_output_hint(signature.hints.get("return", Any)), "output")
+        signature = Signature.of(self._target)
+        self._call = OneValueCall(signature, "handler")
+        self.input = Shape.of(self._call.hint, "input")
+        self.output = self.declared_output = Shape.of(_output_hint(signature.returns), "output")
         self.is_async, self.needs_context = signature.is_async, signature.context is not None
         code = code_digest(reference.partition(":")[0], folder)
         self.contract = contract_of([reference, code, definition], self.input, self.output)
@@ -173,14 +137,4 @@ class Handler:
                     resources.enter_context(target)
         except (Exception, SystemExit) as error:  # noqa: BLE001 - the user's code
             raise InvalidMesh(f"it failed to start: {describe(error, self._folder)}") from None
-        parameter, context = self._parameter, self.signature.context
-        # By position where possible, as a decorator's wrapper may have renamed the parameter.
-        by_position = parameter and parameter.kind is not parameter.KEYWORD_ONLY and not self.signature.context_first
-
-        def call(value: Any, ctx: Context) -> Any:
-            keywords = {context: ctx} if context else {}
-            if by_position:
-                return target(value, **keywords)
-            return target(**({parameter.name: value} if parameter else {}), **keywords)
-
-        return call
+        return partial(self._call, target)

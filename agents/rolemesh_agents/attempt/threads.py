@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import suppress
+from types import CoroutineType
 from typing import Any
 
 
@@ -19,7 +20,8 @@ async def call_function(
 ) -> Any:
     """A thread cannot be cancelled, so this outwaits a cancellation and returns only when it has really stopped."""
     if is_async:
-        return await function()
+        returned = await function()
+        return await _result_of(returned) if type(returned) is CoroutineType else returned
     loop, variables = asyncio.get_running_loop(), contextvars.copy_context()
     done = asyncio.Event()
     ended: list[tuple[Any, BaseException | None]] = []
@@ -37,13 +39,25 @@ async def call_function(
         threading.Thread(target=work, daemon=True).start()
     else:
         threads.submit(work)
+    cancelled = False
     while not ended:
         try:
             await done.wait()
         except asyncio.CancelledError:
+            cancelled = True
             if on_cancel:
                 on_cancel()
     returned, raised = ended[0]
     if raised is not None:
         raise raised
-    return await returned if inspect.isawaitable(returned) else returned  # A plain wrapper around an async function.
+    if cancelled and inspect.iscoroutine(returned):  # A plain wrapper around an async function, which has not started.
+        returned.close()
+        raise asyncio.CancelledError
+    return await _result_of(returned)
+
+
+async def _result_of(returned: Any) -> Any:
+    """A wrapper may return the coroutine of the function that it wraps, without awaiting it."""
+    while inspect.isawaitable(returned):
+        returned = await returned
+    return returned

@@ -5,9 +5,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rolemesh_agents.attempt.context import Context
-from rolemesh_agents.attempt.handler import Signature
 from rolemesh_agents.attempt.session import Session, blaming
 from rolemesh_agents.attempt.shape import Shape
+from rolemesh_agents.attempt.signature import OneValueCall, Signature
 from rolemesh_agents.attempt.threads import call_function
 from rolemesh_agents.guards.verdict import Verdict
 from rolemesh_agents.tools.toolbox import ToolFailed, refusal
@@ -27,13 +27,13 @@ class GuardFunction:
 
     def __init__(self, function: Any) -> None:
         self._function, self._signature = function, Signature.of(function)
-        if not self._signature.parameters or isinstance(function, type):
+        self._call = OneValueCall(self._signature, "guard")
+        if self._call.parameter is None or isinstance(function, type):
             raise InvalidMesh("a guard must be a function that takes the value to check")
-        self._takes = Shape.of(self._signature.hints.get(self._signature.parameters[0].name, Any), "value")
+        self._takes = Shape.of(self._call.hint, "value")
 
     async def __call__(self, value: Any, ctx: Context) -> Any:
-        context = {self._signature.context: ctx} if self._signature.context else {}
-        call = partial(self._function, self._takes.load(Shape().plain(value)), **context)
+        call = partial(self._call, self._function, self._takes.load(Shape().plain(value)), ctx)
         returned = await call_function(call, is_async=self._signature.is_async, threads=None)
         return Shape.of(Verdict, "verdict").plain(Verdict(action="pass") if returned is None else returned)
 
@@ -93,7 +93,9 @@ class Screening:
                 said = settlement.output
             else:
                 check: Callable[[], Awaitable[Any]] = partial(
-                    self._functions[guard.handler or ""], value, Context.for_tool(session.request, name)
+                    self._functions[guard.handler or ""],
+                    value,
+                    Context.for_tool(session.request, name, session.journal.reads),
                 )
                 entry = await session.checkpoint(name, value, check)
                 said = entry.result

@@ -1,8 +1,8 @@
 """What a guard says."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 
 class Verdict(BaseModel):
@@ -13,3 +13,9 @@ class Verdict(BaseModel):
     reason: str = ""
     value: Any = None
     """For `rewrite`."""
+
+    @model_validator(mode="after")
+    def _rewrite_has_a_value(self) -> Self:
+        if self.action == "rewrite" and "value" not in self.model_fields_set:
+            raise ValueError("`rewrite` needs the `value` that takes the old one's place")
+        return self

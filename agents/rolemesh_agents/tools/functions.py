@@ -7,9 +7,11 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field, PydanticUserError, create_model
 from pydantic.fields import FieldInfo
 
+from rolemesh_agents.attempt import convert
 from rolemesh_agents.attempt.context import Context
-from rolemesh_agents.attempt.handler import Signature
-from rolemesh_agents.attempt.shape import Shape
+from rolemesh_agents.attempt.serialization import MASKED
+from rolemesh_agents.attempt.shape import ANY, Shape
+from rolemesh_agents.attempt.signature import NAME_THE_PARAMETERS, Signature, hint_of
 from rolemesh_agents.attempt.threads import call_function
 from rolemesh_agents.models.chat import ToolSchema
 from rolemesh_agents.tools.toolbox import Run, checked_result
@@ -21,10 +23,11 @@ class FunctionTool:
         if inspect.isclass(function):
             raise InvalidMesh("a tool must be a function")
         self._function, self._signature = function, Signature.of(function)
-        hints = self._signature.hints
+        if self._signature.is_variadic and not self._signature.parameters:
+            raise InvalidMesh(f"a model cannot tell what its arguments are. {NAME_THE_PARAMETERS}")
         # Under aliases, as a parameter may have a name that Pydantic keeps for itself.
         fields: dict[str, Any] = {
-            f"argument_{index}": (_aliased(hints.get(parameter.name, Any), parameter), _default(parameter))
+            f"argument_{index}": (_aliased(hint_of(parameter), parameter), _default(parameter))
             for index, parameter in enumerate(self._signature.parameters)
         }
         try:
@@ -32,26 +35,33 @@ class FunctionTool:
         except PydanticUserError as error:
             raise InvalidMesh(f"the type of a parameter cannot be checked: {str(error).partition('. ')[0]}") from None
         self._arguments = Shape.of(model, "arguments")
-        self._result = Shape.of(hints.get("return", Any), "result")
-        self._schema = ToolSchema(name, description or inspect.getdoc(function) or "", self._arguments.schema)
+        self._result = Shape.of(self._signature.returns, "result")
+        self._schema = ToolSchema(name, description or self._signature.doc, self._arguments.schema)
 
     async def schema(self) -> ToolSchema:
         return self._schema
 
     async def bind(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], Run]:
         model = self._arguments.load(arguments)
-        given = list(zip(self._signature.parameters, vars(model).values(), strict=True))
-        positional = [value for parameter, value in given if parameter.kind is parameter.POSITIONAL_ONLY]
-        named = {parameter.name: value for parameter, value in given[len(positional) :]}
+        values = {
+            each.name: value for each, value in zip(self._signature.parameters, vars(model).values(), strict=True)
+        }
 
         async def run(ctx: Context) -> Any:
-            context = {self._signature.context: ctx} if self._signature.context else {}
-            call = partial(self._function, *positional, **named, **context)
+            positional, named = self._signature.arguments(values, ctx)
+            call = partial(self._function, *positional, **named)
             return checked_result(
                 self._result, await call_function(call, is_async=self._signature.is_async, threads=None)
             )
 
-        return self._arguments.plain(model), run
+        return self._shown(model, arguments), run
+
+    def _shown(self, model: Any, given: dict[str, Any]) -> Any:
+        """The arguments that approval rules, approvers and the journal see. Only a secret is hidden from them."""
+        assert self._arguments.adapter
+        shown, losses = convert.dump(self._arguments.adapter, model)
+        changed = {type(model).model_fields[loss.path[0]].alias for loss in losses if loss.cause != MASKED}
+        return ANY.plain(shown | {name: value for name, value in given.items() if name in changed})
 
 
 def _aliased(hint: Any, parameter: inspect.Parameter) -> Any:

@@ -1,0 +1,177 @@
+"""Finds what Pydantic's validation lost without an error, by comparing a value with what it became.
+
+The checks are narrow on purpose. A user's own validator may change a value in any way, and that is no loss.
+"""
+
+import dataclasses
+import math
+import operator
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from datetime import datetime
+from decimal import Decimal, InvalidOperation
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from pydantic import AliasChoices, AliasPath, BaseModel, PydanticUserError, RootModel, TypeAdapter, ValidationError
+
+_UNCHANGING = frozenset((str, int, float, type(None)))
+_LEADING_ZERO = re.compile(r"\s*\+?0\d+\s*")
+_FLOAT_DIGITS = 17
+_FIRST_LIKELY_TIMESTAMP = 10**8
+"""In 1973. A smaller number is a year, or a date such as 20261231."""
+
+
+class Loss(NamedTuple):
+    path: tuple[Any, ...]
+    cause: str
+
+    def under(self, key: Any) -> "Loss":
+        return Loss((key, *self.path), self.cause)
+
+    def __str__(self) -> str:
+        return f"{'.'.join(map(str, self.path)):.200}: {self.cause}" if self.path else self.cause
+
+
+class _Field(NamedTuple):
+    name: str
+    keys: tuple[Any, ...]
+    """The keys that it may be read from."""
+    spellings: frozenset[str]
+
+
+def validation_loss(before: Any, after: Any, *, may_ignore_keys: bool) -> Loss | None:
+    """The first loss. With `may_ignore_keys` a type may read only some of an object's keys, as an input's type does."""
+    if before is after:
+        return None
+    if isinstance(after, dict) and isinstance(before, Mapping):
+        return _mapping_loss(before, after, may_ignore_keys)
+    if isinstance(after, int | float | datetime):
+        cause = _scalar_loss(before, after)
+        return Loss((), cause) if cause else None
+    if isinstance(after, list | tuple) and isinstance(before, list | tuple):
+        if len(before) != len(after) or (_UNCHANGING.issuperset(map(type, before)) and before == after):
+            return None
+        return _first(zip(range(len(after)), before, after, strict=True), may_ignore_keys)
+    if isinstance(after, set | frozenset) and isinstance(before, list | tuple | set):
+        return _members_loss(before, after)
+    if isinstance(after, RootModel):
+        return validation_loss(before, after.root, may_ignore_keys=may_ignore_keys)
+    if isinstance(before, Mapping) and (isinstance(after, BaseModel) or dataclasses.is_dataclass(after)):
+        return _object_loss(before, after, may_ignore_keys)
+    return None
+
+
+def _first(items: Iterable[tuple[Any, Any, Any]], may_ignore_keys: bool) -> Loss | None:
+    for key, before, after in items:
+        if before is not after and (loss := validation_loss(before, after, may_ignore_keys=may_ignore_keys)):
+            return loss.under(key)
+    return None
+
+
+def _scalar_loss(before: Any, after: float | datetime) -> str | None:
+    if type(before) is type(after) or isinstance(after, bool):
+        return None
+    if hasattr(before, "dtype") and getattr(before, "ndim", None) == 0:  # A NumPy scalar.
+        before = before.item()
+    if isinstance(before, bool):
+        return "a boolean is not a number" if before == after else None
+    if not isinstance(before, str | int | float | Decimal):
+        return None
+    try:
+        number = Decimal(before)
+    except InvalidOperation:
+        return None
+    if isinstance(after, datetime):
+        is_misread = number.is_finite() and 0 < number < _FIRST_LIKELY_TIMESTAMP and after.year < 1974
+        return "it would be read as seconds since 1970. Write it like 2026-12-31T23:59:00Z" if is_misread else None
+    if isinstance(after, float) and not math.isfinite(after):
+        return "it is not a finite number"
+    if isinstance(before, str) and _LEADING_ZERO.fullmatch(before) and number == after:
+        return "a number would lose its leading zero. Declare it as str"
+    if isinstance(after, float) and number.is_finite() and float(number) == after:
+        is_short_fraction = len(number.as_tuple().digits) <= _FLOAT_DIGITS and number != number.to_integral_value()
+        if not is_short_fraction and number not in (Decimal(after), Decimal(repr(float(after)))):
+            return "a float would lose some of its digits. Declare it as int, Decimal or str"
+    return None
+
+
+def _members_loss(before: Iterable[Any], after: Iterable[Any]) -> Loss | None:
+    """Of a set's items or a mapping's keys, which have no position to be matched by."""
+    numbers: dict[Any, float] = {each: each for each in after if isinstance(each, int | float)}
+    for member in before if numbers else ():
+        with suppress(TypeError, ValueError, ArithmeticError):
+            found = numbers.get(Decimal(member), numbers.get(float(member)))
+            if found is not None and (cause := _scalar_loss(member, found)):
+                return Loss((), cause)
+    return None
+
+
+def _mapping_loss(before: Mapping[Any, Any], after: dict[Any, Any], may_ignore_keys: bool) -> Loss | None:
+    if before.keys() == after.keys():
+        if all(map(operator.is_, before.values(), after.values())):
+            return None
+        return _first(((key, before[key], item) for key, item in after.items()), may_ignore_keys)
+    if converted := [key for key in after if type(key) is not str]:
+        if len(before) == len(after):
+            triples = zip(before, before.values(), after.values(), strict=True)
+            return _members_loss(before, after) or _first(triples, may_ignore_keys)
+        with suppress(ValidationError, PydanticUserError):
+            if len(set(map(TypeAdapter(type(converted[0])).validate_python, before))) < len(before):
+                return Loss((), f"two of its keys would become the same {type(converted[0]).__name__}")
+    elif len(after) < len(before) and not may_ignore_keys:
+        return _undeclared(next(key for key in before if key not in after))
+    return _first(((key, before[key], item) for key, item in after.items() if key in before), may_ignore_keys)
+
+
+def _object_loss(before: Mapping[Any, Any], after: Any, may_ignore_keys: bool) -> Loss | None:
+    kind: type = type(after)
+    fields = _fields(kind)
+    if fields is None:
+        return None
+    were_set = after.model_fields_set if isinstance(after, BaseModel) else None
+    unread, unset = dict.fromkeys(before), []
+    for field in fields:
+        key = next((key for key in field.keys if key in before), None)
+        if key is None or (were_set is not None and field.name not in were_set):
+            unset.append(field)
+            continue
+        unread.pop(key, None)
+        if loss := validation_loss(before[key], getattr(after, field.name, None), may_ignore_keys=may_ignore_keys):
+            return loss.under(key)
+    for key in unread:
+        if key in (getattr(after, "__pydantic_extra__", None) or ()) or key in getattr(
+            kind, "model_computed_fields", ()
+        ):
+            continue
+        if meant := next((field for field in unset if _spelling(key) in field.spellings), None):
+            return Loss((key,), f"it would be ignored, and the default used instead. Name it {meant.keys[0]!r}")
+        if not may_ignore_keys:
+            return _undeclared(key)
+    return None
+
+
+def _undeclared(key: Any) -> Loss:
+    return Loss((key,), "the declared type has no such field, so it would be dropped. Declare it, or leave it out")
+
+
+@lru_cache(maxsize=1024)
+def _fields(kind: Any) -> list[_Field] | None:
+    """None for a class whose own validator may read any key."""
+    if not hasattr(kind, "__pydantic_fields__"):
+        return [_Field(name, (name,), frozenset([_spelling(name)])) for name in kind.__dataclass_fields__]
+    if any(each.info.mode != "after" for each in kind.__pydantic_decorators__.model_validators.values()):
+        return None
+    fields = []
+    for name, info in kind.__pydantic_fields__.items():
+        alias = info.validation_alias or name
+        choices = alias.choices if isinstance(alias, AliasChoices) else [alias]
+        keys = (*(each.path[0] if isinstance(each, AliasPath) else each for each in choices), name)
+        fields.append(_Field(name, keys, frozenset(map(_spelling, (*keys, info.serialization_alias or name)))))
+    return fields
+
+
+def _spelling(key: Any) -> str:
+    """The same for dueOn, due_on and Due On."""
+    return re.sub(r"(?<=.)[\s_-]", "", str(key)).casefold()
