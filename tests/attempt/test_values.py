@@ -225,3 +225,8 @@ def test_an_input_may_be_converted_where_nothing_is_lost():
     assert load(Pet, {"name": "Rex", "owner": "not read by this step"}) == Pet(name="Rex")
     assert load(Annotated[int, BeforeValidator(lambda text: int(text, 8))], "0755") == 493
     assert load(create_model("Deep", city=(str, Field(validation_alias=AliasPath("at", 0)))), {"at": ["a"]}).city == "a"
+
+
+def test_the_input_type_of_a_model_role_can_keep_a_secret_from_the_model():
+    shape = Shape.of(Login, "input")
+    assert shape.masked(shape.load({"token": "abc123"})) == {"token": "**********"}

@@ -101,6 +101,7 @@ def mesh(tmp_path_factory):
         pytest.param("spawned", [1, 4, 9], marks=pytest.mark.slow),
         ("joined", 0),
         ("terminated_at_once", [-15]),
+        ("forked", [3, 0, 1, 1]),
         ("command", -15),
     ],
 )

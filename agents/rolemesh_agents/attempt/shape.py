@@ -52,6 +52,10 @@ class Shape:
     def plain(self, value: Any) -> Any:
         return jsonvalue.loads(self.dump(value))
 
+    def masked(self, value: Any) -> Any:
+        """A loaded value as JSON, without the secrets and excluded fields that its type keeps from a model."""
+        return ANY.plain(convert.dump(self.adapter, value)[0] if self.adapter else value)
+
     @cached_property
     def schema(self) -> dict[str, Any]:
         """Of what it takes."""

@@ -10,6 +10,8 @@ from contextlib import suppress
 from types import CoroutineType
 from typing import Any
 
+from rolemesh_agents.attempt.forks import ending_forks
+
 
 async def call_function(
     function: Callable[[], Any],
@@ -20,15 +22,17 @@ async def call_function(
 ) -> Any:
     """A thread cannot be cancelled, so this outwaits a cancellation and returns only when it has really stopped."""
     if is_async:
-        returned = await function()
-        return await _result_of(returned) if type(returned) is CoroutineType else returned
+        with ending_forks():
+            returned = await function()
+            return await _result_of(returned) if type(returned) is CoroutineType else returned
     loop, variables = asyncio.get_running_loop(), contextvars.copy_context()
     done = asyncio.Event()
     ended: list[tuple[Any, BaseException | None]] = []
 
     def work() -> None:
         try:
-            ended.append((variables.run(function), None))
+            with ending_forks():
+                ended.append((variables.run(function), None))
         except BaseException as error:  # noqa: BLE001 - a future cannot carry StopIteration
             ended.append((None, error))
         with suppress(RuntimeError):  # The loop has closed.
@@ -53,7 +57,8 @@ async def call_function(
     if cancelled and inspect.iscoroutine(returned):  # A plain wrapper around an async function, which has not started.
         returned.close()
         raise asyncio.CancelledError
-    return await _result_of(returned)
+    with ending_forks():
+        return await _result_of(returned)
 
 
 async def _result_of(returned: Any) -> Any:

@@ -238,17 +238,15 @@ _TEXT_METHODS: dict[str, Callable[..., Any]] = {
     "replace": replace,
     "format": lambda text, /, *args, **kwargs: _Formatter().vformat(text, args, kwargs),
 }
-_METHODS: dict[type, dict[str, Callable[..., Any]]] = {
-    str: _TEXT_METHODS,
-    dict: {
-        "get": _get,
-        "keys": list,
-        "values": lambda data: list(data.values()),
-        "items": lambda data: list(data.items()),
-    },
-    list: {"count": _count, "index": _index},
-    LoopContext: {"cycle": LoopContext.cycle, "changed": _changed},
+_OBJECT_METHODS: dict[str, Callable[..., Any]] = {
+    "get": _get,
+    "keys": list,
+    "values": lambda data: list(data.values()),
+    "items": lambda data: list(data.items()),
 }
+_LIST_METHODS: dict[str, Callable[..., Any]] = {"count": _count, "index": _index}
+_LOOP_METHODS: dict[str, Callable[..., Any]] = {"cycle": LoopContext.cycle, "changed": _changed}
+_METHODS = {str: _TEXT_METHODS, dict: _OBJECT_METHODS, list: _LIST_METHODS, LoopContext: _LOOP_METHODS}
 METHOD_NAMES = frozenset(name for methods in _METHODS.values() for name in methods)
 
 
