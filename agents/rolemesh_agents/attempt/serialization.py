@@ -124,5 +124,5 @@ def _read(adapter: TypeAdapter[Any] | None, data: Any) -> Any:
 def is_equal(value: Any, other: Any) -> bool:
     try:
         return bool(value == other)
-    except (ValueError, ArithmeticError):  # Arrays have no single truth value.
+    except Exception:  # noqa: BLE001 - it runs the user's `__eq__`, and an array's result has no truth value
         return False
