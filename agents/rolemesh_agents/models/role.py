@@ -97,7 +97,7 @@ class ModelRole:
             from rolemesh_agents.memory.prompting import writable
 
             offered += [REMEMBER] if writable(calls) else []
-        output = plain(await calls.converse(brief, self.input.plain(value), offered))
+        output = plain(await calls.converse(brief, self.input.masked(value), offered))
         board_effects(team, output)
         return self.result_of(output)
 

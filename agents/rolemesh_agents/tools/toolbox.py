@@ -18,7 +18,7 @@ from rolemesh_agents.attempt.session import Session, blaming
 from rolemesh_agents.attempt.shape import Shape
 from rolemesh_agents.models.chat import ToolSchema
 from rolemesh_protocol import jsonvalue
-from rolemesh_protocol.errors import CallFailed, Code, ExpressionError, InvalidInput, RetryableError
+from rolemesh_protocol.errors import CallFailed, Code, ExpressionError, InvalidInput, RetryableError, TooLarge
 from rolemesh_protocol.expressions import Template
 from rolemesh_protocol.mesh.duration import format_duration
 from rolemesh_protocol.mesh.model import Tool
@@ -231,5 +231,5 @@ class Toolbox:
 def _needs_approval(tool: _Tool, arguments: dict[str, Any]) -> bool:
     try:
         return tool.gated.test({"args": arguments})
-    except ExpressionError:
+    except (ExpressionError, TooLarge):
         return True  # A rule that cannot be applied must not let the call through.
