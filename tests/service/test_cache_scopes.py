@@ -103,7 +103,7 @@ def ask(mesh, workflow, **options):
     return run.result(30), run.steps()[0].cached
 
 
-@pytest.mark.parametrize("role", ["direct", "by_tool", "by_delegate", "by_checkpoint"])
+@pytest.mark.parametrize("role", ["direct", "by_tool", "by_delegate", "by_checkpoint", "by_guard"])
 def test_a_cached_result_that_read_metadata_goes_only_to_runs_with_the_same(mesh, role):
     asked = [("one", "a"), ("two", "a"), ("one", "b")]
     answers = [ask(mesh, role, metadata={"customer": customer}, thread=thread) for customer, thread in asked]
