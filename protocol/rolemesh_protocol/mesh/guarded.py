@@ -38,6 +38,11 @@ class GuardedWork:
         steps = [self._steps[step]] if step in self._steps else list(self._steps.values())
         return any(guards.all for role in self._roles_below(steps) for guards in self._guards(role))
 
+    def hides_handover(self, thread: str | None) -> bool:
+        """Whether a handover's reason is withheld. A thread passes it on to its later runs, of any workflow."""
+        any_guards = any(guards.all for role in self._pinned.roles for guards in self._guards(role))
+        return any_guards if thread else self.hides_errors(None)
+
     def _roles_below(self, steps: list[Step]) -> set[str]:
         workflows = {name for step in steps for name in with_child_workflows(self._pinned, step.workflow)}
         inner = [step for name in workflows for step in self._pinned.workflows[name].steps.values()]

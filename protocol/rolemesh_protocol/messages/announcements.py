@@ -37,18 +37,21 @@ def of_run(head: RunHead) -> Announcement:
 
 
 def without_unpassed_text(announcement: Announcement, guarded: GuardedWork) -> Announcement:
-    """The announcement about a run, less any text that a guard of that run may not have passed."""
+    """The announcement about a run, less any text that a guard may not have passed."""
     data = dict(announcement.data)
-    match announcement.event, data:
-        case "approval", {"kind": "guard" | "error" | "handover" as kind}:
-            if kind != "guard" and not guarded.hides_errors(data["step"]):
-                return announcement
-            data["question"] = WITHHELD
-            data.pop("arguments", None)
-        case "dead_letter", _ if guarded.hides_errors(data["step"]):
-            data["message"] = WITHHELD
-        case "run_ended", {"error": {"step": str(step)}} if guarded.hides_errors(step):
-            data["error"] = data["error"] | {"message": WITHHELD}
-        case _:
-            return announcement
+    if announcement.event == "approval" and _hides_question(data, guarded):
+        data["question"] = WITHHELD
+        data.pop("arguments", None)
+    elif announcement.event == "dead_letter" and guarded.hides_errors(data["step"]):
+        data["message"] = WITHHELD
+    elif announcement.event == "run_ended" and data["error"] and guarded.hides_errors(data["error"]["step"]):
+        data["error"] = data["error"] | {"message": WITHHELD}
+    else:
+        return announcement
     return announcement.model_copy(update={"data": data | {"withheld": True}})
+
+
+def _hides_question(approval: dict[str, Any], guarded: GuardedWork) -> bool:
+    if approval["kind"] == "handover":
+        return guarded.hides_handover(approval["thread"])
+    return approval["kind"] == "guard" or (approval["kind"] == "error" and guarded.hides_errors(approval["step"]))
