@@ -26,7 +26,7 @@ class Triggers:
         scope, cause = {"event": emit.event.payload}, source.head
         for number, (workflow, when, given) in enumerate(self._by_event.get(emit.event.name, ())):
             try:
-                if not when.render(scope):
+                if not when.test(scope):
                     continue
                 if cause.chain >= self._max_chain:
                     message = f"events have set off {cause.chain} runs in a row, which is max_chain"
