@@ -4,12 +4,14 @@ import json
 import threading
 from contextlib import contextmanager
 from itertools import count
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import redis
 
 from rolemesh.testing import Harness, ScriptedModel
+from rolemesh_broker.store.archive.compaction import compact_if_erased
 from rolemesh_broker.store.archive.trees import Trees
 from rolemesh_broker.store.leader import Deposed
 from rolemesh_protocol.errors import NotFound
@@ -287,3 +289,21 @@ def test_retention_removes_a_run_with_more_parts_than_one_call_takes(mesh, card)
         writes.zadd("shop:expiry", {run.id: 1}).execute()
     until(lambda: not mesh.redis.exists(f"shop:run:{run.id}"))
     assert not mesh.redis.keys(f"*{run.id}*")
+
+
+def test_compaction_takes_an_erased_run_out_of_the_append_only_file(mesh, card):
+    def on_disk():
+        folder = Path(mesh.redis.config_get("dir")["dir"])
+        return b"".join(file.read_bytes() for file in folder.glob("appendonlydir/*"))
+
+    mesh.redis.config_set("appendonly", "yes", "rdbcompression", "no")
+    until(lambda: not mesh.redis.info("persistence")["aof_rewrite_in_progress"])
+    kept = say(mesh, card, "kept", "plain")
+    say(mesh, card, {"card": card}).delete()
+    until(lambda: card.encode() in on_disk())
+    compact_if_erased(mesh.redis_url)
+    until(lambda: card.encode() not in on_disk())
+    assert kept.id.encode() in on_disk()
+    rewrites = mesh.redis.info("persistence")["aof_rewrites"]
+    compact_if_erased(mesh.redis_url)
+    assert mesh.redis.info("persistence")["aof_rewrites"] == rewrites

@@ -4,7 +4,9 @@ Other runs go on between any two commands. So the first command stops the leader
 run is restored, the last command allows it.
 """
 
+import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from rolemesh_broker.store.archive.copies import Copy
@@ -19,6 +21,16 @@ Command = Sequence[Any]
 
 _WORDS = 2000
 """Lua's unpack fails near 8,000 values."""
+
+_LONGEST_REST = 1.0
+
+
+@contextmanager
+def paced() -> Iterator[None]:
+    """Rest after a step for twice as long as it took. A run makes many calls to Redis, and each might meet a step."""
+    began = time.monotonic()
+    yield
+    time.sleep(min(_LONGEST_REST, 2 * (time.monotonic() - began)))
 
 
 def batches(groups: Iterable[Sequence[Any]]) -> Iterator[list[Any]]:
@@ -35,18 +47,21 @@ def batches(groups: Iterable[Sequence[Any]]) -> Iterator[list[Any]]:
         yield batch
 
 
-def deletion(erasures: Iterable[Command]) -> Iterator[Command]:
+def deletion(keys: Keys, erasures: Iterable[Command]) -> Iterator[Command]:
     yield "hollow", ""
     yield from erasures
     yield ("drop_letters",)
     yield ("forget",)
+    yield "INCR", keys.erased
 
 
-def archiving(keys: Keys, head: RunHead, address: str, erasures: Iterable[Command]) -> Iterator[Command]:
+def archiving(keys: Keys, head: RunHead, address: str, erasures: Sequence[Command]) -> Iterator[Command]:
     yield "hollow", address
     yield "HSET", keys.run + head.id, HEAD, head.encode()
     yield from erasures
     yield ("drop_parts",)
+    if erasures:
+        yield "INCR", keys.erased
 
 
 def redaction(keys: Keys, copy: Copy, erasures: Iterable[Command]) -> Iterator[Command]:
@@ -54,6 +69,7 @@ def redaction(keys: Keys, copy: Copy, erasures: Iterable[Command]) -> Iterator[C
     yield "HSET", keys.run + copy.run, HEAD, copy.root.head.encode()
     yield from erasures
     yield from restoration(keys, copy)
+    yield "INCR", keys.erased
 
 
 def restoration(keys: Keys, copy: Copy) -> Iterator[Command]:

@@ -2,13 +2,14 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rolemesh_broker.store.archive import shelf
 from rolemesh_broker.store.archive.copies import ARCHIVE, Copy, fetch
 from rolemesh_broker.store.archive.reader import Reader
-from rolemesh_broker.store.archive.rewrite import Command, batches
+from rolemesh_broker.store.archive.rewrite import Command, batches, paced
 from rolemesh_broker.store.connection import Connection
 from rolemesh_broker.store.keys import APPROVAL, HEAD
 from rolemesh_broker.store.leader import Deposed
@@ -179,7 +180,8 @@ class Trees:
         """Store the commands for lua/rewrite.lua. `address` is that of the run's new copy."""
         run_id, staged = tree.copy.run, 0
         for batch in batches((len(command), *command) for command in commands):
-            self._call("stage", run_id, staged, *batch)
+            with paced() if staged else nullcontext():
+                self._call("stage", run_id, staged, *batch)
             staged += len(batch)
         return Swap(run_id, tree.seal, staged, address)
 

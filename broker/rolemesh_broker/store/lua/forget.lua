@@ -1,7 +1,7 @@
 -- Take a submitted run, with its children, out of the store. A large run takes several calls of a script.
 
 -- The work that this call may still do. One unit is about one command.
-local allowance = 4000
+local allowance = 2000
 
 -- Empty a set, and call `remove` for each member. Returns false if the allowance ran out first.
 local function drain(set, remove)
@@ -51,7 +51,7 @@ local function forget(run)
     redis.call('HDEL', K.definition_uses, definition)
     redis.call('HDEL', K.definitions, definition)
   end
-  redis.call('UNLINK', K.history .. run, K.budget .. run, K.remembered .. run, K.rewrite .. run)
+  redis.call('UNLINK', K.history .. run, K.budget .. run, K.remembered .. run)
   for _, index in ipairs({K.expiry, K.due, K.runs}) do redis.call('ZREM', index, run) end
   for _, status in ipairs({'succeeded', 'failed', 'cancelled'}) do redis.call('ZREM', K.runs_in .. status, run) end
   allowance = allowance - 8

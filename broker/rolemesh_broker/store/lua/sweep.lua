@@ -13,8 +13,8 @@ local due = redis.call('ZRANGE', K.expiry, '-inf', now / 1000 - ARGV[3], 'BYSCOR
 for _, run in ipairs(due) do
   if redis.call('EXISTS', K.letters_of_run .. run) == 1 then
     redis.call('ZADD', K.expiry, now / 1000, run)
-  elseif redis.call('SISMEMBER', K.rewriting, run) == 0 and (allowance <= 0 or not forget(run)) then
-    return tonumber(ARGV[4])
+  elseif redis.call('SISMEMBER', K.rewriting, run) == 0 then
+    if allowance <= 0 or not forget(run) then return tonumber(ARGV[4]) end
   end
 end
 return #due

@@ -15,6 +15,7 @@ import structlog
 
 from rolemesh_broker.store.archive import shelf
 from rolemesh_broker.store.archive.copies import Chore
+from rolemesh_broker.store.archive.rewrite import paced
 from rolemesh_broker.store.archive.trees import Swap, Trees
 from rolemesh_broker.store.connection import Connection
 from rolemesh_broker.store.leader import Deposed, Leadership
@@ -113,7 +114,8 @@ class Archivist:
 
     def _finish_rewrites(self) -> None:
         while self._trees.is_rewriting():
-            self._between_batches([self._on_loop.advance])
+            with paced():
+                self._between_batches([self._on_loop.advance])
 
     def _between_batches(self, steps: list[Callable[[], bool]]) -> list[bool]:
         """The loop takes the first step, and as many more as it has time for."""

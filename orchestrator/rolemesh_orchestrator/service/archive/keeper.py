@@ -67,7 +67,7 @@ class Keeper:
         tree = self._trees.read(run_id, self._reader, even_unreadable=True)
         _require_idle_forks(tree)
         erasures = erasure.delete_remnants(tree.copy, find_remnants(self._reader, tree.copy))
-        return self._trees.stage(tree, rewrite.deletion([*self._uncache(tree), *erasures]))
+        return self._trees.stage(tree, rewrite.deletion(self._keys, [*self._uncache(tree), *erasures]))
 
     def restore(self, run_id: str) -> tuple[Swap | None, str | None]:
         """With the run that a redrive has forked it from, which is needed too: they share journals and children."""
