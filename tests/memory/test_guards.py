@@ -177,3 +177,4 @@ def test_a_conversation_that_began_with_unscreened_memory_goes_on_as_recorded(me
     mesh.client.approve(approval.id)
     assert run.result(30) == "ok"
     assert len(CHAT.chats) == asked + 1
+    assert not [entry for entry in run.journal("a") if entry.name.endswith("on memory")]
