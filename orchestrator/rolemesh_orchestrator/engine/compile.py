@@ -44,12 +44,12 @@ class Plan:
     def __init__(self, encoded: bytes) -> None:
         self.encoded = encoded
         self.digest = jsonvalue.digest(encoded)
-        self._definition = Definition.decode(encoded)
+        self.definition = Definition.decode(encoded)
         self._compiled: dict[str, WorkflowPlan] = {}
 
     def workflow(self, name: str) -> WorkflowPlan:
         if name not in self._compiled:
-            workflows = self._definition.workflows
+            workflows = self.definition.workflows
             if name not in workflows:
                 message = f"the mesh has no workflow {name!r}. It has: {', '.join(workflows) or 'none'}"
                 raise RolemeshError(message, code=Code.UNKNOWN_WORKFLOW)
@@ -97,7 +97,7 @@ class Plan:
         if step.debate:
             return partial(Debated, cast, step.debate)
         if step.plan:
-            descriptions = {name: self._definition.roles[name].description for name in step.plan.allow}
+            descriptions = {name: self.definition.roles[name].description for name in step.plan.allow}
             return partial(Planned, cast, step.plan, descriptions)
         if not step.roles:
             return partial(Value, Template(step.value))
@@ -131,7 +131,7 @@ class Plan:
                 return None
 
     def _role(self, name: str, given: Template) -> TaskSpec:
-        role = self._definition.roles[name]
+        role = self.definition.roles[name]
         allowed = {*role.delegates, *role.guard_roles}
         return TaskSpec(
             name,

@@ -21,6 +21,7 @@ from rolemesh_orchestrator.service.triggers import Triggers
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.bounds import MAX_ERROR_CHARS, MIB
 from rolemesh_protocol.errors import Code, RolemeshError, Unavailable
+from rolemesh_protocol.mesh.guarded import GuardedWork, guards_of
 from rolemesh_protocol.mesh.model import Mesh
 from rolemesh_protocol.messages import announcements, ids
 from rolemesh_protocol.messages.announcements import Announcement
@@ -141,7 +142,7 @@ class Batch:
                 commit.index_run(head, None)
                 commit.post(Submitted(run_id=head.id))
             case commands.FileLetter(letter):
-                self._file(letter, trace_id=ids.trace_of(execution.run.head.traceparent))
+                self._file(letter, execution, trace_id=ids.trace_of(execution.run.head.traceparent))
             case commands.CloseLetter(task, role):
                 commit.close_letter(task, role, now)
             case commands.Remember():
@@ -152,7 +153,7 @@ class Batch:
                 self.approvals[approval.id] = approval
                 commit.file_approval(approval)
                 if approval.status == "pending":
-                    self.announce(announcements.of_approval(approval))
+                    self.announce(announcements.of_approval(approval), execution)
             case commands.Deliver(journal, key, settlement):
                 commit.deliver(journal, key, settlement)
             case commands.Charge(role, usage, scopes):
@@ -180,7 +181,7 @@ class Batch:
                     commit.cancellation_seen(head.id)
                 self._add_turn(head, execution.run.values.encoded)
                 if parts.mesh.webhooks and not head.depth:
-                    self.announce(announcements.of_run(head))
+                    self.announce(announcements.of_run(head), execution)
 
     def _add_turn(self, head: RunHead, values: Mapping[str, bytes]) -> None:
         mesh = self.parts.mesh
@@ -188,10 +189,15 @@ class Batch:
             turn = encode_turn(head.id, head.workflow, values[head.input], values.get(head.output or "", b"null"))
             self.commit.add_turn(head.thread, head, turn, most + SPARE_TURNS, mesh.retention)
 
-    def announce(self, announcement: Announcement) -> None:
-        for name, webhook in self.parts.mesh.webhooks.items():
-            if announcement.event in webhook.events:
-                self.commit.announce(name, jsonvalue.dumps(announcement.model_dump()))
+    def announce(self, announcement: Announcement, execution: Execution | None) -> None:
+        """`execution` is the run that the announcement is about. A stray message has none."""
+        mesh = self.parts.mesh
+        webhooks = [name for name, webhook in mesh.webhooks.items() if announcement.event in webhook.events]
+        if webhooks and execution:
+            guarded = GuardedWork(execution.plan.definition, execution.run.head.workflow, guards_of(mesh))
+            announcement = announcements.without_unpassed_text(announcement, guarded)
+        for name in webhooks:
+            self.commit.announce(name, jsonvalue.dumps(announcement.model_dump()))
 
     def file_stray(
         self, position: str, cause: str, text: str, role: str | None = None, *, code: str = Code.INVALID_MESSAGE
@@ -206,12 +212,12 @@ class Batch:
             role=role,
             envelope=text[: 2 * MAX_ERROR_CHARS],
         )
-        self._file(letter)
+        self._file(letter, None)
 
-    def _file(self, letter: DeadLetter, **fields: str) -> None:
+    def _file(self, letter: DeadLetter, execution: Execution | None, **fields: str) -> None:
         self.commit.file_letter(letter)
         self.letters.append(letter)
-        self.announce(announcements.of_letter(letter))
+        self.announce(announcements.of_letter(letter), execution)
         attempt = letter.attempts[-1].attempt if letter.attempts else None
         where = {"run_id": letter.run_id, "step": letter.step, "role": letter.role, "attempt": attempt}
         log.warning("dead letter", id=letter.id, code=letter.code, message=letter.message, **where, **fields)

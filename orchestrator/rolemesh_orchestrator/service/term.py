@@ -38,6 +38,7 @@ from rolemesh_orchestrator.service.triggers import Triggers
 from rolemesh_orchestrator.service.unhandled import Unhandled
 from rolemesh_protocol.bounds import MIB
 from rolemesh_protocol.errors import InvalidInput, RolemeshError, Unavailable
+from rolemesh_protocol.mesh.guarded import guards_of
 from rolemesh_protocol.mesh.model import Mesh
 from rolemesh_protocol.messages.events import Cancel, Event, Nudge, Submitted
 from rolemesh_protocol.messages.records import Catalogue
@@ -83,7 +84,12 @@ class Term:
 
         commit = Commit(store.keys)
         commit.set_catalogue(
-            Catalogue(roles=tuple(mesh.roles), workflows=tuple(mesh.workflows), max_backlog=mesh.max_backlog)
+            Catalogue(
+                roles=tuple(mesh.roles),
+                workflows=tuple(mesh.workflows),
+                max_backlog=mesh.max_backlog,
+                guards=guards_of(mesh),
+            )
         )
         commit.set_webhooks(mesh.webhooks, mesh.retention)
         store.commit(commit)

@@ -3,8 +3,9 @@
 from enum import StrEnum
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
+from rolemesh_protocol.mesh.model import Guards
 from rolemesh_protocol.messages.result import NO_USAGE, Allowance, AttemptError, Failure, Id, Message, Readable, Usage
 
 FORMAT = 1
@@ -165,3 +166,5 @@ class Catalogue(Message):
     roles: tuple[str, ...]
     workflows: tuple[str, ...]
     max_backlog: int
+    guards: dict[str, Guards] = Field(default_factory=dict)
+    """By role. Workers apply them also to runs that are pinned to an earlier definition."""
