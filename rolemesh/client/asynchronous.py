@@ -400,7 +400,7 @@ class AsyncRun:
         seen = 0
         while True:
             last = not follow or (await self.status()).ended
-            for event in await self._desk.history(self.id, seen):
+            for event in await self._client.browse.feed(self.id).history(seen):
                 seen += 1
                 yield RunEvent(moment(event.pop("at")), event.pop("type"), event.pop("path", None), event)
             if last:

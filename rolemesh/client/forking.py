@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from rolemesh.client.writes import RunWrites
-from rolemesh.client.writes import WouldRepeatWrites as WouldRepeatWrites
 from rolemesh_orchestrator.engine.compile import Plan
 from rolemesh_orchestrator.engine.lifecycle import Execution
 from rolemesh_orchestrator.engine.nodes.kept import WRITES
