@@ -1,5 +1,6 @@
 """The stack's Valkey, restarted when it dies and kept at one URL."""
 
+import threading
 import time
 from contextlib import suppress
 from urllib.parse import urlsplit
@@ -13,6 +14,7 @@ from rolemesh.local.valkey import PortTaken, Valkey
 from rolemesh_protocol.errors import RolemeshError
 
 _RESTARTS = 4
+_COMPACT_SECONDS = 600
 
 
 class Store:
@@ -26,6 +28,8 @@ class Store:
         self._valkey: Valkey | None = None
         self._failed_starts = 0
         self._start_at = 0.0
+        self._stopping = threading.Event()
+        self._compactor = threading.Thread(target=self._compact, name="compaction", daemon=True)
 
     @property
     def pid(self) -> int | None:
@@ -37,6 +41,7 @@ class Store:
         try:
             if self._valkey is None:
                 self._valkey = self._first_start()
+                self._compactor.start()
             else:
                 if not self.disk_full:
                     note("The store has exited; starting it again")
@@ -55,7 +60,23 @@ class Store:
 
     def stop(self) -> None:
         if self._valkey is not None:
+            self._stopping.set()
+            self._compactor.join()
             self._valkey.stop()
+
+    def _compact(self) -> None:
+        """Take deleted and redacted runs out of the store's file: at intervals, and once more before it stops."""
+        # This import is slow, and here it delays neither the start nor the stop.
+        from rolemesh_broker.store.archive.compaction import compact_if_erased
+
+        last = False
+        while not last:
+            last = self._stopping.wait(_COMPACT_SECONDS)
+            try:
+                if self.pid is not None:  # Otherwise another program may have its port, and would get the password.
+                    compact_if_erased(self.url or "")
+            except RolemeshError as error:
+                note(f"Any deleted or redacted run stays in the store's file for now: {error}")
 
     def _first_start(self) -> Valkey:
         """Use the last stack's URL if its port is free. If not, whoever has it may know the password too."""

@@ -9,9 +9,11 @@ from urllib.parse import urlsplit
 import pytest
 import redis
 
+from rolemesh import Client
 from rolemesh.local import attach
 from rolemesh.local.needs import mesh_programs
 from rolemesh_protocol.errors import Misconfigured, Unavailable
+from tests.cluster import write_project
 from tests.local.stacks import attached, events
 from tests.processes import alive, family, until
 
@@ -103,6 +105,18 @@ def test_each_mesh_in_a_folder_has_its_own_processes():
     }
     other = mesh_programs(Path("/app/other.yaml"), orchestrator=True, workers={"writer": 1})
     assert list(other) == ["other.yaml:orchestrator", "other.yaml:writer.1"]
+
+
+def test_a_deleted_run_is_in_no_file_of_the_store_once_the_stack_has_stopped(tmp_path):
+    mesh_file = write_project(tmp_path, "{name: shop, workflows: {echo: {steps: {s: {value: '{{ input }}'}}}}}")
+    with attach(mesh_file, orchestrator=True) as stack, Client("shop", stack.url) as client:
+        kept, deleted = client.submit_many("echo", ["to keep", "to erase"])
+        assert (kept.result(60), deleted.result(60)) == ({"s": "to keep"}, {"s": "to erase"})
+        with redis.from_url(stack.url) as store:
+            store.config_set("rdbcompression", "no")  # So that the files can be searched.
+        deleted.delete()
+    stored = b"".join(file.read_bytes() for file in tmp_path.glob(".rolemesh/store/*/*"))
+    assert b"to keep" in stored and b"to erase" not in stored
 
 
 def test_damaged_data_is_reported_with_its_place(project):
