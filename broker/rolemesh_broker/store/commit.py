@@ -32,7 +32,7 @@ class Commit:
         self._offers: defaultdict[str, list[Any]] = defaultdict(list)
         self._messages: defaultdict[str, list[bytes]] = defaultdict(list)
         self.size = 0
-        """The bytes of users' data that it holds so far."""
+        """The bytes of users' data so far. The leader adds those of values and envelopes, which it gives last."""
 
     def __bool__(self) -> bool:
         return bool(self._words or self._offers)
@@ -57,8 +57,12 @@ class Commit:
         return data
 
     def _add_many(self, command: str, key: str, words: Sequence[Any]) -> None:
-        for start in range(0, len(words), _CHUNK):
-            self._add(command, key, *words[start : start + _CHUNK])
+        if len(words) > _CHUNK:
+            for start in range(0, len(words), _CHUNK):
+                self._add_many(command, key, words[start : start + _CHUNK])
+        elif words:
+            self._words += (len(words) + 2, command, key)
+            self._words += words
 
     # The inbox.
 
@@ -107,7 +111,8 @@ class Commit:
         for digest, data in values:
             fields += (VALUE + digest, data)
         self._add_many("HSET", key, fields)
-        self._add_many("HDEL", key, [NODE + path for path, state in nodes.items() if state is None])
+        if None in nodes.values():
+            self._add_many("HDEL", key, [NODE + path for path, state in nodes.items() if state is None])
         self._add_many("RPUSH", self._keys.history + head.id, history)
         if head.status.ended:
             self._ended.append(head.id)

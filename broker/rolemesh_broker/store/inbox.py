@@ -92,7 +92,10 @@ def time_of(position: bytes) -> float:
 
 
 def _entry(position: bytes, words: list[bytes], arrival: bool) -> Entry:
-    at, pairs = time_of(position), iter(words)
+    at = time_of(position)
+    if len(words) == 4 and words[0] == b"kind" and words[2] == b"body":  # Nearly every entry.
+        return Entry(position.decode(), at, words[1].decode(errors="replace"), words[3], None, arrival)
+    pairs = iter(words)
     fields = dict(zip(pairs, pairs, strict=True))
     kind, body = fields.get(b"kind", b"").decode(errors="replace"), fields.get(b"body")
     body = b" ".join(words) if body is None else body

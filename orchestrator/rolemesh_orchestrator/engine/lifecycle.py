@@ -51,8 +51,9 @@ class Execution:
     def __init__(self, head: RunHead, plan: Plan, values: dict[str, bytes], states: Mapping[str, NodeState]) -> None:
         self.run = Run(head, values)
         self.plan = plan
-        for _ in self.restore(states):
-            pass
+        if states:
+            for _ in self.restore(states):
+                pass
 
     def restore(self, states: Mapping[str, NodeState]) -> Iterator[None]:
         """Rebuild the tree of a run that has no nodes yet. Yields after each small piece of that work."""

@@ -5,6 +5,7 @@ from enum import IntEnum, StrEnum
 from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
+from pydantic_core import SchemaSerializer
 
 from rolemesh_protocol.messages.result import Failure, Usage
 
@@ -192,8 +193,15 @@ NodeState = (
 _STATE: TypeAdapter[NodeState] = TypeAdapter(Annotated[NodeState, Field(discriminator="kind")])
 
 
+_SERIALIZERS: dict[type, SchemaSerializer] = {}
+"""By class. Going through the union's serializer takes half as long again."""
+
+
 def encode_state(state: NodeState) -> bytes:
-    return _STATE.serializer.to_json(state, exclude_defaults=True)
+    kind = type(state)
+    if kind not in _SERIALIZERS:
+        _SERIALIZERS[kind] = TypeAdapter(kind).serializer
+    return _SERIALIZERS[kind].to_json(state, exclude_defaults=True)
 
 
 def decode_state(data: bytes) -> NodeState:

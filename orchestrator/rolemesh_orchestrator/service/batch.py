@@ -66,17 +66,18 @@ class Batch:
         self.outgoing: list[Outgoing] = []
         self.slice = Slice()
         """That of the job in hand."""
-        self.pending_bytes = 0
-        """Of the values and envelopes that the commit gets when the batch ends."""
+        self.counted_bytes = 0
+        """The commit's size when the last job ended."""
+        self.is_full = False
         self._held_roles = self._find_held_roles()
 
-    @property
-    def written(self) -> int:
-        return self.commit.size + self.pending_bytes
-
-    @property
-    def is_full(self) -> bool:
-        return self.commit.size + self.pending_bytes >= _FULL_BYTES
+    def count_new_bytes(self) -> int:
+        """What the commit has grown by since the last call."""
+        new = self.commit.size - self.counted_bytes
+        if new:
+            self.counted_bytes += new
+            self.is_full = self.counted_bytes >= _FULL_BYTES
+        return new
 
     def execution(self, run_id: str) -> Execution | None:
         return self.parts.memory.get(run_id, self.now)
@@ -109,7 +110,7 @@ class Batch:
             pending, run.commands = run.commands, []
             for command in pending:
                 self._carry_out(command, execution)
-        self.pending_bytes += run.values.written
+        self.commit.size += run.values.written
         run.values.written = 0
 
     def _carry_out(self, command: commands.Command, execution: Execution) -> None:

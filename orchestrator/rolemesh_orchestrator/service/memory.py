@@ -190,12 +190,13 @@ class Memory:
     def _save(self, held: _Held, commit: Commit) -> None:
         run = held.execution.run
         head, changes, values = run.head, run.changes, run.values
+        ended = head.status.ended
         nodes = {path: encode_state(run.nodes[path].state) if path in run.nodes else None for path in changes.paths}
         unsaved = ((digest, values.encoded[digest]) for digest in values.unsaved)
         commit.save_run(head, nodes, unsaved, list(map(to_json, changes.history)))
-        if head.status is not held.status or (head.status.ended and changes.history):
+        if head.status is not held.status or (ended and changes.history):
             commit.index_run(head, held.status)
-        if head.status.ended and changes.history and changes.history[-1]["type"] == f"run_{head.status}":
+        if ended and changes.history and changes.history[-1]["type"] == f"run_{head.status}":
             fields = {"step": head.error.step, "code": head.error.code} if head.error else {}
             trace_id = ids.trace_of(head.traceparent)
             log.info(f"run {head.status}", trace_id=trace_id, run_id=run.id, workflow=head.workflow, **fields)
@@ -204,12 +205,12 @@ class Memory:
         changes.history.clear()
         values.unsaved.clear()
         # A stored timer may be early, which costs one look at the run. That saves a write for most events.
-        timer = None if head.status.ended else run.next_timer()
+        timer = None if ended else run.next_timer()
         wanted = timer and timer[0]
         if run.paused:  # Its timer brings it its next slice, under this leader or the next.
             wanted = min(run.now, wanted or run.now)
         late = wanted is not None and (held.timer is None or wanted < held.timer)
-        if late or held.timer == _UNKNOWN or (head.status.ended and held.timer is not None):
+        if late or held.timer == _UNKNOWN or (ended and held.timer is not None):
             commit.set_timer(run.id, wanted)
             held.timer = wanted
 

@@ -76,7 +76,7 @@ class Offers:
                 needs = parts.dispatcher.terms(ticket)
                 batch.commit.offer(ticket.role, request.offer, request.expires, needs, sent=batch.now, undo=undo)
                 batch.outgoing.append(Outgoing(ticket.role, request.offer, request.envelope))
-                batch.pending_bytes += len(request.envelope)
+                batch.commit.size += len(request.envelope)
 
         if parts.board.holds(ticket):
             batch.act(ids.run_of(ticket.task), offer)

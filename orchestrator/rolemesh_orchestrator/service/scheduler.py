@@ -8,9 +8,10 @@ The queues are not stored. A waiting job's event stays in the inbox, and its tim
 """
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 
 import structlog
@@ -59,7 +60,7 @@ class Scheduler:
         self._strikes = strikes
         self._queues: dict[str, _Queue] = {}
         """By submitted run, in the order of their turns."""
-        self._slices: dict[str, Slice] = {}
+        self._slices: defaultdict[str, Slice] = defaultdict(Slice)
 
     def submit(self, job: Job, batch: Batch) -> bool:
         """Returns whether the job was done at once."""
@@ -82,7 +83,7 @@ class Scheduler:
         for root, queue in list(self._queues.items()):
             if queue.rests_until > batch.now or (root in self._slices and self._slices[root].used_up):
                 continue
-            own = self._slice(root)
+            own = self._slices[root]
             while queue.jobs and not own.used_up:
                 job = queue.jobs[0]
                 if job.runs[0] not in self._memory:
@@ -113,22 +114,23 @@ class Scheduler:
     def _queue(self, root: str) -> _Queue:
         return self._queues.get(root) or self._queues.setdefault(root, _Queue())
 
-    def _slice(self, root: str) -> Slice:
-        return self._slices.get(root) or self._slices.setdefault(root, Slice())
-
     def _work_on(self, job: Job, batch: Batch, root: str) -> bool:
         """Do the job or its next part, and charge that to the slice. Returns whether the job is finished."""
-        own = batch.slice = self._slice(root)
+        own = batch.slice = self._slices[root]
+        memory, finished = self._memory, False
         for run_id in job.runs:
-            if not self._memory.is_loaded(run_id):
+            if not memory.is_loaded(run_id):
                 own.start()
                 self._load_part(run_id, batch, cancels=job.cancels)
-                own.stop()
-                finished = False
                 break
         else:
-            finished = self._do(job, batch, own)
-        if own.used_up:
+            strikes = self._strikes.begin(job.kind, job.name) if self._strikes.is_noting else None
+            own.start()
+            if strikes is None:
+                finished = self._fire_timers(job, batch) and not job.do(batch)
+            else:
+                finished = self._do_noted(job, batch, strikes)
+        if own.stop(batch.count_new_bytes()):
             self._queue(root)
         return finished
 
@@ -142,27 +144,23 @@ class Scheduler:
         if strikes is not None:
             self._strikes.passed(LOAD, name)
 
-    def _do(self, job: Job, batch: Batch, own: Slice) -> bool:
-        strikes = self._strikes.begin(job.kind, job.name)
-        before = batch.written
-        own.start()
-        if strikes is not None and strikes >= MAX_STRIKES:
+    def _do_noted(self, job: Job, batch: Batch, strikes: int) -> bool:
+        if strikes >= MAX_STRIKES:
             self._give_up(job, batch, strikes)
             finished = True
         else:
             finished = self._fire_timers(job, batch) and not job.do(batch)
-        own.stop()
-        own.written += (written := batch.written - before)
-        if strikes is not None:
-            self._strikes.passed(job.kind, job.name, batch.commit if written > MIB and finished else None)
+        large = finished and batch.commit.size - batch.counted_bytes > MIB
+        self._strikes.passed(job.kind, job.name, batch.commit if large else None)
         return finished
 
     def _fire_timers(self, job: Job, batch: Batch) -> bool:
         """Returns whether none is left that must come before the job."""
         run_id, until = job.runs[0], job.at
-        if until is None or not (execution := batch.execution(run_id)) or not execution.has_due_timer(until):
+        execution = None if until is None else self._memory.get(run_id, batch.now)
+        if until is None or execution is None or not execution.has_due_timer(until):
             return True
-        batch.act(run_id, lambda execution: execution.advance(until))
+        batch.act(run_id, partial(Execution.advance, until=until))
         return not execution.has_due_timer(until)
 
     def _give_up(self, job: Job, batch: Batch, strikes: int) -> None:

@@ -10,11 +10,12 @@ _LONGEST_REST = 0.3
 
 
 class Slice:
-    __slots__ = ("_ends_at", "_left", "starts_nothing", "written")
+    __slots__ = ("_ends_at", "_left", "starts_nothing", "used_up", "written")
 
     def __init__(self) -> None:
         self._left = SLICE_SECONDS
         self._ends_at = float("inf")
+        self.used_up = False
         self.written = 0
         """Bytes that it has added to the commit."""
         self.starts_nothing = False
@@ -23,13 +24,12 @@ class Slice:
     def start(self) -> None:
         self._ends_at = time.monotonic() + self._left
 
-    def stop(self) -> None:
+    def stop(self, written: int) -> bool:
+        """Returns whether the slice is used up."""
         self._left = self._ends_at - time.monotonic()
-
-    @property
-    def used_up(self) -> bool:
-        """As of the last `stop`."""
-        return self._left <= 0 or self.written >= SLICE_BYTES
+        self.written += written
+        self.used_up = self._left <= 0 or self.written >= SLICE_BYTES
+        return self.used_up
 
     def is_over(self, more_bytes: int = 0) -> bool:
         """Between `start` and `stop`."""

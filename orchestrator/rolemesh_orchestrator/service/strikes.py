@@ -23,7 +23,8 @@ class Strikes:
     def __init__(self, store: Leadership) -> None:
         self._store = store
         self._struck = store.strikes()
-        self._took_over = store.epoch > 1
+        self.is_noting = store.epoch > 1
+        """The first leader of a store follows none that could have died."""
         self._counts: Counter[str] = Counter()
         self._unnoted: set[str] = set()
         """The kinds of job that this term no longer notes."""
@@ -31,7 +32,7 @@ class Strikes:
 
     def begin(self, kind: str, name: str) -> int | None:
         """The job's strikes so far, or None if it is not noted."""
-        if not self._took_over:
+        if not self.is_noting:
             return None
         job = f"{kind} {name}"
         if kind in self._unnoted and job not in self._struck:

@@ -179,21 +179,22 @@ class Term:
 
     def _handle_events(self, batch: Batch) -> bool:
         """Returns whether workers or pauses have changed."""
-        memory = self._parts.memory
+        memory, scheduler = self._parts.memory, self._scheduler
         began, nudged = time.monotonic(), False
         look_at = _REFILL_SECONDS
         for stream, entry, event in self._unhandled.take():
             handle = partial(self._handle_event, stream, entry, event)
             if runs := runs_of(entry, event):
-                if runs[0] not in memory and not self._scheduler.has_jobs_for(runs[0]):
+                if runs[0] not in memory and not scheduler.has_jobs_for(runs[0]):
                     memory.prefetch(chain(runs, self._unhandled.runs()))
-                kind, name = ("submission", runs[0]) if entry.arrival else ("event", entry.position)
-                job = Job(kind, name, runs, handle, partial(self._drop_event, stream, entry, event), entry.at)
-                job.cancels = type(event) is Cancel and not event.gently
-                if type(event) is Submitted and not entry.arrival and len(runs) == 1:  # A thread's runs keep order.
-                    self._scheduler.do_now(job, batch)
+                drop = partial(self._drop_event, stream, entry, event)
+                cancels = type(event) is Cancel and not event.gently
+                if entry.arrival:
+                    scheduler.submit(Job("submission", runs[0], runs, handle, drop), batch)
+                elif type(event) is Submitted and len(runs) == 1:  # The runs of a thread must keep their order.
+                    scheduler.do_now(Job("submission", runs[0], runs, handle, drop), batch)
                 else:
-                    self._scheduler.submit(job, batch)
+                    scheduler.submit(Job("event", entry.position, runs, handle, drop, entry.at, cancels), batch)
             else:
                 handle(batch)
                 nudged = nudged or type(event) is Nudge

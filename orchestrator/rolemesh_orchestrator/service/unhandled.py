@@ -3,7 +3,7 @@
 News of runs that are under way comes first, and then new runs by priority. So a large submission holds up neither.
 """
 
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 
 from rolemesh_broker.store.commit import Commit
@@ -25,7 +25,7 @@ class Unhandled:
         self._inbox = Inbox(connection)
         self._streams: dict[str, deque[_Read]] = {stream: deque() for stream in connection.keys.inbox_streams}
         self._news = self._streams[connection.keys.inbox]
-        self._unfinished: Counter[str] = Counter()
+        self._unfinished: dict[str, int] = dict.fromkeys(self._streams, 0)
         """For each stream, how many events have been taken and not yet handled."""
         self._last_taken: dict[str, str] = {}
         self._handled: defaultdict[str, list[str]] = defaultdict(list)
