@@ -46,3 +46,9 @@ async def call(job):
         return int((await reader.read()).split()[1])
     finally:
         writer.close()
+
+
+async def pad(job):
+    """A distinct value of about this many bytes, with a field to redact."""
+    number, size = job
+    return {"email": f"user{number}@example.com", "text": "lorem ipsum " * (size // 12)}

@@ -1,0 +1,1 @@
+"""A small run beside the worst neighbour for each bound."""
