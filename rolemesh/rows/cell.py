@@ -137,12 +137,8 @@ class CellReader:
             if written.time.strip("0:."):
                 raise InvalidInput(f"and its time would be lost. Write the date alone, like {example}")
             return self._choose_date(name, text, written).isoformat()
-        if not written.zone:
-            raise AmbiguousCell(
-                f"which has no time zone. Write it like {example}, or remove `format: {format}` from the schema"
-            )
         day = "" if format == "time" else f"{self._choose_date(name, text, written)}T"
-        return day + written.time + written.zone
+        return day + (written.time or "00:00:00") + written.zone
 
     def _choose_date(self, name: str, text: str, written: WrittenDate) -> date:
         day, *others = set(written.readings.values())

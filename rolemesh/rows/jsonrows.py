@@ -18,6 +18,7 @@ from rolemesh_protocol.errors import Code, InvalidInput
 from rolemesh_protocol.jsonvalue import loads
 
 _SPACE = re.compile(r"\s*")
+_ZERO_PADDED_CODE = re.compile(r"\s*0[0-9]{2,}\s*")
 _EXTRA = r"^[ \t]*//.*|,(?<![\[{,],)(?=\s*[\]}])"
 _STRING_OR_EXTRA = re.compile(rf'("(?:[^"\\\n]|\\.)*+"?)|{_EXTRA}', re.MULTILINE)
 
@@ -64,7 +65,7 @@ def _convert(name: str, column: Column, value: Any, reader: CellReader) -> Any:
         return value
     if column.takes_text:
         return reader.read(name, column, value)
-    if column.types <= {"integer", "number", "boolean"}:
+    if column.types <= {"integer", "number", "boolean"} and not _ZERO_PADDED_CODE.fullmatch(value):
         with suppress(InvalidInput):  # The check against the schema then refuses the text.
             return reader.read(name, column, value)
     return value

@@ -9,7 +9,7 @@ from rolemesh.rows.header import Header
 from rolemesh.rows.row import Entry, Unusable
 from rolemesh.rows.shape import Column, Shape
 from rolemesh.rows.sheetcell import SheetCell
-from rolemesh.rows.totals import is_units_row, looks_like_totals, sums_match
+from rolemesh.rows.totals import is_units_row, looks_like_totals
 from rolemesh_protocol.errors import InvalidInput
 
 _ANY = Column()
@@ -38,10 +38,7 @@ def table_entries(header: Header, records: list[Record], shape: Shape) -> Iterat
     if is_units_row(rows):
         refused[records[0].line] = "this may be a row of units, or one that lacks its values. Remove it or fill it in"
     if looks_like_totals(rows):
-        if sums_match(rows):
-            records.pop()
-        else:
-            refused[records[-1].line] = "this may be a row of totals, though its sums differ. Remove it or move it up"
+        refused[records[-1].line] = "this may be a row of totals. Remove it or, if it is data, move it up"
 
     def texts(name: str) -> Iterator[str]:
         if name in header.names:

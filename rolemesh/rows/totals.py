@@ -1,9 +1,8 @@
-"""Recognises rows of a table that are not data: totals at its end, and units under its header."""
+"""Recognises rows of a table that may not be data: totals at its end, and units under its header."""
 
 import re
-from decimal import Decimal
 
-from rolemesh.rows.numbers import COMMA, POINT, parse_number
+from rolemesh.rows.numbers import parse_number
 
 _TOTAL = re.compile(
     r"((grand |sub-?)?total(s|e|en)?|totaal|sum(me|ma)?|gesamt(summe|ergebnis)?|итого|[合总總][计計]):?", re.IGNORECASE
@@ -18,16 +17,6 @@ def looks_like_totals(rows: list[list[str]]) -> bool:
         return False
     filled = [cell.strip() for cell in rows[-1] if cell.strip()]
     return len(filled) > 1 and bool(_TOTAL.fullmatch(filled[0])) and all(map(parse_number, filled[1:]))
-
-
-def sums_match(rows: list[list[str]]) -> bool:
-    """Whether each number in the last row is the sum of the column above it."""
-    *above, last = rows
-    totals = {at: number for at, cell in enumerate(last) if (number := parse_number(cell))}
-    return len(above) > 1 and any(
-        all(total.readings.get(mark) == _sum(_column(above, at), mark) for at, total in totals.items())
-        for mark in (POINT, COMMA)
-    )
 
 
 def is_units_row(rows: list[list[str]]) -> bool:
@@ -50,8 +39,3 @@ def _is_bare_number(cell: str) -> bool:
 
 def _column(rows: list[list[str]], at: int) -> list[str]:
     return [row[at] for row in rows if at < len(row) and row[at].strip()]
-
-
-def _sum(cells: list[str], decimal_mark: str) -> Decimal:
-    numbers = filter(None, map(parse_number, cells))
-    return sum((number.readings.get(decimal_mark, Decimal(0)) for number in numbers), Decimal(0))

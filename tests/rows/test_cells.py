@@ -42,7 +42,8 @@ def read(tmp_path):
         (DATE, {"4 Mar 2026": "2026-03-04", "March 4th, 2026": "2026-03-04", "2026年3月4日": "2026-03-04"}),
         (MOMENT, {"2026-12-31 09:30:00.25+0530": "2026-12-31T09:30:00.25+05:30"}),
         (MOMENT, {"12/31/2026 12:05 AM UTC": "2026-12-31T00:05:00Z"}),
-        (TIME, {"9:30 pm -05": "21:30:00-05:00"}),
+        (MOMENT, {"31.12.2026 09:30": "2026-12-31T09:30:00", "2026-12-31T09:30:00": "2026-12-31T09:30:00"}),
+        (TIME, {"9:30 pm -05": "21:30:00-05:00", "09:30": "09:30:00"}),
         ({"anyOf": [DATE, {"type": "null"}]}, {"31.12.2026": "2026-12-31"}),
         ({"anyOf": [DATE, {"type": "string"}]}, {"31.12.2026": "31.12.2026", "soon": "soon"}),
         ({"enum": ["card", "fee", "Fee"]}, {"Card.": "card", "ｃａｒｄ": "card", "FEE": "FEE"}),
@@ -77,7 +78,6 @@ def test_a_number_or_date_with_one_reading_is_read(read, schema, expected, delim
         (";", DATE, ["31.02.2026"], "is not a date"),
         (";", DATE, ["46387"], "count of days"),
         (";", DATE, ["2026-12-31 09:30"], "its time would be lost"),
-        (";", MOMENT, ["31.12.2026 09:30"], "has no time zone"),
     ],
 )
 def test_a_number_or_date_without_one_reading_is_refused(read, delimiter, schema, cells, cause_and_fix):
@@ -99,6 +99,10 @@ def test_a_unit_is_dropped_only_if_the_columns_name_has_it(read):
     assert read(["15%"], NUMBER, name="discount_percent") == [15]
     assert "without 'g'" in read(["2 g"], NUMBER, name="weight_kg")[0]
     assert "without '€'" in read(["2 €"], NUMBER, name="total_usd")[0]
+
+
+def test_json_text_keeps_its_leading_zeros_for_the_schema_to_refuse(read):
+    assert read(["02134", "03"], INTEGER, None) == ["02134", 3]
 
 
 def test_json_text_stays_text_where_the_schema_may_allow_it(read):

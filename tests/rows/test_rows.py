@@ -55,7 +55,6 @@ def values(rows: list[Row]) -> list[Any]:
         ("a.csv", "text,order_id\nlost card,1\n\ufefftext,order_id\n我的卡丢了,2\n"),
         ("a.csv", "text,order_id\n lost card ,1\n我的卡丢了 ,2\n"),
         ("a.csv", ",text,,order_id\n,lost card,,1\n,我的卡丢了,,2\n"),
-        ("a.csv", "text,order_id\nlost card,1\n我的卡丢了,2\nTotal,3\n"),
         ("a.txt", "\ufefftext\torder_id\r\nlost card\t1\r\n我的卡丢了\t2\r\n".encode("utf-16-le")),
         ("a.jsonl", f"\ufeff{A}\r\n{B}\r\n".encode("utf-16-be")),
         ("a.jsonl", f"// exported today\n{A}\n{B[:-1]},}}\n"),
@@ -109,6 +108,11 @@ def test_rows_that_may_hold_units_or_totals_are_refused(read: Read) -> None:
     assert str(units.error).startswith("line 2: this may be a row of units")
     assert str(totals.error).startswith("line 5: this may be a row of totals")
     assert [row["name"] for row in values([first, second])] == ["flour", "salt"]
+
+
+def test_a_last_row_named_total_is_not_dropped_even_if_it_holds_the_sums(read: Read) -> None:
+    _, _, last = read("a.csv", "supplier,rank\nShell,1\nBP,2\nTotal,3\n", None)
+    assert str(last.error).startswith("line 4: this may be a row of totals")
 
 
 def test_rows_know_their_number_and_line(read: Read) -> None:
