@@ -24,6 +24,7 @@ from pydantic import (
     SecretStr,
     computed_field,
     create_model,
+    field_validator,
     model_serializer,
     model_validator,
 )
@@ -145,6 +146,7 @@ Cents = Annotated[int, AfterValidator(lambda value: value * 100)]
         (Any, {"mean": np.float32("nan")}, "JSON cannot hold"),
         (Any, np.array(["2026-01-01"], "datetime64[ns]"), "datetime64"),
         (set[float], {float("nan")}, "JSON cannot hold"),
+        (float, float("nan"), "JSON cannot hold NaN"),
         (Any, Decimal("NaN"), "JSON cannot hold"),
         (Any, {"tags": {"a"}}, "holds a set"),
         (Any, [object()], "JSON cannot hold"),
@@ -230,3 +232,25 @@ def test_an_input_may_be_converted_where_nothing_is_lost():
 def test_the_input_type_of_a_model_role_can_keep_a_secret_from_the_model():
     shape = Shape.of(Login, "input")
     assert shape.masked(shape.load({"token": "abc123"})) == {"token": "**********"}
+
+
+def test_a_padded_month_and_what_a_fields_own_validator_parses_are_accepted():
+    class Order(BaseModel):
+        month: int
+        agent: Annotated[int, BeforeValidator(int)]
+        number: int
+
+        @field_validator("number", mode="before")
+        @classmethod
+        def parse(cls, text):
+            return int(text)
+
+    order = Shape.of(Order, "input").load({"month": "03", "agent": "007", "number": "00042"})
+    assert (order.month, order.agent, order.number) == (3, 7, 42)
+
+
+def test_an_output_type_that_says_to_ignore_other_keys_drops_them():
+    class Name(BaseModel, extra="ignore"):
+        name: str
+
+    assert Shape.of(Name, "output").plain({"name": "Rex", "age": 3}) == {"name": "Rex"}

@@ -14,10 +14,22 @@ from decimal import Decimal, InvalidOperation
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from pydantic import AliasChoices, AliasPath, BaseModel, PydanticUserError, RootModel, TypeAdapter, ValidationError
+from pydantic import (
+    AliasChoices,
+    AliasPath,
+    BaseModel,
+    BeforeValidator,
+    PlainValidator,
+    PydanticUserError,
+    RootModel,
+    TypeAdapter,
+    ValidationError,
+    WrapValidator,
+)
 
 _UNCHANGING = frozenset((str, int, float, type(None)))
-_LEADING_ZERO = re.compile(r"\s*\+?0\d+\s*")
+_LEADING_ZERO = re.compile(r"\s*\+?0\d{2,}\s*")
+"""A code such as 02134. Two digits, such as 03, are how a month, a day or an hour is written."""
 _FLOAT_DIGITS = 17
 _FIRST_LIKELY_TIMESTAMP = 10**8
 """In 1973. A smaller number is a year, or a date such as 20261231."""
@@ -39,6 +51,8 @@ class _Field(NamedTuple):
     keys: tuple[Any, ...]
     """The keys that it may be read from."""
     spellings: frozenset[str]
+    has_own_parser: bool = False
+    """Whether a validator of the user's reads the raw value, and so decides what it becomes."""
 
 
 def validation_loss(before: Any, after: Any, *, may_ignore_keys: bool) -> Loss | None:
@@ -138,6 +152,8 @@ def _object_loss(before: Mapping[Any, Any], after: Any, may_ignore_keys: bool) -
             unset.append(field)
             continue
         unread.pop(key, None)
+        if field.has_own_parser:
+            continue
         if loss := validation_loss(before[key], getattr(after, field.name, None), may_ignore_keys=may_ignore_keys):
             return loss.under(key)
     for key in unread:
@@ -147,7 +163,7 @@ def _object_loss(before: Mapping[Any, Any], after: Any, may_ignore_keys: bool) -
             continue
         if meant := next((field for field in unset if _spelling(key) in field.spellings), None):
             return Loss((key,), f"it would be ignored, and the default used instead. Name it {meant.keys[0]!r}")
-        if not may_ignore_keys:
+        if not may_ignore_keys and getattr(kind, "model_config", {}).get("extra") != "ignore":
             return _undeclared(key)
     return None
 
@@ -163,12 +179,16 @@ def _fields(kind: Any) -> list[_Field] | None:
         return [_Field(name, (name,), frozenset([_spelling(name)])) for name in kind.__dataclass_fields__]
     if any(each.info.mode != "after" for each in kind.__pydantic_decorators__.model_validators.values()):
         return None
+    validators = kind.__pydantic_decorators__.field_validators.values()
+    parsed = {name for each in validators if each.info.mode != "after" for name in each.info.fields}
     fields = []
     for name, info in kind.__pydantic_fields__.items():
         alias = info.validation_alias or name
         choices = alias.choices if isinstance(alias, AliasChoices) else [alias]
         keys = (*(each.path[0] if isinstance(each, AliasPath) else each for each in choices), name)
-        fields.append(_Field(name, keys, frozenset(map(_spelling, (*keys, info.serialization_alias or name)))))
+        spellings = frozenset(map(_spelling, (*keys, info.serialization_alias or name)))
+        is_annotated = any(isinstance(each, BeforeValidator | PlainValidator | WrapValidator) for each in info.metadata)
+        fields.append(_Field(name, keys, spellings, has_own_parser=is_annotated or name in parsed))
     return fields
 
 

@@ -1,6 +1,7 @@
 """Finds what Pydantic's serialization lost without an error, by comparing a value with the JSON made of it."""
 
 import dataclasses
+import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
@@ -27,7 +28,8 @@ def serialization_losses(value: Any, data: Any) -> list[Loss]:
     if type(value) in SCALARS:
         if value == data:
             return []
-        return [Loss((), "JSON cannot hold NaN or infinity" if data is None and type(value) is float else _CHANGED)]
+        is_not_finite = type(value) is float and not math.isfinite(value)
+        return [Loss((), "JSON cannot hold NaN or infinity" if is_not_finite else _CHANGED)]
     if isinstance(value, BaseModel) or dataclasses.is_dataclass(value):
         return _object_losses(value, data)
     if isinstance(value, Mapping) and isinstance(data, dict):
