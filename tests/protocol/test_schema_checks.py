@@ -36,6 +36,8 @@ def nested(depth, value):
         ({"pattern": "^([A-Za-z]+ ?)*$"}, ["Ann Lee"], ["Wolfeschlegelsteinhausen Bergerdorff the Elder Sr."]),
         ({"format": "date"}, ["2026-12-31"], ["31.12.2026", "2026-02-30", "12/31/2026", ""]),
         ({"format": "date-time"}, ["2026-12-31T10:00:00+01:00", "2026-12-31 10:00:00.5"], ["2026-12-31", "noon"]),
+        ({"format": "date-time"}, ["2026-12-31T10:00+01:00", "2026-12-31T10:00:00+0100"], ["2026-12-31T10:00+2500"]),
+        ({"pattern": r"^\<a\>$"}, ["<a>"], ["a"]),
         ({"format": "time"}, ["10:00", "10:00:00Z"], ["25:00", "10 am"]),
         ({"format": "duration"}, ["PT1.5S", "P1Y35D"], ["P", "90m"]),
         ({"format": "email"}, ["ann@example.com", "zoë@example.com"], ["ann", "ann at example.com"]),

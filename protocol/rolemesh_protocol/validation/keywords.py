@@ -25,6 +25,10 @@ _LONGEST_BACKTRACKED = 1_000_000
 _SURROGATE_FIRST_BYTE = re.compile(rb"\xed(?=[\xa0-\xbf])")
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
 _DURATION = re.compile(r"-?P(?=.)(\d+Y)?(\d+M)?(\d+W)?(\d+D)?(T(?=.)(\d+H)?(\d+M)?(\d+(\.\d+)?S)?)?", re.ASCII)
+_CLOCK = re.compile(
+    r"(?P<time>\d\d:\d\d)(?P<seconds>:\d\d(?:\.\d++)?)?(?:[Zz]|(?P<hours>[+-]\d\d)(?::?(?P<minutes>\d\d))?)?\Z",
+    re.ASCII,
+)
 _UNIQUE = Draft202012Validator({"uniqueItems": True})
 
 
@@ -137,9 +141,18 @@ def _format(name: str) -> Callable[[str], bool]:
 
 
 def _with_optional_offset(name: str) -> Callable[[str], bool]:
-    """ISO 8601 lets a time leave out its offset and its seconds, and Python writes a local time with no offset."""
+    """ISO 8601 lets a time leave out its seconds, its offset or the offset's colon, and Python writes such times."""
     is_valid = _format(name)
-    return lambda text: any(is_valid(text.replace(" ", "T", 1) + ending) for ending in ("", "Z", ":00Z"))
+
+    def check(text: str) -> bool:
+        clock = _CLOCK.search(text)
+        if clock is None:
+            return is_valid(text)
+        day = text[: clock.start()].replace(" ", "T", 1)
+        offset = f"{clock['hours']}:{clock['minutes'] or '00'}" if clock["hours"] else "Z"
+        return is_valid(f"{day}{clock['time']}{clock['seconds'] or ':00'}{offset}")
+
+    return check
 
 
 FORMATS: dict[str, Callable[[str], bool]] = {

@@ -35,7 +35,8 @@ _APPLY_TO_EACH = (
 )
 _CLASS_OR_ESCAPE = re.compile(r"\[(?:\\.|[^\\\]])*+\]?|\\.", re.DOTALL)
 _WORD = r"\p{L}\p{M}\p{N}_"
-_ESCAPES = {r"\w": f"[{_WORD}]", r"\W": f"[^{_WORD}]"}
+_ESCAPES = {r"\w": f"[{_WORD}]", r"\W": f"[^{_WORD}]", r"\<": "<", r"\>": ">"}
+"""The validator would read an escaped angle bracket as the edge of a word."""
 
 
 class Schema:
