@@ -41,3 +41,18 @@ def test_every_test_of_truth_refuses_such_text(source):
 def test_such_text_can_be_compared_or_kept_as_text():
     sources = ["{{ input == 'yes' }}", "{{ input != '' }}", "{{ input or 'not given' }}", "{{ false and input }}"]
     assert Template(sources).render({"input": "no"}) == [False, True, "no", False]
+
+
+@pytest.mark.parametrize(
+    ("source", "filled", "empty"),
+    [
+        ("{% if input.reply %}They said {{ input.reply }}{% endif %}.", "They said No.", "."),
+        ("{{ input.reply | lower if input.reply else 'silence' }}", "no", "silence"),
+        ("{{ input.reply or input.draft or 'silence' }}", "No", "silence"),
+        ("{{ input.draft or input.reply or null }}", "No", None),
+        ("{{ input.reply | default(input.draft, true) }}", "No", ""),
+    ],
+)
+def test_asking_whether_text_is_there_to_be_used_accepts_any_text(source, filled, empty):
+    results = [Template(source).render({"input": {"reply": reply, "draft": ""}}) for reply in ("No", "")]
+    assert results == [filled, empty]

@@ -11,12 +11,19 @@ def render(expression, x=None, y=None):
 
 
 @pytest.mark.parametrize("name", ["float", "int"])
-@pytest.mark.parametrize("value", ["1,200.00", "12,5", "$5", "5 kg", "", "nan", "inf", "0x1F", None, [1], {}])
+@pytest.mark.parametrize("value", ["", "n/a", "nan", "inf", None, [1], {}])
 def test_what_is_no_number_is_an_error_unless_a_default_is_given(name, value):
     for expression in (f"x | {name} > 50", f"[x] | map('{name}')", f"x | {name} | default(0)"):
         with pytest.raises(ExpressionError, match=f"`{name}` cannot read .* as a number"):
             render(expression, value)
     assert render(f"[x | {name}(-1), x | {name}(default=none)]", value) == [-1, None]
+
+
+@pytest.mark.parametrize("conversion", ["float", "int", "float(0)", "int(0)"])
+@pytest.mark.parametrize("value", ["1,200.00", "12,5", "$5", "5 kg", "0x1F"])
+def test_an_amount_that_cannot_be_read_never_becomes_the_default(conversion, value):
+    with pytest.raises(ExpressionError, match=r"cannot read .* as a number. Remove any unit"):
+        render(f"x | {conversion} > 50", value)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,8 @@ def is_true(value: Any) -> bool:
     if read_as_boolean(value) is False:
         raise ExpressionError(
             f"{value!r} is text, and any text that is not empty would count as true. Give the field or column "
-            "a type in the `input` schema, such as {type: boolean}, or compare it, like `== 'TRUE'` or `!= ''`"
+            "a type in the `input` schema, such as {type: boolean}, or compare it, like `== 'TRUE'` or `!= ''`. "
+            "To fall back on another value only if it is empty, write `| default(other, true)`"
         )
     return bool(value)
 

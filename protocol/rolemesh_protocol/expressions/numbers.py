@@ -34,13 +34,16 @@ def _exact(value: Any) -> Decimal | None:
 
 
 def _unreadable(name: str, value: Any, default: Any) -> Any:
-    if default is not _NO_DEFAULT:
+    """The default stands for a value that holds no number, and never for an amount such as "1,200.00" or "$75"."""
+    has_digits = isinstance(value, str) and re.search(r"\d", value) is not None
+    if default is not _NO_DEFAULT and not has_digits:
         return default
     shown = repr(shorten(value, 40)) if isinstance(value, str) else kind_of(value)
-    raise ValueError(
-        f"`{name}` cannot read {shown} as a number. Remove any unit or separator first, like `| replace(',', '')`, "
-        f"or say what such a value counts as, like `| {name}(0)`"
-    )
+    if has_digits:
+        fix = "Remove any unit or separator first, like `| replace(',', '')`"
+    else:
+        fix = f"Say what such a value counts as, like `| {name}(0)`"
+    raise ValueError(f"`{name}` cannot read {shown} as a number. {fix}")
 
 
 def to_float(value: Any, default: Any = _NO_DEFAULT) -> Any:

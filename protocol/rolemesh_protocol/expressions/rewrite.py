@@ -80,6 +80,12 @@ def _has_quoted_text(node: nodes.Node) -> bool:
     return isinstance(node, nodes.Const) and isinstance(node.value, str)
 
 
+def _is_placeholder(node: nodes.Node) -> bool:
+    """Whether this operand of `or` is text in quotes or null, which shows that `or` chooses a value."""
+    is_null = node in (nodes.Const(None), nodes.Name("null", "load"))
+    return is_null or _has_quoted_text(node)
+
+
 def _require(kind: str, name: str | None, known: Any) -> None:
     if name is not None and name not in known:
         advice = suggestion(name, known) or f"Choose from {listing(sorted(known), most=60)}"
@@ -194,8 +200,12 @@ class Rewrite(NodeTransformer):
         return tests[0] if len(tests) == 1 else nodes.And(*tests, lineno=1)
 
     def visit_If(self, node: nodes.If | nodes.CondExpr) -> nodes.Node:
+        # `{% if reply %}They said {{ reply }}{% endif %}` asks whether there is a reply, and "no" is one.
+        branch = node.body if isinstance(node, nodes.If) else [node.expr1]
+        uses_value = any(node.test in (part, *part.find_all(type(node.test))) for part in branch)
         self.generic_visit(node)
-        node.test = _internal("$condition", node.test)
+        if not uses_value:
+            node.test = _internal("$condition", node.test)
         return node
 
     visit_CondExpr = visit_If
@@ -211,7 +221,14 @@ class Rewrite(NodeTransformer):
 
     def visit_Or(self, node: nodes.Or) -> nodes.Node:
         # In `answer or 'not given'`, the answer "no" is kept as text, which misleads nobody.
-        return self.generic_visit(node) if _has_quoted_text(node.right) else self.visit_And(node)
+        if not _is_placeholder(node.right):
+            return self.visit_And(node)
+        link = node
+        while isinstance(link.left, nodes.Or):
+            link.right = self.visit(link.right)
+            link = link.left
+        self.generic_visit(link)
+        return node
 
     def visit_Add(self, node: nodes.Add | nodes.Mul) -> nodes.Node:
         if _has_quoted_text(node.left) or _has_quoted_text(node.right):
