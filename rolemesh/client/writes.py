@@ -88,7 +88,7 @@ class RunWrites:
             if node.get("status") in ("succeeded", "skipped") and path not in reopened:
                 continue
             if below[path].get(()) or (node.get("stalemate") and node["kind"] != "review"):
-                writes += self.under(path)
+                writes += self.under(*self._sharing_journal(path))
                 continue
             if node.get("unusable"):
                 writes += self.under(f"{path}/{node['unusable']}")
@@ -138,6 +138,11 @@ class RunWrites:
     def _journal(self, path: str) -> Sequence[Entry]:
         return self.export.journals.get(self._nodes[path].get("key", ""), ())
 
+    def _sharing_journal(self, path: str) -> list[str]:
+        """This path, and those of the other drafts if it is a draft under review. Each draft has its own delegates."""
+        key = self._nodes[path].get("key")
+        return self._paths_by_key[key] if key else [path]
+
     def _child_run(self, path: str) -> "RunWrites | None":
         child = self._nodes[path].get("child")
         return RunWrites(self.export, child, f"{self.prefix}{path}/") if child in self.export.runs else None
@@ -171,6 +176,13 @@ class RunWrites:
         for path in sorted(filter(None, self._nodes), key=lambda path: (self._nodes[path].get("order", 0), path)):
             children[_parent_of(path)].append(path)
         return children
+
+    @cached_property
+    def _paths_by_key(self) -> defaultdict[str, list[str]]:
+        paths: defaultdict[str, list[str]] = defaultdict(list)
+        for path in sorted(self._nodes):
+            paths[self._nodes[path].get("key", "")].append(path)
+        return paths
 
     @cached_property
     def _undone_keys(self) -> set[str]:

@@ -16,6 +16,7 @@ from tests.cluster import write_project
 from tests.provider import Provider, call, calls
 
 CODE = '''
+    import asyncio
     import json
     from pathlib import Path
 
@@ -99,6 +100,47 @@ CODE = '''
     async def restless(_, ctx):
         await ctx.delegate(json.loads(prompt())[0], prompt())
         await ctx.tool("notify", memo="done")
+
+    async def reader(_, ctx):
+        memo = await ctx.ask("main", f"Write a memo on the {ctx.board.get('note')} note.", system="memo: Write.")
+        checked = await ctx.delegate("checker", memo)
+        if ctx.attempt == 1:
+            raise ConnectionError("the retry reads the blackboard again")
+        return checked
+
+    async def merger(_, ctx):
+        merged = await ctx.ask("main", f"Add a line to this log: {ctx.board.get('log')}", system="memo: Write.")
+        await ctx.tool("confirm", memo="merging")
+        ctx.board["log"] = merged
+        return merged
+
+    async def critic(asked):
+        fault = {"location": "all", "kind": "tone", "severity": "major", "suggestion": "Be kind."}
+        return {"verdict": "pass"} if asked["round"] > 1 else {"verdict": "revise", "findings": [fault]}
+
+    async def drafter(text, ctx):
+        await ctx.delegate("totaller", [])
+        if ctx.revision:
+            await ctx.delegate("totaller", [])  # A model does this: it calls again after the recorded turns.
+            if text == "bad":
+                raise PermanentError("the revision failed")
+        return f"revised: {bool(ctx.revision)}"
+
+    async def stall(order: str, memo: str, ctx) -> str:
+        """Refund once for each idempotency key. A run's first call then hangs."""
+        first = not list(HERE.glob(f"{ctx.run_id}.*"))
+        if not (mark := HERE / f"{ctx.run_id}.{ctx.idempotency_key}").exists():
+            mark.touch()
+            await refund(order, memo, ctx)
+        await asyncio.sleep(30 if first else 0)
+        return "refunded"
+
+    async def stall_with_reason(order: str, memo: str, reason: str, ctx) -> str:
+        """A later version of the tool, with one more argument."""
+        return await refund(order, memo, ctx)
+
+    async def staller(_, ctx):
+        return await ctx.tool("stall", order="stalled", memo="")
 '''
 
 PLANS = {
@@ -108,6 +150,7 @@ PLANS = {
     "direct": ["refund", "notify"],
     "rest": ["refund"],
     "memo": [],
+    "keyed": ["stall_safely"],
 }
 """What each model calls, in turn, by the first word of its prompt."""
 
@@ -131,7 +174,12 @@ def mesh_spec(url):
         "editor": handler("editor", tools=["confirm"]),
         "restless": handler("restless", tools=["notify"], delegates=["payer", "checker", "announcer"]),
         **{name: handler(name, tools=["refund"]) for name in ("charger", "totaller", "voter", "unsteady")},
-        **{name: handler(name) for name in ("checker", "announcer")},
+        "reader": handler("reader", delegates=["checker"], reads=["note"]),
+        "merger": handler("merger", tools=["confirm"]),
+        "drafter": handler("drafter", delegates=["totaller"]),
+        "keyed": model("keyed", tools=["stall_safely"]),
+        "staller": handler("staller", tools=["stall"]),
+        **{name: handler(name) for name in ("checker", "announcer", "critic")},
     }
     edits = {
         "edit1": {"role": "editor", "input": "first"},
@@ -139,11 +187,23 @@ def mesh_spec(url):
     }
     items = {"role": "checker", "for_each": "{{ input }}", "on_error": "continue"}
     total = {"role": "totaller", "input": "{{ steps.items.output }}"}
+    stall = {"handler": "refunding:stall", "approval": "none", "timeout": "0.1s"}
     board = {"note": {"owner": "editor"}}
     workflows = {
         "lead": {"board": board, "steps": {"work": {"role": "lead"}, **edits}},
         "alone": {"steps": {"work": {"role": "lead"}}},
         "direct": {"board": board, "steps": {"work": {"role": "direct"}, "edit1": edits["edit1"]}},
+        "read": {
+            "board": board,
+            "steps": {"work": {"role": "reader"}, "edit1": edits["edit1"]},
+            "output": "{{ steps.work.output }}",
+        },
+        "merged": {
+            "board": {"log": {"owner": "merger"}},
+            "steps": {"lines": {"role": "merger", "for_each": "{{ input }}"}},
+            "output": "{{ steps.lines.output }}",
+        },
+        "reviewed": {"steps": {"work": {"role": "drafter", "review": {"role": "critic"}}}},
         "items": {"steps": {"items": items, "total": total}, "output": "{{ steps.total.output }}"},
         "nested": {"steps": {"inner": {"workflow": "items"}}, "output": "{{ steps.inner.output }}"},
         "undone": {
@@ -163,6 +223,8 @@ def mesh_spec(url):
         "tools": {
             "refund": {"handler": "refunding:refund", "approval": "none"},
             "garble": {"handler": "refunding:garble", "approval": "none"},
+            "stall": stall,
+            "stall_safely": stall | {"effect": "idempotent"},
             "notify": {"handler": "refunding:notify"},
             "confirm": {"handler": "refunding:notify"},
         },
@@ -189,7 +251,8 @@ class Wordy:
         if done == len(PLANS[name]):
             return json.dumps({"said": words}) if "JSON" in request.messages[0]["content"] else words
         tool = PLANS[name][done]
-        arguments = {"refund": {"order": name, "memo": words}, "notify": {"memo": words}}.get(tool, {"input": words})
+        refund = {"order": name, "memo": words}
+        arguments = {"refund": refund, "stall_safely": refund, "notify": {"memo": words}}.get(tool, {"input": words})
         return calls(call(tool, arguments))
 
 

@@ -145,6 +145,53 @@ def test_another_request_never_gets_a_recorded_answer(mesh):
     assert (run.wait(30).error.code, mesh.project.refunds(run)) == ("journal_mismatch", ["listed"])
 
 
+def test_a_changed_message_is_asked_anew_if_no_write_followed_its_answer(mesh):
+    mesh.client.pause("checker")
+    run = mesh.client.submit("read", "Go.")
+    until(lambda: "checker" in [step.role for step in run.steps()])
+    mesh.client.approve(asked_about(mesh, run, "confirm").id)
+    until(lambda: "succeeded" in [step.status for step in run.steps() if step.path == "edit1"])
+    mesh.client.unpause("checker")
+    assert run.wait(30).status == "succeeded"
+    assert mesh.project.provider.requests[-1].messages[-1]["content"] == "Write a memo on the first note."
+
+
+def test_a_retry_after_a_stale_write_does_not_store_the_answer_about_the_old_value(mesh):
+    run = mesh.client.submit("merged", [1, 2])
+    until(lambda: len(list(mesh.client.approvals(run=run.id))) == 2)
+    assert finish(mesh, run).status == "succeeded"
+    asked = mesh.project.provider.requests[-1].messages[-1]["content"]
+    assert asked.removeprefix("Add a line to this log: ") in run.result()
+
+
+def test_a_revision_that_asks_for_the_same_delegation_repeats_none_of_its_writes(mesh):
+    run = mesh.client.submit("reviewed", "Go.")
+    assert (run.wait(30).status, mesh.project.refunds(run)) == ("succeeded", ["total"])
+
+
+def test_correcting_a_revision_lists_what_the_first_drafts_delegates_wrote(mesh):
+    run = mesh.client.submit("reviewed", "bad")
+    run.wait(30)
+    [letter] = letters_of(mesh, run)
+    with pytest.raises(WouldRepeatWrites, match=r"work/draft1/1: refund"):
+        mesh.client.redrive(letter.id, input="good")
+
+
+def test_an_idempotent_tool_that_times_out_is_called_again_under_the_same_key(mesh):
+    run = mesh.client.submit("_keyed", "Go.")
+    assert (run.wait(30).status, mesh.project.refunds(run)) == ("succeeded", ["keyed"])
+
+
+def test_a_person_settles_a_write_that_was_cut_off_even_if_its_signature_has_changed(mesh):
+    run = mesh.client.submit("_staller")
+    [question] = questions(mesh.client, run)
+    mesh.project.spec["tools"]["stall"]["handler"] = "refunding:stall_with_reason"
+    mesh.project.edit("staller")
+    mesh.deploy("staller")
+    mesh.client.answer(question.id, "it did refund")
+    assert (run.result(30)["output"], mesh.project.refunds(run)) == ("it did refund", ["stalled"])
+
+
 def test_a_write_whose_result_was_refused_is_not_made_again_unasked(mesh):
     run = mesh.client.submit("_garbler")
     assert "it ran, but its result is not valid" in run.wait(30).error.message

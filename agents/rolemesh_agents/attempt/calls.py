@@ -70,12 +70,13 @@ class Calls:
         session.count("delegations", own.max_delegations, "max_delegations")
         if session.fatal:
             await session.block()
-        request = jsonvalue.fingerprint([role, value])
-        if request in self._half_done and not session.journal.holds("delegation", role, value):
+        request, recorded = jsonvalue.fingerprint([role, value]), session.journal.holds("delegation", role, value)
+        if request in self._half_done and not recorded:
             raise self._half_done[request]  # A new delegate would make the first one's writes again.
-        settlement, entry = await session.wait(
-            session.journal.key("delegation", role, value), Delegation(role=role, input=value)
-        )
+        key = session.journal.key("delegation", role, value)
+        if not recorded:
+            key = await self._delegated_for_earlier_draft(role, value) or key
+        settlement, entry = await session.wait(key, Delegation(role=role, input=value))
         if error := settlement.error:
             if not await session.wrote(entry):
                 raise blaming(CallFailed(error.code, f"delegate {role} failed: {error.message}"), entry)
@@ -84,6 +85,13 @@ class Calls:
             raise failure
         session.received.append((role, settlement.output))
         return ANY.plain(settlement.output)
+
+    async def _delegated_for_earlier_draft(self, role: str, value: Any) -> str | None:
+        """The key of the same delegation, if it wrote for an earlier draft. A revision repeats no write."""
+        for entry in self.session.journal.of_earlier_drafts("delegation", role, value):
+            if await self.session.wrote(entry):
+                return entry.key
+        return None
 
     async def ask(self, model: str, message: Any, output: Any, system: str, tools: Sequence[str]) -> Any:
         shape = None if output in (None, str) else Shape.of(output, "output")

@@ -90,10 +90,14 @@ class Journal:
         """The highest number in `binding` that this attempt has not asked for yet, or 0."""
         return max(self._unreplayed.values(), default=0)
 
+    def of_earlier_drafts(self, kind: str, name: str, request: Any) -> list[Entry]:
+        """The same call, as it was made before a reviewer sent the output back."""
+        earlier = (entry for entry in self._live.values() if entry.revision < self.revision and entry.kind == kind)
+        return [entry for entry in earlier if entry.name == name and entry.request == request]
+
     def written_for_earlier_draft(self, name: str, arguments: Any) -> Entry | None:
         """A revision repeats no write."""
-        earlier = (entry for entry in self._live.values() if entry.revision < self.revision and entry.kind == "tool")
-        same = (entry for entry in earlier if entry.name == name and entry.request == arguments)
+        same = self.of_earlier_drafts("tool", name, arguments)
         return next((entry for entry in same if entry.may_have_written and entry.done), None)
 
     def add(self, key: str, kind: str, name: str, request: Any = None, **fields: Any) -> Entry:

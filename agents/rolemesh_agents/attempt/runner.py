@@ -83,8 +83,7 @@ class Runner:
         request, screening, journal = session.request, self._kit.screening, session.journal
         session.payload = await screening.screen(session, "input", session.payload)
         # A guard may make the task wait, and must then be shown the same output again.
-        briefing = session.team.briefing
-        versions = {key: cell.version for key, cell in briefing.board.items() if cell.writable}
+        briefing, versions = session.team.briefing, session.team.owned_versions
         key = journal.key("output", len(briefing.feedback), versions) if screening.covers("output") else ""
         entry = journal.find(key)
         if entry is None:

@@ -65,6 +65,11 @@ class Team:
         feedback = self.briefing.feedback
         return Revision(len(feedback), self.briefing.draft, feedback[-1].findings) if feedback else None
 
+    @property
+    def owned_versions(self) -> dict[str, int]:
+        """The versions of the blackboard keys that the task may write."""
+        return {key: cell.version for key, cell in self.briefing.board.items() if cell.writable}
+
     def emit(self, name: str, payload: Any) -> None:
         if not (isinstance(name, str) and 0 < len(name) <= 100 and name.isprintable()):
             raise CallFailed(Code.INVALID_INPUT, f"{name!r:.120} cannot be an event's name. Use 1 to 100 characters")

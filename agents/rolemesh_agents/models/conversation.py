@@ -89,9 +89,11 @@ async def converse(
 
     async def ask_after(previous: Entry | None) -> Entry:
         edited = previous and previous.opening != opening  # The journal then lacks today's prompt too.
-        links: dict[str, Any] = {"opening": opening} | (
-            {"follows": previous.number} if previous else {"setting": session.setting}
-        )
+        links: dict[str, Any] = {"opening": opening}
+        if previous:
+            links["follows"] = previous.number
+        else:
+            links |= {"setting": session.setting, "owned": session.team.owned_versions}
         try:
             return await desk.call(session, key, brief.model, request | news if edited else news, chat, **links)
         except CallFailed:

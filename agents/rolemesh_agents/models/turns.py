@@ -100,8 +100,9 @@ class RecordedTurns:
     async def _adopt(self, opening: str, request: dict[str, Any], last_write: int) -> list[Entry]:
         """A handler may have many conversations. One that has changed takes up the most alike that is left over."""
         await asyncio.sleep(0)  # Conversations that were begun together claim their own first.
-        left = filter(self._is_left_over, self._conversations)
-        found = [match for each in left if (match := self._match(each, request, last_write))]
+        left = list(filter(self._is_left_over, self._conversations))
+        last_known = await self._last_known_write() if left else 0
+        found = [match for each in left if (match := self._match(each, request, last_write, last_known))]
         await self._session.until_quiet(lambda: any(self._is_left_over(match.conversation) for match in found))
         if not (found := [match for match in found if self._is_left_over(match.conversation)]):
             return []
@@ -117,11 +118,25 @@ class RecordedTurns:
         """Nothing in this attempt has taken it up, and a write that came after it has yet to be replayed."""
         return not conversation.claimed_by and conversation.first.number < self._journal.last_unreplayed()
 
-    def _match(self, conversation: _Recorded, request: dict[str, Any], last_write: int) -> _Match | None:
+    async def _last_known_write(self) -> int:
+        """The number of the last write or request for approval, leaving out delegates that made no write."""
+        for entry in sorted(self._journal.binding, key=lambda entry: -entry.number):
+            if entry.kind != "delegation" or await self._session.wrote(entry):
+                return entry.number
+        return 0
+
+    def _match(
+        self, conversation: _Recorded, request: dict[str, Any], last_write: int, last_known: int
+    ) -> _Match | None:
         first, turns = conversation.first, conversation.turns
         likeness = [_likeness(first.request[part], request[part]) for part in ("system", "user")]
-        # With the same code and the same blackboard, another message is another request.
-        edited = first.request["user"] == request["user"] or first.setting != self._session.setting
+        # With the same code and the same blackboard, another message is another request. It may be one otherwise
+        # too, so the recorded answer is used only where a new answer would risk repeating a write.
+        reworded = first.setting != self._session.setting and first.number < last_known
+        # An answer about the old value of a key that this task writes would overwrite another task's update.
+        owned = self._session.team.owned_versions
+        outdated = any(owned.get(key, version) != version for key, version in first.owned.items())
+        edited = not outdated and (first.request["user"] == request["user"] or reworded)
         whole = edited and min(likeness) >= _ALIKE and first.revision == self._journal.revision
         if not whole:  # Its answer is of no use. The model is shown the turns that called a write, and goes on.
             written = {entry.name for entry in self._journal.binding if entry.acts} & {*request["tools"]}

@@ -119,6 +119,8 @@ class Toolbox:
                 raise InvalidInput("they must be one JSON object")
             arguments, run = await tool.implementation.bind(given)
         except InvalidInput as error:
+            if entry and entry.acts and await self._settled_by_person(session, entry):
+                return entry  # It was cut off under the tool's earlier signature, and may have acted.
             message = self._scrub(f"the arguments for {tool.name} are not valid: {error}")
             invalid = AttemptError(code=Code.INVALID_INPUT, message=message)
             session.readings.append(Reading("tool_call", tool.name, outcome="invalid_arguments"))
@@ -188,7 +190,9 @@ class Toolbox:
                 CutOff(f"it ran past its timeout of {format_duration(tool.spec.timeout)}") if late else running.result()
             )
             if isinstance(result, CutOff) and tool.spec.effect != "write":
-                result = AttemptError(code=Code.TOOL_ERROR, message=f"tool {tool.name}: {result}", retryable=True), None
+                # A model would call an idempotent tool again under a new key. A retry of the attempt keeps the key.
+                error = AttemptError(code=Code.TOOL_ERROR, message=f"tool {tool.name}: {result}", retryable=True)
+                result = error, entry.acts or None
             if isinstance(result, InvalidResult):
                 entry.returned = True
                 result = AttemptError(code=Code.TOOL_ERROR, message=self._scrub(f"tool {tool.name}: {result}")), None

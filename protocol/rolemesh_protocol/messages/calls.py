@@ -48,6 +48,8 @@ class Entry(BaseModel):
     """For a turn of a conversation: the key of its first call, under the prompt that this turn was made with."""
     setting: str | None = None
     """For the first turn of a conversation: a digest of the role's code and of the blackboard's versions."""
+    owned: dict[str, int] = {}
+    """For the first turn of a conversation: the versions of the blackboard keys that the task may write."""
     returned: bool = False
     """For a tool with an `error`: it finished, and only its result was refused."""
     delegate_key: str | None = None
