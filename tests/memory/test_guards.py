@@ -29,8 +29,10 @@ roles:
   untyped: {handler: roles:look, memory: *memory, guards: {input: [{handler: roles:mask_dict}]}}
   judged: {handler: roles:look, memory: *memory, guards: {input: [{role: judge}]}}
   counted: {handler: roles:look, memory: *memory, guards: {input: [{handler: roles:at_most_ten}]}}
+  wary: {handler: roles:look, memory: *memory, guards: {input: [{handler: roles:mask_or_ask}]}}
   judge: {handler: roles:mask_ticket}
 workflows:
+  wary: {steps: {a: {role: wary}}, output: "{{ steps.a.output }}"}
   tell: {steps: {a: {role: open}}, output: "{{ steps.a.output }}"}
   ask: {steps: {a: {role: masked}}, output: "{{ steps.a.output }}"}
 """
@@ -79,6 +81,12 @@ def mask_dict(ticket):
 
 def at_most_ten(order: Order):
     return Verdict(action="block") if order.amount > 10 else None
+
+
+def mask_or_ask(order):
+    if order["amount"] > 10 or "odd" in order["text"] or len(order["text"]) > 40:
+        return Verdict(action="human")
+    return Verdict(action="rewrite", value=order | {"text": mask(order["text"]).value})
 
 
 async def note(said, ctx):
@@ -140,6 +148,21 @@ def test_a_guard_that_was_written_for_the_input_type_screens_what_a_handler_reca
     assert seen["turns"] == [[customer | {"text": "two [card]"}, "heard two [card]"]]
     assert seen["notes"] == ["said two [card]", "said one [card]"]
     assert "one [card]" in seen["summary"] and CARD not in seen["summary"] and "secret" not in seen["summary"]
+
+
+@pytest.mark.parametrize(
+    ("amount", "text", "approved", "notes"),
+    [(1, "x" * 40, False, ["said [card]"]), (1, "odd", True, ["said [card]"]), (50, "hi", True, [])],
+)
+def test_an_input_that_is_at_a_guards_limit_or_was_approved_does_not_turn_it_off(mesh, amount, text, approved, notes):
+    mesh.run("tell", CARD, thread=(thread := f"wary-{text}"))
+    run = mesh.client.submit("wary", {"amount": amount, "text": text}, thread=thread)
+    if approved:
+        (approval,) = until(lambda: list(mesh.client.approvals(run=run.id)))
+        mesh.client.approve(approval.id)
+    seen = run.result(30)
+    assert CARD not in json.dumps(seen)
+    assert seen["notes"] == notes
 
 
 def test_a_guard_of_an_input_without_text_screens_only_earlier_inputs(mesh):

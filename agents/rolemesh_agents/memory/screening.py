@@ -168,6 +168,8 @@ class _Adapter:
     async def _text(self, text: str) -> str:
         self._free = self._free or asyncio.ensure_future(self._free_texts())
         if not (paths := await self._free):  # A guard of an input without free text may have nothing to say about text.
+            if self._places and (own := await self._ask(self._input)):
+                _after(own, self._input)  # If a person let this input pass, no probe could, so nothing is known.
             verdict = await self._ask(text)
             return words_of(_after(verdict, text)) if verdict else text
         for path in paths:
@@ -182,13 +184,17 @@ class _Adapter:
         """The places in the task's input where the guard accepts other words. An id or a choice is not one."""
         if isinstance(self._input, str):
             return [()]
-        probes = [_with(self._input, path, f"{text} {_PROBE}.") for path, text in self._places]
-        free = []
-        for (path, _), verdict in zip(self._places, await asyncio.gather(*map(self._ask, probes)), strict=True):
+        free = await asyncio.gather(*(self._is_free(path, text) for path, text in self._places))
+        return [path for (path, _), is_free in zip(self._places, free, strict=True) if is_free]
+
+    async def _is_free(self, path: _Path, text: str) -> bool:
+        """The second probe is for a text that is at the guard's limit of length, or that the guard objects to."""
+        for probe in (f"{text} {_PROBE}.", f"{_PROBE} a lot."):
+            verdict = await self._ask(_with(self._input, path, probe))
             kept = verdict and _PROBE.lower() in words_of(_at(verdict.value, path)).lower()
             if verdict and (verdict is _NO_VERDICT or verdict.action == "pass" or kept):
-                free.append(path)
-        return free
+                return True
+        return False
 
 
 def _after(verdict: Verdict, value: Any) -> Any:
