@@ -30,6 +30,7 @@ _DEFAULTS = {
     "appendonly": "yes",
     "appendfsync": "always",
     "aof-load-truncated": "no",  # Valkey would take a damaged length for the file's end, and drop all that follows.
+    "aof-use-rdb-preamble": "no",  # An RDB file keeps the deleted entries of a stream, and so the text of erased runs.
     "maxmemory-policy": "noeviction",
     "save": "",
 }

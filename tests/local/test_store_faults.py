@@ -85,7 +85,7 @@ def test_damage_before_the_end_is_left_to_a_person_with_a_remedy_that_works(fold
     assert values(folder) == [b"kept"] * 2 * data[:at].count(b"EXEC")
 
 
-@pytest.mark.parametrize("name", ["*.base.rdb", "*.manifest"])
+@pytest.mark.parametrize("name", ["*.base.aof", "*.manifest"])
 def test_damage_to_another_file_names_no_tool_that_is_not_shipped(folder, name):
     (path,) = folder.glob(f"appendonlydir/{name}")
     path.write_bytes(path.read_bytes()[:20] + bytes(40))
