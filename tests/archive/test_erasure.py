@@ -14,7 +14,7 @@ from rolemesh.testing import Harness, ScriptedModel
 from rolemesh_broker.store.archive.compaction import compact_if_erased
 from rolemesh_broker.store.archive.trees import Trees
 from rolemesh_broker.store.leader import Deposed
-from rolemesh_protocol.errors import NotFound
+from rolemesh_protocol.errors import NotFound, Unavailable
 from tests.archive.shop import address, stored
 from tests.processes import until
 from tests.provider import Provider, error
@@ -281,6 +281,21 @@ def test_a_large_run_is_rewritten_in_steps_and_the_next_leader_finishes_them(mes
         deleted.info()
 
 
+@pytest.mark.parametrize("resubmitted", [False, True])
+def test_a_deletion_that_was_not_answered_is_not_repeated(mesh, card, monkeypatch, resubmitted):
+    run, answer = say(mesh, card, "old", "plain"), Trees.answer
+
+    def lost(*_):
+        monkeypatch.setattr(Trees, "answer", answer)
+        if resubmitted:
+            mesh.client.submit("plain", "new", id=run.id).wait(30)
+        raise Unavailable("the store is away")
+
+    monkeypatch.setattr(Trees, "answer", lost)
+    run.delete()
+    assert mesh.redis.exists(f"shop:run:{run.id}") == resubmitted
+
+
 def test_retention_removes_a_run_with_more_parts_than_one_call_takes(mesh, card):
     run = say(mesh, card, 1, "plain")
     with mesh.redis.pipeline() as writes:
@@ -299,6 +314,9 @@ def test_compaction_takes_an_erased_run_out_of_the_append_only_file(mesh, card):
     mesh.redis.config_set("appendonly", "yes", "rdbcompression", "no")
     until(lambda: not mesh.redis.info("persistence")["aof_rewrite_in_progress"])
     kept = say(mesh, card, "kept", "plain")
+    # A stream only marks a removed entry while its neighbours remain, as with announcements that wait.
+    removed, _ = (mesh.redis.xadd("shop:outbox:gone", {"body": body}) for body in (card, "waiting"))
+    mesh.redis.xdel("shop:outbox:gone", removed)
     say(mesh, card, {"card": card}).delete()
     until(lambda: card.encode() in on_disk())
     compact_if_erased(mesh.redis_url)

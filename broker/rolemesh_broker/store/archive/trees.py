@@ -60,6 +60,7 @@ class Trees:
     def __init__(self, connection: Connection, mesh: str, leader: str, epoch: int) -> None:
         self._connection, self._keys, self._read = connection, connection.keys, connection.read
         self._mesh, self._fence = mesh, (leader, epoch)
+        self._last_deletion = f"{self._keys.chores}:last_deletion"
 
     def _call(self, *args: Any) -> bool:
         if (done := self._connection.call("archive", *self._fence, *args)) is None:
@@ -92,6 +93,14 @@ class Trees:
 
     def answer(self, chore: bytes, request_id: str, answer: Answer) -> None:
         self._call("answer", chore, request_id, answer.model_dump_json())
+
+    def note_deletion(self, request_id: str) -> Command:
+        """For the request's rewrite. Requests are handled in order, so only the last one can lack its answer."""
+        return "SET", self._last_deletion, request_id
+
+    def has_deleted(self, request_id: str) -> bool:
+        """Whether the request was carried out, and a takeover or an outage came before its answer."""
+        return bool(self._read(("GET", self._last_deletion))[0] == request_id.encode())
 
     def wake_leader(self) -> None:
         self._call("wake")

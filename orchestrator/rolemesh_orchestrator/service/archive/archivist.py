@@ -165,7 +165,8 @@ class Archivist:
         if (root := ids.root_of(chore.run_id)) != chore.run_id:
             raise InvalidInput(f"run {chore.run_id} is a child run. Name {root} instead")
         if chore.action == "delete":
-            yield self._helper.call(Keeper.delete, root)
+            if not self._trees.has_deleted(chore.request_id):  # If it has, the id may now be a new run's.
+                yield self._helper.call(Keeper.delete, root, chore.request_id)
         elif chore.action == "redact":
             if swap := self._helper.call(Keeper.redact, root, chore.fields):
                 yield swap

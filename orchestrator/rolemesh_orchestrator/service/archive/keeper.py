@@ -63,11 +63,12 @@ class Keeper:
     def redact(self, run_id: str, fields: Sequence[str]) -> Swap | None:
         return self._rewrite(self._trees.read(run_id, self._reader), fields, None)
 
-    def delete(self, run_id: str) -> Swap:
+    def delete(self, run_id: str, request_id: str) -> Swap:
         tree = self._trees.read(run_id, self._reader, even_unreadable=True)
         _require_idle_forks(tree)
         erasures = erasure.delete_remnants(tree.copy, find_remnants(self._reader, tree.copy))
-        return self._trees.stage(tree, rewrite.deletion(self._keys, [*self._uncache(tree), *erasures]))
+        commands = [self._trees.note_deletion(request_id), *self._uncache(tree), *erasures]
+        return self._trees.stage(tree, rewrite.deletion(self._keys, commands))
 
     def restore(self, run_id: str) -> tuple[Swap | None, str | None]:
         """With the run that a redrive has forked it from, which is needed too: they share journals and children."""
