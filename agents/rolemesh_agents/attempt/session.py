@@ -145,8 +145,9 @@ class Session:
 
     async def until_quiet(self, waiting: Callable[[], bool]) -> None:
         """Give the handler's other branches time to replay their calls, for as long as `waiting` holds."""
+        longest = min(_SETTLE_SECONDS, self.request.timeout / 4) if self.request.timeout else _SETTLE_SECONDS
         while waiting() and not self.stopping.is_set():
-            if not self._flights and time.monotonic() - self._active_at > _SETTLE_SECONDS:
+            if not self._flights and time.monotonic() - self._active_at > longest:
                 return
             await asyncio.sleep(0.01)
 
