@@ -255,13 +255,13 @@ class Execution:
                 node.wake(None)
                 node.timer()
             self.settle()
-            if run.slice_is_over(run.values.written):
+            if run.must_pause():
                 return
 
     def proceed(self) -> None:
         """Give the paused nodes a time slice. One that pauses again goes behind the others."""
         run = self.run
-        while run.paused and not run.slice_is_over(run.values.written):
+        while run.paused and not run.must_pause():
             node = next(iter(run.paused.values()))
             node.catch_up()
             del run.paused[node.path]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from rolemesh_orchestrator.engine.board import Board
 from rolemesh_orchestrator.engine.commands import Command
 from rolemesh_orchestrator.engine.values import Values
-from rolemesh_protocol.bounds import MAX_TASKS
+from rolemesh_protocol.bounds import MAX_TASKS, SLICE_BYTES
 from rolemesh_protocol.errors import TooLarge
 from rolemesh_protocol.messages.records import RunHead, RunStatus
 
@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
 _MAX_RELAYED_WARNINGS = 20
 _LEFT_OUT = "more warnings were left out"
+
+_COMMAND_BYTES = SLICE_BYTES // 250
+"""What a command counts as in a time slice. It is quick to make, but the leader has yet to carry it out."""
 
 
 @dataclass(slots=True)
@@ -51,12 +54,15 @@ class Run:
         self.paused: dict[str, Node[Any]] = {}
         """By path, the nodes that have work left for a later time slice."""
         self.slice_is_over: Callable[[int], bool] = lambda written: False
-        """Whether to pause, given `values.written`. The leader sets this; without it a run never pauses."""
+        """Whether to pause, given the bytes written. The leader sets this; without it a run never pauses."""
         self._timers: list[tuple[float, str]] = []
 
     def record(self, type: str, **details: Any) -> None:
         """Append to the history. Users' data goes in as a digest, and other text must be `readable`."""
         self.changes.history.append({"at": round(self.now, 3), "type": type, **details})
+
+    def must_pause(self) -> bool:
+        return self.slice_is_over(self.values.written + _COMMAND_BYTES * len(self.commands))
 
     def next_number(self) -> int:
         if self.head.numbered >= MAX_TASKS:

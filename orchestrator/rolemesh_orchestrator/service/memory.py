@@ -17,7 +17,7 @@ from rolemesh_orchestrator.engine.run import Run
 from rolemesh_orchestrator.engine.state import encode_state
 from rolemesh_orchestrator.service.loading import Loader
 from rolemesh_orchestrator.service.observers import News
-from rolemesh_protocol.bounds import MIB
+from rolemesh_protocol.bounds import KIB, MIB
 from rolemesh_protocol.errors import Code
 from rolemesh_protocol.messages import ids
 from rolemesh_protocol.messages.records import RunHead, RunStatus
@@ -27,6 +27,9 @@ log = structlog.get_logger()
 
 _BUDGET = 256 * MIB
 _NODE_BYTES = 1500
+_RUN_BYTES = 16 * KIB
+"""More than a run takes. A full garbage collection stops the loop, for about 15 microseconds a run."""
+
 _IDLE_SECONDS = 60
 _PREFETCH = 50
 _UNKNOWN = float("-inf")
@@ -228,7 +231,7 @@ class Memory:
                 else:
                     gone.append(run)
             else:
-                held.weight = 2 * run.values.size + _NODE_BYTES * len(run.nodes)
+                held.weight = _RUN_BYTES + 2 * run.values.size + _NODE_BYTES * len(run.nodes)
                 self._weight += held.weight
                 self._held.move_to_end(run_id)
         while self._held:

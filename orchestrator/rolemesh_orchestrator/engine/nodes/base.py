@@ -76,7 +76,7 @@ class Node(ABC, Generic[S]):
 
     def may_work(self) -> bool:
         """Ask before each piece of work that can repeat without an event. On False, stop: `proceed` follows later."""
-        if self.path in self.run.paused or self.run.slice_is_over(self.run.values.written):
+        if self.path in self.run.paused or self.run.must_pause():
             self.pause()
             return False
         return True
