@@ -26,6 +26,7 @@ name: bounded
 roles: {work: {handler: "unused:work"}}
 workflows:
   probe: {steps: {a: {value: 1}}}
+  repeated: {steps: {a: {value: "{{ input }}{{ input }}"}}, output: 0}
   one: {steps: {a: {role: work}}}
   parent: {steps: {a: {workflow: probe}}}
   wide: {steps: {a: {role: work, for_each: "{{ input }}"}}}
@@ -221,7 +222,7 @@ def test_a_leader_that_took_no_notes_leaves_it_to_the_next_two(mesh, monkeypatch
     kill_leaders(monkeypatch, "submitted", "parent~1")
     run = mesh.client.submit("parent", id="parent")
     assert mesh.deaths_until(lambda: run.status().ended) == 3
-    assert "child run parent~1: 2 orchestrators in a row" in run.info().error.message
+    assert "child run parent~1: at least 2 orchestrators in a row" in run.info().error.message
 
 
 def test_a_run_whose_cancellation_kills_leaders_is_cancelled(mesh, monkeypatch):
@@ -243,6 +244,35 @@ def test_a_run_that_kills_the_leaders_that_load_it_ends(mesh, monkeypatch, items
     mesh.deaths_until(lambda: run.status().ended)
     assert run.status() == "cancelled"
     mesh.probe()
+
+
+def test_a_run_that_cannot_be_loaded_is_not_resumed_without_its_steps(mesh, monkeypatch):
+    run = mesh.client.submit("wide", ITEMS[:40])
+    mesh.step_until(lambda: mesh.tickets() == 40)
+    mesh.cancel(run)
+    mesh.step_until(lambda: run.status().ended)
+    kill_leaders(monkeypatch, "_restore", run.id)
+    mesh.post(events.Resume(run_id=run.id, request_id="asked"))
+    mesh.deaths_until(lambda: mesh.redis.exists(mesh.keys.answer + "asked"))
+    assert b"failed to get past" in mesh.redis.lpop(mesh.keys.answer + "asked")
+    assert run.status() == "cancelled"
+
+
+@pytest.mark.parametrize(("lost", "status"), [(4, "succeeded"), (5, "failed")])
+def test_a_large_write_fails_its_run_only_when_the_store_is_lost_at_it_five_times(mesh, monkeypatch, lost, status):
+    mesh.take_over()
+    send, losses = Leadership.send, count(1)
+
+    def lose_large_commits(store, commit, landed):
+        if commit.size > MIB and next(losses) <= lost:
+            raise Died
+        send(store, commit, landed)
+
+    monkeypatch.setattr(Leadership, "send", lose_large_commits)
+    run = mesh.client.submit("repeated", "x" * (MIB * 2 // 3))
+    assert mesh.deaths_until(lambda: run.status().ended) == lost
+    assert run.status() == status
+    assert not mesh.redis.exists(mesh.keys.strikes)
 
 
 def test_leaders_that_die_once_on_each_job_or_lose_the_store_fail_no_run(mesh, monkeypatch):

@@ -145,8 +145,9 @@ class Leadership:
 
     # Reads.
 
-    def strikes(self) -> set[str]:
-        return {job.decode() for job in self.connection.read(("HKEYS", self.keys.strikes))[0]}
+    def strikes(self) -> dict[str, int]:
+        (stored,) = self.connection.read(("HGETALL", self.keys.strikes))
+        return {job.decode(): int(count) for job, count in stored.items()}
 
     def small_runs(self, run_ids: Sequence[str]) -> list[dict[bytes, bytes] | None]:
         """The hashes of the first few of these runs, and of at least one. None stands for a large run."""

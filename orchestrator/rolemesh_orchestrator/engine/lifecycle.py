@@ -51,6 +51,8 @@ class Execution:
     def __init__(self, head: RunHead, plan: Plan, values: dict[str, bytes], states: Mapping[str, NodeState]) -> None:
         self.run = Run(head, values)
         self.plan = plan
+        self.unreadable: Failure | None = None
+        """Why the run's stored nodes could not be read. It then has none here, and must not be resumed."""
         if states:
             for _ in self.restore(states):
                 pass

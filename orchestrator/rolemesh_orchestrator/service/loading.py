@@ -25,8 +25,6 @@ class Loader:
 
     def __init__(self, plan: Callable[[str | None], Plan], parts: Iterator[dict[bytes, bytes]]) -> None:
         self.execution: Execution | None = None
-        self.error: Failure | None = None
-        """Why the run's nodes cannot be read. `execution` then has none."""
         self.pinned = False
         self.stored_head: bytes | None = None
         self.parts_loaded = 0
@@ -69,7 +67,8 @@ class Loader:
         except Exception as error:
             log.exception("cannot read a run", run_id=stored.head.id)
             self.execution = Execution(stored.head, self._plan(None), stored.values, {})
-            self.error = Failure(code=Code.INTERNAL_ERROR, message=f"the stored run cannot be read: {error!r}")
+            message = f"the stored run cannot be read: {error!r}"
+            self.execution.unreadable = Failure(code=Code.INTERNAL_ERROR, message=message)
 
     def _restore(self, stored: StoredRun) -> Iterator[None]:
         execution = self.execution = Execution(stored.head, self._plan(stored.head.definition), stored.values, {})

@@ -100,6 +100,7 @@ class Memory:
             self._fetched[run_id] = {}
         elif run_id not in self._held:
             execution = Execution(RunHead.model_validate_json(stored), self._current, {}, {})
+            execution.unreadable = error
             held = self._touched[run_id] = self._hold(execution, definition is not None, now)
             held.timer = _UNKNOWN
             if not execution.run.head.status.ended:
@@ -144,9 +145,9 @@ class Memory:
         if large and ended and not large.is_current(self._store, run_id):
             return self._load(run_id, now)
         held = self._hold(execution, loader.pinned, now)
-        if loader.error and not ended:
+        if execution.unreadable and not ended:
             held.timer = _UNKNOWN
-            execution.abandon(loader.error)
+            execution.abandon(execution.unreadable)
         held.loader = large if ended else None
         return held
 

@@ -159,6 +159,9 @@ class Router:
         def resume(source: Execution) -> None:
             nonlocal outcome
             outcome = RolemeshError(f"run {event.run_id} could not be resumed. The orchestrator's log says why")
+            if source.unreadable:
+                outcome = Conflict(f"run {event.run_id} cannot be resumed: {source.unreadable.message}")
+                return
             try:
                 refuse_if_redacted(source.run.head)
                 resumed = restart.resume(source, event, self._forks.get(event.fork_id))

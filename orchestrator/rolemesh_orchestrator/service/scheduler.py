@@ -97,12 +97,12 @@ class Scheduler:
             if batch.is_full or time.monotonic() >= ends_at:
                 return
 
-    def end_batch(self, now: float) -> None:
+    def end_batch(self, batch: Batch, now: float) -> None:
         for root, queue in self._queues.items():
             if own := self._slices.get(root):
                 queue.rests_until = max(queue.rests_until, now + own.rest) if own.rest else 0
         self._slices.clear()
-        self._strikes.end_batch()
+        self._strikes.end_batch(batch.commit)
 
     def next_due(self) -> float:
         return min((queue.rests_until for queue in self._queues.values()), default=float("inf"))
@@ -150,8 +150,8 @@ class Scheduler:
             finished = True
         else:
             finished = self._fire_timers(job, batch) and not job.do(batch)
-        large = finished and batch.commit.size - batch.counted_bytes > MIB
-        self._strikes.passed(job.kind, job.name, batch.commit if large else None)
+        large = batch.commit.size - batch.counted_bytes > MIB
+        self._strikes.passed(job.kind, job.name, wrote_much=large)
         return finished
 
     def _fire_timers(self, job: Job, batch: Batch) -> bool:
@@ -181,7 +181,7 @@ class Scheduler:
 def _stopped_leaders(run_id: str, kind: str) -> Failure:
     log.error("giving up on a run that stops orchestrators", run_id=run_id, job=kind)
     message = (
-        f"{MAX_STRIKES} orchestrators in a row died or hung on the same {kind} of this run, so it was stopped to let "
-        "other runs go on. Look at their logs, and at the memory limits of the orchestrator and of Redis"
+        f"at least {MAX_STRIKES} orchestrators in a row failed to get past the same {kind} of this run, so it was "
+        "stopped to let other runs go on. Look at their logs, and at the memory limits of the orchestrator and Redis"
     )
     return Failure(code=Code.INTERNAL_ERROR, message=message)

@@ -12,6 +12,9 @@ from rolemesh_broker.store.leader import Leadership
 
 MAX_STRIKES = 2
 
+_MAX_LOST_COMMITS = 5
+"""A large write can kill Redis. So can much else, and the leader cannot tell which, so it takes more of those."""
+
 _NOTED = 300
 """Jobs of each kind at the start of a term. A job that stopped the last leader is among the first of its kind."""
 
@@ -29,29 +32,41 @@ class Strikes:
         self._unnoted: set[str] = set()
         """The kinds of job that this term no longer notes."""
         self._passed: list[str] = []
+        self._large_writes: list[str] = []
 
     def begin(self, kind: str, name: str) -> int | None:
         """The job's strikes so far, or None if it is not noted."""
         if not self.is_noting:
             return None
         job = f"{kind} {name}"
-        if kind in self._unnoted and job not in self._struck:
+        strikes = self._struck.pop(job, 0)
+        lost_commits = self._struck.pop(_commit_of(job), 0)
+        if kind in self._unnoted and not (strikes or lost_commits):
             return None
         self._counts[kind] += 1
-        self._struck.discard(job)
         passed, self._passed = self._passed, []
-        return self._store.strike(job, passed)
+        strikes = self._store.strike(job, passed)
+        if lost_commits < _MAX_LOST_COMMITS:
+            return strikes
+        self._passed.append(_commit_of(job))
+        return max(strikes, MAX_STRIKES)
 
-    def passed(self, kind: str, name: str, commit: Commit | None = None) -> None:
-        """Give the commit if the job has added much to it. The note then stays unless the store survives that."""
-        if commit is None:
-            self._passed.append(f"{kind} {name}")
-        else:
-            commit.clear_strikes(f"{kind} {name}")
+    def passed(self, kind: str, name: str, *, wrote_much: bool = False) -> None:
+        self._passed.append(f"{kind} {name}")
+        if wrote_much:
+            self._large_writes.append(_commit_of(f"{kind} {name}"))
 
-    def end_batch(self) -> None:
-        """Call this before the commit, so that its failure is not blamed on the batch's last job."""
+    def end_batch(self, commit: Commit) -> None:
+        """Call this before the commit. Its failure then counts only against the jobs that wrote much to it."""
         if self._passed:
             self._store.strike("", self._passed)
             self._passed = []
             self._unnoted = {kind for kind, count in self._counts.items() if count >= _NOTED and kind != LOAD}
+        while self._large_writes:
+            note = self._large_writes.pop()
+            self._store.strike(note, ())
+            commit.clear_strikes(note)
+
+
+def _commit_of(job: str) -> str:
+    return f"commit of {job}"

@@ -135,7 +135,7 @@ class Term:
     def _commit(self, batch: Batch) -> None:
         """While there are events at hand, the store writes this batch as the next one is made."""
         store, parts, commit, outgoing = self._store, self._parts, batch.commit, batch.outgoing
-        self._scheduler.end_batch(store.now())
+        self._scheduler.end_batch(batch, store.now())
         self._unhandled.save(commit)
         self._save_breakers(commit)
         loads = self._demand.save(commit, self._surveyed, batch.now)
