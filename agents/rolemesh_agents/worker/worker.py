@@ -35,7 +35,7 @@ from rolemesh_protocol.messages.records import WorkerInfo
 
 log = structlog.get_logger()
 
-_EXCHANGE_BYTES = 16 * MIB
+_EXCHANGE_BYTES = 4 * MIB
 _EXCHANGE_ITEMS = 1000
 _REFERENCES = 4
 _LONGEST_STUCK = 600
