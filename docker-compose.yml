@@ -1,4 +1,4 @@
-# Written by Rolemesh. Run `python -m tests.deploy.example` after changing the mesh's roles or variables.
+# Written by Rolemesh. Run `python -m tests.rolemesh.deploy.root_compose` after changing the mesh's roles or variables.
 # Put your own changes in docker-compose.override.yml, and provider keys in workers.env.
 
 x-environment: &environment

@@ -9,9 +9,9 @@ import time
 
 import httpx2
 
+from benchmarks.clusters import cluster_of
 from benchmarks.report import conclude, options, spread
-from benchmarks.rig import cluster_of
-from rolemesh_protocol.messages.records import RunHead
+from rolemesh_protocol.runs.records import RunHead
 
 LIMIT_MS = 200
 MESH = {

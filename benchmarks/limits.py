@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import accumulate
 
+from benchmarks.clusters import cluster_of, single_step
 from benchmarks.report import conclude, options
-from benchmarks.rig import cluster_of, single_step
-from tests.processes import until
+from tests.support.processes import until
 
 WORKERS = 4
 TARGET_USE = 0.95

@@ -11,10 +11,10 @@ from statistics import median
 
 import psutil
 
+from benchmarks.clusters import cluster_of
 from benchmarks.report import conclude, options
-from benchmarks.rig import cluster_of
 from rolemesh import AsyncClient
-from tests.processes import until
+from tests.support.processes import until
 
 SAMPLES = 200
 STORE = "store (used_memory)"

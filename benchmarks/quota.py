@@ -10,10 +10,10 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+from benchmarks.clusters import cluster_of
 from benchmarks.report import conclude, options
-from benchmarks.rig import cluster_of
-from tests.processes import until
-from tests.provider import Provider, text
+from tests.support.processes import until
+from tests.support.provider import Provider, text
 
 WORKERS = 4
 TARGET_USE = 0.9

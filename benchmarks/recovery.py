@@ -8,9 +8,9 @@ With --long: one task that blocks for ten minutes, with an idle worker beside it
 import sys
 import time
 
+from benchmarks.clusters import cluster_of, single_step
 from benchmarks.report import conclude, options, spread
-from benchmarks.rig import cluster_of, single_step
-from tests.processes import until
+from tests.support.processes import until
 
 TARGET_SECONDS = 15
 

@@ -9,9 +9,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
+from benchmarks.clusters import cluster_of, outputs_of
 from benchmarks.report import conclude, options, spread
-from benchmarks.rig import cluster_of, outputs_of
-from tests.processes import until
+from tests.support.processes import until
 
 TARGET = 3.6
 SLOTS = 4

@@ -11,13 +11,13 @@ if TYPE_CHECKING:
     from rolemesh.client.asynchronous import AsyncRun as AsyncRun
     from rolemesh.client.blocking import Client as Client
     from rolemesh.client.blocking import Run as Run
+    from rolemesh.client.reruns.writes import WouldRepeatWrites as WouldRepeatWrites
     from rolemesh.client.views import RunFailed as RunFailed
     from rolemesh.client.views import RunInfo as RunInfo
-    from rolemesh.client.writes import WouldRepeatWrites as WouldRepeatWrites
     from rolemesh.rows import read_rows as read_rows
-    from rolemesh_agents.attempt.context import Context as Context
+    from rolemesh_agents.conversation.attachments import attachment as attachment
     from rolemesh_agents.guards.verdict import Verdict as Verdict
-    from rolemesh_agents.models.attachments import attachment as attachment
+    from rolemesh_agents.roles.context import Context as Context
     from rolemesh_protocol.errors import CallFailed as CallFailed
     from rolemesh_protocol.errors import Conflict as Conflict
     from rolemesh_protocol.errors import InvalidInput as InvalidInput
@@ -45,11 +45,11 @@ _EXPORTS = {
     "rolemesh.client.asynchronous": ["AsyncClient", "AsyncRun"],
     "rolemesh.client.blocking": ["Client", "Run"],
     "rolemesh.client.views": ["RunFailed", "RunInfo"],
-    "rolemesh.client.writes": ["WouldRepeatWrites"],
+    "rolemesh.client.reruns.writes": ["WouldRepeatWrites"],
     "rolemesh.rows": ["read_rows"],
-    "rolemesh_agents.attempt.context": ["Context"],
+    "rolemesh_agents.roles.context": ["Context"],
     "rolemesh_agents.guards.verdict": ["Verdict"],
-    "rolemesh_agents.models.attachments": ["attachment"],
+    "rolemesh_agents.conversation.attachments": ["attachment"],
     "rolemesh_protocol.errors": [
         "CallFailed",
         "Conflict",

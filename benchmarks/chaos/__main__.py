@@ -17,7 +17,7 @@ from benchmarks.chaos.checker import check
 from benchmarks.chaos.faults import FAULTS, RABBITMQ_FAULTS, SENTINEL_FAULTS
 from benchmarks.chaos.trial import run_trial
 from benchmarks.report import conclude, options
-from tests.broker.servers import RabbitMQ, Replicated
+from tests.support.servers import RabbitMQ, Replicated
 
 SHOWN = 8
 CHOICES = [*FAULTS, *RABBITMQ_FAULTS, *SENTINEL_FAULTS]

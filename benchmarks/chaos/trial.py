@@ -7,16 +7,18 @@ from functools import partial
 from pathlib import Path
 from random import Random
 
-from benchmarks.chaos import evidence
+from benchmarks.chaos import observations as evidence
 from benchmarks.chaos.faults import ALL_FAULTS, FAULTS, schedule
 from benchmarks.chaos.fleet import Fleet
-from benchmarks.chaos.workload import Diary, Load, plan
-from tests.cluster import Cluster
+from benchmarks.chaos.workload import AttemptLog, Load, plan_runs
+from tests.support.cluster import Cluster
 
 LEASE = "2s"
 
 
-def run_trial(folder, *, seed, runs, faults, kinds=tuple(FAULTS), patience=30, env=None, store=None, broker=None):
+def run_trial(
+    folder, *, seed, runs, faults, kinds=tuple(FAULTS), failover_timeout=30, env=None, store=None, broker=None
+):
     """The evidence, and how many faults of each kind landed. It gives up after `patience` seconds without progress.
 
     `store` is a Replicated that has yet to be started, and `broker` a running RabbitMQ.
@@ -24,7 +26,7 @@ def run_trial(folder, *, seed, runs, faults, kinds=tuple(FAULTS), patience=30, e
     for name in ("mesh.yaml", "roles.py"):
         shutil.copy(Path(__file__).with_name(name), folder)
     random = Random(seed)
-    jobs, names, diary = plan(random, runs), schedule(random, faults, kinds), Diary(folder)
+    jobs, names, diary = plan_runs(random, runs), schedule(random, faults, kinds), AttemptLog(folder)
     env = {"ROLEMESH_LEASE": LEASE, **({"ROLEMESH_BROKER_URL": broker.url} if broker else {}), **(env or {})}
     with Cluster(folder / "mesh.yaml", env=env, store=store) as cluster:
         fleet, load = Fleet(cluster, broker), Load(cluster.client, jobs, diary)
@@ -32,22 +34,22 @@ def run_trial(folder, *, seed, runs, faults, kinds=tuple(FAULTS), patience=30, e
         with ThreadPoolExecutor() as threads:
             loading = threads.submit(load.run)
             try:
-                landed = _storm(fleet, load, diary, names, runs, random, patience)
+                landed = _storm(fleet, load, diary, names, runs, random, failover_timeout)
                 load.allowed = runs
                 if "lose-writes" in landed:
                     load.repeat()
-                _settle(fleet, runs, patience)
+                _settle(fleet, runs, failover_timeout)
             finally:
                 load.stop()
             loading.result()
-        return _gather(fleet, jobs, load.acknowledged, diary, patience), landed
+        return _gather(fleet, jobs, load.acknowledged, diary, failover_timeout), landed
 
 
 def _unfinished(cluster):
     return sum(count for status, count in cluster.client.status().runs.items() if not status.ended)
 
 
-def _storm(fleet, load, diary, names, runs, random, patience):
+def _storm(fleet, load, diary, names, runs, random, failover_timeout):
     """A fault lands only just after a handler has started, and only while runs are unfinished."""
     landed, wave = Counter(), max(1, runs * 9 // 10 // len(names))
 
@@ -57,7 +59,7 @@ def _storm(fleet, load, diary, names, runs, random, patience):
     for name in names:
         chance = Random(random.random())
         load.allowed += wave
-        for _ in range(patience):
+        for _ in range(failover_timeout):
             if fleet.wait(partial(strike, ALL_FAULTS[name], chance, len(diary.read())), 1):
                 landed[name] += 1
                 break
@@ -69,22 +71,22 @@ def _storm(fleet, load, diary, names, runs, random, patience):
     return landed
 
 
-def _settle(fleet, runs, patience):
+def _settle(fleet, runs, failover_timeout):
     def ended():
         return sum(count for status, count in fleet.cluster.client.status().runs.items() if status.ended)
 
-    while (before := ended()) < runs and fleet.wait(lambda: ended() > before, patience):
+    while (before := ended()) < runs and fleet.wait(lambda: ended() > before, failover_timeout):
         pass
 
 
-def _gather(fleet, jobs, acknowledged, diary, patience):
+def _gather(fleet, jobs, acknowledged, diary, failover_timeout):
     cluster = fleet.cluster
     fleet.wait(fleet.whole, 60)
-    fleet.wait(lambda: not evidence.leftover_keys(cluster), 0 if _unfinished(cluster) else patience)
+    fleet.wait(lambda: not evidence.leftover_keys(cluster), 0 if _unfinished(cluster) else failover_timeout)
     leftovers = evidence.leftover_keys(cluster)
-    fleet.wait(lambda: cluster.redis.zcard(cluster.keys.workers) == 2 * len(cluster.mesh.roles), patience)
+    fleet.wait(lambda: cluster.redis.zcard(cluster.keys.workers) == 2 * len(cluster.mesh.roles), failover_timeout)
     fleet.stop(30)
-    return evidence.Evidence(
+    return evidence.Observations(
         jobs=jobs,
         runs={run_id: evidence.read_run(cluster.client, run_id) for run_id in acknowledged},
         histories=evidence.read_histories(cluster),

@@ -13,7 +13,7 @@ from rolemesh_protocol.bounds import INLINE_BYTES
 
 
 @dataclass(frozen=True)
-class Job:
+class PlannedRun:
     workflow: str
     input: Any
     numbers: list[int | None] | None = None
@@ -27,7 +27,7 @@ class Job:
 
 
 def diamond(n, **twist):
-    return Job("diamond", {"n": n, **twist}, [n, 3 * n + 6])
+    return PlannedRun("diamond", {"n": n, **twist}, [n, 3 * n + 6])
 
 
 def retried(n):
@@ -40,44 +40,46 @@ def large(n):
 
 def spread(n):
     items = list(range(2 + n % 9))
-    return Job("spread", {"n": n, "items": items}, [n + item for item in items])
+    return PlannedRun("spread", {"n": n, "items": items}, [n + item for item in items])
 
 
 def nested(n):
-    return Job("nested", {"n": n}, [n, 4 * n + 6])
+    return PlannedRun("nested", {"n": n}, [n, 4 * n + 6])
 
 
 def rescued(n):
-    return Job("rescued", {"n": n}, [7, n, None], letters=("dropped",))
+    return PlannedRun("rescued", {"n": n}, [7, n, None], letters=("dropped",))
 
 
 def failed(n):
     job = {"n": n, "confirm": {"refused_by": "front"}}
-    return Job("booking", job, status="failed", letters=("confirm",), undone=True)
+    return PlannedRun("booking", job, status="failed", letters=("confirm",), undone=True)
 
 
 def cancelled(n):
-    return Job("booking", {"n": n, "confirm": {"seconds": 3600}}, status="cancelled", undone=True, cancel_at="confirm")
+    return PlannedRun(
+        "booking", {"n": n, "confirm": {"seconds": 3600}}, status="cancelled", undone=True, cancel_at="confirm"
+    )
 
 
 def reviewed(n):
-    return Job("reviewed", {"n": n}, [n + 3, n + 3])
+    return PlannedRun("reviewed", {"n": n}, [n + 3, n + 3])
 
 
 def voted(n):
-    return Job("voted", {"n": n, "miscounted_by": "back"}, [n, n + 1])
+    return PlannedRun("voted", {"n": n, "miscounted_by": "back"}, [n, n + 1])
 
 
 def debated(n):
-    return Job("debated", {"n": n}, [n + 4])
+    return PlannedRun("debated", {"n": n}, [n + 4])
 
 
 def planned(n):
-    return Job("planned", {"n": n}, [n, n + 5])
+    return PlannedRun("planned", {"n": n}, [n, n + 5])
 
 
 def delegated(n):
-    return Job("delegated", {"n": n, "depth": 3}, [3 * n])
+    return PlannedRun("delegated", {"n": n, "depth": 3}, [3 * n])
 
 
 KINDS = {diamond: 10, spread: 7, nested: 6, retried: 5, rescued: 3, large: 2, failed: 1, cancelled: 1}
@@ -85,13 +87,13 @@ KINDS |= dict.fromkeys((reviewed, voted, debated, planned, delegated), 3)
 """How many of each there are in every fifty runs."""
 
 
-def plan(random, count):
+def plan_runs(random, count):
     kinds = [kind for kind, share in KINDS.items() for _ in range(share)]
     random.shuffle(kinds)
     return {f"run-{at}": kind(random.randrange(10**6)) for at, kind in enumerate(islice(cycle(kinds), count))}
 
 
-class Diary:
+class AttemptLog:
     """What the handlers have written."""
 
     def __init__(self, folder):

@@ -7,7 +7,7 @@ On a loaded machine, judge by the two CPU columns. They are the most that was us
 import sys
 
 from benchmarks.neighbours.cases import CASES
-from benchmarks.neighbours.stage import Stage
+from benchmarks.neighbours.probe import ProbedMesh
 from benchmarks.report import conclude, options
 
 TARGET_SECONDS = 1
@@ -16,7 +16,7 @@ TARGET_SECONDS = 1
 def main(names, scale):
     phases = []
     for name in names:
-        with Stage(scale) as stage:
+        with ProbedMesh(scale) as stage:
             CASES[name](stage)
         phases += stage.phases
     header = ("Neighbour", "Takes, s", "Probes", "Longest wait, s", "Leader CPU, s", "Store CPU, s", "Takeovers")

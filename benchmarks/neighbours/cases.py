@@ -19,7 +19,7 @@ def _cancel(stage, run):
 
 
 def _letter_of(stage, run):
-    return stage.cluster.redis.srandmember(stage.cluster.keys.letters_of_run + run.id).decode()
+    return stage.cluster.redis.srandmember(stage.cluster.keys.dead_letters_of_run + run.id).decode()
 
 
 def tasks(stage):

@@ -10,8 +10,8 @@ from statistics import median
 from benchmarks.report import spread
 from benchmarks.speed.cost import measure
 from benchmarks.speed.section import Section, Target, check
-from benchmarks.speed.shapes import DIAMOND, HOPS
 from benchmarks.speed.systems import PEERS, SYSTEMS, Rolemesh, setups
+from benchmarks.speed.workflows import DIAMOND, HOPS
 
 _PAUSE = 0.02
 

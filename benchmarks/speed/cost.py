@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from tests.processes import family
+from tests.support.processes import process_tree
 
 MB = 10**6
 
@@ -35,7 +35,7 @@ def measure(work, parts):
 
 def _cpu_seconds(pids):
     total = 0
-    for process in (process for pid in pids for process in family(pid)):
+    for process in (process for pid in pids for process in process_tree(pid)):
         with suppress(psutil.NoSuchProcess):
             total += sum(process.cpu_times()[:4])
     return total

@@ -3,11 +3,11 @@
 from functools import partial
 from statistics import median
 
+from benchmarks.clusters import MeteredCluster, cluster_of, outputs_of
 from benchmarks.report import spread
-from benchmarks.rig import Metered, cluster_of, outputs_of
 from benchmarks.speed.cost import MB, measure, peaks, resident, start, stored
 from benchmarks.speed.section import Section, Target, check
-from benchmarks.speed.shapes import FANOUT, chain_of, mesh_of
+from benchmarks.speed.workflows import FANOUT, chain_of, mesh_of
 
 _METHOD = (
     " The sizes take turns, each on a new mesh. Memory is the peak of the orchestrator's and the worker's resident "
@@ -20,7 +20,7 @@ def _items(count):
 
 
 def _once(workflow, inputs):
-    with cluster_of(mesh_of("a", measured=workflow, warm=FANOUT), Metered) as cluster:
+    with cluster_of(mesh_of("a", measured=workflow, warm=FANOUT), MeteredCluster) as cluster:
         parts = start(cluster)
         outputs_of(cluster, "warm", [_items(1)])
 

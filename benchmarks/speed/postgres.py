@@ -11,9 +11,9 @@ import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from benchmarks.rig import scratch
-from rolemesh_broker.process.tether import Tethered
-from tests.processes import until
+from benchmarks.clusters import temporary_folder
+from rolemesh_broker.process.process_group import ProcessGroup
+from tests.support.processes import until
 
 _AS_USER = """import os, sys
 os.setgroups([]); os.setgid(int(sys.argv[2])); os.setuid(int(sys.argv[1])); os.execv(sys.argv[3], sys.argv[3:])"""
@@ -45,7 +45,7 @@ def _free_port():
 def postgres(connections):
     """Its URL and pid."""
     binaries, password = programs(), secrets.token_hex(16)
-    with scratch() as folder, (folder / "log").open("wb") as file:
+    with temporary_folder() as folder, (folder / "log").open("wb") as file:
         user, log, secret = _unprivileged(folder), folder / "log", folder / "password"
         secret.write_text(password)
         secret.chmod(0o644)  # The folder is closed to everyone else.
@@ -54,7 +54,7 @@ def postgres(connections):
         port = _free_port()
         serve = [str(binaries / "postgres"), "-D", "data", "-h", "127.0.0.1", "-p", str(port), "-k", ""]
         serve += ["-N", str(connections + 10)]
-        server = Tethered([*user, *serve], cwd=folder, env={}, stdout=file.fileno(), stderr=file.fileno())
+        server = ProcessGroup([*user, *serve], cwd=folder, env={}, stdout=file.fileno(), stderr=file.fileno())
         try:
             until(lambda: "ready to accept connections" in log.read_text() or server.process.poll() is not None)
             if server.process.poll() is not None:

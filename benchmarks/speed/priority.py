@@ -4,8 +4,8 @@ import random
 import time
 from statistics import median
 
+from benchmarks.clusters import MeteredCluster, cluster_of, single_step
 from benchmarks.report import spread
-from benchmarks.rig import Metered, cluster_of, single_step
 from benchmarks.speed.section import Section, Target
 
 SLOTS = 4
@@ -26,7 +26,7 @@ def _urgent(cluster, diary):
 
 def priority(effort):
     queued, chance = effort.size(50_000), random.Random(0)
-    with cluster_of(single_step("queue_up", concurrency=SLOTS), Metered) as cluster:
+    with cluster_of(single_step("queue_up", concurrency=SLOTS), MeteredCluster) as cluster:
         cluster.up()
         diary = cluster.folder / "diary"
         jobs = [{"diary": str(diary), "seconds": chance.uniform(SHORTEST, LONGEST)} for _ in range(queued)]

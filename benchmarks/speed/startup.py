@@ -7,17 +7,17 @@ import time
 from pathlib import Path
 from statistics import median
 
+from benchmarks.clusters import temporary_folder
 from benchmarks.report import spread
-from benchmarks.rig import scratch
 from benchmarks.speed.section import Section, Target
-from tests.cluster import clean_environment
+from tests.support.cluster import clean_environment
 
 EXAMPLE = "examples/support"
 FIRST_RUN = f"run triage --mesh {EXAMPLE}/mesh.yaml --inputs {EXAMPLE}/tickets.jsonl"
 
 
 def _seconds(words):
-    with scratch() as folder:
+    with temporary_folder() as folder:
         leavings = shutil.ignore_patterns(".*", "__pycache__")
         shutil.copytree(Path(__file__).parents[2] / EXAMPLE, folder / EXAMPLE, ignore=leavings)
         command, began = [Path(sys.executable).with_name("rolemesh"), *words.split()], time.perf_counter()

@@ -3,11 +3,11 @@
 from functools import partial
 from statistics import fmean, median
 
+from benchmarks.clusters import MeteredCluster, cluster_of, outputs_of, single_step
 from benchmarks.report import spread
-from benchmarks.rig import Metered, cluster_of, outputs_of, single_step
 from benchmarks.speed.cost import MB, measure, peaks, resident, start
 from benchmarks.speed.section import Section, Target, check
-from tests.provider import Provider, text
+from tests.support.provider import Provider, text
 
 SECONDS = 1
 _METHOD = (
@@ -30,7 +30,7 @@ def _runs(effort, slots):
 def _trial(effort, mesh, slots, work):
     """`work(cluster, runs)` gives the time at which each task began. Returns the table, the share and the peak MB."""
     runs, shares, costs = _runs(effort, slots), [], []
-    with cluster_of(mesh, Metered) as cluster:
+    with cluster_of(mesh, MeteredCluster) as cluster:
         parts = start(cluster)
         work(cluster, 1)
         idle = resident(parts["workers"])

@@ -18,19 +18,21 @@ from unittest.mock import patch
 import redis
 from celery.result import ResultSet
 
-from benchmarks.rig import Metered, cluster_of, scratch
-from benchmarks.speed import canvas, cost, shapes
+from benchmarks.clusters import MeteredCluster, cluster_of, temporary_folder
+from benchmarks.speed import celery_app as canvas
+from benchmarks.speed import cost
+from benchmarks.speed import workflows as shapes
 from benchmarks.speed.postgres import postgres
 from rolemesh import AsyncClient
-from rolemesh.local.valkey import Valkey
-from rolemesh_broker.process.tether import Tethered
-from tests.cluster import Cluster, clean_environment
+from rolemesh.local.store.valkey import Valkey
+from rolemesh_broker.process.process_group import ProcessGroup
+from tests.support.cluster import Cluster, clean_environment
 
 TIMEOUT = 600
 
 
 class Rolemesh:
-    name, kind = "Rolemesh", Metered
+    name, kind = "Rolemesh", MeteredCluster
     setup = "An orchestrator and a worker for each of five roles, with concurrency 500 and `--port`"
     durability = "Each claim, result and step of history is synced. A dead process's work resumes by itself"
 
@@ -71,7 +73,7 @@ class CeleryCanvas:
     )
 
     def __init__(self, stack):
-        store = stack.enter_context(Valkey(stack.enter_context(scratch())))
+        store = stack.enter_context(Valkey(stack.enter_context(temporary_folder())))
         self._redis = stack.enter_context(redis.Redis.from_url(store.url))
         # Celery lets its variables win over any setting.
         env = {name: value for name, value in clean_environment().items() if not name.startswith("CELERY_")}
@@ -79,7 +81,7 @@ class CeleryCanvas:
         stack.enter_context(patch.dict(os.environ, env, clear=True))
         self._app = stack.enter_context(canvas.application())
         root = Path(__file__).parents[2]
-        worker = Tethered([sys.executable, "-m", canvas.__name__], cwd=root, env=env, stdout=2, stderr=2)
+        worker = ProcessGroup([sys.executable, "-m", canvas.__name__], cwd=root, env=env, stdout=2, stderr=2)
         stack.callback(worker.kill)
         self.parts = {"store": [store.pid], "workers": [worker.process.pid]}
 
@@ -110,7 +112,7 @@ class LangGraph:
         stack.enter_context(patch.dict(os.environ, env, clear=True))  # or it might send traces
         import psycopg
 
-        from benchmarks.speed import graphs
+        from benchmarks.speed import langgraph_app as graphs
 
         cores, self._graphs = os.cpu_count(), graphs
         url, pid = stack.enter_context(postgres(cores * graphs.CONNECTIONS))

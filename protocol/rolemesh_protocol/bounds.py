@@ -50,8 +50,8 @@ MAX_TRIGGERED_RUNS = 10_000
 MAX_ERROR_CHARS = 2_000
 MAX_TRACEBACK_CHARS = 16_000
 
-MAX_MESSAGE_LETTERS = 10_000
+MAX_INVALID_MESSAGES = 10_000
 """Dead letters that hold a stray message rather than a task. The oldest make way."""
 
-MAX_ANNOUNCEMENTS = 10_000
+MAX_WEBHOOK_EVENTS = 10_000
 """Waiting for one webhook. The oldest make way."""

@@ -6,8 +6,20 @@ import sys
 
 import typer
 
-from rolemesh.cli import approvals, dead_letters, deployment, evaluate, processes, project, roles, run, runs, serve, up
-from rolemesh.cli.output import BAD_USAGE, PIPE_CLOSED, PipeClosed, say
+from rolemesh.cli.commands import (
+    approvals,
+    dead_letters,
+    deployment,
+    evaluate,
+    processes,
+    project,
+    roles,
+    runs,
+    serve,
+    up,
+)
+from rolemesh.cli.commands import submit as run
+from rolemesh.cli.output import BAD_USAGE, PIPE_CLOSED, PipeClosed, print_note
 from rolemesh_protocol.errors import RolemeshError
 
 
@@ -59,7 +71,7 @@ def main() -> None:
     try:
         build()(prog_name="rolemesh")
     except RolemeshError as error:
-        say(f"error: {str(error).removeprefix('error: ')}")
+        print_note(f"error: {str(error).removeprefix('error: ')}")
         sys.exit(BAD_USAGE)
     except PipeClosed:
         sys.exit(PIPE_CLOSED)

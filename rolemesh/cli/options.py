@@ -22,7 +22,7 @@ Encoding = Annotated[
     str, typer.Option("--encoding", metavar="NAME", help="The file's encoding, if it has no byte-order mark.")
 ]
 Sheet = Annotated[str | None, typer.Option("--sheet", metavar="NAME", help="The sheet to read in an .xlsx file.")]
-Most = Annotated[
+RowLimit = Annotated[
     int | None,
     typer.Option("--limit", min=1, metavar="N", help="Show the newest N. Default: 50, or all with --json."),
 ]

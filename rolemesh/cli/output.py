@@ -21,22 +21,22 @@ TABLE_ROWS = 50
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
 
-def inert(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Control characters as escapes, which JSON reads back as they were."""
     return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
-def say(text: str) -> None:
-    print(inert(text), file=sys.stderr, flush=True)
+def print_note(text: str) -> None:
+    print(escape_controls(text), file=sys.stderr, flush=True)
 
 
 class PipeClosed(Exception):
     """Whatever read stdout has had enough, as `head` does."""
 
 
-def show(text: str) -> None:
+def print_data(text: str) -> None:
     try:
-        print(inert(text), flush=True)
+        print(escape_controls(text), flush=True)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail too
         raise PipeClosed from None
@@ -57,7 +57,7 @@ def run_line(run: RunInfo) -> dict[str, Any]:
     return line | ({"warnings": run.warnings} if run.warnings else {})
 
 
-def brief(text: str, most: int = 100) -> str:
+def shorten(text: str, most: int = 100) -> str:
     text = " ".join(text.split())
     return text if len(text) <= most else text[: most - 3] + "..."
 
@@ -67,12 +67,12 @@ def local_time(moment: datetime) -> str:
 
 
 def took(start: datetime | None, end: datetime | None) -> str:
-    from rolemesh_protocol.mesh.duration import format_duration
+    from rolemesh_protocol.duration import format_duration
 
     return format_duration(max(0, (end - start).total_seconds())) if start and end else ""
 
 
-def used(usage: Usage | None) -> str:
+def format_usage(usage: Usage | None) -> str:
     if usage is None or not (usage.tokens or usage.usd):
         return ""
     return f"{usage.tokens:,} tokens" + ("" if usage.usd is None else f", ${usage.usd:,.4f}")
@@ -84,6 +84,6 @@ def count(number: int, noun: str) -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Never cut to the terminal's width, so that ids can be copied."""
-    cells = [[inert("" if cell is None else str(cell)) for cell in row] for row in (header, *rows)]
+    cells = [[escape_controls("" if cell is None else str(cell)) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -12,7 +12,7 @@ _PACKAGE = Path(__file__).parents[1]
 _SOURCES = (".py", ".yaml", ".md", ".csv", ".jsonl", ".gitignore")
 
 
-class Template(StrEnum):
+class ProjectTemplate(StrEnum):
     STARTER = "starter"
     WRITER = "writer"
     RESEARCH = "research"
@@ -21,15 +21,15 @@ class Template(StrEnum):
 
 
 FIRST_RUN = {
-    Template.STARTER: "rolemesh run digest --inputs inputs.jsonl",
-    Template.WRITER: "rolemesh run write --inputs inputs.jsonl  # needs a model: see README.md",
-    Template.RESEARCH: "rolemesh run research --inputs inputs.jsonl  # needs a model: see README.md",
-    Template.SPEC_TO_CODE: "rolemesh run spec_to_code --inputs inputs.jsonl  # needs a model: see README.md",
-    Template.SUPPORT: "rolemesh run triage --inputs tickets.jsonl",
+    ProjectTemplate.STARTER: "rolemesh run digest --inputs inputs.jsonl",
+    ProjectTemplate.WRITER: "rolemesh run write --inputs inputs.jsonl  # needs a model: see README.md",
+    ProjectTemplate.RESEARCH: "rolemesh run research --inputs inputs.jsonl  # needs a model: see README.md",
+    ProjectTemplate.SPEC_TO_CODE: "rolemesh run spec_to_code --inputs inputs.jsonl  # needs a model: see README.md",
+    ProjectTemplate.SUPPORT: "rolemesh run triage --inputs tickets.jsonl",
 }
 
 
-def template_files(template: Template, name: str, mesh_file: str) -> dict[str, str]:
+def template_files(template: ProjectTemplate, name: str, mesh_file: str) -> dict[str, str]:
     """Texts by relative path, for a mesh of this name in a file of this name."""
     texts = _read(_folder(template))
     mesh = re.sub(r"(?m)^name: .*", f'name: "{name}"', texts.pop(DEFAULT_MESH.name), count=1)
@@ -41,9 +41,9 @@ def template_files(template: Template, name: str, mesh_file: str) -> dict[str, s
     return texts | {mesh_file: f"# yaml-language-server: $schema=mesh.schema.json\n{mesh}"}
 
 
-def _folder(template: Template) -> Path:
+def _folder(template: ProjectTemplate) -> Path:
     """A wheel carries the examples inside this package. A checkout has them at the top."""
-    if template is Template.STARTER:
+    if template is ProjectTemplate.STARTER:
         return _PACKAGE / "starter"
     return (_PACKAGE if (_PACKAGE / "examples").is_dir() else _PACKAGE.parent) / "examples" / template
 

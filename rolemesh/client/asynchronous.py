@@ -6,28 +6,28 @@ import os
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from rolemesh.client import submitting
-from rolemesh.client.browsing import Browser
-from rolemesh.client.exporting import export_run
-from rolemesh.client.redriving import plan_redrives
-from rolemesh.client.steps import describe_steps
-from rolemesh.client.views import MeshStatus, RunEvent, RunFailed, RunInfo, StepInfo, moment
-from rolemesh.client.watcher import Watcher, no_such_run, read_runs
-from rolemesh.client.writes import RunWrites, refuse_repeats
-from rolemesh_agents.attempt.convert import to_json
+from rolemesh.client import submission as submitting
+from rolemesh.client.export import export_run
+from rolemesh.client.inspection.steps import describe_steps
+from rolemesh.client.paging import Pager
+from rolemesh.client.reruns.redrive import prepare_redrives
+from rolemesh.client.reruns.writes import RunWrites, refuse_repeats
+from rolemesh.client.views import MeshStatus, RunEvent, RunFailed, RunInfo, StepInfo, to_datetime
+from rolemesh.client.watcher import RunWatcher, no_such_run, read_runs
 from rolemesh_broker.process.settings import Settings
-from rolemesh_broker.store.archive.copies import Chore
-from rolemesh_broker.store.archive.desk import ArchiveDesk
-from rolemesh_orchestrator.engine.state import NodeState, RecoverState, TaskState, decode_state
-from rolemesh_orchestrator.service.archive.redaction import redact, refuse_if_redacted
-from rolemesh_protocol import jsonvalue
+from rolemesh_broker.store.archive.copies import AdminRequest
+from rolemesh_broker.store.client.archived import ArchiveClientStore
+from rolemesh_protocol import ids, jsonvalue
+from rolemesh_protocol.conversion.convert import to_json
 from rolemesh_protocol.errors import Code, Conflict, InvalidInput, NotFound, RolemeshError, Unavailable
-from rolemesh_protocol.messages import events, ids
-from rolemesh_protocol.messages.calls import Entry
-from rolemesh_protocol.messages.export import Export
-from rolemesh_protocol.messages.records import DeadLetter, RunHead, RunStatus
-from rolemesh_protocol.messages.result import Allowance
+from rolemesh_protocol.inbox import events
+from rolemesh_protocol.messages.result import ScopedBudget
 from rolemesh_protocol.messages.waits import Approval
+from rolemesh_protocol.redaction.exports import redact, refuse_if_redacted
+from rolemesh_protocol.runs.calls import JournalEntry
+from rolemesh_protocol.runs.export import Export
+from rolemesh_protocol.runs.records import DeadLetter, RunHead, RunStatus
+from rolemesh_protocol.runs.states import NodeState, OnErrorState, TaskState, decode_state
 
 UNCHANGED: Any = object()
 """The default of `redrive`'s input, as null is an input too."""
@@ -49,9 +49,9 @@ class AsyncClient:
             raise InvalidInput(f"{mesh!r:.80} cannot be a mesh. Give the `name` from its mesh.yaml")
         settings = Settings.load(redis_url=redis_url) if redis_url else Settings.load()
         self.mesh = mesh
-        self._desk = ArchiveDesk(settings.store_url, mesh)
-        self._watcher = Watcher(self._desk)
-        self.browse = Browser(self._desk)
+        self._desk = ArchiveClientStore(settings.store_url, mesh)
+        self._watcher = RunWatcher(self._desk)
+        self.browse = Pager(self._desk)
 
     async def __aenter__(self) -> Self:
         return self
@@ -104,7 +104,7 @@ class AsyncClient:
     ) -> list["AsyncRun"]:
         """If it raises partway, the error's `accepted` holds the ids of the leading runs that were stored."""
         values = submitting.listed("inputs", inputs)
-        shared = submitting.Shared(submitting.encode_metadata(metadata), submitting.encode_pinned(pinned))
+        shared = submitting.SharedValues(submitting.encode_metadata(metadata), submitting.encode_pinned(pinned))
         names = [None] * len(values) if ids is None else submitting.listed("ids", ids)
         given = [name for name in names if name is not None]
         if len(names) != len(values) or len(set(map(str, given))) != len(given):
@@ -144,9 +144,11 @@ class AsyncClient:
             if workflow in (None, head.workflow) and status in (None, head.status):
                 yield RunInfo.of(head)
 
-    async def _ask(self, request: events.Request | Chore) -> str | None:
+    async def _ask(self, request: events.ControlRequest | AdminRequest) -> str | None:
         request = request.model_copy(update={"request_id": ids.new_id()})
-        answer = await (self._desk.chore(request) if isinstance(request, Chore) else self._desk.request(request))
+        answer = await (
+            self._desk.admin_request(request) if isinstance(request, AdminRequest) else self._desk.request(request)
+        )
         if answer is None and not isinstance(request, events.Cancel):
             raise Unavailable("no orchestrator is running, so nothing was changed. Start one, and try again")
         if answer and (error := answer.error):
@@ -192,7 +194,7 @@ class AsyncClient:
             if len(letters) != 1:
                 raise InvalidInput("a corrected input goes with exactly one dead letter")
             redrive = events.Redrive(corrected=True, input=jsonvalue.loads(to_json(None, input)))
-        plans = await plan_redrives(self._read_whole, letters, redrive)
+        plans = await prepare_redrives(self._read_whole, letters, redrive)
         refuse_repeats([write for plan in plans for write in plan.writes()], allowed=repeat_writes)
         return [AsyncRun(self, await self._ask(plan.request()) or plan.run.run) for plan in plans]
 
@@ -312,7 +314,7 @@ class AsyncRun:
         """
         if not all(0 < amount < 10**12 for amount in (tokens, usd) if amount is not None):
             raise InvalidInput("a budget must be a number above 0")
-        raised = Allowance(scope=self.id, tokens=tokens, usd=usd) if tokens or usd else None
+        raised = ScopedBudget(scope=self.id, tokens=tokens, usd=usd) if tokens or usd else None
         export = await self._client._read_whole(self.id)
         if export.root.head.status.ended and not export.root.head.depth:  # The orchestrator refuses any other.
             refuse_repeats(RunWrites(export, self.id).on_resume({}), allowed=repeat_writes)
@@ -331,13 +333,13 @@ class AsyncRun:
 
     async def delete(self) -> None:
         """Remove an ended run for good, with its children, dead letters, cached results and archived copy."""
-        await self._client._ask(Chore(action="delete", run_id=self.id))
+        await self._client._ask(AdminRequest(action="delete", run_id=self.id))
 
     async def redact(self, *fields: str) -> bool:
         """Blank these fields, and all copies of their values, in an ended run. Returns whether it had any."""
         if not fields or not all(isinstance(field, str) and field and field.isprintable() for field in fields):
             raise InvalidInput("name at least one field to redact, each as printable text")
-        return bool(await self._client._ask(Chore(action="redact", run_id=self.id, fields=fields)))
+        return bool(await self._client._ask(AdminRequest(action="redact", run_id=self.id, fields=fields)))
 
     async def fork(
         self,
@@ -352,14 +354,14 @@ class AsyncRun:
 
         Raises WouldRepeatWrites if a step that runs again has written something, unless `repeat_writes`.
         """
-        from rolemesh.client.forking import plan_fork
+        from rolemesh.client.reruns.fork import prepare_fork
 
         export = await self._client._read_whole(self.id)
         refuse_if_redacted(export.root.head)
         source, head = export.root, export.root.head
-        fork = plan_fork(export, step, None if step_input is UNCHANGED else to_json(None, step_input))
+        fork = prepare_fork(export, step, None if step_input is UNCHANGED else to_json(None, step_input))
         refuse_repeats(fork.writes, allowed=repeat_writes)
-        shared = submitting.Shared(
+        shared = submitting.SharedValues(
             *(jsonvalue.dumps(source.values[d]) if d else None for d in (head.metadata, head.pinned))
         )
         given = source.value(head.input) if input is UNCHANGED else input
@@ -382,10 +384,10 @@ class AsyncRun:
         """The output of a step, or of anything else that `steps` lists. Null until it has succeeded."""
         return (await self._desk.values([(self.id, (await self._node(path)).output)]))[0]
 
-    async def journal(self, path: str) -> list[Entry]:
+    async def journal(self, path: str) -> list[JournalEntry]:
         """The model calls, tool calls, delegations and questions of the task at this path, over all attempts."""
         state = await self._node(path)
-        if isinstance(state, RecoverState):
+        if isinstance(state, OnErrorState):
             return await self.journal(f"{path}/try")
         return (await self._desk.journals([state.key]))[0] if isinstance(state, TaskState) else []
 
@@ -402,7 +404,7 @@ class AsyncRun:
             last = not follow or (await self.status()).ended
             for event in await self._client.browse.feed(self.id).history(seen):
                 seen += 1
-                yield RunEvent(moment(event.pop("at")), event.pop("type"), event.pop("path", None), event)
+                yield RunEvent(to_datetime(event.pop("at")), event.pop("type"), event.pop("path", None), event)
             if last:
                 return
             await asyncio.sleep(_POLL_SECONDS)

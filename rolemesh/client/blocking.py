@@ -16,7 +16,7 @@ from collections.abc import (
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from rolemesh.client.asynchronous import UNCHANGED, AsyncClient, AsyncRun
-from rolemesh.client.submitting import listed
+from rolemesh.client.submission import listed
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -4,19 +4,19 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Self
 
-from rolemesh_broker.store.frontdesk import Census
+from rolemesh_broker.store.client.store import MeshCounts
 from rolemesh_protocol.errors import Code, RolemeshError
-from rolemesh_protocol.messages.ids import trace_of
-from rolemesh_protocol.messages.records import RunHead, RunStatus
+from rolemesh_protocol.ids import trace_of
 from rolemesh_protocol.messages.result import Failure, Usage
+from rolemesh_protocol.runs.records import RunHead, RunStatus
 
 
-def moment(seconds: float) -> datetime:
+def to_datetime(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 
-def maybe_moment(seconds: float | None) -> datetime | None:
-    return None if seconds is None else moment(seconds)
+def optional_datetime(seconds: float | None) -> datetime | None:
+    return None if seconds is None else to_datetime(seconds)
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,10 @@ class RunInfo:
             head.warnings,
             head.priority,
             trace_of(head.traceparent),
-            moment(head.submitted_at),
-            maybe_moment(head.started_at),
-            maybe_moment(head.ended_at),
-            maybe_moment(head.deadline),
+            to_datetime(head.submitted_at),
+            optional_datetime(head.started_at),
+            optional_datetime(head.ended_at),
+            optional_datetime(head.deadline),
             head.forked_from,
             head.thread,
         )
@@ -120,7 +120,7 @@ class MeshStatus:
     roles: dict[str, RoleStatus]
 
     @classmethod
-    def of(cls, census: Census) -> Self:
+    def of(cls, census: MeshCounts) -> Self:
         roles = {
             name: RoleStatus(
                 name,

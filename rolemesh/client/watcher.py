@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from contextlib import aclosing
 
 from rolemesh.client.views import RunInfo
-from rolemesh_broker.store.archive.shelf import ArchiveError
-from rolemesh_broker.store.frontdesk import FrontDesk
+from rolemesh_broker.store.archive.files import ArchiveError
+from rolemesh_broker.store.client.store import ClientStore
 from rolemesh_protocol.errors import NotFound, Unavailable
 
 _RECHECK_SECONDS = 5
@@ -15,7 +15,7 @@ _OUTAGE_SECONDS = 60
 _PAGE = 200
 
 
-async def read_runs(desk: FrontDesk, run_ids: Sequence[str]) -> list[RunInfo | None]:
+async def read_runs(desk: ClientStore, run_ids: Sequence[str]) -> list[RunInfo | None]:
     heads = await desk.heads(run_ids)
     outputs = iter(await desk.values([(head.id, head.output) for head in heads if head]))
     return [RunInfo.of(head, next(outputs)) if head else None for head in heads]
@@ -25,8 +25,8 @@ def no_such_run(run_id: str) -> NotFound:
     return NotFound(f"there is no run {run_id}. It may have expired, or belong to another mesh")
 
 
-class Watcher:
-    def __init__(self, desk: FrontDesk) -> None:
+class RunWatcher:
+    def __init__(self, desk: ClientStore) -> None:
         self._desk = desk
         self._waiters: dict[str, set[asyncio.Future[RunInfo]]] = {}
         self._unchecked: set[str] = set()

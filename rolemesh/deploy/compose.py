@@ -10,10 +10,10 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
-from rolemesh.deploy.variables import Variables
-from rolemesh_broker.process.meshfile import read_mesh
+from rolemesh.deploy.variables import ProcessVariables
+from rolemesh_broker.process.mesh_file import read_mesh
 
-MARK = "# Written by Rolemesh"
+GENERATED_HEADER = "# Written by Rolemesh"
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def service_name(role: str) -> str:
 def compose_file(mesh_file: Path, *, build: Mapping[str, str], monitoring: str, refresh: str) -> str:
     """`build` must give an image with the mesh file's folder at /app. `refresh` is the command that calls this."""
     read_mesh(mesh_file, lambda _: False)  # for its account of a file that cannot be read
-    variables = Variables.of(mesh_file.read_text("utf-8-sig"), str(mesh_file))
+    variables = ProcessVariables.of(mesh_file.read_text("utf-8-sig"), str(mesh_file))
     processes = [_Process("orchestrator", ["orchestrator"], sorted(variables.orchestrator))]
     processes += [_Process("api", ["serve"], sorted(variables.api))]
     processes += [_Process(service_name(role), ["worker", role], sorted(own)) for role, own in variables.roles.items()]
@@ -42,7 +42,7 @@ def compose_file(mesh_file: Path, *, build: Mapping[str, str], monitoring: str, 
     jinja.filters["literal"] = lambda text: json.dumps(text.replace("$", "$$"), ensure_ascii=False)
     template = jinja.from_string(files(__package__).joinpath("compose.yml.jinja").read_text("utf-8"))
     return template.render(
-        header=f"{MARK}. Run `{refresh}` after changing the mesh's roles or variables.",
+        header=f"{GENERATED_HEADER}. Run `{refresh}` after changing the mesh's roles or variables.",
         mesh_file=mesh_file.name,
         processes=processes,
         build=dict(build),

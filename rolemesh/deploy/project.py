@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
-from rolemesh.deploy.compose import MARK, compose_file
+from rolemesh.deploy.compose import GENERATED_HEADER, compose_file
 from rolemesh_protocol.errors import InvalidInput
 
 _DOCKERFILE = """\
@@ -34,7 +34,7 @@ _PASSWORDS = ("ROLEMESH_REDIS_PASSWORD", "ROLEMESH_API_TOKEN", "GRAFANA_PASSWORD
 
 
 @dataclass
-class Outcome:
+class DeploymentFiles:
     written: list[str] = field(default_factory=list)
     foreign: list[str] = field(default_factory=list)
     """What was left alone because something else has its name."""
@@ -46,13 +46,15 @@ def chart_folder() -> Path:
     return here / "helm" if (here / "helm").is_dir() else here.parents[1] / "helm"
 
 
-def write_deployment(mesh_file: Path) -> Outcome:
+def write_deployment(mesh_file: Path) -> DeploymentFiles:
     compose = compose_file(
         mesh_file, build={"context": "."}, monitoring="./helm/monitoring", refresh="rolemesh deployment"
     )
     folder = _Folder(mesh_file.parent)
     try:
-        folder.generate("docker-compose.yml", {"docker-compose.yml": compose}, "docker-compose.yml", f"^{MARK}")
+        folder.generate(
+            "docker-compose.yml", {"docker-compose.yml": compose}, "docker-compose.yml", f"^{GENERATED_HEADER}"
+        )
         folder.generate("helm", _texts(chart_folder(), "helm"), "helm/Chart.yaml", "^name: rolemesh$")
         folder.offer("Dockerfile", _DOCKERFILE.format(version=version("rolemesh")))
         folder.offer("requirements.txt", "# What your handlers import, besides Rolemesh.\n")
@@ -77,7 +79,7 @@ def _texts(path: Path, name: str) -> dict[str, str]:
 class _Folder:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self.outcome = Outcome()
+        self.outcome = DeploymentFiles()
 
     def generate(self, name: str, texts: dict[str, str], witness: str, mark: str) -> None:
         """Bring a file or folder up to date, if it is new or its `witness` has the `mark`."""

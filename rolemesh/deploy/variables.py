@@ -4,17 +4,17 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
-from rolemesh_broker.process.meshfile import for_client, for_orchestrator
-from rolemesh_protocol.mesh.mistakes import walk
-from rolemesh_protocol.mesh.parse import parse_mesh
-from rolemesh_protocol.mesh.source import read_yaml
-from rolemesh_protocol.mesh.variables import LITERAL_SECTIONS
+from rolemesh_broker.process.mesh_file import for_client, for_orchestrator
+from rolemesh_protocol.key_paths import walk
+from rolemesh_protocol.mesh.parsing.parser import parse_mesh
+from rolemesh_protocol.mesh.parsing.variables import LITERAL_SECTIONS
+from rolemesh_protocol.mesh.parsing.yaml_reader import read_yaml
 
 _MENTION = re.compile(r"(?<!\$)\$\{([A-Za-z_]\w*)", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Variables:
+class ProcessVariables:
     orchestrator: set[str]
     api: set[str]
     roles: dict[str, set[str]]

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from rolemesh.rows import Row, read_rows
-from rolemesh.rows.shape import Column, Shape
-from rolemesh_orchestrator.engine.compile import Plan
+from rolemesh.rows.schema import Column, RowSchema
+from rolemesh_orchestrator.engine.compiler import CompiledMesh
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import InvalidInput
 from rolemesh_protocol.mesh.definition import Definition
@@ -35,12 +35,12 @@ def _output_fields(mesh: Mesh, workflow: str) -> list[str]:
     """None are known if the output is one expression."""
     output = mesh.workflows[workflow].output
     if output is None:
-        steps = Plan(Definition.of(mesh).encode()).workflow(workflow).steps
+        steps = CompiledMesh(Definition.of(mesh).encode()).workflow(workflow).steps
         return [name for name, step in steps.items() if not step.dependents]
     return list(output) if isinstance(output, dict) else []
 
 
-def _columns(options: Sequence[str], fields: list[str], shape: Shape) -> dict[str, str]:
+def _columns(options: Sequence[str], fields: list[str], shape: RowSchema) -> dict[str, str]:
     """The column that `--expect` names for each field."""
     columns: dict[str, str] = {}
     for option in options:
@@ -69,10 +69,10 @@ def _read(path: Path, schema: dict[str, Any], labels: Sequence[str], encoding: s
         raise
 
 
-def _split(value: Any, columns: Mapping[str, str], hidden: set[str], shape: Shape) -> tuple[Any, dict[str, Any]]:
+def _split(value: Any, columns: Mapping[str, str], hidden: set[str], shape: RowSchema) -> tuple[Any, dict[str, Any]]:
     if not isinstance(value, dict):
         return value, {}
-    spelling = Shape(frozenset(), dict.fromkeys(hidden, Column()), ())
+    spelling = RowSchema(frozenset(), dict.fromkeys(hidden, Column()), ())
     labels = {spelling.column_name(name): cell for name, cell in value.items()}
     given: Any = {name: cell for name, cell in value.items() if spelling.column_name(name) not in hidden}
     expected = {field: labels[column] for field, column in columns.items() if column in labels}
@@ -99,7 +99,7 @@ def read_cases(
 ) -> list[Case]:
     """A row that cannot be used keeps its place, with an error, so that it counts as wrong."""
     schema = mesh.workflows[workflow].input or {}
-    shape, fields = Shape.of(schema), _output_fields(mesh, workflow)
+    shape, fields = RowSchema.of(schema), _output_fields(mesh, workflow)
     named = _columns(expect, fields, shape)
     alike = {name: name for name in fields if name not in shape.columns}
     hidden = {*named.values(), *alike, *({"expected"} - shape.columns.keys())}

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ValidationError
 
 from rolemesh_protocol.errors import InvalidInput
-from rolemesh_protocol.messages.envelope import explain
+from rolemesh_protocol.messages.envelope import describe_errors
 from rolemesh_protocol.messages.result import Failure, Usage
 
 
@@ -25,7 +25,7 @@ class CaseResult(BaseModel):
     """The mean of its scores, or 0 after an error."""
 
 
-class RoleFigures(BaseModel):
+class RoleStats(BaseModel):
     tasks: int
     succeeded: int
     retries: int
@@ -40,7 +40,7 @@ class FieldScore(BaseModel):
     cases: int
 
 
-class Change(BaseModel):
+class ScoreChange(BaseModel):
     key: str
     line: int | None
     run: str | None
@@ -56,23 +56,23 @@ class Comparison(BaseModel):
     removed: int
     before: float
     after: float
-    better: list[Change]
-    worse: list[Change]
+    better: list[ScoreChange]
+    worse: list[ScoreChange]
 
 
-class Report(BaseModel):
+class EvaluationReport(BaseModel):
     format: Literal[1] = 1
     workflow: str
     score: float
     total: int
     failed: int
     fields: dict[str, FieldScore]
-    roles: dict[str, RoleFigures]
+    roles: dict[str, RoleStats]
     comparison: Comparison | None = None
     cases: list[CaseResult]
 
     @classmethod
-    def of(cls, workflow: str, cases: list[CaseResult], roles: dict[str, RoleFigures]) -> Self:
+    def of(cls, workflow: str, cases: list[CaseResult], roles: dict[str, RoleStats]) -> Self:
         """A case with an error is wrong in each field that it has a label for, or in all if that is not known."""
         names = {name: None for case in cases for name in case.scores}
         scores = [case.scores or dict.fromkeys(names, 0.0) for case in cases]
@@ -94,13 +94,13 @@ class Report(BaseModel):
         except OSError as error:
             raise InvalidInput(f"{path} cannot be read: {error.strerror}") from None
         except (ValidationError, UnicodeDecodeError) as error:
-            cause = explain(error) if isinstance(error, ValidationError) else "it is not UTF-8"
+            cause = describe_errors(error) if isinstance(error, ValidationError) else "it is not UTF-8"
             raise InvalidInput(f"{path} is not what `rolemesh eval --save` writes: {cause}") from None
 
-    def compared_with(self, baseline: "Report") -> Comparison:
+    def compared_with(self, baseline: "EvaluationReport") -> Comparison:
         before = {case.key: case.score for case in baseline.cases}
         shared = [
-            Change(key=case.key, line=case.line, run=case.run, before=before[case.key], after=case.score)
+            ScoreChange(key=case.key, line=case.line, run=case.run, before=before[case.key], after=case.score)
             for case in self.cases
             if case.key in before
         ]

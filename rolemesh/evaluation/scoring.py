@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from rolemesh.evaluation.cases import WHOLE, Case
-from rolemesh.replay.changes import first_difference
-from rolemesh.rows.cell import AmbiguousCell, CellReader
-from rolemesh.rows.numbers import parse_number
-from rolemesh.rows.shape import Column
-from rolemesh_agents.attempt.handler import describe, find
+from rolemesh.replay.json_diff import first_difference
+from rolemesh.rows.cells.numbers import parse_number
+from rolemesh.rows.cells.reader import AmbiguousCell, CellReader
+from rolemesh.rows.schema import Column
+from rolemesh_agents.functions.loading import describe_error, import_object
 from rolemesh_protocol.errors import InvalidInput, InvalidMesh
 
 _TYPES = {bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
@@ -34,7 +34,7 @@ def field_of(output: Any, field: str) -> Any:
     return output
 
 
-class Labels:
+class LabelScorer:
     """Compares outputs with the labels of a file's cases."""
 
     def __init__(self, cases: Sequence[Case] = ()) -> None:
@@ -99,7 +99,7 @@ class UserScorer:
         if ":" not in reference:
             raise InvalidInput(f"--scorer {reference}: write it as module:function")
         try:
-            self._function, self._folder = find(reference, folder), folder
+            self._function, self._folder = import_object(reference, folder), folder
         except InvalidMesh as error:
             raise InvalidInput(f"--scorer {reference}: {error}") from None
         self._names = list(inspect.signature(self._function).parameters) if callable(self._function) else []
@@ -113,7 +113,7 @@ class UserScorer:
             given = self._function(**{name: offered[name] for name in self._names})
             given = await given if inspect.isawaitable(given) else given
         except Exception as error:  # noqa: BLE001 - the user's code
-            raise ScorerFailed(describe(error, self._folder)) from None
+            raise ScorerFailed(describe_error(error, self._folder)) from None
         scores = given if isinstance(given, Mapping) else {"score": given}
         if not scores or not all(isinstance(score, Real) and 0 <= float(score) <= 1 for score in scores.values()):
             raise ScorerFailed(f"it gave {given!r:.80}. Return a bool, a number from 0 to 1, or a dict of those")

@@ -22,7 +22,7 @@ class Program:
 
 
 @dataclass(frozen=True)
-class Request:
+class AttachRequest:
     mesh_file: str
     programs: dict[str, Program]
     cwd: str
@@ -34,14 +34,14 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Welcome:
+class Attached:
     url: str = field(repr=False)
     supervisor: int
     stale: bool
 
 
 @dataclass(frozen=True)
-class Failure:
+class StartFailure:
     code: str
     message: str
 
@@ -57,11 +57,11 @@ class Goodbye:
     pass
 
 
-Message = Request | Welcome | Failure | DiskState | Goodbye
+Message = AttachRequest | Attached | StartFailure | DiskState | Goodbye
 _TYPES: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
 
 
-class Channel:
+class SupervisorChannel:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 18)
@@ -99,6 +99,6 @@ class Channel:
 
 def _decode(line: bytes) -> Message:
     name, fields = json.loads(line)
-    if _TYPES[name] is Request:
+    if _TYPES[name] is AttachRequest:
         fields["programs"] = {name: Program(**program) for name, program in fields["programs"].items()}
     return _TYPES[name](**fields)

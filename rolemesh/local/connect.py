@@ -8,8 +8,8 @@ import threading
 import time
 from contextlib import ExitStack
 
-from rolemesh.local.channel import Channel
-from rolemesh.local.folder import Folder
+from rolemesh.local.channel import SupervisorChannel
+from rolemesh.local.folder import StackFolder
 from rolemesh.local.lock import try_lock
 from rolemesh.local.logs import open_log
 from rolemesh_protocol.errors import Unavailable
@@ -17,7 +17,7 @@ from rolemesh_protocol.errors import Unavailable
 _PATIENCE_SECONDS = 30
 
 
-def connect(folder: Folder) -> tuple[Channel, bool]:
+def connect(folder: StackFolder) -> tuple[SupervisorChannel, bool]:
     """The channel, and whether the supervisor was already there. Hold the commands' lock first."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     with folder.address() as address, ExitStack() as files:
@@ -35,17 +35,17 @@ def connect(folder: Folder) -> tuple[Channel, bool]:
     )
 
 
-def _dial(address: str) -> Channel:
+def _dial(address: str) -> SupervisorChannel:
     with ExitStack() as undo:
         connection = undo.enter_context(socket.socket(socket.AF_UNIX))
         connection.setblocking(True)
         connection.connect(address)
-        channel = Channel(connection)
+        channel = SupervisorChannel(connection)
         undo.pop_all()
     return channel
 
 
-def _start_supervisor(folder: Folder, address: str, owner_lock: int) -> Channel:
+def _start_supervisor(folder: StackFolder, address: str, owner_lock: int) -> SupervisorChannel:
     """Listen on its behalf, so that commands can connect while it is still starting."""
     folder.socket.unlink(missing_ok=True)
     with socket.socket(socket.AF_UNIX) as listener, ExitStack() as files:
@@ -54,7 +54,7 @@ def _start_supervisor(folder: Folder, address: str, owner_lock: int) -> Channel:
         files.callback(os.close, log := open_log(folder.logs / "supervisor.log"))
         inherited = (owner_lock, listener.fileno())
         supervisor = subprocess.Popen(
-            [sys.executable, "-P", "-m", "rolemesh.local.supervisor", folder.path, *map(str, inherited)],
+            [sys.executable, "-P", "-m", "rolemesh.local.supervisor.main", folder.path, *map(str, inherited)],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

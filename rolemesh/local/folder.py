@@ -22,12 +22,12 @@ _LONGEST_ADDRESS = 100  # bytes; macOS allows 103 and Linux 107
 
 
 @dataclass(frozen=True)
-class Record:
+class StackRecord:
     url: str | None = None
     pids: dict[str, int] = field(default_factory=dict)
 
 
-class Folder:
+class StackFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.store = path / "store"
@@ -60,13 +60,13 @@ class Folder:
             link.symlink_to(self.path)
             yield str(link / self.socket.name)
 
-    def read_record(self) -> Record:
+    def read_record(self) -> StackRecord:
         try:
-            return Record(**json.loads(self._record.read_bytes()))
+            return StackRecord(**json.loads(self._record.read_bytes()))
         except (FileNotFoundError, ValueError, TypeError):
-            return Record()
+            return StackRecord()
 
-    def write_record(self, record: Record) -> None:
+    def write_record(self, record: StackRecord) -> None:
         draft = self._record.with_suffix(".draft")
         with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
             json.dump(asdict(record), file, indent=2)

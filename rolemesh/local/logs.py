@@ -26,7 +26,7 @@ def open_log(path: Path) -> int:
     return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
 
 
-def note(text: str) -> None:
+def write_log(text: str) -> None:
     """Add a line to this process's own log, if the disk has room."""
     with suppress(OSError):
         os.write(2, os.fsencode(f"{text}\n"))
@@ -116,7 +116,7 @@ class LogReader:
         return older.st_ino, older.st_mtime_ns
 
 
-class Follower:
+class LogFollower:
     """Reads what is added to any log in a folder from now on."""
 
     def __init__(self, folder: Path) -> None:

@@ -10,32 +10,32 @@ from prometheus_client import Metric
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
-from rolemesh_broker.process.address import Address
-from rolemesh_broker.process.endpoint import Endpoint, PortInUse
+from rolemesh_broker.process.listen_address import ListenAddress
+from rolemesh_broker.process.monitoring_server import MonitoringServer, PortInUse
 
 DEFAULT_PORT = 9464
 _PORTS_TO_TRY = 100
 _SECONDS = 3
 
 
-def listen(host: str, port: int | None) -> Endpoint:
+def listen(host: str, port: int | None) -> MonitoringServer:
     """Unless a port is asked for, on the first free one from the default up."""
     if port is None:
         for candidate in range(DEFAULT_PORT, DEFAULT_PORT + _PORTS_TO_TRY):
             try:
-                return Endpoint(Address(host, candidate))
+                return MonitoringServer(ListenAddress(host, candidate))
             except PortInUse:
                 continue
-    return Endpoint(Address(host, port or 0))
+    return MonitoringServer(ListenAddress(host, port or 0))
 
 
-class Gathered(Collector):
+class StackMetrics(Collector):
     def __init__(self, urls: Callable[[], Mapping[str, str | None]]) -> None:
         """`urls` gives each process's own endpoint, or None while it has none."""
         self._urls = urls
         self._opener = build_opener(ProxyHandler({}))
 
-    def serve_on(self, endpoint: Endpoint) -> None:
+    def serve_on(self, endpoint: MonitoringServer) -> None:
         endpoint.registry.register(self)
         endpoint.unhealthy = lambda: self._complaints("/healthz", silence=None)
         endpoint.unready = lambda: self._complaints("/readyz", silence="no answer")

@@ -12,15 +12,15 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from dataclasses import replace
 from pathlib import Path
 
-from rolemesh.local.channel import Channel, DiskState, Failure, Goodbye, Program, Request, Welcome
+from rolemesh.local.channel import Attached, AttachRequest, DiskState, Goodbye, Program, StartFailure, SupervisorChannel
 from rolemesh.local.connect import connect
-from rolemesh.local.disk import require_room
-from rolemesh.local.folder import Folder
+from rolemesh.local.folder import StackFolder
 from rolemesh.local.lock import try_lock, unlock
-from rolemesh.local.logs import Follower, LogLine, LogReader
-from rolemesh.local.needs import mesh_programs, request_for
-from rolemesh.local.valkey import USE_YOUR_OWN, find_binary
-from rolemesh_broker.process.tether import wait_until_gone
+from rolemesh.local.logs import LogFollower, LogLine, LogReader
+from rolemesh.local.programs import mesh_programs, request_for
+from rolemesh.local.store.disk import require_free_space
+from rolemesh.local.store.valkey import EXTERNAL_STORE_ADVICE, find_binary
+from rolemesh_broker.process.process_group import wait_until_gone
 from rolemesh_protocol.errors import InvalidMesh, Misconfigured, RolemeshError, Unavailable
 
 _DIAGNOSIS_SECONDS = 0.3
@@ -35,10 +35,10 @@ class Stack:
     stale: bool
     """At the time of attaching, a running process had read an earlier version of the mesh file."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: StackFolder) -> None:
         self._folder = folder
         self._lock = folder.open_commands_lock()
-        self._channel: Channel | None = None
+        self._channel: SupervisorChannel | None = None
         self._supervisor: int | None = None
         self._error: RolemeshError | None = None
         self._programs: list[str] = []
@@ -49,7 +49,7 @@ class Stack:
     def check(self) -> None:
         """Raise if the supervisor has gone, or if something that this command needs will not run."""
         if self._error is None and self._channel is not None:
-            if isinstance(message := self._channel.receive(wait=False), Failure):
+            if isinstance(message := self._channel.receive(wait=False), StartFailure):
                 self._error = _as_error(message)
             elif isinstance(message, DiskState):
                 self.disk_full = message.full
@@ -78,20 +78,20 @@ class Stack:
                 found[name] = url if int(pid) == pids.get(name) else None
         return found
 
-    def _join(self, request: Request) -> None:
+    def _join(self, request: AttachRequest) -> None:
         self._programs = list(request.programs)
         while not try_lock(self._lock, shared=True):
             time.sleep(0.01)  # a stack is stopping
-        self._follower = Follower(self._folder.logs)
+        self._follower = LogFollower(self._folder.logs)
         self._supervisor_log = LogReader(self._folder.logs / "supervisor.log")
         while True:
             self._channel, self.joined = connect(self._folder)
             self._channel.send(request)
             match self._channel.receive(wait=True):
-                case Welcome(url, supervisor, stale):
+                case Attached(url, supervisor, stale):
                     self.url, self._supervisor, self.stale = url, supervisor, stale
                     return
-                case Failure() as failure:
+                case StartFailure() as failure:
                     raise _as_error(failure)
                 case DiskState(str(full)):
                     raise Unavailable(full)
@@ -149,7 +149,7 @@ def attach(
     if not embedded:
         programs = {f"external:{name}": program for name, program in programs.items()}
     for name, program in programs.items() if metrics else ():
-        file = Folder(mesh_file.parent / ".rolemesh").addresses / name
+        file = StackFolder(mesh_file.parent / ".rolemesh").addresses / name
         programs[name] = replace(program, argv=[*program.argv, "--port", "0", "--address-file", str(file)])
     return attach_programs(mesh_file, programs, embedded=embedded)
 
@@ -157,10 +157,10 @@ def attach(
 @contextmanager
 def attach_programs(mesh_file: Path, programs: Mapping[str, Program], *, embedded: bool = True) -> Iterator[Stack]:
     """`attach`, given an absolute path and the children's command lines by name."""
-    folder = Folder(mesh_file.parent / ".rolemesh")
+    folder = StackFolder(mesh_file.parent / ".rolemesh")
     if embedded:
         find_binary()
-        require_room(folder.path)
+        require_free_space(folder.path)
     with ExitStack() as leaving:
         try:
             folder.prepare()
@@ -170,7 +170,7 @@ def attach_programs(mesh_file: Path, programs: Mapping[str, Program], *, embedde
         except OSError as error:
             raise Misconfigured(
                 f"The local stack cannot run in {folder.path}: {error.strerror or error}. "
-                f"Move the project to a folder that you can write to, or {USE_YOUR_OWN}"
+                f"Move the project to a folder that you can write to, or {EXTERNAL_STORE_ADVICE}"
             ) from None
         try:
             yield stack
@@ -179,7 +179,7 @@ def attach_programs(mesh_file: Path, programs: Mapping[str, Program], *, embedde
             raise
 
 
-def _as_error(failure: Failure) -> RolemeshError:
+def _as_error(failure: StartFailure) -> RolemeshError:
     for kind in (InvalidMesh, Misconfigured):
         if kind.code == failure.code:
             return kind(failure.message)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
-from rolemesh.replay.findings import Stop
+from rolemesh.replay.result import StopReplay
 
 
 class Debugger:
@@ -27,7 +27,7 @@ class Debugger:
             sys.setprofile(None)
             threading.setprofile(None)
         if self._pdb and self._pdb.quitting:
-            raise Stop
+            raise StopReplay
 
     def _break(self, frame: FrameType, event: str, _argument: object) -> None:
         name = frame.f_code.co_filename

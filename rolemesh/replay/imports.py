@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 
-class Imports:
+class ProjectImports:
     def __init__(self, mesh_file: Path) -> None:
         self._folder = mesh_file.parent.resolve()
         self._modules, self._path = set(sys.modules), list(sys.path)

@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from rolemesh_orchestrator.engine.state import ChildState, DecisionState, NodeState, Status, TaskState, decode_state
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import InvalidInput
-from rolemesh_protocol.messages.calls import Entry
-from rolemesh_protocol.messages.export import Export, RunExport
 from rolemesh_protocol.messages.result import RESULT, AttemptError, Result
 from rolemesh_protocol.messages.waits import Approval
+from rolemesh_protocol.runs.calls import JournalEntry
+from rolemesh_protocol.runs.export import Export, RunExport
+from rolemesh_protocol.runs.states import ChildRunState, DecisionState, NodeState, Status, TaskState, decode_state
 
 S = TypeVar("S", bound=NodeState)
 _AGAIN = "Write it again with `rolemesh runs export RUN --output FILE`"
@@ -73,10 +73,10 @@ class Recording:
         return state if isinstance(state, kind) else None
 
     def child(self, path: str) -> "Recording | None":
-        state = self.state(path, ChildState)
+        state = self.state(path, ChildRunState)
         return Recording(self._export, state.child) if state and state.child in self._export.runs else None
 
-    def journal(self, task: TaskState) -> list[Entry]:
+    def journal(self, task: TaskState) -> list[JournalEntry]:
         return self.journals.get(task.key, [])
 
     def outcome(self, path: str) -> Result[Any] | AttemptError | None:

@@ -5,17 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from rolemesh.replay.conductor import Conductor
-from rolemesh.replay.findings import Replay, Stop
-from rolemesh.replay.players import Players
 from rolemesh.replay.recording import Recording, read_export
-from rolemesh.replay.tasks import Tasks
-from rolemesh_broker.process.meshfile import for_client, read_mesh
-from rolemesh_orchestrator.engine.compile import Plan
-from rolemesh_orchestrator.service.archive.redaction import is_redacted
+from rolemesh.replay.replayer import Replayer
+from rolemesh.replay.result import ReplayResult, StopReplay
+from rolemesh.replay.roles import ReplayRoles
+from rolemesh.replay.tasks import TaskReplayer
+from rolemesh_broker.process.mesh_file import for_client, read_mesh
+from rolemesh_orchestrator.engine.compiler import CompiledMesh
 from rolemesh_protocol.errors import NotFound
 from rolemesh_protocol.mesh.definition import Definition
-from rolemesh_protocol.messages.export import Export
+from rolemesh_protocol.redaction.exports import is_redacted
+from rolemesh_protocol.runs.export import Export
 from rolemesh_protocol.wording import listing
 
 
@@ -26,22 +26,22 @@ def replay(
     task: str | None = None,
     live_model: bool = False,
     debug: bool = False,
-) -> Replay:
+) -> ReplayResult:
     """Run a recorded run, or only the task at the path `task`, on its recorded model and tool results."""
     whole = export if isinstance(export, Export) else read_export(export)
-    root, result = Recording(whole, whole.run), Replay()
+    root, result = Recording(whole, whole.run), ReplayResult()
     if is_redacted(root.head):
         result.diverge("", "the recording was redacted, so the replay runs on blanked values")
     document = read_mesh(Path(mesh_file), for_client)
-    plan = Plan(Definition.of(document.mesh).encode())
+    plan = CompiledMesh(Definition.of(document.mesh).encode())
     plan.workflow(root.head.workflow)
     if task is not None and task not in (known := list(root.task_paths())):
         raise NotFound(f"run {whole.run} has no task at {task!r}. It has: {listing(known) or 'none'}")
 
     async def play() -> None:
-        async with Players(document, Path(mesh_file), live_model=live_model, debug=debug) as players:
-            with suppress(Stop):
-                await Conductor(root, plan, Tasks(players, result, task), result, task).play(whole.root.values)
+        async with ReplayRoles(document, Path(mesh_file), live_model=live_model, debug=debug) as players:
+            with suppress(StopReplay):
+                await Replayer(root, plan, TaskReplayer(players, result, task), result, task).play(whole.root.values)
 
     if _in_a_loop():
         with ThreadPoolExecutor(1) as thread:

@@ -3,19 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rolemesh.replay.changes import first_difference
-from rolemesh.replay.findings import Replay, Stop, ending_changed
-from rolemesh.replay.players import Players, ReachesOutside
+from rolemesh.replay.journal import RecordedJournal
+from rolemesh.replay.json_diff import first_difference
 from rolemesh.replay.recording import Recording
-from rolemesh.replay.tape import Tape
+from rolemesh.replay.result import ReplayResult, StopReplay, ending_changed
+from rolemesh.replay.roles import ReplayRoles, SandboxViolation
 from rolemesh_orchestrator.engine.nodes.task import Task
-from rolemesh_orchestrator.engine.state import Status, TaskState
-from rolemesh_protocol import jsonvalue
+from rolemesh_protocol import ids, jsonvalue
 from rolemesh_protocol.errors import Code
-from rolemesh_protocol.messages import ids
 from rolemesh_protocol.messages.envelope import Envelope
 from rolemesh_protocol.messages.result import RESULT, AttemptError, Result
 from rolemesh_protocol.messages.waits import Settlement, Suspension
+from rolemesh_protocol.runs.states import Status, TaskState
 
 _OUTSIDE_CAUSES = {
     *(Code.TIMEOUT, Code.QUEUE_TIMEOUT, Code.DEADLINE_EXCEEDED, Code.WORKER_LOST, Code.UNKNOWN_ROLE),
@@ -26,7 +25,7 @@ _OUTSIDE_CAUSES = {
 
 
 @dataclass(frozen=True)
-class Pair:
+class MatchedTask:
     """A task of the replay, and the recorded run that should have one at the same path."""
 
     task: Task
@@ -72,10 +71,10 @@ class Pair:
         return request.model_copy(update=same)
 
 
-class Tasks:
-    def __init__(self, players: Players, result: Replay, only: str | None) -> None:
+class TaskReplayer:
+    def __init__(self, players: ReplayRoles, result: ReplayResult, only: str | None) -> None:
         self._players, self._result, self._only = players, result, only
-        self._tapes: dict[str, Tape] = {}
+        self._tapes: dict[str, RecordedJournal] = {}
         self._compared: set[str] = set()
 
     def deliver(self, key: str, number: int, settlement: Settlement) -> None:
@@ -87,7 +86,7 @@ class Tasks:
     def _leads_to_chosen(self, where: str) -> bool:
         return self._only is not None and self._only.startswith(f"{where}/")
 
-    def _input_changed(self, pair: Pair) -> bool:
+    def _input_changed(self, pair: MatchedTask) -> bool:
         task, change = pair.task, "the recording has no such task"
         if pair.recording and (then := pair.then):
             difference = first_difference(pair.recording.value(then.input), task.run.values.get(task.state.input))
@@ -99,7 +98,7 @@ class Tasks:
             self._result.diverge(pair.where, change)
         return True
 
-    async def play(self, pair: Pair, request: Envelope) -> Result[Any] | AttemptError | Suspension | None:
+    async def play(self, pair: MatchedTask, request: Envelope) -> Result[Any] | AttemptError | Suspension | None:
         """None for a task that was cut short in the recording, and gets no further now."""
         task, where, result = pair.task, pair.where, self._result
         then = pair.recording.outcome(task.path) if pair.recording and pair.then else None
@@ -115,17 +114,17 @@ class Tasks:
         if task.state.key not in self._tapes:
             journal = pair.recording.journal(pair.then) if pair.recording and pair.then else []
             journals = pair.recording.journals if pair.recording else {}
-            self._tapes[task.state.key] = Tape(
+            self._tapes[task.state.key] = RecordedJournal(
                 journal, self._players.live_model, self._players.contract, journals, task.run.values.encoded
             )
         tape = self._tapes[task.state.key]
         payload, used = jsonvalue.loads(tape.values[task.state.input]) if task.state.input else None, tape.usage
         try:
             outcome = await self._players.play(pair.as_recorded(request), payload, tape, chosen=self._is_chosen(where))
-        except ReachesOutside as outside:
+        except SandboxViolation as outside:
             result.not_run[request.receiver] = f"its own code {outside}"
             if changed:
-                raise Stop from None
+                raise StopReplay from None
             return then
         finally:
             result.usage += tape.usage - used
@@ -134,7 +133,7 @@ class Tasks:
             if not (then or changed or pair.has_waits_ahead):
                 return None
             result.diverge(where, departure)
-            raise Stop
+            raise StopReplay
         said = jsonvalue.loads(outcome.payload)
         if outcome.suspended:
             return Suspension.model_validate(said)

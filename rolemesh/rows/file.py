@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 import webencodings  # type: ignore[import-untyped]
 
-from rolemesh.rows.delimited import read_delimited
-from rolemesh.rows.jsonrows import convert_properties, is_json, json_entries
-from rolemesh.rows.row import Entry, Row, Unusable
-from rolemesh.rows.shape import Shape
-from rolemesh.rows.table import table_entries
-from rolemesh.rows.workbook import read_workbook
+from rolemesh.rows.json_rows import convert_properties, is_json, json_rows
+from rolemesh.rows.row import ParsedRow, Row, UnusableFile
+from rolemesh.rows.schema import RowSchema
+from rolemesh.rows.tables.delimited import read_delimited
+from rolemesh.rows.tables.records import table_rows
+from rolemesh.rows.tables.workbook import read_workbook
 from rolemesh_protocol.bounds import MIB
 from rolemesh_protocol.errors import Code, InvalidInput
 from rolemesh_protocol.jsonvalue import encode_payload
@@ -47,32 +47,34 @@ def read_rows(
     workbook. Raises InvalidInput when the file as a whole is unusable.
     """
     try:
-        entries = _entries(_bytes(path), path.suffix.lower(), Shape.of(schema), encoding, sheet)
+        entries = _entries(_bytes(path), path.suffix.lower(), RowSchema.of(schema), encoding, sheet)
         rows = [_row(number, line, value) for number, (line, value) in enumerate(entries, 1)]
         if not rows:
-            raise Unusable("the file has no rows. Add at least one")
-    except Unusable as error:
+            raise UnusableFile("the file has no rows. Add at least one")
+    except UnusableFile as error:
         name = "standard input" if path == _STDIN else str(path)
         where = f"{name}, line {error.line}" if error.line else name
         raise InvalidInput(f"{where}: {error}", code=error.code) from None
     return rows
 
 
-def _entries(data: bytes, suffix: str, shape: Shape, encoding: str, sheet: str | None) -> Iterable[Entry]:
+def _entries(data: bytes, suffix: str, shape: RowSchema, encoding: str, sheet: str | None) -> Iterable[ParsedRow]:
     if suffix in _OTHER_WORKBOOKS or data.startswith(_XLS_SIGNATURE):
-        raise Unusable("this spreadsheet is not .xlsx, or has a password. Save it as .xlsx or CSV, with no password")
+        raise UnusableFile(
+            "this spreadsheet is not .xlsx, or has a password. Save it as .xlsx or CSV, with no password"
+        )
     if data.startswith(_ZIP_SIGNATURE):
         header, sheet_records = read_workbook(data, shape, sheet, max_bytes=MAX_FILE_BYTES, max_rows=MAX_ROWS)
-        return table_entries(header, sheet_records, shape)
+        return table_rows(header, sheet_records, shape)
     if sheet is not None:
-        raise Unusable("this is not a workbook, so it has no sheets. Leave out --sheet")
+        raise UnusableFile("this is not a workbook, so it has no sheets. Leave out --sheet")
     text = _text(data, encoding)
     if not text or text.isspace():
-        raise Unusable("the file is empty. Give JSON Lines, a JSON array, or CSV with a header line")
+        raise UnusableFile("the file is empty. Give JSON Lines, a JSON array, or CSV with a header line")
     if _holds_json(text, suffix, shape):
-        return convert_properties(_within_limit(json_entries(text, shape, named_lines=suffix in _LINES)), shape)
+        return convert_properties(_within_limit(json_rows(text, shape, named_lines=suffix in _LINES)), shape)
     header, records = read_delimited(text, shape)
-    return table_entries(header, _within_limit(records), shape)
+    return table_rows(header, _within_limit(records), shape)
 
 
 def _text(data: bytes, encoding: str) -> str:
@@ -81,9 +83,9 @@ def _text(data: bytes, encoding: str) -> str:
         text: str = webencodings.decode(data, _encoding_named(encoding), errors="strict")[0]
     except UnicodeDecodeError as error:
         line = max(error.object.count(end, 0, error.start) for end in (b"\n", b"\r")) + 1
-        raise Unusable(f"the text is not valid {error.encoding.upper()}. {_ENCODING_FIX}", line) from None
+        raise UnusableFile(f"the text is not valid {error.encoding.upper()}. {_ENCODING_FIX}", line) from None
     if "\0" in text[:2]:
-        raise Unusable(f"the text starts with NUL bytes. {_ENCODING_FIX}", 1)
+        raise UnusableFile(f"the text starts with NUL bytes. {_ENCODING_FIX}", 1)
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     fenced = _FENCED.fullmatch(text)  # as copied from a model's answer
     return fenced[1] if fenced else text
@@ -109,14 +111,14 @@ def _bytes(path: Path) -> bytes:
             with path.open("rb") as file:
                 data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise Unusable(f"cannot read the file ({error.strerror}). Check the path") from None
+        raise UnusableFile(f"cannot read the file ({error.strerror}). Check the path") from None
     _check_size(len(data))  # a pipe has no size until it is read
     return data
 
 
 def _check_size(size: int) -> None:
     if size > MAX_FILE_BYTES:
-        raise Unusable(
+        raise UnusableFile(
             f"the file is larger than the limit of {MAX_FILE_BYTES // MIB} MiB. Split it", code=Code.TOO_LARGE
         )
 
@@ -125,11 +127,11 @@ def _within_limit(rows: Iterable[T]) -> list[T]:
     """Rows are counted before any cell is converted, so that a file with too many is refused quickly."""
     taken = list(islice(rows, MAX_ROWS + 1))
     if len(taken) > MAX_ROWS:
-        raise Unusable(f"the file has more than the limit of {MAX_ROWS:,} rows. Split it", code=Code.TOO_LARGE)
+        raise UnusableFile(f"the file has more than the limit of {MAX_ROWS:,} rows. Split it", code=Code.TOO_LARGE)
     return taken
 
 
-def _holds_json(text: str, suffix: str, shape: Shape) -> bool:
+def _holds_json(text: str, suffix: str, shape: RowSchema) -> bool:
     if suffix == ".json" or suffix in _LINES:
         return True
     first = text.lstrip().partition("\n")[0]

@@ -5,7 +5,7 @@ from typing import Any
 
 from rolemesh_protocol.errors import InvalidInput, RolemeshError
 
-Entry = tuple[int, Any]
+ParsedRow = tuple[int, Any]
 """What a format yields for a row: its first line, and its value or the InvalidInput that spoils it."""
 
 
@@ -20,7 +20,7 @@ class Row:
     error: RolemeshError | None = None
 
 
-class Unusable(InvalidInput):
+class UnusableFile(InvalidInput):
     """The whole file is refused. `read_rows` adds the file's name to the message."""
 
     def __init__(self, message: str, line: int | None = None, *, code: str | None = None) -> None:

@@ -16,7 +16,7 @@ from rolemesh.server.tokens import Tokens
 _GRACE_SECONDS = 5
 
 
-class Server(uvicorn.Server):
+class ApiServer(uvicorn.Server):
     def __init__(self, mesh: str, redis_url: str | None, tokens: Tokens) -> None:
         self._client = AsyncClient(mesh, redis_url)
         self.app = create_app(self._client, tokens, links_since=int(time.time()))

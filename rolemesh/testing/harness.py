@@ -13,16 +13,16 @@ from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 from rolemesh.client.blocking import Client
-from rolemesh.local.valkey import Valkey
-from rolemesh.replay.imports import Imports
-from rolemesh.testing.model import Unscripted
-from rolemesh_agents.attempt.kit import StandIns
+from rolemesh.local.store.valkey import Valkey
+from rolemesh.replay.imports import ProjectImports
+from rolemesh.testing.scripted_model import UnscriptedModel
 from rolemesh_agents.models.chat import Provider
-from rolemesh_agents.worker.role import LoadedRole
+from rolemesh_agents.roles.loaded import LoadedRole
+from rolemesh_agents.roles.overrides import Overrides
 from rolemesh_agents.worker.worker import Worker
-from rolemesh_broker.process.meshfile import read_mesh
+from rolemesh_broker.process.mesh_file import read_mesh
 from rolemesh_broker.process.settings import Settings
-from rolemesh_broker.queues.message import Outgoing
+from rolemesh_broker.queues.message import OutgoingEnvelope
 from rolemesh_broker.store.connection import Connection
 from rolemesh_orchestrator.service.orchestrator import Orchestrator
 from rolemesh_protocol.errors import NotFound
@@ -55,8 +55,8 @@ class Harness:
         """
         self._file = Path(mesh_file)
         document = read_mesh(self._file, lambda path: path[0] in ("name", "roles", "limits") or live)
-        unscripted = {} if live else {name: Unscripted(name) for name in document.mesh.models}
-        self._stand_ins = StandIns(handlers, tools, {**unscripted, **models})
+        unscripted = {} if live else {name: UnscriptedModel(name) for name in document.mesh.models}
+        self._stand_ins = Overrides(handlers, tools, {**unscripted, **models})
         mesh = _for_testing(document.mesh)
         self._document = replace(
             document, mesh=mesh if live else mesh.model_copy(update={"webhooks": {}, "archive": None})
@@ -75,7 +75,7 @@ class Harness:
     def __enter__(self) -> Self:
         mesh = self._document.mesh
         with ExitStack() as running:
-            running.callback(Imports(self._file).forget)
+            running.callback(ProjectImports(self._file).forget)
             folder = Path(running.enter_context(TemporaryDirectory(prefix="rolemesh-")))
             self.redis_url = url = running.enter_context(Valkey(folder)).url
             settings = Settings.load(redis_url=url, redis_password=None)
@@ -95,7 +95,7 @@ class Harness:
     def __exit__(self, *_: object) -> None:
         self._running.close()
 
-    def publish(self, requests: Sequence[Outgoing]) -> None:
+    def publish(self, requests: Sequence[OutgoingEnvelope]) -> None:
         for request in requests:
             self._workers[request.role].deliver(request.envelope)
 

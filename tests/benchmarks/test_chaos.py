@@ -38,7 +38,7 @@ def test_the_checker_fails_on_a_build_that_forgets_the_tasks_of_a_dead_worker(tm
     script.write_text(script.read_text().replace("post('lost', ", "post('nudge', "))
     env = {"PYTHONPATH": str(broken.parent)}
 
-    evidence, _ = run_trial(tmp_path, seed=1, runs=100, faults=2, kinds=["kill-worker"], patience=4, env=env)
+    evidence, _ = run_trial(tmp_path, seed=1, runs=100, faults=2, kinds=["kill-worker"], failover_timeout=4, env=env)
 
     assert any("never ended" in breach for breach in checker.lost(evidence))
     assert any(":tickets:" in breach for breach in checker.left_behind(evidence))

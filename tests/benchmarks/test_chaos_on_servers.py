@@ -7,7 +7,7 @@ import pytest
 from benchmarks.chaos import checker
 from benchmarks.chaos.faults import RABBITMQ_FAULTS, SENTINEL_FAULTS
 from benchmarks.chaos.trial import run_trial
-from tests.broker.servers import RabbitMQ, Replicated
+from tests.support.servers import RabbitMQ, Replicated
 
 KEPT = {promise: [] for promise in checker.CHECKS}
 

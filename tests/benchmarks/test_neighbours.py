@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.neighbours.cases import CASES
-from benchmarks.neighbours.stage import Phase, Probe
+from benchmarks.neighbours.probe import Phase, Probe
 
 
 def test_a_row_has_the_worst_of_each_column():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.rig import cluster_of
+from benchmarks.clusters import cluster_of
 from benchmarks.scaling import MESH, attempts_made, rolling_restart
 
 

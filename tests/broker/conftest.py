@@ -1,6 +1,6 @@
 import pytest
 
-from tests.broker.servers import Certificates
+from tests.support.servers import Certificates
 
 
 @pytest.fixture(scope="session")

@@ -33,9 +33,9 @@ import pytest
 from ruamel.yaml import YAML
 
 from rolemesh_protocol.mesh.model import Mesh
-from rolemesh_protocol.mesh.parse import parse_mesh
-from tests.cluster import clean_environment
+from rolemesh_protocol.mesh.parsing.parser import parse_mesh
 from tests.docs.pages import PAGES, ROOT, Block, Page
+from tests.support.cluster import clean_environment
 
 SHELL = 'set -eo pipefail; uv() { [ "$1" = run ] && "${@:2}"; }; eval "$0"'
 INTERPRETERS = {"python": [sys.executable, "-c"], "sh": ["bash", "-c", SHELL]}

@@ -9,10 +9,10 @@ import typer
 from rolemesh import AsyncClient, AsyncRun, Context
 from rolemesh.cli.app import build
 from rolemesh_broker.process.settings import Settings
-from rolemesh_orchestrator.engine.transitions import TRANSITIONS
+from rolemesh_orchestrator.engine.tasks.transitions import TRANSITIONS
 from rolemesh_protocol.errors import Code
 from rolemesh_protocol.expressions.filters import FILTERS
-from rolemesh_protocol.mesh.checks.scopes import STEP_FIELDS
+from rolemesh_protocol.mesh.checks.expressions import STEP_FIELDS
 from rolemesh_protocol.mesh.model import Mesh, Section
 from tests.docs.pages import PAGES, Page
 

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from tests.cluster import clean_environment, json_lines
 from tests.docs.pages import ROOT
+from tests.support.cluster import clean_environment, json_lines
 
 
 @pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")

@@ -5,8 +5,8 @@ import signal
 import pytest
 
 from rolemesh import InvalidInput, RunFailed, TooLarge
-from tests.cluster import Cluster, json_lines, write_project
-from tests.processes import until
+from tests.support.cluster import Cluster, json_lines, write_project
+from tests.support.processes import until
 
 MESH = """
     name: graphs

@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.cluster import Cluster, write_project
-from tests.processes import until
+from tests.support.cluster import Cluster, write_project
+from tests.support.processes import until
 
 MESH = """
     name: processes

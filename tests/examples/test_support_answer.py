@@ -7,10 +7,10 @@ import pytest
 
 from rolemesh.testing import Harness, ScriptedModel, tool_call
 from rolemesh_agents.models.chat import ProviderError
-from tests.cluster import rolemesh
 from tests.examples.scripted import PASS, revise
-from tests.processes import until
-from tests.provider import Provider, answer
+from tests.support.cluster import rolemesh
+from tests.support.processes import until
+from tests.support.provider import Provider, answer
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "support"
 HOLDING = "Thank you for your message. A person on our support team will read it and follow up."
@@ -27,7 +27,7 @@ def written(reply=SENTENCE, source="refunds", quote=SENTENCE, answers=True):
     return {"evidence": [{"source": source, "quote": quote}], "reply": reply, "answers_ticket": answers}
 
 
-class Desk:
+class SupportExample:
     """The summariser runs beside the other roles, so only their replies are scripted in order."""
 
     def __init__(self, folder):
@@ -61,7 +61,7 @@ class Desk:
 
 @pytest.fixture(scope="module")
 def desk(tmp_path_factory):
-    desk = Desk(copy_of_example(tmp_path_factory.mktemp("answer")))
+    desk = SupportExample(copy_of_example(tmp_path_factory.mktemp("answer")))
     with desk.harness:
         yield desk
 

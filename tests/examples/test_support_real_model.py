@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster import Cluster
-from tests.llama import LlamaServer
+from tests.support.cluster import Cluster
+from tests.support.llama import LlamaServer
 
 pytestmark = [pytest.mark.external("llama.cpp and a chat model"), pytest.mark.timeout(400)]
 

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from tests.cluster import json_lines, rolemesh
+from tests.support.cluster import json_lines, rolemesh
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "support"
 

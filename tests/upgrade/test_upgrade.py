@@ -11,9 +11,9 @@ from contextlib import contextmanager
 import pytest
 
 from rolemesh.testing import replay
-from tests.processes import until
+from tests.support.processes import until
 from tests.upgrade.dump import restore
-from tests.upgrade.shop import STORED, shop
+from tests.upgrade.scripted_mesh import STORED, scripted_mesh
 
 WAITING = {
     "W1": ["notify", "clerk:4"],
@@ -26,7 +26,7 @@ WAITING = {
 
 @contextmanager
 def restored_shop(folder):
-    with shop(folder) as mesh:
+    with scripted_mesh(folder) as mesh:
         restore(STORED, mesh.redis, folder)
         (folder / "calls.txt").touch()
         yield mesh

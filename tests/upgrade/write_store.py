@@ -18,9 +18,9 @@ import tempfile
 from pathlib import Path
 
 import rolemesh
-from tests.processes import until
+from tests.support.processes import until
 from tests.upgrade.dump import NEUTRAL_FOLDER, dump
-from tests.upgrade.shop import STORED, shop
+from tests.upgrade.scripted_mesh import STORED, scripted_mesh
 
 RELEASE = "32e9ead"
 
@@ -103,7 +103,7 @@ def main():
     commit = subprocess.check_output(["git", "describe", "--always", "--dirty", "--exclude=*"], cwd=checkout, text=True)
     if not re.fullmatch(rf"{RELEASE}\w*\n", commit):
         raise SystemExit(f"Rolemesh is imported from commit {commit.strip()}. Run this on an unchanged {RELEASE}.")
-    with tempfile.TemporaryDirectory() as scratch, shop(Path(scratch).resolve()) as mesh:
+    with tempfile.TemporaryDirectory() as scratch, scripted_mesh(Path(scratch).resolve()) as mesh:
         workers = [mesh.worker(role) for role in mesh.mesh.roles]
         archiving = mesh.orchestrator(ARCHIVE_AFTER="1ms")
         write_archived_runs(mesh)

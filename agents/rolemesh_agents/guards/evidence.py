@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rolemesh_agents.guards.figures import claimed_numbers
+from rolemesh_agents.guards.numbers import claimed_numbers
 from rolemesh_agents.guards.quotes import sought
 from rolemesh_agents.guards.sources import INPUT, Sources, as_text, fields, source_name
 from rolemesh_protocol.wording import shorten

@@ -2,18 +2,20 @@
 
 from typing import Any
 
-from rolemesh_agents.attempt.session import Session
+from rolemesh_agents.calls.tracker import CallTracker
 from rolemesh_agents.guards.verdict import Verdict
-from rolemesh_agents.memory.embeddings import TEXT_TOKENS, Embedder
-from rolemesh_agents.memory.text import clip, words_of
-from rolemesh_agents.memory.vectors import similarities
+from rolemesh_agents.models.embeddings.embedder import TEXT_TOKENS, Embedder
+from rolemesh_agents.models.embeddings.vectors import similarities
+from rolemesh_agents.models.text import clip, words_of
 from rolemesh_protocol.mesh.model import Guard
-from rolemesh_protocol.messages.calls import Entry
+from rolemesh_protocol.runs.calls import JournalEntry
 
 _PARTS = 8
 
 
-async def judge(session: Session, embedder: Embedder, guard: Guard, output: Any) -> tuple[Verdict, list[Entry]]:
+async def judge(
+    session: CallTracker, embedder: Embedder, guard: Guard, output: Any
+) -> tuple[Verdict, list[JournalEntry]]:
     """A long input is compared in parts, and the likest counts."""
     task, said = words_of(session.payload).strip(), words_of(output).strip()
     if not task:

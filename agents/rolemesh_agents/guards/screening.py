@@ -4,20 +4,20 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from rolemesh_agents.attempt.context import Context
-from rolemesh_agents.attempt.session import Session, blaming
-from rolemesh_agents.attempt.shape import Shape
-from rolemesh_agents.attempt.signature import OneValueCall, Signature
-from rolemesh_agents.attempt.threads import call_function
+from rolemesh_agents.calls.tracker import CallTracker, blaming
+from rolemesh_agents.functions.calling import call_function
+from rolemesh_agents.functions.signature import OneValueCall, Signature
 from rolemesh_agents.guards.verdict import Verdict
-from rolemesh_agents.tools.toolbox import ToolFailed, refusal
+from rolemesh_agents.roles.context import Context
+from rolemesh_agents.tools.gateway import ToolFailed, refusal
+from rolemesh_protocol.conversion.declared_type import DeclaredType
 from rolemesh_protocol.errors import CallFailed, Code, InvalidInput, InvalidMesh
 from rolemesh_protocol.mesh.model import Guard
-from rolemesh_protocol.messages.calls import Entry
 from rolemesh_protocol.messages.waits import Delegation, Question
+from rolemesh_protocol.runs.calls import JournalEntry
 
 if TYPE_CHECKING:
-    from rolemesh_agents.memory.embeddings import Embedder
+    from rolemesh_agents.models.embeddings.embedder import Embedder
 
 _PLACES = {"input": "input", "output": "output", "tool_results": "tool result"}
 
@@ -30,15 +30,15 @@ class GuardFunction:
         self._call = OneValueCall(self._signature, "guard")
         if self._call.parameter is None or isinstance(function, type):
             raise InvalidMesh("a guard must be a function that takes the value to check")
-        self._takes = Shape.of(self._call.hint, "value")
+        self._takes = DeclaredType.of(self._call.hint, "value")
 
     async def __call__(self, value: Any, ctx: Context) -> Any:
-        call = partial(self._call, self._function, self._takes.load(Shape().plain(value)), ctx)
+        call = partial(self._call, self._function, self._takes.load(DeclaredType().plain(value)), ctx)
         returned = await call_function(call, is_async=self._signature.is_async, threads=None)
-        return Shape.of(Verdict, "verdict").plain(Verdict(action="pass") if returned is None else returned)
+        return DeclaredType.of(Verdict, "verdict").plain(Verdict(action="pass") if returned is None else returned)
 
 
-class Screening:
+class Guards:
     def __init__(
         self,
         guards: Callable[[str], Sequence[Guard]],
@@ -51,7 +51,7 @@ class Screening:
     def covers(self, place: str) -> bool:
         return bool(self._guards[place])
 
-    async def screen(self, session: Session, place: str, value: Any, *sources: Entry) -> Any:
+    async def screen(self, session: CallTracker, place: str, value: Any, *sources: JournalEntry) -> Any:
         """The value that may go on. `sources` are the entries that it came from."""
         for guard in self._guards[place]:
             name = f"guard {guard.check or guard.handler or guard.role}"
@@ -74,7 +74,9 @@ class Screening:
                 raise blaming(kind(Code.BLOCKED, stopped), *sources, *entries)
         return value
 
-    async def _verdict(self, session: Session, guard: Guard, name: str, value: Any) -> tuple[Verdict, list[Entry]]:
+    async def _verdict(
+        self, session: CallTracker, guard: Guard, name: str, value: Any
+    ) -> tuple[Verdict, list[JournalEntry]]:
         if guard.check == "relevance":
             from rolemesh_agents.guards.relevance import judge
 
@@ -99,7 +101,7 @@ class Screening:
                 )
                 entry = await session.checkpoint(name, value, check)
                 said = entry.result
-            return Shape.of(Verdict, "verdict").load(said), [entry]
+            return DeclaredType.of(Verdict, "verdict").load(said), [entry]
         except InvalidInput as error:
             failure = CallFailed(Code.BLOCKED, f"{name} gave no verdict: {error}")
             raise (blaming(failure, entry) if guard.role else failure) from None

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from rolemesh_agents.guards.figures import has_letters, numbers_in
+from rolemesh_agents.guards.numbers import has_letters, numbers_in
 from rolemesh_agents.guards.quotes import fold, searchable
 
 INPUT = "input"

@@ -9,19 +9,19 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Literal
 
-from rolemesh_agents.attempt.shape import ANY
-from rolemesh_agents.memory.conversation import Conversation, load_conversation
-from rolemesh_agents.memory.screening import TO_SCREEN, screen
-from rolemesh_agents.memory.text import clip, words_of
+from rolemesh_agents.guards.recalled import TO_SCREEN, screen
+from rolemesh_agents.memory.thread import Conversation, load_conversation
+from rolemesh_agents.models.text import clip, words_of
 from rolemesh_agents.models.tokens import estimate_text
 from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.conversion.declared_type import ANY_JSON
 from rolemesh_protocol.errors import CallFailed, Code
-from rolemesh_protocol.messages.calls import Entry
-from rolemesh_protocol.messages.memory import Change, Shelf
+from rolemesh_protocol.memory import MemoryChange, MemoryScope
+from rolemesh_protocol.runs.calls import JournalEntry
 from rolemesh_protocol.wording import listing
 
 if TYPE_CHECKING:
-    from rolemesh_agents.attempt.calls import Calls
+    from rolemesh_agents.roles.attempt import Calls
 
 MOST_RECALLED = 100
 _ITEM_CHARS, _ID_CHARS, _QUERY_CHARS = 4000, 100, 20_000
@@ -65,7 +65,7 @@ class Memory:
         shelf = self._shelf(namespace, "read")
         if type(limit) is not int or not 1 <= limit <= MOST_RECALLED:
             raise CallFailed(Code.INVALID_INPUT, f"limit must be a whole number from 1 to {MOST_RECALLED}")
-        words, session = words_of(ANY.plain(query))[:_QUERY_CHARS], self._session
+        words, session = words_of(ANY_JSON.plain(query))[:_QUERY_CHARS], self._session
         tokens = self._library.spec.recall_tokens
         if shelf is None or not words.strip():
             return []
@@ -97,10 +97,10 @@ class Memory:
         text = self._calls.kit.scrub(text.strip())
         name, embedder = jsonvalue.fingerprint(text)[:12] if id is None else _id(id), self._library.embedder(namespace)
 
-        async def change() -> Change:
+        async def change() -> MemoryChange:
             item = jsonvalue.dumps([text, request.run_id, request.receiver, embedder and embedder.identity])
             vector = (await embedder.embed(self._session, [text]))[0] if embedder else b""
-            return Change("remember", name, item, vector)
+            return MemoryChange("remember", name, item, vector)
 
         await self._write(shelf, f"remember {namespace}", {"id": name, "text": text}, change)
         return name
@@ -108,19 +108,19 @@ class Memory:
     async def forget(self, namespace: str, id: str) -> bool:
         """Returns whether the item was there."""
         shelf = self._writable(namespace)
-        return bool(await self._write(shelf, f"forget {namespace}", {"id": id}, Change("forget", _id(id))))
+        return bool(await self._write(shelf, f"forget {namespace}", {"id": id}, MemoryChange("forget", _id(id))))
 
     async def clear(self, namespace: str) -> int:
         """Forget all items of this run's scope. Returns how many there were."""
-        return await self._write(self._writable(namespace), f"clear {namespace}", None, Change("clear"))
+        return await self._write(self._writable(namespace), f"clear {namespace}", None, MemoryChange("clear"))
 
-    def _shelf(self, namespace: str, use: Literal["read", "write"]) -> Shelf | None:
+    def _shelf(self, namespace: str, use: Literal["read", "write"]) -> MemoryScope | None:
         if namespace not in (allowed := getattr(self._library.spec, use)):
             message = f"this role may not {use} memory {namespace!r:.80}. It may {use}: {listing(allowed) or 'none'}"
             raise CallFailed(Code.NOT_PERMITTED, message)
         return self._library.shelf(namespace, self._session.request)
 
-    def _writable(self, namespace: str) -> Shelf:
+    def _writable(self, namespace: str) -> MemoryScope:
         if (shelf := self._shelf(namespace, "write")) is None:
             scope = self._library.namespaces[namespace].scope
             message = f"memory {namespace} is kept by `{scope}`, which this run lacks. Submit the run with it"
@@ -128,13 +128,13 @@ class Memory:
         return shelf
 
     async def _write(
-        self, shelf: Shelf, name: str, request: Any, change: Change | Callable[[], Awaitable[Change]]
+        self, shelf: MemoryScope, name: str, request: Any, change: MemoryChange | Callable[[], Awaitable[MemoryChange]]
     ) -> int:
         session = self._session
         key = session.journal.key("memory", name, request)
 
-        async def record() -> Entry:
-            made = change if isinstance(change, Change) else await change()
+        async def record() -> JournalEntry:
+            made = change if isinstance(change, MemoryChange) else await change()
             await session.save()  # What led up to the write, so that a retry asks for the same one.
             touched = await session.ledger.memory.change(shelf, key, made)
             entry = session.journal.add(key, "checkpoint", name, request, acts=True, done=True, result=touched)

@@ -5,13 +5,13 @@ import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from rolemesh_agents.attempt.session import Session
+from rolemesh_agents.calls.tracker import CallTracker
 from rolemesh_agents.memory.bm25 import Bm25
 from rolemesh_protocol import jsonvalue
-from rolemesh_protocol.messages.memory import Listing, Shelf
+from rolemesh_protocol.memory import MemoryListing, MemoryScope
 
 if TYPE_CHECKING:
-    from rolemesh_agents.memory.embeddings import Embedder
+    from rolemesh_agents.models.embeddings.embedder import Embedder
 
 _EMBEDDED_AT_ONCE = 16
 """What is done stays done if a limit makes the task step aside."""
@@ -26,8 +26,8 @@ class _Item:
     vector: bytes | None
 
 
-class Index:
-    def __init__(self, shelf: Shelf, embedder: "Embedder | None", least: float) -> None:
+class SearchIndex:
+    def __init__(self, shelf: MemoryScope, embedder: "Embedder | None", least: float) -> None:
         self._shelf, self._embedder, self._least = shelf, embedder, least
         self._items: dict[str, _Item] = {}
         self._words = Bm25()
@@ -39,7 +39,7 @@ class Index:
     def __len__(self) -> int:
         return len(self._items)
 
-    async def search(self, session: Session, query: str, limit: int) -> list[dict[str, Any]]:
+    async def search(self, session: CallTracker, query: str, limit: int) -> list[dict[str, Any]]:
         """The best first, and of equals the newest."""
         store, vector = session.ledger.memory, None
         async with self._refreshing:
@@ -61,12 +61,12 @@ class Index:
             (vector,) = await self._embedder.embed(session, [query])
         return await asyncio.to_thread(self._best, query, vector, limit)
 
-    def _changed(self, listing: Listing) -> list[str]:
+    def _changed(self, listing: MemoryListing) -> list[str]:
         with self._using:
             known = {name: item.stamp for name, item in self._items.items()}
         return [name for name, stamp in listing.stamps.items() if known.get(name) != stamp]
 
-    def _apply(self, listing: Listing, stored: dict[str, tuple[bytes | None, bytes | None]]) -> None:
+    def _apply(self, listing: MemoryListing, stored: dict[str, tuple[bytes | None, bytes | None]]) -> None:
         with self._using:
             for name in self._items.keys() - (listing.stamps.keys() - stored.keys()):
                 del self._items[name]
@@ -87,7 +87,7 @@ class Index:
             if vector is None:
                 scores = self._words.scores(query)
             else:
-                from rolemesh_agents.memory.vectors import similarities
+                from rolemesh_agents.models.embeddings.vectors import similarities
 
                 found = similarities(vector, [item.vector or b"" for item in items.values()])
                 scores = {name: score for name, score in zip(items, found, strict=True) if score >= self._least}

@@ -14,7 +14,7 @@ class Attachment:
 
 
 @dataclass(frozen=True, slots=True)
-class Said:
+class UserMessage:
     """A user message."""
 
     text: str
@@ -46,7 +46,7 @@ class ToolResults:
     texts: tuple[str, ...]
 
 
-Turn = Said | Reply | ToolResults
+ChatMessage = UserMessage | Reply | ToolResults
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +59,7 @@ class ToolSchema:
 @dataclass(frozen=True, slots=True)
 class Chat:
     system: str
-    turns: tuple[Turn, ...]
+    turns: tuple[ChatMessage, ...]
     tools: tuple[ToolSchema, ...] = ()
     schema: dict[str, Any] | None = None
     """Of the answer. `system` already states it, so a provider with no schema mode adds nothing."""
@@ -67,7 +67,7 @@ class Chat:
     """No more tool calls are wanted, so the schema can be enforced even where it would rule them out."""
 
 
-Trouble = Literal["rate_limited", "transient", "unusable", "too_long", "adjusted"]
+FailureKind = Literal["rate_limited", "transient", "unusable", "too_long", "adjusted"]
 """
 rate_limited  wait, with all workers, and ask again
 transient     an outage, a timeout or a broken reply: fall back, or retry the attempt
@@ -78,9 +78,9 @@ adjusted      the server refused an optional feature that the provider will now 
 
 
 class ProviderError(Exception):
-    def __init__(self, trouble: Trouble, message: str, *, after: float | None = None, billed: bool = False) -> None:
+    def __init__(self, trouble: FailureKind, message: str, *, after: float | None = None, billed: bool = False) -> None:
         super().__init__(message)
-        self.trouble: Trouble = trouble
+        self.trouble: FailureKind = trouble
         self.after = after
         """A valid Retry-After, in seconds."""
         self.billed = billed

@@ -6,7 +6,7 @@ import math
 import re
 import zlib
 
-from rolemesh_agents.models.chat import Attachment, Chat, Reply, Said, Turn
+from rolemesh_agents.models.chat import Attachment, Chat, ChatMessage, Reply, UserMessage
 
 _TEMPLATE = 48
 _MESSAGE = 12
@@ -70,8 +70,8 @@ def estimate(chat: Chat) -> int:
     return total
 
 
-def _turn(turn: Turn) -> int:
-    if isinstance(turn, Said):
+def _turn(turn: ChatMessage) -> int:
+    if isinstance(turn, UserMessage):
         return _message(turn.text) + sum(map(_attachment, turn.attachments))
     if isinstance(turn, Reply):
         visible = _message(turn.text) + sum(_TOOL + _message(call.name + call.arguments) for call in turn.calls)

@@ -7,14 +7,14 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field, PydanticUserError, create_model
 from pydantic.fields import FieldInfo
 
-from rolemesh_agents.attempt import convert
-from rolemesh_agents.attempt.context import Context
-from rolemesh_agents.attempt.serialization import MASKED
-from rolemesh_agents.attempt.shape import ANY, Shape
-from rolemesh_agents.attempt.signature import NAME_THE_PARAMETERS, Signature, hint_of
-from rolemesh_agents.attempt.threads import call_function
+from rolemesh_agents.functions.calling import call_function
+from rolemesh_agents.functions.signature import NAME_THE_PARAMETERS, Signature, hint_of
 from rolemesh_agents.models.chat import ToolSchema
-from rolemesh_agents.tools.toolbox import Run, checked_result
+from rolemesh_agents.roles.context import Context
+from rolemesh_agents.tools.gateway import BoundCall, checked_result
+from rolemesh_protocol.conversion import convert
+from rolemesh_protocol.conversion.declared_type import ANY_JSON, DeclaredType
+from rolemesh_protocol.conversion.serialization_loss import MASKED
 from rolemesh_protocol.errors import InvalidMesh
 
 
@@ -34,14 +34,14 @@ class FunctionTool:
             model = create_model(name, __config__=ConfigDict(extra="forbid", allow_inf_nan=False), **fields)
         except PydanticUserError as error:
             raise InvalidMesh(f"the type of a parameter cannot be checked: {str(error).partition('. ')[0]}") from None
-        self._arguments = Shape.of(model, "arguments")
-        self._result = Shape.of(self._signature.returns, "result")
+        self._arguments = DeclaredType.of(model, "arguments")
+        self._result = DeclaredType.of(self._signature.returns, "result")
         self._schema = ToolSchema(name, description or self._signature.doc, self._arguments.schema)
 
     async def schema(self) -> ToolSchema:
         return self._schema
 
-    async def bind(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], Run]:
+    async def bind(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], BoundCall]:
         model = self._arguments.load(arguments)
         values = {
             each.name: value for each, value in zip(self._signature.parameters, vars(model).values(), strict=True)
@@ -61,7 +61,7 @@ class FunctionTool:
         assert self._arguments.adapter
         shown, losses = convert.dump(self._arguments.adapter, model)
         changed = {type(model).model_fields[loss.path[0]].alias for loss in losses if loss.cause != MASKED}
-        return ANY.plain(shown | {name: value for name, value in given.items() if name in changed})
+        return ANY_JSON.plain(shown | {name: value for name, value in given.items() if name in changed})
 
 
 def _aliased(hint: Any, parameter: inspect.Parameter) -> Any:

@@ -3,13 +3,13 @@
 import asyncio
 from dataclasses import dataclass
 
-from rolemesh_agents.attempt.context import Context
+from rolemesh_agents.roles.context import Context
 from rolemesh_protocol.messages.envelope import Envelope
 from rolemesh_protocol.messages.result import AttemptError
 
 
 @dataclass(slots=True, eq=False)
-class Attempt:
+class ClaimedAttempt:
     """Times are on the worker's monotonic clock."""
 
     request: Envelope

@@ -7,17 +7,17 @@ from contextlib import AsyncExitStack, suppress
 from functools import partial
 from pathlib import Path
 
-from rolemesh_agents.attempt import spans
-from rolemesh_agents.attempt.context import Context
+from rolemesh_agents.calls import spans
+from rolemesh_agents.roles.context import Context
+from rolemesh_agents.roles.loaded import LoadedRole
 from rolemesh_agents.worker.forks import prepare_for_forks
 from rolemesh_agents.worker.isolation import Pipe
-from rolemesh_agents.worker.role import LoadedRole
 from rolemesh_broker.process.logs import configure_logs
-from rolemesh_broker.process.meshfile import for_worker, read_mesh
+from rolemesh_broker.process.mesh_file import for_worker, read_mesh
 from rolemesh_broker.process.settings import Settings
 from rolemesh_broker.process.tracing import start_tracing
 from rolemesh_broker.store.connection import AsyncConnection
-from rolemesh_broker.store.ledger import StoreLedger
+from rolemesh_broker.store.worker.attempts import RedisAttemptStore
 from rolemesh_protocol.errors import RolemeshError
 from rolemesh_protocol.messages.envelope import Envelope
 
@@ -41,7 +41,7 @@ async def serve(mesh_file: Path, name: str, parent: socket.socket) -> None:
         with suppress(EOFError, OSError):
             while True:
                 worker, request = (await pipe.receive()).decode(), Envelope.decode(await pipe.receive())
-                ledger = partial(StoreLedger, store, worker, request)
+                ledger = partial(RedisAttemptStore, store, worker, request)
                 ended = await asyncio.create_task(runner.run(request, request.payload, Context(request), ledger))
                 if ended.stragglers:  # It will be.
                     spans.finish()

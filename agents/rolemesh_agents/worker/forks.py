@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 
-from rolemesh_broker.process.tether import tether_forks
+from rolemesh_broker.process.process_group import kill_forks_on_exit
 
 
 def prepare_for_forks() -> None:
@@ -30,4 +30,4 @@ def prepare_for_forks() -> None:
         unblock()
 
     os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=reset)
-    tether_forks()
+    kill_forks_on_exit()

@@ -13,7 +13,7 @@ LONGEST_STALL = 60.0
 def unhealthy(worker: Worker, consumer: RoleConsumer, gave_up: threading.Event) -> str | None:
     if gave_up.is_set():
         return "the queue's consumer has ended"
-    if (stuck := time.monotonic() - worker.turned_at) > LONGEST_STALL:
+    if (stuck := time.monotonic() - worker.last_loop_at) > LONGEST_STALL:
         return f"the worker's thread has been stuck for {stuck:.0f} s"
     if not worker.draining and (stalled := consumer.stalled_for()) > LONGEST_STALL:
         return f"the queue's consumer has not asked for work in {stalled:.0f} s"

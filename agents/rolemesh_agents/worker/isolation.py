@@ -10,12 +10,13 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from rolemesh_agents.attempt import outcome, spans
-from rolemesh_agents.attempt.outcome import Outcome
-from rolemesh_agents.attempt.readings import Reading
-from rolemesh_agents.worker.attempt import Attempt
-from rolemesh_agents.worker.role import LoadedRole
-from rolemesh_broker.process.tether import Tethered
+from rolemesh_agents.calls import spans
+from rolemesh_agents.calls.measurements import Measurement
+from rolemesh_agents.roles import outcome
+from rolemesh_agents.roles.loaded import LoadedRole
+from rolemesh_agents.roles.outcome import Outcome
+from rolemesh_agents.worker.attempt import ClaimedAttempt
+from rolemesh_broker.process.process_group import ProcessGroup
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Code, InvalidMesh
 from rolemesh_protocol.messages.result import AttemptError, Usage
@@ -45,7 +46,7 @@ class Pipe:
     async def receive_outcome(self) -> tuple[Outcome, bool]:
         """With whether a tool's thread runs on."""
         kind, usage, payload, measured, stuck = [await self.receive() for _ in range(5)]
-        readings = [Reading(*reading) for reading in jsonvalue.loads(measured)]
+        readings = [Measurement(*reading) for reading in jsonvalue.loads(measured)]
         if kind == b"error":
             return replace(outcome.failed(AttemptError.model_validate_json(payload)), readings=readings), bool(stuck)
         used = Usage.model_validate_json(usage) if usage else None
@@ -71,7 +72,7 @@ class _Child:
                 role.name,
                 str(theirs.fileno()),
             ]
-            self._group = Tethered(
+            self._group = ProcessGroup(
                 command, cwd=Path.cwd(), env=os.environ, stdout=1, stderr=2, pass_fds=[theirs.fileno()]
             )
         self.idle_since = 0.0
@@ -134,7 +135,7 @@ class ChildPool:
         self._all.discard(child)
         return await child.kill(grace)
 
-    async def run(self, attempt: Attempt) -> Outcome | None:
+    async def run(self, attempt: ClaimedAttempt) -> Outcome | None:
         """Cancelling this kills the child, with all that it started."""
         while self._idle and time.monotonic() - self._idle[0].idle_since > _IDLE_SECONDS and len(self._idle) > 1:
             await self._kill(self._idle.pop(0), _CLOSE_SECONDS)

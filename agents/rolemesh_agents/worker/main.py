@@ -13,24 +13,24 @@ from typing import NoReturn
 
 import structlog
 
-from rolemesh_agents.attempt import spans
+from rolemesh_agents.calls import spans
+from rolemesh_agents.roles.loaded import LoadedRole
 from rolemesh_agents.worker.forks import prepare_for_forks
 from rolemesh_agents.worker.health import unhealthy
-from rolemesh_agents.worker.role import LoadedRole
 from rolemesh_agents.worker.worker import Worker
-from rolemesh_broker.process.address import Address
+from rolemesh_broker.process.listen_address import ListenAddress
 from rolemesh_broker.process.logs import configure_logs
-from rolemesh_broker.process.meshfile import for_worker, read_mesh
+from rolemesh_broker.process.mesh_file import for_worker, read_mesh
 from rolemesh_broker.process.settings import Settings
 from rolemesh_broker.process.tracing import start_tracing
 from rolemesh_broker.queues.consumer import RoleConsumer, check_broker
 from rolemesh_broker.store.connection import Connection
-from rolemesh_broker.store.fitness import inspect_store
+from rolemesh_broker.store.requirements import inspect_store
 
 log = structlog.get_logger()
 
 
-def main(mesh_file: Path, name: str, address: Address | None = None) -> NoReturn:
+def main(mesh_file: Path, name: str, address: ListenAddress | None = None) -> NoReturn:
     document, settings = read_mesh(mesh_file, for_worker(name), workflows=False), Settings.load()
     folder, environment = Path.cwd(), dict(os.environ)
     configure_logs(settings, document.mesh, process="worker", role=name)
@@ -38,10 +38,10 @@ def main(mesh_file: Path, name: str, address: Address | None = None) -> NoReturn
     connection = Connection(settings.store_url, document.mesh.name)
     if address:  # Before the handler, which may take minutes to load.
         from rolemesh_agents.worker.metrics import CallMetrics
-        from rolemesh_broker.process.endpoint import Endpoint
         from rolemesh_broker.process.metrics import Metrics
+        from rolemesh_broker.process.monitoring_server import MonitoringServer
 
-        endpoint = Endpoint(address)
+        endpoint = MonitoringServer(address)
         log.info("listening", url=endpoint.url)
     role = LoadedRole(document, mesh_file, name)
     inspect_store(connection)  # The orchestrator reports what it can lose.
@@ -65,12 +65,12 @@ def main(mesh_file: Path, name: str, address: Address | None = None) -> NoReturn
 
     threading.Thread(target=consume, name="celery", daemon=True).start()
     consuming.wait()
-    patience = chain([settings.drain], repeat(0.0))  # A second signal does not wait.
+    failover_timeout = chain([settings.drain], repeat(0.0))  # A second signal does not wait.
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: worker.drain(next(patience)))
+        signal.signal(number, lambda *_: worker.drain(next(failover_timeout)))
     if address:
         worker.on_readings = CallMetrics(Metrics(endpoint, role.mesh, "worker", name), document.mesh, name).record
-        worker.turned_at = time.monotonic()
+        worker.last_loop_at = time.monotonic()
         endpoint.unhealthy, endpoint.unready = partial(unhealthy, worker, consumer, gave_up), worker.unready
     gc.freeze()
     log.info("worker ready", concurrency=role.spec.concurrency, revision=role.job.contract.revision)

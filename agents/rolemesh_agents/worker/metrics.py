@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import get_args
 
-from rolemesh_agents.attempt.readings import Reading
-from rolemesh_agents.models.chat import Trouble
+from rolemesh_agents.calls.measurements import Measurement
+from rolemesh_agents.models.chat import FailureKind
 from rolemesh_broker.process.metrics import Metrics
 from rolemesh_protocol.mesh.model import Mesh
 
@@ -29,10 +29,10 @@ class CallMetrics:
         if model := mesh.roles[role].model:
             self._context(role, model)
             self._invalid(role, model)
-            for trouble in get_args(Trouble):
+            for trouble in get_args(FailureKind):
                 self._model_errors(role, model, trouble)
 
-    def record(self, readings: Iterable[Reading]) -> None:
+    def record(self, readings: Iterable[Measurement]) -> None:
         role = self._role
         for kind, name, value, outcome in readings:
             match kind:

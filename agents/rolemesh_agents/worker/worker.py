@@ -15,23 +15,23 @@ from queue import Empty, SimpleQueue
 
 import structlog
 
-from rolemesh_agents.attempt.context import Context
-from rolemesh_agents.attempt.outcome import Outcome
-from rolemesh_agents.attempt.readings import Reading
-from rolemesh_agents.worker.attempt import Attempt
-from rolemesh_agents.worker.holdings import CANCELLED, HANDED_BACK, UNWANTED, Holdings
-from rolemesh_agents.worker.role import LoadedRole
-from rolemesh_agents.worker.stage import Stage
+from rolemesh_agents.calls.measurements import Measurement
+from rolemesh_agents.roles.context import Context
+from rolemesh_agents.roles.loaded import LoadedRole
+from rolemesh_agents.roles.outcome import Outcome
+from rolemesh_agents.worker.attempt import ClaimedAttempt
+from rolemesh_agents.worker.executor import AttemptExecutor
+from rolemesh_agents.worker.in_flight import CANCELLED, HANDED_BACK, UNWANTED, AttemptsInFlight
 from rolemesh_broker.process.settings import Settings
 from rolemesh_broker.store.connection import Connection, StoreChanged
-from rolemesh_broker.store.leases import Exchanged, Leases, Report
-from rolemesh_broker.store.reconcile import offers_held
+from rolemesh_broker.store.worker.leases import ExchangeResult, Leases, OfferReport
+from rolemesh_broker.store.worker.reconcile import offers_held
+from rolemesh_protocol import ids
 from rolemesh_protocol.bounds import MAX_ERROR_CHARS, MIB
 from rolemesh_protocol.errors import InvalidInput, RolemeshError
-from rolemesh_protocol.messages import ids
+from rolemesh_protocol.inbox.events import MessageRejected, Returned
 from rolemesh_protocol.messages.envelope import Envelope, NewerEnvelope
-from rolemesh_protocol.messages.events import Rejected, Returned
-from rolemesh_protocol.messages.records import WorkerInfo
+from rolemesh_protocol.runs.records import WorkerInfo
 
 log = structlog.get_logger()
 
@@ -47,8 +47,10 @@ class Worker:
         self._leases = Leases(connection, settings.lease, role.job.contract)
         self._connection, self._store_changed = connection, False
         self._mail: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._stage = Stage(role, connection.url, lambda *ended: self._mail.put(partial(self._finished, *ended)))
-        self._held = Holdings(role, self._stage.cancel)
+        self._stage = AttemptExecutor(
+            role, connection.url, lambda *ended: self._mail.put(partial(self._finished, *ended))
+        )
+        self._held = AttemptsInFlight(role, self._stage.cancel)
         self._waiting: dict[str, Envelope] = {}
         """Delivered, and not yet claimed."""
         # Each counter has one writer: the queue's thread, and the worker's.
@@ -62,8 +64,8 @@ class Worker:
         self.recycling = False
         """It is leaving to get rid of stuck handlers, and should be started again."""
         self.on_room: Callable[[], None] = lambda: None
-        self.on_readings: Callable[[Sequence[Reading]], None] = lambda _: None
-        self.turned_at = time.monotonic()
+        self.on_readings: Callable[[Sequence[Measurement]], None] = lambda _: None
+        self.last_loop_at = time.monotonic()
         """When its thread last went round."""
 
     # What other threads and signal handlers may call.
@@ -101,13 +103,13 @@ class Worker:
         held, give_up = self._held, math.inf
         while True:
             self._read_mail()
-            now = self.turned_at = time.monotonic()
+            now = self.last_loop_at = time.monotonic()
             held.watch_clocks(now)
             if held.stuck and self._recycles and self._drain_by in (None, math.inf):
                 self._consider_recycling(now)
             if self._drain_by is not None and now >= self._drain_by:
                 held.interrupt(held.active.values(), HANDED_BACK, now)
-                give_up = min(give_up, now + self._settings.patience)
+                give_up = min(give_up, now + self._settings.failover_timeout)
             drained = self._drain_by is not None and not (held.active or held.reports or self._waiting)
             if drained or now >= give_up:
                 break
@@ -141,7 +143,7 @@ class Worker:
         if self.room() <= 1:
             self.on_room()
 
-    def _finished(self, attempt: Attempt, outcome: Outcome | None, stopped: bool) -> None:
+    def _finished(self, attempt: ClaimedAttempt, outcome: Outcome | None, stopped: bool) -> None:
         self._held.finished(attempt, outcome, time.monotonic(), stopped=stopped)
         if stopped:
             self._release()
@@ -173,12 +175,12 @@ class Worker:
 
     def _hand_back(self, event: Returned) -> None:
         if event.offer not in self._held.active:
-            self._held.reports.append(Report(event.offer or "?", event.kind, event.encode(), stopped=False))
+            self._held.reports.append(OfferReport(event.offer or "?", event.kind, event.encode(), stopped=False))
 
     def _reject(self, message: bytes, cause: str) -> None:
         text = message[: 2 * MAX_ERROR_CHARS].decode(errors="replace")
-        event = Rejected(role=self._role.name, cause=cause[:MAX_ERROR_CHARS], text=text)
-        self._held.reports.append(Report("", event.kind, event.encode()))
+        event = MessageRejected(role=self._role.name, cause=cause[:MAX_ERROR_CHARS], text=text)
+        self._held.reports.append(OfferReport("", event.kind, event.encode()))
 
     def _drain(self, seconds: float) -> None:
         self.recycling = False
@@ -188,9 +190,9 @@ class Worker:
     def _consider_recycling(self, now: float) -> None:
         """A thread cannot be killed, but its process can be replaced. Healthy attempts finish first."""
         ages = [now - (attempt.answered_at or now) for attempt in self._held.stuck.values()]
-        stuck = sum(age > self._settings.patience for age in ages)
+        stuck = sum(age > self._settings.failover_timeout for age in ages)
         # On a blocked loop no attempt can finish, so there is nothing to wait for.
-        blocked = self._stage.blocked_for(now) > self._settings.patience
+        blocked = self._stage.blocked_for(now) > self._settings.failover_timeout
         crowded = 2 * stuck >= self._role.spec.concurrency
         if stuck and not self.recycling and (blocked or crowded or not self._held.active or max(ages) > _LONGEST_STUCK):
             log.warning("recycling this worker, as handlers have not stopped", stuck=stuck)
@@ -233,7 +235,7 @@ class Worker:
             self._store_changed |= isinstance(error, StoreChanged)
             if self._trouble != str(error):
                 log.warning("waiting for the store", error=str(error))
-            self._trouble, self._next_beat = str(error), time.monotonic() + self._settings.beat / 4
+            self._trouble, self._next_beat = str(error), time.monotonic() + self._settings.heartbeat_interval / 4
             return
         now, self._trouble = time.monotonic(), None
         if exchanged is None:
@@ -242,7 +244,7 @@ class Worker:
             self._info, self._next_beat = self._describe(self._new_id()), now
             return
         self._next_beat, self._held.clock, self.crew = (
-            now + self._settings.beat,
+            now + self._settings.heartbeat_interval,
             exchanged.now - now,
             exchanged.crew,
         )
@@ -257,13 +259,13 @@ class Worker:
         held = self._held
         known = {*held.active, *held.stuck, *(report.offer for report in held.reports)}
         for offer in (offers_held(self._connection, self._info.id) | self._waiting.keys()) - known:
-            held.reports.append(Report(offer, Returned.kind, Returned(offer=offer, reason="draining").encode()))
+            held.reports.append(OfferReport(offer, Returned.kind, Returned(offer=offer, reason="draining").encode()))
         while self._waiting:
             self._waiting.popitem()
             self._release()
         self._store_changed = False
 
-    def _begin(self, claims: list[Envelope], exchanged: Exchanged, now: float) -> None:
+    def _begin(self, claims: list[Envelope], exchanged: ExchangeResult, now: float) -> None:
         attempts = []
         for request, granted in zip(claims, exchanged.claims, strict=True):
             del self._waiting[request.msg_id]
@@ -272,13 +274,13 @@ class Worker:
                 continue
             deadline = math.inf if request.deadline is None else request.deadline - self._held.clock
             payload = granted if isinstance(granted, bytes) else None
-            attempts.append(Attempt(request, Context(request), self._info.id, now, deadline, payload))
+            attempts.append(ClaimedAttempt(request, Context(request), self._info.id, now, deadline, payload))
             self._held.add(attempts[-1])
         if attempts:
             self._stage.begin(attempts)
 
 
-def _first_reports(reports: deque[Report]) -> list[Report]:
+def _first_reports(reports: deque[OfferReport]) -> list[OfferReport]:
     taken, size = [], 0
     for report in islice(reports, _EXCHANGE_ITEMS):
         taken.append(report)

@@ -5,7 +5,7 @@ from functools import cache
 
 from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
 
-from rolemesh_broker.process.endpoint import Endpoint
+from rolemesh_broker.process.monitoring_server import MonitoringServer
 
 SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300, 900, 3600, 21600, 86400)
 
@@ -13,7 +13,7 @@ SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300, 900,
 class Metrics:
     """Each method defines a metric, and gives a function from its labels' values to the series."""
 
-    def __init__(self, endpoint: Endpoint, mesh: str, kind: str, role: str = "") -> None:
+    def __init__(self, endpoint: MonitoringServer, mesh: str, kind: str, role: str = "") -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry, self._mesh = endpoint.registry, mesh
         labels = ("mesh", "kind", "role")

@@ -17,10 +17,9 @@ from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 from opentelemetry.sdk.trace.sampling import Decision, ParentBased
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from rolemesh_protocol import jsonvalue
+from rolemesh_protocol import ids, jsonvalue
 from rolemesh_protocol.bounds import KIB
 from rolemesh_protocol.mesh.model import Mesh
-from rolemesh_protocol.messages import ids
 from rolemesh_protocol.secrets import Scrubber
 
 _FLUSH_SECONDS = 1.0
@@ -127,7 +126,7 @@ class Tracing:
         self._provider.sampler = ParentBased(self._sampler)  # No process goes against what was decided for a run.
         self._provider.add_span_processor(
             BatchSpanProcessor(
-                _ScrubbingExporter(Scrubber(os.environ, mesh.key_variables)),
+                _ScrubbingExporter(Scrubber(os.environ, mesh.secret_variables)),
                 max_queue_size=None if os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE") else _QUEUED_SPANS,
                 schedule_delay_millis=delay and delay * 1000,
             )

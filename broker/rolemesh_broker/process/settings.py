@@ -8,8 +8,8 @@ from urllib.parse import parse_qsl, quote, urlsplit
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from rolemesh_protocol.duration import Duration
 from rolemesh_protocol.errors import Misconfigured
-from rolemesh_protocol.mesh.duration import Duration
 
 _STORES = ("redis", "rediss", "redis+sentinel", "rediss+sentinel")
 _BROKERS = (*_STORES, "amqp", "amqps")
@@ -62,12 +62,12 @@ class Settings(BaseSettings):
         return _checked("ROLEMESH_BROKER_URL", self.broker_url.get_secret_value(), _BROKERS)
 
     @property
-    def beat(self) -> float:
+    def heartbeat_interval(self) -> float:
         """Seconds between renewals of a lease."""
         return min(1.0, self.lease / 8)
 
     @property
-    def patience(self) -> float:
+    def failover_timeout(self) -> float:
         """Seconds before a silent leader is replaced, or an unclaimed envelope is sent again."""
         return self.lease * 5 / 8
 
@@ -111,7 +111,7 @@ def _checked(variable: str, url: str, schemes: tuple[str, ...]) -> str:
     return url
 
 
-def redact(url: str) -> str:
+def without_credentials(url: str) -> str:
     """The URL without its credentials and options."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"

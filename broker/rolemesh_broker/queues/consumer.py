@@ -11,10 +11,10 @@ from celery.backends.base import DisabledBackend
 from celery.loaders.base import BaseLoader
 from celery.worker.consumer import Consumer
 
-from rolemesh_broker.queues.message import TASK, Intake
-from rolemesh_broker.queues.pulse import Pulse
-from rolemesh_broker.queues.rabbitmq.link import Link, is_amqp, translated
-from rolemesh_broker.queues.rabbitmq.receiver import Receiver
+from rolemesh_broker.queues.heartbeat import ConsumerHeartbeat
+from rolemesh_broker.queues.message import TASK, MessageHandler
+from rolemesh_broker.queues.rabbitmq.connection import AmqpConnection, is_amqp, translate_amqp_errors
+from rolemesh_broker.queues.rabbitmq.consumer import AmqpConsumer
 from rolemesh_broker.queues.transport import Transport, shown_url, transport_options
 from rolemesh_broker.store.connection import Connection
 from rolemesh_broker.store.keys import Keys
@@ -52,8 +52,8 @@ class _Consumer(Consumer):
     """Celery drops what it cannot place. Here that becomes a dead letter."""
 
     @property
-    def _intake(self) -> Intake:
-        intake: Intake = self.app.conf.broker_transport_options["intake"]
+    def _intake(self) -> MessageHandler:
+        intake: MessageHandler = self.app.conf.broker_transport_options["intake"]
         return intake
 
     def on_unknown_task(self, body: Any, message: Any, exc: Any) -> None:
@@ -78,7 +78,7 @@ def _body(message: Any) -> bytes:
 def check_broker(url: str, mesh: str, role: str) -> None:
     """Raises Unavailable or Misconfigured unless the role's queue can be reached."""
     if is_amqp(url):
-        with translated(url), closing(Link(url)) as link:
+        with translate_amqp_errors(url), closing(AmqpConnection(url)) as link:
             link.declare(Keys(mesh).queue + role)
     else:
         with closing(Connection(url, mesh)) as connection:
@@ -86,11 +86,11 @@ def check_broker(url: str, mesh: str, role: str) -> None:
 
 
 class RoleConsumer:
-    def __init__(self, url: str, mesh: str, role: str, intake: Intake) -> None:
+    def __init__(self, url: str, mesh: str, role: str, intake: MessageHandler) -> None:
         woken, self._wake = os.pipe()
         os.set_blocking(self._wake, False)
-        self._pulse = Pulse()
-        kind = Receiver if is_amqp(url) else _CeleryWorker
+        self._pulse = ConsumerHeartbeat()
+        kind = AmqpConsumer if is_amqp(url) else _CeleryWorker
         self._receiver = kind(url, Keys(mesh).queue + role, intake, self._pulse, woken)
 
     def run(self, name: str, on_ready: Callable[[], None]) -> None:
@@ -111,7 +111,7 @@ class RoleConsumer:
 
 
 class _CeleryWorker:
-    def __init__(self, url: str, queue: str, intake: Intake, pulse: Pulse, woken: int) -> None:
+    def __init__(self, url: str, queue: str, intake: MessageHandler, pulse: ConsumerHeartbeat, woken: int) -> None:
         self._app: Any = _App("rolemesh", set_as_current=False, fixups=[], loader=_Loader)
         self._app.conf.update(
             broker_transport_options=transport_options(url, intake, pulse),

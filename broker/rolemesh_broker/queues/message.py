@@ -16,22 +16,22 @@ _ON_REDIS = (
 
 
 @dataclass(frozen=True, slots=True)
-class Outgoing:
+class OutgoingEnvelope:
     role: str
     offer: str
     envelope: bytes
 
-    def on_redis(self) -> bytes:
+    def to_celery_message(self) -> bytes:
         """As Celery keeps a message in a list. The body is the envelope itself, which kombu never decodes."""
         return _ON_REDIS % (TASK.encode(), jsonvalue.dumps(self.offer), b64encode(self.envelope))
 
 
 class Publisher(Protocol):
-    def publish(self, requests: Sequence[Outgoing]) -> None:
+    def publish(self, requests: Sequence[OutgoingEnvelope]) -> None:
         """Raises Unavailable if some may not have been sent."""
 
 
-class Intake(Protocol):
+class MessageHandler(Protocol):
     """The worker, as its queue sees it."""
 
     crew: int

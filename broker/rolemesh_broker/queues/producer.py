@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 
-from rolemesh_broker.queues.message import Outgoing
-from rolemesh_broker.queues.rabbitmq.link import is_amqp
-from rolemesh_broker.queues.rabbitmq.sender import Sender
+from rolemesh_broker.queues.message import OutgoingEnvelope
+from rolemesh_broker.queues.rabbitmq.connection import is_amqp
+from rolemesh_broker.queues.rabbitmq.publisher import AmqpPublisher
 from rolemesh_broker.store.connection import Connection, StoreChanged
 from rolemesh_protocol.errors import RolemeshError, Unavailable
 
 
 class Producer:
     def __init__(self, url: str, mesh: str) -> None:
-        self._sender = Sender(url, mesh) if is_amqp(url) else _RedisSender(url, mesh)
+        self._sender = AmqpPublisher(url, mesh) if is_amqp(url) else _RedisSender(url, mesh)
 
-    def publish(self, requests: Sequence[Outgoing]) -> None:
+    def publish(self, requests: Sequence[OutgoingEnvelope]) -> None:
         self._sender.publish(requests)
 
     def close(self) -> None:
@@ -24,8 +24,8 @@ class _RedisSender:
     def __init__(self, url: str, mesh: str) -> None:
         self._connection = Connection(url, mesh)
 
-    def publish(self, requests: Sequence[Outgoing]) -> None:
-        words = [word for request in requests for word in (request.role, request.on_redis())]
+    def publish(self, requests: Sequence[OutgoingEnvelope]) -> None:
+        words = [word for request in requests for word in (request.role, request.to_celery_message())]
         try:
             try:
                 self._connection.call("publish", *words)

@@ -12,9 +12,9 @@ from urllib.parse import urlsplit
 from kombu.transport import redis as stock
 from kombu.transport import virtual
 
-from rolemesh_broker.queues.message import Intake
-from rolemesh_broker.queues.pulse import Pulse
-from rolemesh_broker.store.connection import OPTIONS, parameters
+from rolemesh_broker.queues.heartbeat import ConsumerHeartbeat
+from rolemesh_broker.queues.message import MessageHandler
+from rolemesh_broker.store.connection import OPTIONS, pool_parameters
 
 # One message is already in hand. Leave the other workers their share of the rest.
 _POP_SHARE = """#!lua flags=allow-oom
@@ -27,7 +27,7 @@ def shown_url(url: str) -> str:
     return "redis://" + urlsplit(url).netloc.rpartition("@")[2].partition(",")[0]
 
 
-def transport_options(url: str, intake: Intake, pulse: Pulse) -> dict[str, Any]:
+def transport_options(url: str, intake: MessageHandler, pulse: ConsumerHeartbeat) -> dict[str, Any]:
     options = {"url": url, "intake": intake, "pulse": pulse, "ack_emulation": False, "priority_steps": [0]}
     return options | OPTIONS | {"health_check_interval": 5}
 
@@ -38,7 +38,7 @@ class _Room(virtual.QoS):
     def can_consume(self) -> bool:
         if self.channel.intake.room() > 0:
             return True
-        self.channel.pulse.beat()
+        self.channel.pulse.heartbeat_interval()
         # A pop that is under way is always read, or its message would be lost.
         return bool(self.channel._in_poll)
 
@@ -46,8 +46,8 @@ class _Room(virtual.QoS):
 class Channel(stock.Channel):
     from_transport_options = (*stock.Channel.from_transport_options, "url", "intake", "pulse")
     url: str
-    intake: Intake
-    pulse: Pulse
+    intake: MessageHandler
+    pulse: ConsumerHeartbeat
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -57,7 +57,7 @@ class Channel(stock.Channel):
 
     def _connparams(self, asynchronous: bool = False) -> dict[str, Any]:
         """TLS and Sentinel work exactly as they do for the store."""
-        given, pulse = parameters(self.url), self.pulse
+        given, pulse = pool_parameters(self.url), self.pulse
 
         class Connection(given.pop("connection_class")):  # type: ignore[misc]
             def connect_check_health(self, *args: Any, **kwargs: Any) -> None:
@@ -86,7 +86,7 @@ class Channel(stock.Channel):
             raise
         finally:
             self._in_poll = None
-        self.pulse.beat()
+        self.pulse.heartbeat_interval()
         if not popped:
             raise Empty
         queue, room = popped[0].decode(), self.intake.room()

@@ -14,7 +14,7 @@ import redis
 import redis.asyncio
 from redis.exceptions import NoScriptError
 
-from rolemesh_broker.process.settings import redact
+from rolemesh_broker.process.settings import without_credentials
 from rolemesh_broker.store.keys import Keys
 from rolemesh_broker.store.sentinel import SentinelRefused, following, following_async, without_sentinels
 from rolemesh_protocol.bounds import INLINE_BYTES
@@ -33,7 +33,7 @@ class StoreChanged(Unavailable):
     """Redis has restarted or failed over, so the caller's last writes may be undone. The command was not sent."""
 
 
-def parameters(url: str, *, asynchronous: bool = False) -> dict[str, Any]:
+def pool_parameters(url: str, *, asynchronous: bool = False) -> dict[str, Any]:
     """For a connection pool of redis-py."""
     module: Any = redis.asyncio.connection if asynchronous else redis.connection
     sentinel = urlsplit(url).scheme.endswith("+sentinel")
@@ -55,26 +55,26 @@ def script_source(name: str, keys: Keys) -> str:
 
 
 @contextmanager
-def translated(url: str) -> Iterator[None]:
+def translate_redis_errors(url: str) -> Iterator[None]:
     try:
         yield
     except SentinelRefused:
         raise Misconfigured(
-            f"Sentinel at {redact(url)} refused the password. Check ROLEMESH_REDIS_SENTINEL_PASSWORD"
+            f"Sentinel at {without_credentials(url)} refused the password. Check ROLEMESH_REDIS_SENTINEL_PASSWORD"
         ) from None
     except redis.AuthenticationError:
         raise Misconfigured(
-            f"Redis at {redact(url)} refused the password. Check ROLEMESH_REDIS_PASSWORD or the URL"
+            f"Redis at {without_credentials(url)} refused the password. Check ROLEMESH_REDIS_PASSWORD or the URL"
         ) from None
     except redis.OutOfMemoryError:
         raise Overloaded(
-            f"Redis at {redact(url)} is full, so it takes no new runs. Accepted runs go on. "
+            f"Redis at {without_credentials(url)} is full, so it takes no new runs. Accepted runs go on. "
             "Raise its maxmemory, or shorten `retention` in mesh.yaml"
         ) from None
     except redis.ResponseError as error:
-        raise Unavailable(f"Redis at {redact(url)} refused a command: {error}") from None
+        raise Unavailable(f"Redis at {without_credentials(url)} refused a command: {error}") from None
     except (redis.RedisError, OSError) as error:
-        raise Unavailable(f"cannot reach Redis at {redact(url)}: {error}") from None
+        raise Unavailable(f"cannot reach Redis at {without_credentials(url)}: {error}") from None
 
 
 class _Packer:
@@ -93,8 +93,8 @@ class _Pool(redis.ConnectionPool):
     """
 
     def __init__(self, url: str) -> None:
-        super().__init__(redis_connect_func=self._identify, command_packer=_Packer(), **parameters(url))
-        self._where, self._known = redact(url), threading.local()
+        super().__init__(redis_connect_func=self._identify, command_packer=_Packer(), **pool_parameters(url))
+        self._where, self._known = without_credentials(url), threading.local()
 
     @staticmethod
     def _identify(connection: Any) -> None:
@@ -128,7 +128,7 @@ class Connection:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        with translated(self.url):
+        with translate_redis_errors(self.url):
             try:
                 yield
             except redis.ReadOnlyError:  # Demoted. Its host name may lead to the new master by now.
@@ -141,7 +141,7 @@ class Connection:
     def send(self, script: str, *args: Any) -> Callable[[], Any]:
         """Start a script. The function that this returns awaits the answer, and has to be called once."""
         pool, loaded = self.redis.connection_pool, self._script(script)
-        with translated(self.url):
+        with translate_redis_errors(self.url):
             socket = pool.get_connection()
             try:
                 socket.send_command("EVALSHA", loaded.sha, 0, *args)
@@ -166,7 +166,7 @@ class Connection:
         pipeline = self.redis.pipeline(transaction=False)
         for command in commands:
             pipeline.execute_command(*command)
-        with translated(self.url):
+        with translate_redis_errors(self.url):
             return list(pipeline.execute())
 
     def close(self) -> None:
@@ -190,7 +190,7 @@ class AsyncConnection:
         self.url = url
         self.keys = Keys(mesh)
         pool = redis.asyncio.BlockingConnectionPool(
-            **{"max_connections": 16, "timeout": None, **parameters(url, asynchronous=True)}
+            **{"max_connections": 16, "timeout": None, **pool_parameters(url, asynchronous=True)}
         )
         self.redis: Any = redis.asyncio.Redis.from_pool(pool)
         self._scripts: dict[str, Any] = {}
@@ -198,7 +198,7 @@ class AsyncConnection:
     async def call(self, script: str, *args: Any) -> Any:
         if script not in self._scripts:
             self._scripts[script] = self.redis.register_script(script_source(script, self.keys))
-        with translated(self.url), cancellable():
+        with translate_redis_errors(self.url), cancellable():
             try:
                 return await self._scripts[script](args=args)
             except redis.ReadOnlyError:
@@ -209,7 +209,7 @@ class AsyncConnection:
         pipeline = self.redis.pipeline(transaction=False)
         for command in commands:
             pipeline.execute_command(*command)
-        with translated(self.url), cancellable():
+        with translate_redis_errors(self.url), cancellable():
             return list(await pipeline.execute())
 
     async def close(self) -> None:

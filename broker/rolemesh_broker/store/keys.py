@@ -24,7 +24,7 @@ class Keys:
         """Priority. Stream: the part of the inbox for submitted runs, unless they have to keep a thread's order."""
         self.inbox_streams = (self.inbox, *(f"{self.arrivals}{priority}" for priority in range(9, -1, -1)))
         """In the order in which they are served."""
-        self.parcels = key("parcels")
+        self.large_bodies = key("parcels")
         """Hash: the bodies of large inbox entries."""
         self.answer = key("answer:")
         """Request id. List, expiring: the Answer."""
@@ -90,7 +90,7 @@ class Keys:
         """Hash: how far through `expiry` the archive, and each list of redacted fields, has come."""
         self.chores = key("chores")
         """List: requests to delete, redact or restore a run that are not yet answered."""
-        self.litter = key("litter")
+        self.orphaned_files = key("litter")
         """Sorted set: the addresses of copies that no run refers to, by when to delete them."""
         self.redact = key("redact")
         """String: the fields that the leader's mesh.yaml redacts."""
@@ -150,15 +150,15 @@ class Keys:
 
         self.letters = key("letters")
         """Hash: the open dead letters, by id."""
-        self.letter_index = key("letter_index")
+        self.dead_letter_index = key("letter_index")
         """Sorted set: their ids, by time."""
-        self.letters_of_role = key("letters_of_role:")
+        self.dead_letters_of_role = key("letters_of_role:")
         """Role. Sorted set: the same, for one role."""
-        self.letters_of_run = key("letters_of_run:")
+        self.dead_letters_of_run = key("letters_of_run:")
         """Run id. Set: the open dead letters of the run and its children."""
-        self.strays = key("strays")
+        self.invalid_messages = key("strays")
         """Hash: the role of each dead letter that holds a stray message."""
-        self.stray_index = key("stray_index")
+        self.invalid_message_index = key("stray_index")
         """Sorted set: their ids, by time."""
 
 

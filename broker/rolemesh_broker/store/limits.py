@@ -2,16 +2,16 @@
 
 from typing import Any
 
+from rolemesh_protocol.dispatch.tickets import LimitNeed
 from rolemesh_protocol.mesh.model import Limit
-from rolemesh_protocol.messages.tickets import Need
 
-Terms = dict[str, Any]
+EncodedNeed = dict[str, Any]
 
 _MINUTE = 61
 """A minute's rate is spread over a second more, so that no minute holds more than it even with the default burst."""
 
 
-def need_terms(need: Need, limit: Limit, *, insist: bool = False) -> Terms:
+def encode_need(need: LimitNeed, limit: Limit, *, insist: bool = False) -> EncodedNeed:
     """`insist` keeps the need's place in line while another need of the same request is refused."""
     requests, tokens = limit.requests_per_minute, limit.tokens_per_minute
     terms = {

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from rolemesh_broker.store.keys import DEFINITION, HEAD, NODE, VALUE
-from rolemesh_protocol.messages.records import RunHead
+from rolemesh_protocol.runs.records import RunHead
 
 
 @dataclass(slots=True)

@@ -2,11 +2,11 @@
 
 from rolemesh_protocol.errors import Code
 from rolemesh_protocol.mesh.model import Budget
-from rolemesh_protocol.messages.records import RunHead
-from rolemesh_protocol.messages.result import Allowance, Failure
+from rolemesh_protocol.messages.result import Failure, ScopedBudget
+from rolemesh_protocol.runs.records import RunHead
 
 
-def with_own(head: RunHead, budget: Budget | None) -> tuple[Allowance, ...]:
+def with_own(head: RunHead, budget: Budget | None) -> tuple[ScopedBudget, ...]:
     """Those of the runs above, and the workflow's. A resumed run's new budget lifts those of its children too."""
     inherited = tuple(allowance for allowance in head.budgets if allowance.scope != head.id)
     tokens, usd = (budget.tokens, budget.usd) if budget else (None, None)
@@ -14,7 +14,7 @@ def with_own(head: RunHead, budget: Budget | None) -> tuple[Allowance, ...]:
         tokens, usd = tokens and max(tokens, raised.tokens or 0), usd and max(usd, raised.usd or 0)
     elif raised:
         tokens, usd = raised.tokens or tokens, raised.usd or usd
-    return (*inherited, Allowance(scope=head.id, tokens=tokens, usd=usd)) if tokens or usd else inherited
+    return (*inherited, ScopedBudget(scope=head.id, tokens=tokens, usd=usd)) if tokens or usd else inherited
 
 
 def overspent(head: RunHead) -> Failure | None:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rolemesh_protocol.messages.cache import CacheInput, RunAttribute
-from rolemesh_protocol.messages.events import Posted
-from rolemesh_protocol.messages.records import DeadLetter, RunHead
+from rolemesh_protocol.cache_keys import CacheInput, RunAttribute
+from rolemesh_protocol.dispatch.tickets import Ticket
+from rolemesh_protocol.inbox.events import PostedEvent
 from rolemesh_protocol.messages.result import AttemptError, Usage
-from rolemesh_protocol.messages.teamwork import Emitted
-from rolemesh_protocol.messages.tickets import Ticket
+from rolemesh_protocol.messages.teamwork import EmittedEvent
 from rolemesh_protocol.messages.waits import Approval, Settlement
+from rolemesh_protocol.runs.records import DeadLetter, RunHead
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +23,7 @@ class Dequeue:
 
 
 @dataclass(frozen=True, slots=True)
-class Withdraw:
+class WithdrawOffer:
     """Take back an offer, unless a worker has claimed it. Answered by Returned, or overtaken by Started."""
 
     role: str
@@ -31,7 +31,7 @@ class Withdraw:
 
 
 @dataclass(frozen=True, slots=True)
-class Stop:
+class StopAttempt:
     """Ask a worker to end an attempt."""
 
     worker: str
@@ -39,7 +39,7 @@ class Stop:
 
 
 @dataclass(frozen=True, slots=True)
-class Revoke:
+class RevokeLease:
     """End a lease, unless the reply has been posted. Answered by Lost, or overtaken by Replied."""
 
     worker: str
@@ -47,10 +47,10 @@ class Revoke:
 
 
 @dataclass(frozen=True, slots=True)
-class Post:
+class PostEvent:
     """An event for another run."""
 
-    event: Posted
+    event: PostedEvent
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,18 +60,18 @@ class StartChild:
 
 
 @dataclass(frozen=True, slots=True)
-class FileLetter:
+class StoreDeadLetter:
     letter: DeadLetter
 
 
 @dataclass(frozen=True, slots=True)
-class CloseLetter:
+class CloseDeadLetter:
     id: str
     role: str
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class ReportAttempt:
     """How an attempt went, for the role's circuit breaker."""
 
     role: str
@@ -84,7 +84,7 @@ class Report:
 
 
 @dataclass(frozen=True, slots=True)
-class Remember:
+class CacheResult:
     """Put a result in the cache."""
 
     role: str
@@ -96,7 +96,7 @@ class Remember:
 
 
 @dataclass(frozen=True, slots=True)
-class Recall:
+class FindStaleResult:
     """Look up a result of any age. Answered within the same batch."""
 
     path: str
@@ -105,14 +105,14 @@ class Recall:
 
 
 @dataclass(frozen=True, slots=True)
-class FileApproval:
+class StoreApproval:
     """Store a question, new or decided."""
 
     approval: Approval
 
 
 @dataclass(frozen=True, slots=True)
-class Deliver:
+class SettleWait:
     """Write how a wait ended into a task's journal."""
 
     journal: str
@@ -121,7 +121,7 @@ class Deliver:
 
 
 @dataclass(frozen=True, slots=True)
-class Charge:
+class ChargeUsage:
     """Add to a role's totals, and to budgets that have not counted this yet."""
 
     role: str
@@ -152,34 +152,34 @@ class AssignThread:
 
 
 @dataclass(frozen=True, slots=True)
-class Ended:
+class AnnounceEnd:
     head: RunHead
 
 
 @dataclass(frozen=True, slots=True)
-class Emit:
+class EmitEvent:
     key: str
-    event: Emitted
+    event: EmittedEvent
 
 
 Command = (
     Enqueue
     | Dequeue
-    | Withdraw
-    | Stop
-    | Revoke
-    | Post
+    | WithdrawOffer
+    | StopAttempt
+    | RevokeLease
+    | PostEvent
     | StartChild
-    | FileLetter
-    | CloseLetter
-    | Report
-    | Remember
-    | Recall
-    | Emit
-    | Ended
-    | FileApproval
-    | Deliver
-    | Charge
+    | StoreDeadLetter
+    | CloseDeadLetter
+    | ReportAttempt
+    | CacheResult
+    | FindStaleResult
+    | EmitEvent
+    | AnnounceEnd
+    | StoreApproval
+    | SettleWait
+    | ChargeUsage
     | JoinThread
     | LeaveThread
     | AssignThread

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from rolemesh_orchestrator.engine.lifecycle import Execution
+from rolemesh_orchestrator.engine.execution import Execution
 from rolemesh_orchestrator.engine.nodes.base import Node
-from rolemesh_orchestrator.engine.state import NodeState, TaskState
-from rolemesh_protocol.messages.events import Resume
-from rolemesh_protocol.messages.records import RunHead, RunStatus
+from rolemesh_protocol.inbox.events import Resume
 from rolemesh_protocol.messages.result import NO_USAGE
+from rolemesh_protocol.runs.records import RunHead, RunStatus
+from rolemesh_protocol.runs.states import NodeState, TaskState
 
 
 def fork_id_for(head: RunHead, event: Resume) -> str | None:

@@ -7,19 +7,19 @@ from pathlib import Path
 
 import structlog
 
-from rolemesh_broker.process.address import Address
+from rolemesh_broker.process.listen_address import ListenAddress
 from rolemesh_broker.process.logs import configure_logs
-from rolemesh_broker.process.meshfile import for_orchestrator, read_mesh
+from rolemesh_broker.process.mesh_file import for_orchestrator, read_mesh
 from rolemesh_broker.process.settings import Settings
 from rolemesh_broker.process.tracing import start_tracing
-from rolemesh_orchestrator.engine.taskspec import Sampling
+from rolemesh_orchestrator.engine.tasks.spec import Sampling
 from rolemesh_orchestrator.service.orchestrator import Orchestrator
-from rolemesh_orchestrator.service.tracing import Spans
+from rolemesh_orchestrator.service.tracing import SpanRecorder
 
 log = structlog.get_logger()
 
 
-def main(mesh_file: Path, address: Address | None = None) -> None:
+def main(mesh_file: Path, address: ListenAddress | None = None) -> None:
     mesh, settings = read_mesh(mesh_file, for_orchestrator).mesh, Settings.load()
     configure_logs(settings, mesh, process="orchestrator")
     with ExitStack() as at_exit:
@@ -30,14 +30,14 @@ def main(mesh_file: Path, address: Address | None = None) -> None:
             producer = at_exit.enter_context(closing(Producer(settings.queue_url, mesh.name)))
         orchestrator = Orchestrator(mesh, settings, producer)
         if address:
-            from rolemesh_broker.process.endpoint import Endpoint
+            from rolemesh_broker.process.monitoring_server import MonitoringServer
             from rolemesh_orchestrator.service.metrics.serve import serve
 
-            serve(endpoint := Endpoint(address), orchestrator, mesh, settings)
+            serve(endpoint := MonitoringServer(address), orchestrator, mesh, settings)
             log.info("listening", url=endpoint.url)
         if tracing := start_tracing(mesh, "orchestrator"):
             Sampling.decide = tracing.samples
-            orchestrator.observers.append(Spans(tracing))
+            orchestrator.observers.append(SpanRecorder(tracing))
             at_exit.callback(tracing.flush)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: orchestrator.stop())

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple, Protocol
 
 import structlog
 
-from rolemesh_broker.store.totals import Totals
-from rolemesh_orchestrator.engine.run import Run
-from rolemesh_orchestrator.service.demand import RoleLoad
-from rolemesh_protocol.messages.records import DeadLetter
+from rolemesh_broker.store.leader.totals import StoreTotals
+from rolemesh_orchestrator.engine.tree import RunState
+from rolemesh_orchestrator.service.dispatch.demand import RoleLoad
 from rolemesh_protocol.messages.result import Usage
+from rolemesh_protocol.runs.records import DeadLetter
 
 log = structlog.get_logger()
 
 
-class News(NamedTuple):
-    run: Run
+class RunUpdate(NamedTuple):
+    run: RunState
     """The next batch may have taken it further. Its nodes may be released once the observers have returned."""
     events: list[dict[str, Any]]
     """What the batch added to its history."""
@@ -24,36 +24,36 @@ class News(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Sample:
+class MeshSnapshot:
     """The state of the mesh."""
 
     roles: dict[str, RoleLoad]
     waiting: dict[str, int]
     """The tasks in line for each limit."""
-    totals: Totals
+    totals: StoreTotals
 
 
 @dataclass(frozen=True, slots=True)
-class Committed:
-    runs: Sequence[News]
+class CommittedBatch:
+    runs: Sequence[RunUpdate]
     letters: Sequence[DeadLetter]
     """Stray messages too, which are in no run's history."""
     reported: Sequence[tuple[str, Usage]]
     """By role, what handlers say they have used in calls of their own."""
-    sample: Sample | None
+    sample: MeshSnapshot | None
     """About once a second."""
 
 
 class Observer(Protocol):
     """Called on the leader's loop, so it must not block."""
 
-    def committed(self, batch: Committed) -> None: ...
+    def committed(self, batch: CommittedBatch) -> None: ...
 
     def term_ended(self) -> None:
         """What happens from now on may be told to another process."""
 
 
-def tell(observers: Sequence[Observer], batch: Committed) -> None:
+def notify(observers: Sequence[Observer], batch: CommittedBatch) -> None:
     for observer in observers:
         try:
             observer.committed(batch)

@@ -11,22 +11,22 @@ import structlog
 
 from rolemesh_broker.process.settings import Settings
 from rolemesh_broker.queues.message import Publisher
-from rolemesh_broker.store.archive.shelf import folder_for
-from rolemesh_broker.store.commit import Commit
+from rolemesh_broker.store.archive.files import folder_for
 from rolemesh_broker.store.connection import Connection
-from rolemesh_broker.store.fitness import inspect_store
-from rolemesh_broker.store.leader import Deposed, Leadership
-from rolemesh_orchestrator.engine.compile import Plan
-from rolemesh_orchestrator.service.archive.archivist import Archivist
+from rolemesh_broker.store.leader.commit import Commit
+from rolemesh_broker.store.leader.store import LeadershipLost, LeaderStore
+from rolemesh_broker.store.requirements import inspect_store
+from rolemesh_orchestrator.engine.compiler import CompiledMesh
+from rolemesh_orchestrator.service.archive.archiver import Archiver
+from rolemesh_orchestrator.service.leader.term import Term
 from rolemesh_orchestrator.service.observers import Observer
-from rolemesh_orchestrator.service.term import Term
+from rolemesh_protocol import ids
 from rolemesh_protocol.errors import RolemeshError, Unavailable
 from rolemesh_protocol.mesh.definition import Definition
 from rolemesh_protocol.mesh.model import Mesh
-from rolemesh_protocol.messages import ids
 
 if TYPE_CHECKING:
-    from rolemesh_orchestrator.service.webhooks.courier import Courier
+    from rolemesh_orchestrator.service.webhooks.sender import WebhookSender
 
 log = structlog.get_logger()
 
@@ -39,14 +39,14 @@ class Orchestrator:
         """With no publisher, the queues are in the store."""
         self._mesh, self._settings, self._publisher = mesh, settings, publisher
         if mesh.webhooks:  # Otherwise the HTTP client is never loaded.
-            from rolemesh_orchestrator.service.webhooks.receiver import Receiver
+            from rolemesh_orchestrator.service.webhooks.client import WebhookClient
 
-            self._receivers = [Receiver(name, webhook, os.environ) for name, webhook in mesh.webhooks.items()]
+            self._receivers = [WebhookClient(name, webhook, os.environ) for name, webhook in mesh.webhooks.items()]
         if mesh.archive:  # So that a standby, too, fails at its start.
             folder_for(mesh.archive.url, mesh.name)
-        self._plan = Plan(Definition.of(mesh).encode())
+        self._plan = CompiledMesh(Definition.of(mesh).encode())
         self.name = f"{socket.gethostname()}-{os.getpid()}-{ids.new_id()[:4]}"
-        self._store = Leadership(Connection(settings.store_url, mesh.name), self.name, settings)
+        self._store = LeaderStore(Connection(settings.store_url, mesh.name), self.name, settings)
         self._stopping = threading.Event()
         self._progress = self._turned = time.monotonic()
         self._in_touch = False
@@ -79,13 +79,13 @@ class Orchestrator:
                     if leading:
                         trouble = None
                         self._lead()
-                except Deposed:
+                except LeadershipLost:
                     log.warning("no longer the leader")
                 except Unavailable as error:
                     self._in_touch = False
                     if trouble != str(error):
                         log.warning("waiting for the store", error=(trouble := str(error)))
-                self._stopping.wait(self._settings.beat / 4)
+                self._stopping.wait(self._settings.heartbeat_interval / 4)
         finally:
             self._stopping.set()
             with suppress(RolemeshError):
@@ -99,26 +99,26 @@ class Orchestrator:
                 closing(Term(self._mesh, self._plan, self._store, self._publisher, self._settings, self.observers))
             )
             courier = stack.enter_context(closing(self._courier())) if self._mesh.webhooks else None
-            archivist = stack.enter_context(closing(Archivist(self._mesh, self.name, self._store)))
+            archivist = stack.enter_context(closing(Archiver(self._mesh, self.name, self._store)))
             log.info("leading", epoch=self._store.epoch)
             while not self._stopping.is_set():
                 term.step(courier.save if courier else None)
                 archivist.between_batches()
                 self._progress = time.monotonic()
-            self._store.land()
+            self._store.wait_for_commit()
         if courier:  # So that a clean stop repeats no delivery.
             commit = Commit(self._store.keys)
             courier.save(commit)
             self._store.commit(commit)
 
-    def _courier(self) -> "Courier":
-        from rolemesh_orchestrator.service.webhooks.courier import Courier
+    def _courier(self) -> "WebhookSender":
+        from rolemesh_orchestrator.service.webhooks.sender import WebhookSender
 
-        return Courier(self._mesh.name, self._receivers, self._settings, self._store.now)
+        return WebhookSender(self._mesh.name, self._receivers, self._settings, self._store.now)
 
     def _renew(self) -> None:
         """Apart from the loop, so that one long batch does not cost the leadership."""
-        while not self._stopping.wait(self._settings.beat):
+        while not self._stopping.wait(self._settings.heartbeat_interval):
             if time.monotonic() - self._progress < _LONGEST_STEP:
                 with suppress(RolemeshError):  # The loop meets the same error, and reports it.
                     self._store.renew()

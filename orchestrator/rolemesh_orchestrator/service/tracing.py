@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from rolemesh_orchestrator.engine.nodes.decision import Decision
 from rolemesh_orchestrator.engine.nodes.task import Task
-from rolemesh_orchestrator.engine.run import Run
-from rolemesh_orchestrator.service.observers import Committed
-from rolemesh_protocol.messages import ids
-from rolemesh_protocol.messages.records import RunHead, RunStatus
+from rolemesh_orchestrator.engine.tree import RunState
+from rolemesh_orchestrator.service.observers import CommittedBatch
+from rolemesh_protocol import ids
+from rolemesh_protocol.runs.records import RunHead, RunStatus
 
 if TYPE_CHECKING:
     from rolemesh_broker.process.otlp import Span, Tracing
@@ -35,7 +35,7 @@ def _above(head: RunHead) -> str | None:
     return caller and f"{caller[:-2]}01"  # The sampler may have overruled it.
 
 
-class Spans:
+class SpanRecorder:
     def __init__(self, tracing: "Tracing") -> None:
         self._tracing = tracing
         self._began: dict[str, dict[str, float]] = {}
@@ -44,7 +44,7 @@ class Spans:
     def term_ended(self) -> None:
         self._began.clear()
 
-    def committed(self, batch: Committed) -> None:
+    def committed(self, batch: CommittedBatch) -> None:
         for run, events, ended in batch.runs:
             if not events or not self._tracing.samples(run.head.traceparent):
                 continue
@@ -72,7 +72,7 @@ class Spans:
         attributes |= {"rolemesh.run.id": head.id, "gen_ai.conversation.id": head.thread}
         return self._tracing.start(name, attributes, own=own, parent=parent, at=at)
 
-    def _ended(self, run: Run, event: _Event, resumed_at: float | None) -> None:
+    def _ended(self, run: RunState, event: _Event, resumed_at: float | None) -> None:
         """A resumed run's span has left already, so its next stretch is one more span below that."""
         head, status = run.head, _RUN_ENDS[event["type"]]
         attributes = {
@@ -88,7 +88,7 @@ class Spans:
             span.fail(event.get("code", "_OTHER"), event.get("message"))
         span.end(max(at, event["at"]))
 
-    def _decided(self, run: Run, event: _Event, asked_at: float) -> None:
+    def _decided(self, run: RunState, event: _Event, asked_at: float) -> None:
         attributes = {"rolemesh.approval.id": event["approval"], "rolemesh.outcome": _DECISIONS[event["type"]]}
         node = run.nodes.get(event["path"])
         if isinstance(node, Decision) and node.state.approval and (asked := node.approval).id == event["approval"]:
@@ -97,7 +97,7 @@ class Spans:
         span = self._start(run.head, "wait_for_person", event["approval"], asked_at, attributes)
         span.end(max(asked_at, event["at"]))
 
-    def _lost(self, run: Run, event: _Event, began_at: float) -> None:
+    def _lost(self, run: RunState, event: _Event, began_at: float) -> None:
         """Its process took the span with it, and the calls that it had exported need their parent."""
         task = run.nodes.get(event["path"])
         if not isinstance(task, Task):

@@ -9,10 +9,10 @@ from jinja2.sandbox import SandboxedEnvironment
 from rolemesh_protocol.errors import ExpressionError, TooLarge
 from rolemesh_protocol.expressions import operators
 from rolemesh_protocol.expressions.conditions import is_true
+from rolemesh_protocol.expressions.cost import ITEM, MAX_WORK, allocate, spend, work_left
 from rolemesh_protocol.expressions.expression import Expression, Scope, locate
 from rolemesh_protocol.expressions.filters import FILTERS, TESTS
 from rolemesh_protocol.expressions.lookup import follow, present
-from rolemesh_protocol.expressions.meter import ITEM, MAX_WORK, allocate, spend, work_left
 from rolemesh_protocol.expressions.rewrite import INTERNAL_FILTERS, Rewrite
 from rolemesh_protocol.expressions.values import as_json_value, as_text
 from rolemesh_protocol.wording import shorten

@@ -12,9 +12,9 @@ from jinja2.runtime import Context
 from markupsafe import Markup
 
 from rolemesh_protocol.expressions import operators
+from rolemesh_protocol.expressions.cost import CALL, ITEM, allocate, check_bits, spend, spend_on_hashing
 from rolemesh_protocol.expressions.lookup import present
 from rolemesh_protocol.expressions.merge import merge
-from rolemesh_protocol.expressions.meter import CALL, ITEM, allocate, check_bits, spend, spend_on_hashing
 from rolemesh_protocol.expressions.numbers import check_text_order, round_number, to_float, to_int
 from rolemesh_protocol.expressions.values import as_json, as_text, weigh
 from rolemesh_protocol.wording import kind_of

@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from typing import Any
 
-from rolemesh_protocol.expressions.meter import CALL, spend
+from rolemesh_protocol.expressions.cost import CALL, spend
 from rolemesh_protocol.expressions.values import as_json_value, as_text, weigh
 from rolemesh_protocol.wording import kind_of, listing, shorten
 

@@ -10,7 +10,7 @@ from decimal import MAX_PREC, ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_UP, Context
 from itertools import pairwise
 from typing import Any, NoReturn
 
-from rolemesh_protocol.expressions.meter import CALL, MAX_DIGITS, check_bits, spend
+from rolemesh_protocol.expressions.cost import CALL, MAX_DIGITS, check_bits, spend
 from rolemesh_protocol.wording import kind_of, shorten
 
 _NO_DEFAULT: Any = object()

@@ -11,8 +11,8 @@ from jinja2.runtime import LoopContext
 from jinja2.utils import Namespace
 
 from rolemesh_protocol.expressions.conditions import read_as_boolean
+from rolemesh_protocol.expressions.cost import CALL, ITEM, allocate, check_bits, check_size, spend, spend_on_hashing
 from rolemesh_protocol.expressions.lookup import follow, key_in, present
-from rolemesh_protocol.expressions.meter import CALL, ITEM, allocate, check_bits, check_size, spend, spend_on_hashing
 from rolemesh_protocol.expressions.numbers import check_text_order, read_as_number, refuse_text
 from rolemesh_protocol.expressions.values import as_text, weigh
 from rolemesh_protocol.wording import kind_of, suggestion

@@ -12,9 +12,9 @@ from jinja2.visitor import NodeTransformer
 from rolemesh_protocol.errors import ExpressionError
 from rolemesh_protocol.expressions import operators
 from rolemesh_protocol.expressions.conditions import is_true
+from rolemesh_protocol.expressions.cost import CALL, ITEM, spend
 from rolemesh_protocol.expressions.filters import FILTERS, MAP_KEEPING_MISSING, TESTS
 from rolemesh_protocol.expressions.lookup import follow, present
-from rolemesh_protocol.expressions.meter import CALL, ITEM, spend
 from rolemesh_protocol.expressions.values import weigh
 from rolemesh_protocol.wording import kind_of, listing, suggestion
 

@@ -8,8 +8,8 @@ from jinja2 import Undefined
 
 from rolemesh_protocol.bounds import MAX_NESTING
 from rolemesh_protocol.errors import TooLarge
+from rolemesh_protocol.expressions.cost import CALL, ITEM, allocate, check_size, spend
 from rolemesh_protocol.expressions.lookup import present
-from rolemesh_protocol.expressions.meter import CALL, ITEM, allocate, check_size, spend
 
 
 class _Copy:

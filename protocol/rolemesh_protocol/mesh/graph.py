@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from rolemesh_protocol.errors import NotFound
 from rolemesh_protocol.expressions import Template
+from rolemesh_protocol.key_paths import KeyPath
 from rolemesh_protocol.mesh.definition import Definition
-from rolemesh_protocol.mesh.mistakes import KeyPath
 from rolemesh_protocol.mesh.model import Arbiter, Mesh, Step, UseRole, UseValue, Vote, Workflow
 from rolemesh_protocol.wording import listing, shorten, suggestion
 

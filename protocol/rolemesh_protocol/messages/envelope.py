@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Code, InvalidInput
-from rolemesh_protocol.messages.result import Allowance, Id, Message
+from rolemesh_protocol.messages.result import Id, Message, ScopedBudget
 
 VERSION = 1
 ORCHESTRATOR = "orchestrator"
@@ -52,7 +52,7 @@ class Envelope(Message):
     undoable: bool = False
     """The step has an `undo`, so the outcome of a handler that cannot be interrupted is awaited."""
 
-    budgets: tuple[Allowance, ...] | None = None
+    budgets: tuple[ScopedBudget, ...] | None = None
     """All that the task's model calls must fit. None: the default allowance for one task."""
     min_confidence: float | None = None
     thread: str | None = None
@@ -87,7 +87,7 @@ class Envelope(Message):
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
-            raise InvalidInput(f"not an envelope: {explain(error)}") from None
+            raise InvalidInput(f"not an envelope: {describe_errors(error)}") from None
 
     @classmethod
     def decode_head(cls, data: bytes) -> Self:
@@ -130,7 +130,7 @@ class NewerEnvelope(InvalidInput):
         self.msg_id = msg_id
 
 
-def explain(error: ValidationError) -> str:
+def describe_errors(error: ValidationError) -> str:
     """A validation error on one line. It leaves out the values, which may be private."""
     found = error.errors(include_url=False, include_input=False)
     parts = [f"{'.'.join(map(str, item['loc']))}: {item['msg']}" if item["loc"] else item["msg"] for item in found[:5]]

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Generic, Self, TypeVar
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter
 
 from rolemesh_protocol.bounds import DEFAULT_TASK_TOKENS, MAX_ERROR_CHARS, MAX_TRACEBACK_CHARS
+from rolemesh_protocol.cache_keys import RUN_ATTRIBUTES, RunAttribute
 from rolemesh_protocol.errors import RolemeshError
-from rolemesh_protocol.messages.cache import RUN_ATTRIBUTES, RunAttribute
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -78,7 +78,7 @@ class Citation(BaseModel):
     quote: str
 
 
-class Allowance(Message):
+class ScopedBudget(Message):
     """A budget as it applies to one run and its children, or to one task and its delegates."""
 
     scope: str
@@ -86,8 +86,8 @@ class Allowance(Message):
     usd: float | None = None
 
 
-def default_budget(idempotency_key: str) -> tuple[Allowance]:
-    return (Allowance(scope=idempotency_key, tokens=DEFAULT_TASK_TOKENS),)
+def default_budget(idempotency_key: str) -> tuple[ScopedBudget]:
+    return (ScopedBudget(scope=idempotency_key, tokens=DEFAULT_TASK_TOKENS),)
 
 
 class Handoff(BaseModel):

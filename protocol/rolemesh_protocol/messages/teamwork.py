@@ -7,13 +7,13 @@ from pydantic import BaseModel, ConfigDict, Field
 from rolemesh_protocol.messages.result import Message
 
 
-class Answer(BaseModel):
+class PatternOutput(BaseModel):
     """Fields that a role adds are dropped, so a reviewer's own text can never become an output."""
 
     model_config = ConfigDict(extra="ignore", use_attribute_docstrings=True, allow_inf_nan=False)
 
 
-class Finding(Answer):
+class Finding(PatternOutput):
     location: str
     """Where the fault is."""
     kind: str
@@ -24,32 +24,32 @@ class Finding(Answer):
     """What to change, in brief. Not a rewrite."""
 
 
-class Review(Answer):
+class Review(PatternOutput):
     verdict: Literal["pass", "revise", "reject"]
     findings: list[Finding] = Field(default_factory=list, max_length=100)
 
 
-class Choice(Answer):
+class Choice(PatternOutput):
     index: int
     """That of the chosen candidate."""
     reason: str = ""
 
 
-class Argument(Answer):
+class Argument(PatternOutput):
     position: str
     """Your answer in a few words. If you agree with another, use exactly its words."""
     argument: str
     """Why."""
 
 
-class Judgement(Answer):
+class Judgement(PatternOutput):
     decision: Annotated[str, Field(pattern=r"\S")]
     reasons: list[str] = Field(default_factory=list)
     confidence: Annotated[float, Field(ge=0, le=1)] | None = None
     open_questions: list[str] = Field(default_factory=list)
 
 
-class PlanStep(Answer):
+class PlanStep(PatternOutput):
     id: str
     """A name of letters, digits and underscores."""
     role: str
@@ -60,11 +60,11 @@ class PlanStep(Answer):
     """The ids of steps that must end first."""
 
 
-class Plan(Answer):
+class Plan(PatternOutput):
     steps: list[PlanStep]
 
 
-class Cell(Message):
+class BlackboardValue(Message):
     """A key of the blackboard, as a task read it."""
 
     version: int = 0
@@ -88,7 +88,7 @@ class Feedback(Message):
 
 class Briefing(Message):
     pinned: tuple[Any, ...] = ()
-    board: dict[str, Cell] = Field(default_factory=dict)
+    board: dict[str, BlackboardValue] = Field(default_factory=dict)
     feedback: tuple[Feedback, ...] = ()
     """One for each revision so far, this one last."""
     draft: Any = None
@@ -104,7 +104,7 @@ class Briefing(Message):
 NO_BRIEFING = Briefing()
 
 
-class Emitted(Message):
+class EmittedEvent(Message):
     name: str
     payload: Any = None
 
@@ -113,4 +113,4 @@ class Effects(Message):
     """What a result asks of the orchestrator. It takes effect once, with the result."""
 
     writes: dict[str, Any] = Field(default_factory=dict)
-    events: tuple[Emitted, ...] = ()
+    events: tuple[EmittedEvent, ...] = ()

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from rolemesh_protocol.messages.cache import RUN_ATTRIBUTES, RunAttribute
+from rolemesh_protocol.cache_keys import RUN_ATTRIBUTES, RunAttribute
 from rolemesh_protocol.messages.result import Failure, Message, Readable
 
 

@@ -10,8 +10,8 @@ from fastapi.security import HTTPBearer
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
 from rolemesh.client.asynchronous import AsyncClient
-from rolemesh.client.browsing import CURSOR, MAX_PAGE
-from rolemesh.server.answers import Problem, status_of
+from rolemesh.client.paging import CURSOR, MAX_PAGE
+from rolemesh.server.responses import Problem, status_of
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import InvalidInput
 

@@ -12,14 +12,14 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 from pydantic import Field
 
 from rolemesh.client.asynchronous import AsyncRun
-from rolemesh.client.browsing import Page
+from rolemesh.client.paging import Page
 from rolemesh.client.views import RunInfo, StepInfo
-from rolemesh.server.answers import Json
 from rolemesh.server.api.common import Body, Client, Cursor, Limit, MayRepeat, Segment, api_router
+from rolemesh.server.responses import ExactJSONResponse
 from rolemesh_protocol.errors import InvalidInput, RolemeshError
-from rolemesh_protocol.messages.calls import Entry
-from rolemesh_protocol.messages.export import Export
-from rolemesh_protocol.messages.records import RunStatus
+from rolemesh_protocol.runs.calls import JournalEntry
+from rolemesh_protocol.runs.export import Export
+from rolemesh_protocol.runs.records import RunStatus
 
 router = api_router()
 
@@ -74,7 +74,7 @@ async def submit_run(
         metadata=body.metadata,
         traceparent=traceparent,
     )
-    return Json(await run.info(), 202, {"Location": f"/v1/runs/{quote(run.id, safe='')}"})
+    return ExactJSONResponse(await run.info(), 202, {"Location": f"/v1/runs/{quote(run.id, safe='')}"})
 
 
 @router.get("/runs", response_model=Page[RunInfo])
@@ -89,7 +89,7 @@ async def list_runs(
 ) -> Response:
     """Newest first, without outputs. Go on until `next` is null, even past an empty page."""
     filters = {"status": status, "workflow": workflow, "thread": thread, "search": search}
-    return Json(await client.browse.runs(**filters, limit=limit, cursor=cursor))
+    return ExactJSONResponse(await client.browse.runs(**filters, limit=limit, cursor=cursor))
 
 
 @router.get("/runs/{id}", response_model=RunInfo)
@@ -97,50 +97,50 @@ async def get_run(run: Run, wait: Annotated[float, Query(ge=0, le=60)] = 0) -> R
     """With `wait`, the answer is held until the run ends or that many seconds have passed."""
     if wait:
         with suppress(TimeoutError):
-            return Json(await run.wait(wait))
-    return Json(await run.info())
+            return ExactJSONResponse(await run.wait(wait))
+    return ExactJSONResponse(await run.info())
 
 
 @router.get("/runs/{id}/input", response_model=Any)
 async def get_input(run: Run) -> Response:
-    return Json(await run.input())
+    return ExactJSONResponse(await run.input())
 
 
 @router.get("/runs/{id}/steps", response_model=Steps)
 async def list_steps(run: Run, offset: Annotated[int, Query(ge=0)] = 0, limit: Limit = 200) -> Response:
     """In the order in which they began, each followed by what is inside it."""
     steps = await run.steps()
-    return Json(Steps(steps[offset : offset + limit], len(steps)))
+    return ExactJSONResponse(Steps(steps[offset : offset + limit], len(steps)))
 
 
 @router.get("/runs/{id}/output", response_model=Any)
 async def get_step_output(run: Run, path: StepPath) -> Response:
-    return Json(await run.output_of(path))
+    return ExactJSONResponse(await run.output_of(path))
 
 
-@router.get("/runs/{id}/journal", response_model=list[Entry])
+@router.get("/runs/{id}/journal", response_model=list[JournalEntry])
 async def get_journal(run: Run, path: StepPath) -> Response:
     """A task's model calls, tool calls, delegations and questions, over all its attempts."""
-    return Json(await run.journal(path))
+    return ExactJSONResponse(await run.journal(path))
 
 
 @router.get("/runs/{id}/export", response_model=Export)
 async def export_run(run: Run) -> Response:
     """What `rolemesh runs export` writes."""
-    return Response((await run.export()).encode(), media_type=Json.media_type)
+    return Response((await run.export()).encode(), media_type=ExactJSONResponse.media_type)
 
 
 @router.post("/runs/{id}/cancel", response_model=RunInfo)
 async def cancel_run(run: Run) -> Response:
     await run.cancel()
-    return Json(await run.info())
+    return ExactJSONResponse(await run.info())
 
 
 @router.post("/runs/{id}/resume", response_model=RunInfo)
 async def resume_run(run: Run, body: Resumption | None = None) -> Response:
     """Go on with a failed or cancelled run, under a new budget if one is given."""
     await run.resume(**dict(body or {}))
-    return Json(await run.info())
+    return ExactJSONResponse(await run.info())
 
 
 async def _seen(client: Client, run: Run, last_event_id: Annotated[int, Header(ge=0, le=10**12)] = 0) -> int:

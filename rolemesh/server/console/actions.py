@@ -9,11 +9,11 @@ from fastapi import APIRouter, Depends, Form, Request, Response
 
 from rolemesh.client.asynchronous import UNCHANGED
 from rolemesh.server.auth import Writer, writer
-from rolemesh.server.console.confirming import Unconfirmed, confirmed
-from rolemesh.server.console.pages import PageRoute, client_of, redirect, refused
+from rolemesh.server.console.confirmation import Unconfirmed, confirmed
+from rolemesh.server.console.rendering import PageRoute, client_of, redirect, refused
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Conflict, NotFound, RolemeshError
-from rolemesh_protocol.messages.ids import root_of
+from rolemesh_protocol.ids import root_of
 
 router = APIRouter(route_class=PageRoute, dependencies=[Depends(writer)])
 

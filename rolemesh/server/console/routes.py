@@ -7,9 +7,10 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import FileResponse
 
 from rolemesh.server.auth import reader
-from rolemesh.server.console import actions, pages
-from rolemesh.server.console.run import Page, show_run
-from rolemesh_protocol.messages.records import DeadLetter
+from rolemesh.server.console import actions
+from rolemesh.server.console import rendering as pages
+from rolemesh.server.console.run_page import Page, show_run
+from rolemesh_protocol.runs.records import DeadLetter
 
 _STATIC = Path(__file__).with_name("static")
 _ROWS, _APPROVALS, _LETTERS = 50, 20, 1000

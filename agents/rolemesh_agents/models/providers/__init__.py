@@ -38,9 +38,9 @@ def open_provider(name: str, spec: Model, environ: Mapping[str, str]) -> Provide
         raise Misconfigured(f"model '{name}' needs Rolemesh installed with its extra: rolemesh[{spec.provider}]")
 
     from rolemesh_agents.models.providers.direct import DirectProvider
-    from rolemesh_agents.models.providers.wire import Wire
+    from rolemesh_agents.models.providers.http_client import HttpClient
 
-    return DirectProvider(spec, Wire(name, spec, key, environ))
+    return DirectProvider(spec, HttpClient(name, spec, key, environ))
 
 
 def _installed(module: str) -> bool:

@@ -13,8 +13,8 @@ from pydantic_ai import messages as ai
 from pydantic_ai.models.openai import OpenAIChatModel
 
 from rolemesh_agents.models.chat import Reply, ToolCall
-from rolemesh_agents.models.providers.history import Counts, Dialect, as_written, finish
-from rolemesh_agents.models.providers.wire import Wire
+from rolemesh_agents.models.providers.http_client import HttpClient
+from rolemesh_agents.models.providers.messages import ReplyFormat, TokenCounts, as_written, finish
 from rolemesh_protocol import jsonvalue
 
 _SENT_BACK = ("reasoning_content", "reasoning", "reasoning_details", "thinking_blocks", "extra_content")
@@ -61,8 +61,8 @@ class _Usage(BaseModel):
     prompt_tokens_details: _Cache | None = None
 
 
-class Completions(Dialect):
-    def read(self, response: ai.ModelResponse, body: Any) -> tuple[Reply, Counts]:
+class CompletionsFormat(ReplyFormat):
+    def read(self, response: ai.ModelResponse, body: Any) -> tuple[Reply, TokenCounts]:
         completion = _Completion.model_validate(body)
         choice = completion.choices[0]
         message, calls = choice.message, choice.message.tool_calls or []
@@ -90,7 +90,7 @@ class Completions(Dialect):
         return ai.ModelResponse(calls, provider_details={"content": native["content"], **native["fields"]})
 
 
-def post_directly(client: AsyncOpenAI, wire: Wire) -> None:
+def post_directly(client: AsyncOpenAI, wire: HttpClient) -> None:
     """The SDK's own `create` walks every message, and builds headers and a reply that would go unused."""
     url = wire.url_of("chat/completions")
 
@@ -130,12 +130,12 @@ def _text(content: Any) -> str:
     raise ValueError("the content is not text")
 
 
-def _counts(reported: Any) -> Counts:
+def _counts(reported: Any) -> TokenCounts:
     try:
         usage = _Usage.model_validate(reported)
     except ValidationError:
-        return Counts(0, 0)
+        return TokenCounts(0, 0)
     cache = usage.prompt_tokens_details or _Cache()
     # Gemini and Grok count reasoning only in the total.
     output = max(usage.completion_tokens, (usage.total_tokens or 0) - usage.prompt_tokens)
-    return Counts(usage.prompt_tokens, output, cache.cached_tokens or 0, cache.cache_write_tokens or 0)
+    return TokenCounts(usage.prompt_tokens, output, cache.cached_tokens or 0, cache.cache_write_tokens or 0)

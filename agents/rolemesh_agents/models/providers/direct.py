@@ -11,17 +11,18 @@ from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
-from rolemesh_agents.models.chat import Chat, ProviderError, Reply, Said
+from rolemesh_agents.models.chat import Chat, ProviderError, Reply, UserMessage
 from rolemesh_agents.models.prices import Pricing
-from rolemesh_agents.models.providers import failures, history, sdks
-from rolemesh_agents.models.providers.wire import EXCHANGE, Exchange, Wire, encodable
+from rolemesh_agents.models.providers import failures, sdks
+from rolemesh_agents.models.providers import messages as history
+from rolemesh_agents.models.providers.http_client import EXCHANGE, Exchange, HttpClient, encodable
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.mesh.model.resources import Model
 from rolemesh_protocol.messages.result import Usage
 
 
 class DirectProvider:
-    def __init__(self, spec: Model, wire: Wire) -> None:
+    def __init__(self, spec: Model, wire: HttpClient) -> None:
         self._spec, self._wire, self._pricing = spec, wire, Pricing(spec)
         self._model, self._dialect = sdks.connect(spec, wire)
         self._origin = jsonvalue.fingerprint([spec.provider, str(wire.address), spec.model])
@@ -70,7 +71,9 @@ class DirectProvider:
         return self._schema_mode and supported and (chat.schema or {}).get("type") == "object"
 
     def _check_attachments(self, chat: Chat) -> None:
-        for kind in (one.media_type for turn in chat.turns if isinstance(turn, Said) for one in turn.attachments):
+        for kind in (
+            one.media_type for turn in chat.turns if isinstance(turn, UserMessage) for one in turn.attachments
+        ):
             if not kind.startswith("image/") and kind != "application/pdf":
                 raise self._wire.error("unusable", f"cannot take an attachment of type {kind}. Send an image or a PDF")
 

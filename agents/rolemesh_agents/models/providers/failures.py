@@ -8,7 +8,7 @@ from datetime import UTC
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from rolemesh_agents.models.chat import Trouble
+from rolemesh_agents.models.chat import FailureKind
 
 _NO_QUOTA = {
     "insufficient_quota",
@@ -36,7 +36,7 @@ def error_in(body: Any) -> dict[str, Any]:
     return error if isinstance(error, dict) else {"message": error}
 
 
-def classify(status: int, error: Mapping[str, Any]) -> Trouble:
+def classify(status: int, error: Mapping[str, Any]) -> FailureKind:
     codes = {str(error.get(field)) for field in ("code", "type")}
     if codes & _NO_QUOTA:
         return "unusable"

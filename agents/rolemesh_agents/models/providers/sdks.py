@@ -6,8 +6,8 @@ from pydantic_ai.messages import ModelMessage
 from pydantic_ai.models import Model as SdkModel
 from pydantic_ai.profiles import ModelProfile
 
-from rolemesh_agents.models.providers.history import Dialect
-from rolemesh_agents.models.providers.wire import Wire
+from rolemesh_agents.models.providers.http_client import HttpClient
+from rolemesh_agents.models.providers.messages import ReplyFormat
 from rolemesh_protocol.mesh.model.resources import Model
 
 _NO_KEY = "unset"
@@ -24,26 +24,26 @@ class _Verbatim:
         return messages
 
 
-def connect(spec: Model, wire: Wire) -> tuple[SdkModel[Any], Dialect]:
+def connect(spec: Model, wire: HttpClient) -> tuple[SdkModel[Any], ReplyFormat]:
     profile = ModelProfile(
         may_tokenize_special_tokens_in_content=False, native_output_requires_schema_in_instructions=False
     )
     if spec.schema_mode:
         profile["supports_json_schema_output"] = True
     if spec.provider == "anthropic":
-        return _anthropic(spec, wire, profile), Dialect()
+        return _anthropic(spec, wire, profile), ReplyFormat()
     if spec.provider == "google":
-        return _google(spec, wire, profile), Dialect()
+        return _google(spec, wire, profile), ReplyFormat()
     return _openai(spec, wire, profile)
 
 
-def _openai(spec: Model, wire: Wire, profile: ModelProfile) -> tuple[SdkModel[Any], Dialect]:
+def _openai(spec: Model, wire: HttpClient, profile: ModelProfile) -> tuple[SdkModel[Any], ReplyFormat]:
     from openai import AsyncOpenAI
     from pydantic_ai.models.openai import OpenAIResponsesModel, OpenAIResponsesModelSettings
     from pydantic_ai.profiles.openai import OpenAIModelProfile
     from pydantic_ai.providers.openai import OpenAIProvider
 
-    from rolemesh_agents.models.providers.completions import Completions, CompletionsModel, post_directly
+    from rolemesh_agents.models.providers.completions import CompletionsFormat, CompletionsModel, post_directly
 
     class ChatModel(_Verbatim, CompletionsModel): ...
 
@@ -60,15 +60,15 @@ def _openai(spec: Model, wire: Wire, profile: ModelProfile) -> tuple[SdkModel[An
             openai_chat_supports_max_completion_tokens=False,
             openai_supports_strict_tool_definition=False,
         )
-        return ChatModel(spec.model, provider=provider, profile=lambda _: generic), Completions()
+        return ChatModel(spec.model, provider=provider, profile=lambda _: generic), CompletionsFormat()
     if (provider.model_profile(spec.model) or {}).get("openai_chat_function_tools_require_reasoning_off"):
         # These models take tools only through the Responses API.
         settings = OpenAIResponsesModelSettings(openai_store=False)
-        return ResponsesModel(spec.model, provider=provider, profile=profile, settings=settings), Dialect()
-    return ChatModel(spec.model, provider=provider, profile=profile), Completions()
+        return ResponsesModel(spec.model, provider=provider, profile=profile, settings=settings), ReplyFormat()
+    return ChatModel(spec.model, provider=provider, profile=profile), CompletionsFormat()
 
 
-def _anthropic(spec: Model, wire: Wire, profile: ModelProfile) -> SdkModel[Any]:
+def _anthropic(spec: Model, wire: HttpClient, profile: ModelProfile) -> SdkModel[Any]:
     from anthropic import AsyncAnthropic
     from pydantic_ai.models.anthropic import AnthropicModel
     from pydantic_ai.providers.anthropic import AnthropicProvider
@@ -82,7 +82,7 @@ def _anthropic(spec: Model, wire: Wire, profile: ModelProfile) -> SdkModel[Any]:
     return Claude(spec.model, provider=AnthropicProvider(anthropic_client=client), profile=profile)
 
 
-def _google(spec: Model, wire: Wire, profile: ModelProfile) -> SdkModel[Any]:
+def _google(spec: Model, wire: HttpClient, profile: ModelProfile) -> SdkModel[Any]:
     from pydantic_ai.models.google import GoogleModel
     from pydantic_ai.providers.google import GoogleProvider
 

@@ -3,13 +3,13 @@
 import time
 from contextlib import closing
 
-from rolemesh_broker.store.connection import Connection, translated
+from rolemesh_broker.store.connection import Connection, translate_redis_errors
 from rolemesh_protocol.errors import Unavailable
 
 
 def compact_if_erased(url: str) -> None:
     """Rewrite the file, and wait for that, if a run of any mesh was deleted or redacted since the last time."""
-    with closing(Connection(url, "*")) as connection, translated(url):
+    with closing(Connection(url, "*")) as connection, translate_redis_errors(url):
         server = connection.redis
 
         def persistence() -> dict[str, object]:

@@ -8,11 +8,11 @@ from rolemesh_broker.store.connection import Connection
 _KEYS_A_CALL = 500
 
 
-class LimitPassed(Exception):
+class ReadLimitExceeded(Exception):
     """A Reader has met more data than it may read."""
 
 
-class Reader:
+class BoundedReader:
     """It counts the bytes that one piece of work reads. Raises LimitPassed once they pass `limit`."""
 
     def __init__(self, connection: Connection, limit: float = float("inf")) -> None:
@@ -23,7 +23,7 @@ class Reader:
     def count(self, size: int) -> None:
         self._left -= size
         if self._left < 0:
-            raise LimitPassed
+            raise ReadLimitExceeded
 
     def read(self, *command: Any) -> Any:
         """One command whose answer is small."""

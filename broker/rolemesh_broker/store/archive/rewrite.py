@@ -9,15 +9,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from rolemesh_broker.store.archive.copies import Copy
+from rolemesh_broker.store.archive.copies import RunCopy
 from rolemesh_broker.store.keys import APPROVAL, HEAD, NODE, VALUE, Keys
+from rolemesh_protocol import ids
 from rolemesh_protocol.bounds import MIB
 from rolemesh_protocol.jsonvalue import dumps
-from rolemesh_protocol.messages import ids
-from rolemesh_protocol.messages.export import RunExport
-from rolemesh_protocol.messages.records import RunHead
+from rolemesh_protocol.runs.export import RunExport
+from rolemesh_protocol.runs.records import RunHead
 
-Command = Sequence[Any]
+RewriteCommand = Sequence[Any]
 
 _WORDS = 2000
 """Lua's unpack fails near 8,000 values."""
@@ -47,7 +47,7 @@ def batches(groups: Iterable[Sequence[Any]]) -> Iterator[list[Any]]:
         yield batch
 
 
-def deletion(keys: Keys, erasures: Iterable[Command]) -> Iterator[Command]:
+def deletion(keys: Keys, erasures: Iterable[RewriteCommand]) -> Iterator[RewriteCommand]:
     yield "hollow", ""
     yield from erasures
     yield ("drop_letters",)
@@ -55,7 +55,7 @@ def deletion(keys: Keys, erasures: Iterable[Command]) -> Iterator[Command]:
     yield "INCR", keys.erased
 
 
-def archiving(keys: Keys, head: RunHead, address: str, erasures: Sequence[Command]) -> Iterator[Command]:
+def archiving(keys: Keys, head: RunHead, address: str, erasures: Sequence[RewriteCommand]) -> Iterator[RewriteCommand]:
     yield "hollow", address
     yield "HSET", keys.run + head.id, HEAD, head.encode()
     yield from erasures
@@ -64,7 +64,7 @@ def archiving(keys: Keys, head: RunHead, address: str, erasures: Sequence[Comman
         yield "INCR", keys.erased
 
 
-def redaction(keys: Keys, copy: Copy, erasures: Iterable[Command]) -> Iterator[Command]:
+def redaction(keys: Keys, copy: RunCopy, erasures: Iterable[RewriteCommand]) -> Iterator[RewriteCommand]:
     """In Redis. The leader resumes no run whose head says that it was redacted."""
     yield "HSET", keys.run + copy.run, HEAD, copy.root.head.encode()
     yield from erasures
@@ -72,11 +72,11 @@ def redaction(keys: Keys, copy: Copy, erasures: Iterable[Command]) -> Iterator[C
     yield "INCR", keys.erased
 
 
-def restoration(keys: Keys, copy: Copy) -> Iterator[Command]:
-    def draft(command: str, groups: Iterable[Sequence[Any]]) -> Iterator[Command]:
+def restoration(keys: Keys, copy: RunCopy) -> Iterator[RewriteCommand]:
+    def draft(command: str, groups: Iterable[Sequence[Any]]) -> Iterator[RewriteCommand]:
         return ((command, keys.draft + copy.run, *batch) for batch in batches(groups))
 
-    def history(name: str, run: RunExport) -> Iterator[Command]:
+    def history(name: str, run: RunExport) -> Iterator[RewriteCommand]:
         if run.history:
             yield from draft("RPUSH", ([dumps(event)] for event in run.history))
             yield "put", keys.history + name

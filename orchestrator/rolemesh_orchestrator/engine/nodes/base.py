@@ -6,21 +6,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from rolemesh_orchestrator.engine.run import Run
-from rolemesh_orchestrator.engine.state import ENDED, Halt, NodeState, Status
+from rolemesh_orchestrator.engine.tree import RunState
 from rolemesh_protocol.errors import RolemeshError
 from rolemesh_protocol.messages.result import Failure
+from rolemesh_protocol.runs.states import ENDED, Halt, NodeState, Status
 
 S = TypeVar("S", bound=NodeState)
 Scope = dict[str, Any]
 """The variables that expressions see."""
 
-Build = Callable[[], "Node[Any]"]
+NodeFactory = Callable[[], "Node[Any]"]
 """Makes a node that has yet to be placed in a run."""
 
 
 class Node(ABC, Generic[S]):
-    run: Run
+    run: RunState
     parent: Node[Any] | None
     key: str
     path: str
@@ -33,7 +33,7 @@ class Node(ABC, Generic[S]):
         self.state = state
         self.children: dict[str, Node[Any]] = {}
 
-    def place(self, run: Run, parent: Node[Any] | None, key: str, stored: Any = None) -> None:
+    def place(self, run: RunState, parent: Node[Any] | None, key: str, stored: Any = None) -> None:
         """Take a place in the run's tree, as a new node or with the state that was stored."""
         self.run, self.parent, self.key = run, parent, key
         self.path = f"{parent.path}/{key}" if parent and parent.path else key
@@ -89,10 +89,10 @@ class Node(ABC, Generic[S]):
         """Go on after a pause. The node may have been halted since."""
         raise TypeError(f"{self.path} never pauses")
 
-    def catch_up(self) -> None:
+    def apply_pending_halt(self) -> None:
         """Apply any halt that is still on its way down to this node."""
         if parent := self.parent:
-            parent.catch_up()
+            parent.apply_pending_halt()
             if parent.passes_halt_slowly:
                 self.halt(parent.state.halt)
 

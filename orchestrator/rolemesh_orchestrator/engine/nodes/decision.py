@@ -4,15 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from rolemesh_orchestrator.engine.commands import AssignThread, FileApproval
+from rolemesh_orchestrator.engine.commands import AssignThread, StoreApproval
 from rolemesh_orchestrator.engine.nodes.base import Node
-from rolemesh_orchestrator.engine.state import DecisionState, Status
-from rolemesh_protocol import jsonvalue
+from rolemesh_protocol import ids, jsonvalue
 from rolemesh_protocol.errors import Code, RolemeshError
 from rolemesh_protocol.expressions import Template
-from rolemesh_protocol.messages import ids
-from rolemesh_protocol.messages.events import Decide
+from rolemesh_protocol.inbox.events import Decide
 from rolemesh_protocol.messages.waits import Approval, Question
+from rolemesh_protocol.runs.states import DecisionState, Status
 
 PERSON = "!person"
 """The path of the question that a run ends in when it is handed over."""
@@ -95,7 +94,7 @@ class Decision(Node[DecisionState]):
 
     def _file(self, approval: Approval) -> None:
         self.state.approval = self.run.values.put_record(jsonvalue.dumps(approval.model_dump()))
-        self.run.commands.append(FileApproval(approval))
+        self.run.commands.append(StoreApproval(approval))
 
     def _close(self, status: str, **decision: Any) -> Approval:
         approval = self.approval.model_copy(update={"status": status, "decided_at": self.run.now, **decision})

@@ -5,19 +5,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rolemesh_orchestrator.engine.nodes.base import Build, Node, Scope
+from rolemesh_orchestrator.engine.nodes.base import Node, NodeFactory, Scope
 from rolemesh_orchestrator.engine.nodes.group import Group
-from rolemesh_orchestrator.engine.nodes.kept import Kept
-from rolemesh_orchestrator.engine.state import DONE, GraphState, Halt, NodeState, PlainState, Status
-from rolemesh_orchestrator.engine.taskspec import Renders
+from rolemesh_orchestrator.engine.nodes.inherited import InheritedStep
+from rolemesh_orchestrator.engine.tasks.spec import Renderable
 from rolemesh_protocol.errors import Code, RolemeshError
 from rolemesh_protocol.expressions import Template
 from rolemesh_protocol.messages.result import Failure
+from rolemesh_protocol.runs.states import DONE, GraphState, Halt, NodeState, PlainState, Status
 
 
 @dataclass(frozen=True)
 class GraphStep:
-    build: Build
+    build: NodeFactory
     needs: frozenset[str]
     dependents: tuple[str, ...]
     when: Template | None = None
@@ -26,7 +26,7 @@ class GraphStep:
     """The blackboard's keys that its expressions mention."""
 
 
-def graph_steps(builds: Mapping[str, Build], needs: Mapping[str, frozenset[str]]) -> dict[str, GraphStep]:
+def graph_steps(builds: Mapping[str, NodeFactory], needs: Mapping[str, frozenset[str]]) -> dict[str, GraphStep]:
     dependents: dict[str, list[str]] = {name: [] for name in needs}
     for name, earlier in needs.items():
         for need in earlier:
@@ -34,7 +34,7 @@ def graph_steps(builds: Mapping[str, Build], needs: Mapping[str, frozenset[str]]
     return {name: GraphStep(build, needs[name], tuple(dependents[name])) for name, build in builds.items()}
 
 
-class Unstarted(Node[PlainState]):
+class UnstartedStep(Node[PlainState]):
     """A step that was skipped, whose `when` failed, or that a halted run never reached."""
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class Unstarted(Node[PlainState]):
 
 
 class Graph(Group[GraphState]):
-    def __init__(self, steps: dict[str, GraphStep], output: Renders | None) -> None:
+    def __init__(self, steps: dict[str, GraphStep], output: Renderable | None) -> None:
         super().__init__(GraphState(kind="graph"))
         self.steps = steps
         self._output = output
@@ -64,8 +64,8 @@ class Graph(Group[GraphState]):
 
     def rebuild(self, key: str, stored: NodeState) -> Node[Any]:
         if stored.kind == "kept":
-            return Kept()
-        return Unstarted() if stored.kind == "unstarted" else self.build(key)
+            return InheritedStep()
+        return UnstartedStep() if stored.kind == "unstarted" else self.build(key)
 
     def recount(self) -> None:
         done = {key for key, child in self.children.items() if child.state.status in DONE}
@@ -78,7 +78,7 @@ class Graph(Group[GraphState]):
         self.begin()
         self.wake(None if self.parent else self.run.head.deadline)
         for child in list(self.children.values()):
-            if isinstance(child, Unstarted) and child.state.status is not Status.SKIPPED:
+            if isinstance(child, UnstartedStep) and child.state.status is not Status.SKIPPED:
                 child.drop()
         self.recount()
         self.advance()
@@ -116,8 +116,8 @@ class Graph(Group[GraphState]):
                 return False
         return step.when is None or step.when.test(self.scope_of(key))
 
-    def _unstarted(self, key: str) -> Unstarted:
-        node = Unstarted()
+    def _unstarted(self, key: str) -> UnstartedStep:
+        node = UnstartedStep()
         node.place(self.run, self, key)
         return node
 

@@ -5,7 +5,7 @@ from collections import deque
 from typing import Any
 
 from rolemesh_orchestrator.engine.nodes.base import Node, S
-from rolemesh_orchestrator.engine.state import Status
+from rolemesh_protocol.runs.states import Status
 
 
 class Group(Node[S]):

@@ -6,29 +6,29 @@ Each wait is a child. How it ended goes into the task's journal, and the task is
 from dataclasses import replace
 from typing import Any
 
-from rolemesh_orchestrator.engine.commands import AssignThread, Deliver, Post, Report
+from rolemesh_orchestrator.engine.commands import AssignThread, PostEvent, ReportAttempt, SettleWait
 from rolemesh_orchestrator.engine.nodes.base import Node
 from rolemesh_orchestrator.engine.nodes.decision import Decision
-from rolemesh_orchestrator.engine.nodes.task import Request, Task
-from rolemesh_orchestrator.engine.state import Halt, NodeState, Status, TaskState
+from rolemesh_orchestrator.engine.nodes.task import Task, TaskOffer
+from rolemesh_protocol import ids
+from rolemesh_protocol.cache_keys import RUN_ATTRIBUTES
 from rolemesh_protocol.errors import Code, RolemeshError
-from rolemesh_protocol.messages import ids
-from rolemesh_protocol.messages.cache import RUN_ATTRIBUTES
-from rolemesh_protocol.messages.events import HandOver
+from rolemesh_protocol.inbox.events import HandOver
 from rolemesh_protocol.messages.result import Failure
 from rolemesh_protocol.messages.waits import Delegation, Settlement, Suspension, Wait
+from rolemesh_protocol.runs.states import Halt, NodeState, Status, TaskState
 
 
-class Suspendable(Task):
+class SuspendableTask(Task):
     def rebuild(self, key: str, stored: NodeState) -> Node[Any]:
         return self._delegate(stored.role) if isinstance(stored, TaskState) else Decision(None)
 
-    def _delegate(self, role: str) -> "Suspendable":
+    def _delegate(self, role: str) -> "SuspendableTask":
         spec = self._spec.delegate(role)
         if spec is None:
             message = f"role {self.state.role} may not delegate to {role}, by the mesh.yaml that this run began with"
             raise RolemeshError(message, code=Code.NOT_PERMITTED)
-        return Suspendable(replace(spec, undoes=self._spec.undoes) if self._spec.undoes else spec)
+        return SuspendableTask(replace(spec, undoes=self._spec.undoes) if self._spec.undoes else spec)
 
     def handles(self, child: Node[Any]) -> bool:
         return True
@@ -38,7 +38,7 @@ class Suspendable(Task):
         for child in list(self.children.values()):  # They belong to the old journal.
             child.drop()
 
-    def offer(self) -> Request:
+    def offer(self) -> TaskOffer:
         self.state.news = False
         return super().offer()
 
@@ -58,12 +58,12 @@ class Suspendable(Task):
         else:
             self.move(Status.WAITING)
             state.held_since = None
-            run.commands.append(Report(state.role, not state.failures, None, self.id, waits=True))
+            run.commands.append(ReportAttempt(state.role, not state.failures, None, self.id, waits=True))
             self.wake(None if suspension.seconds is None else run.now + suspension.seconds)
             if suspension.handover is not None:
                 if run.head.thread:  # Before the run can give up its place in the thread.
                     run.commands.append(AssignThread(run.head.thread, suspension.handover))
-                run.commands.append(Post(HandOver(run_id=ids.root_of(run.id), reason=suspension.handover)))
+                run.commands.append(PostEvent(HandOver(run_id=ids.root_of(run.id), reason=suspension.handover)))
                 return
             for wait in suspension.waits:
                 self._open(wait)
@@ -104,7 +104,7 @@ class Suspendable(Task):
         self.state.news = True
         self.touch()
         self.run.commands.append(
-            Deliver(self.state.key, int(key), settlement.model_copy(update={"round": self.state.round}))
+            SettleWait(self.state.key, int(key), settlement.model_copy(update={"round": self.state.round}))
         )
 
     def child_ended(self, child: Node[Any]) -> None:

@@ -6,19 +6,20 @@ A result is committed once: only the current offer can answer, and only from the
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rolemesh_orchestrator.engine import commands, outage, results, retry, transitions
+from rolemesh_orchestrator.engine import commands
 from rolemesh_orchestrator.engine.nodes.base import Node
-from rolemesh_orchestrator.engine.state import Halt, Status, TaskState
-from rolemesh_orchestrator.engine.taskspec import TaskSpec
-from rolemesh_protocol import jsonvalue
+from rolemesh_orchestrator.engine.tasks import outage, results, transitions
+from rolemesh_orchestrator.engine.tasks.spec import TaskSpec
+from rolemesh_protocol import ids, jsonvalue
+from rolemesh_protocol.cache_keys import RUN_ATTRIBUTES, CacheInput, RunAttribute, entry_name
+from rolemesh_protocol.dispatch.tickets import Ticket
+from rolemesh_protocol.duration import format_duration
 from rolemesh_protocol.errors import Code, RolemeshError
-from rolemesh_protocol.mesh.duration import format_duration
-from rolemesh_protocol.messages import ids
-from rolemesh_protocol.messages.cache import RUN_ATTRIBUTES, CacheInput, RunAttribute, entry_name
-from rolemesh_protocol.messages.events import Lost, Returned
-from rolemesh_protocol.messages.records import FailedAttempt
+from rolemesh_protocol.inbox.events import Lost, Returned
 from rolemesh_protocol.messages.result import NO_USAGE, AttemptError, Failure, Result, Usage, readable
-from rolemesh_protocol.messages.tickets import Ticket
+from rolemesh_protocol.runs import backoff as retry
+from rolemesh_protocol.runs.records import FailedAttempt
+from rolemesh_protocol.runs.states import Halt, Status, TaskState
 
 OVERRUN = 60.0
 """Workers enforce timeouts. This long after one, the lease of a worker that has not is revoked."""
@@ -29,7 +30,7 @@ _ERRORS_KEPT = 101
 _BUSY = frozenset({Status.READY, Status.OFFERED, Status.RUNNING, Status.BACKOFF})
 
 
-class Request(NamedTuple):
+class TaskOffer(NamedTuple):
     offer: str
     envelope: bytes
     expires: float | None
@@ -140,7 +141,7 @@ class Task(Node[TaskState]):
         except RolemeshError as error:
             self.fail(error)
 
-    def offer(self) -> Request:
+    def offer(self) -> TaskOffer:
         if self.run.board.keys and not self.state.briefed:
             self.state.briefed = True
             self.run.board.note_reading(self, self.run.board.visible_to(self.state.role, self._spec.reads))
@@ -148,7 +149,7 @@ class Task(Node[TaskState]):
         self.state.turn += 1
         clocks = (self.state.queue_by, None if self._spec.undoes else self.run.head.deadline)
         expires = min(filter(None, clocks), default=None)
-        return Request(self.offer_id, self._request(), expires)
+        return TaskOffer(self.offer_id, self._request(), expires)
 
     def cache_hit(self, result: Result[Any]) -> None:
         self.state.cached = True
@@ -176,7 +177,7 @@ class Task(Node[TaskState]):
         head.usage += usage
         self.touch()
         scopes = () if budgeted else tuple(budget.scope for budget in head.budgets)
-        self.run.commands.append(commands.Charge(state.role, usage, scopes, reported=not budgeted))
+        self.run.commands.append(commands.ChargeUsage(state.role, usage, scopes, reported=not budgeted))
 
     def replied(self, outcome: Result[Any] | AttemptError, revision: str | None) -> None:
         self.started(None)
@@ -195,7 +196,7 @@ class Task(Node[TaskState]):
             stale = refused.code == Code.STALE_WRITE
             self._attempt_failed(AttemptError(code=refused.code, message=str(refused), retryable=stale))
             return
-        self.run.commands.append(commands.Report(spec.role, not self.state.failures, None, self.id))
+        self.run.commands.append(commands.ReportAttempt(spec.role, not self.state.failures, None, self.id))
         self.run.record("attempt_succeeded", path=self.path, attempt=self.state.attempt)
         self._accept(outcome)
         if (
@@ -207,7 +208,9 @@ class Task(Node[TaskState]):
             result = jsonvalue.dumps({"output": outcome.output, **results.notes_of(outcome)})
             given = self.cache_input()
             self.state.cache_key = entry_name(spec.role, revision, given.key(self.reads))
-            self.run.commands.append(commands.Remember(spec.role, revision, given, result, spec.cache or 0, self.reads))
+            self.run.commands.append(
+                commands.CacheResult(spec.role, revision, given, result, spec.cache or 0, self.reads)
+            )
 
     def _accept(self, result: Result[Any]) -> None:
         self.reads = result.reads
@@ -242,9 +245,9 @@ class Task(Node[TaskState]):
     def timer(self) -> None:
         state = self.state
         if state.status is Status.OFFERED:
-            self.run.commands.append(commands.Withdraw(state.role, self.offer_id))
+            self.run.commands.append(commands.WithdrawOffer(state.role, self.offer_id))
         elif state.status is Status.RUNNING and state.worker:
-            self.run.commands.append(commands.Revoke(state.worker, self.offer_id))
+            self.run.commands.append(commands.RevokeLease(state.worker, self.offer_id))
         elif state.status is Status.READY:
             self.fail(self._queue_timeout())
         else:
@@ -255,11 +258,11 @@ class Task(Node[TaskState]):
         if not state.halt:
             return
         if state.status is Status.OFFERED:
-            self.run.commands.append(commands.Withdraw(state.role, self.offer_id))
+            self.run.commands.append(commands.WithdrawOffer(state.role, self.offer_id))
         elif state.status is not Status.RUNNING:
             self.end(Status.CANCELLED)
         elif state.halt is Halt.ABORT and state.worker:
-            self.run.commands.append(commands.Stop(state.worker, self.offer_id))
+            self.run.commands.append(commands.StopAttempt(state.worker, self.offer_id))
             if not self._spec.undoable and state.wake_at is not None:
                 self.wake(min(state.wake_at, self.run.now + STOP_GRACE))
 
@@ -311,7 +314,7 @@ class Task(Node[TaskState]):
             self.end(Status.CANCELLED)
             return
         self._note("attempt_failed", error)
-        self.run.commands.append(commands.Report(spec.role, not state.failures, error, self.id))
+        self.run.commands.append(commands.ReportAttempt(spec.role, not state.failures, error, self.id))
         if outage.is_outage(error) and spec.role in self.run.held_roles and not outage.has_fallback(self):
             # The breaker holds the task, so the attempt uses no retry and does not restart `queue_timeout`.
             state.held_since = state.held_since or self.run.now
@@ -346,14 +349,14 @@ class Task(Node[TaskState]):
         state.letter = True
         self.touch()
         letter = self._spec.dead_letter(run, state, self.path, self._request())
-        run.commands.append(commands.FileLetter(letter))
+        run.commands.append(commands.StoreDeadLetter(letter))
         run.record("dead_letter", path=self.path, task=self.id, code=letter.code, message=letter.message)
 
     def close_letter(self) -> None:
         if self.state.letter:
             self.state.letter = False
             self.touch()
-            self.run.commands.append(commands.CloseLetter(self.id, self.state.role))
+            self.run.commands.append(commands.CloseDeadLetter(self.id, self.state.role))
 
     def drop(self) -> None:
         self.close_letter()

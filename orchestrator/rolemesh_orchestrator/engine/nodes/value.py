@@ -1,12 +1,12 @@
 """A value computed from expressions, with no worker."""
 
 from rolemesh_orchestrator.engine.nodes.base import Node
-from rolemesh_orchestrator.engine.state import PlainState
 from rolemesh_protocol.errors import RolemeshError
 from rolemesh_protocol.expressions import Template
+from rolemesh_protocol.runs.states import PlainState
 
 
-class Value(Node[PlainState]):
+class ValueStep(Node[PlainState]):
     def __init__(self, template: Template) -> None:
         super().__init__(PlainState(kind="value"))
         self._template = template

@@ -10,28 +10,28 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from rolemesh_orchestrator.engine import results
 from rolemesh_orchestrator.engine.nodes.base import Node
-from rolemesh_orchestrator.engine.nodes.suspension import Suspendable
-from rolemesh_orchestrator.engine.state import NodeState, PatternState, Status, TaskState
-from rolemesh_orchestrator.engine.taskspec import Renders, TaskSpec
+from rolemesh_orchestrator.engine.nodes.suspension import SuspendableTask
+from rolemesh_orchestrator.engine.tasks import results
+from rolemesh_orchestrator.engine.tasks.spec import Renderable, TaskSpec
 from rolemesh_protocol.errors import Code, RolemeshError
-from rolemesh_protocol.messages.envelope import explain
+from rolemesh_protocol.messages.envelope import describe_errors
 from rolemesh_protocol.messages.result import Failure
+from rolemesh_protocol.runs.states import NodeState, PatternState, Status, TaskState
 
 M = TypeVar("M", bound=BaseModel)
 
 
 @dataclass(frozen=True)
-class Cast:
+class PatternSpec:
     """What every pattern is made from."""
 
-    input: Renders
+    input: Renderable
     role: Callable[[str], TaskSpec]
 
 
 @dataclass(frozen=True)
-class Ask:
+class TaskRequest:
     role: str
     input: Any
     briefing: dict[str, Any] | None = None
@@ -43,7 +43,7 @@ class _Pending(Exception):
     """Tasks are under way."""
 
 
-class Failed(Exception):
+class TaskFailed(Exception):
     """A task that the pattern cannot do without."""
 
     def __init__(self, error: Failure) -> None:
@@ -72,7 +72,7 @@ def comparable(value: Any) -> Any:
 class Pattern(Node[PatternState]):
     defers_effects = True
 
-    def __init__(self, kind: Any, cast: Cast) -> None:
+    def __init__(self, kind: Any, cast: PatternSpec) -> None:
         super().__init__(PatternState(kind=kind))
         self._cast = cast
         self._active: set[str] = set()
@@ -87,7 +87,7 @@ class Pattern(Node[PatternState]):
 
     def rebuild(self, key: str, stored: NodeState) -> Node[Any]:
         assert isinstance(stored, TaskState)
-        return Suspendable(self.spec_for(key, stored.role))
+        return SuspendableTask(self.spec_for(key, stored.role))
 
     def handles(self, child: Node[Any]) -> bool:
         return self.tolerates(child.key) or bool(self.parent and self.parent.handles(self))
@@ -109,7 +109,7 @@ class Pattern(Node[PatternState]):
         try:
             return answer.model_validate(self.output_of(task))
         except ValidationError as error:
-            raise self.unusable(task, f"gave no valid {answer.__name__}: {explain(error)}") from None
+            raise self.unusable(task, f"gave no valid {answer.__name__}: {describe_errors(error)}") from None
 
     def unusable(self, task: Node[Any], fault: str) -> RolemeshError:
         self.state.unusable = task.key
@@ -146,13 +146,13 @@ class Pattern(Node[PatternState]):
         except _Pending:
             if not self._active:
                 self.end_halted()
-        except Failed as failed:
+        except TaskFailed as failed:
             self.fail(failed.error)
         except RolemeshError as error:
             self.state.stalemate = not self.state.unusable
             self.fail(error)
 
-    def ask(self, asks: Mapping[str, Ask], *, late: bool = False) -> dict[str, Node[Any]]:
+    def ask(self, asks: Mapping[str, TaskRequest], *, late: bool = False) -> dict[str, Node[Any]]:
         """The tasks that succeeded, once all have ended. If `late`, those that have not begun never will."""
         missing = [] if late else [key for key in asks if key not in self.children]
         if missing and self.state.halt:
@@ -162,11 +162,11 @@ class Pattern(Node[PatternState]):
             self.add(key, task)
         return self.run_children(list(asks), late=late)
 
-    def ask_one(self, key: str, ask: Ask) -> Node[Any]:
+    def ask_one(self, key: str, ask: TaskRequest) -> Node[Any]:
         return self.ask({key: ask})[key]
 
-    def _task(self, key: str, ask: Ask) -> Node[Any]:
-        task = Suspendable(self.spec_for(key, ask.role))
+    def _task(self, key: str, ask: TaskRequest) -> Node[Any]:
+        task = SuspendableTask(self.spec_for(key, ask.role))
         task.state.input = self.run.values.put(ask.input)
         task.state.briefing = self.run.values.put(ask.briefing) if ask.briefing else None
         if ask.continues:
@@ -194,7 +194,7 @@ class Pattern(Node[PatternState]):
         ended = [self.children[key] for key in keys if key in self.children]
         for child in ended:
             if child.state.status is Status.FAILED and not self.tolerates(child.key):
-                raise Failed(child.state.error)
+                raise TaskFailed(child.state.error)
         return {child.key: child for child in ended if child.state.status is Status.SUCCEEDED}
 
     def adopt(self, task: Node[Any], output: str | None = None, **notes: Any) -> None:

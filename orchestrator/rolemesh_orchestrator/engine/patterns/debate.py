@@ -2,11 +2,18 @@
 
 from typing import Any
 
-from rolemesh_orchestrator.engine.patterns.base import Ask, Cast, Pattern, comparable, expecting, is_empty
-from rolemesh_orchestrator.engine.state import Halt
+from rolemesh_orchestrator.engine.patterns.base import (
+    Pattern,
+    PatternSpec,
+    TaskRequest,
+    comparable,
+    expecting,
+    is_empty,
+)
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.mesh.model import Debate
 from rolemesh_protocol.messages.teamwork import Argument, Judgement
+from rolemesh_protocol.runs.states import Halt
 
 _JUDGE = "judge"
 _ARGUMENT, _JUDGEMENT = expecting(Argument, insists=False), expecting(Judgement)
@@ -16,8 +23,8 @@ def _position(said: Any) -> str:
     return jsonvalue.fingerprint(comparable(said.get("position", said) if isinstance(said, dict) else said))
 
 
-class Debated(Pattern):
-    def __init__(self, cast: Cast, rule: Debate) -> None:
+class DebatePattern(Pattern):
+    def __init__(self, cast: PatternSpec, rule: Debate) -> None:
         super().__init__("debate", cast)
         self._rule = rule
 
@@ -42,7 +49,9 @@ class Debated(Pattern):
         ended = "time" if late else "rounds"
         for round in range(1, rule.rounds + 1):
             given = {"input": self.input, "round": round, "transcript": list(transcript)}
-            asks = {f"round{round}_{seat + 1}": Ask(role, given, _ARGUMENT) for seat, role in enumerate(rule.roles)}
+            asks = {
+                f"round{round}_{seat + 1}": TaskRequest(role, given, _ARGUMENT) for seat, role in enumerate(rule.roles)
+            }
             spoken = ((task.state.role, self.output_of(task)) for task in self.ask(asks, late=late).values())
             said = [{"round": round, "role": role, "said": words} for role, words in spoken if not is_empty(words)]
             transcript += said
@@ -52,7 +61,7 @@ class Debated(Pattern):
             if not said:
                 ended = "time" if late else "silence"
                 break
-        ask = Ask(rule.judge, {"input": self.input, "transcript": transcript, "ended": ended}, _JUDGEMENT)
+        ask = TaskRequest(rule.judge, {"input": self.input, "transcript": transcript, "ended": ended}, _JUDGEMENT)
         judgement = self.read(self.ask_one(_JUDGE, ask), Judgement)
         self.run.record("debate_ended", path=self.path, ended=ended, speeches=len(transcript))
         if not transcript:

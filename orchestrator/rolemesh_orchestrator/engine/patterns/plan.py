@@ -9,14 +9,14 @@ from typing import Any
 
 from rolemesh_orchestrator.engine.nodes.base import Node, Scope
 from rolemesh_orchestrator.engine.nodes.graph import Graph, graph_steps
-from rolemesh_orchestrator.engine.nodes.suspension import Suspendable
-from rolemesh_orchestrator.engine.patterns.base import Ask, Cast, Pattern, expecting
-from rolemesh_orchestrator.engine.results import apply_effects
-from rolemesh_orchestrator.engine.state import NodeState, Status
+from rolemesh_orchestrator.engine.nodes.suspension import SuspendableTask
+from rolemesh_orchestrator.engine.patterns.base import Pattern, PatternSpec, TaskRequest, expecting
+from rolemesh_orchestrator.engine.tasks.results import apply_effects
 from rolemesh_protocol.errors import Code, ExpressionError, RolemeshError
-from rolemesh_protocol.mesh.model import Planning
+from rolemesh_protocol.mesh.model import PlanRule
 from rolemesh_protocol.messages.result import readable
 from rolemesh_protocol.messages.teamwork import Plan, PlanStep
+from rolemesh_protocol.runs.states import NodeState, Status
 
 _RUN, _FROM, _INPUT = "run", "$from", "input"
 _ID = re.compile(r"\w{1,64}")
@@ -34,7 +34,7 @@ def _needs(step: PlanStep) -> frozenset[str]:
     return frozenset([*step.needs, *(str(reference[_FROM]) for reference in _references(step.input))]) - {_INPUT}
 
 
-def faults(plan: Plan, rule: Planning) -> list[str]:
+def faults(plan: Plan, rule: PlanRule) -> list[str]:
     """Why the plan cannot be run, in words for the planner."""
     if not 0 < len(plan.steps) <= rule.max_steps:
         return [f"the plan has {len(plan.steps)} steps, and must have from 1 to {rule.max_steps}"]
@@ -84,8 +84,8 @@ class _Data:
         return found
 
 
-class Planned(Pattern):
-    def __init__(self, cast: Cast, rule: Planning, descriptions: Mapping[str, str]) -> None:
+class PlanPattern(Pattern):
+    def __init__(self, cast: PatternSpec, rule: PlanRule, descriptions: Mapping[str, str]) -> None:
         super().__init__("plan", cast)
         self._rule, self._descriptions = rule, descriptions
 
@@ -98,7 +98,7 @@ class Planned(Pattern):
     def _graph(self) -> Graph:
         plan = Plan.model_validate(self.run.values.get(self.state.plan))
         builds = {
-            step.id: partial(Suspendable, replace(self._cast.role(step.role), input=_Data(step.input)))
+            step.id: partial(SuspendableTask, replace(self._cast.role(step.role), input=_Data(step.input)))
             for step in plan.steps
         }
         outputs = _Data({step.id: {_FROM: step.id} for step in plan.steps}, frozenset(builds))
@@ -131,7 +131,7 @@ class Planned(Pattern):
         given = {"input": self.input, "roles": roles, "max_steps": rule.max_steps, "rejected": None}
         briefing = expecting(Plan) | {"roles": rule.allow}
         for round in range(1, rule.replans + 2):
-            planner = self.ask_one(f"plan{round}", Ask(rule.role, given, briefing))
+            planner = self.ask_one(f"plan{round}", TaskRequest(rule.role, given, briefing))
             plan = self.read(planner, Plan)
             if not (reasons := faults(plan, rule)):
                 return planner, plan

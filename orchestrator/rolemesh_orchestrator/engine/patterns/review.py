@@ -7,14 +7,14 @@ from itertools import count, pairwise
 from typing import Any
 
 from rolemesh_orchestrator.engine.nodes.base import Node
-from rolemesh_orchestrator.engine.patterns.base import Ask, Cast, Pattern, expecting
-from rolemesh_orchestrator.engine.state import Status
-from rolemesh_orchestrator.engine.taskspec import TaskSpec
+from rolemesh_orchestrator.engine.patterns.base import Pattern, PatternSpec, TaskRequest, expecting
+from rolemesh_orchestrator.engine.tasks.spec import TaskSpec
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Code, RolemeshError
 from rolemesh_protocol.mesh.model import ReviewRule
 from rolemesh_protocol.messages.result import readable
 from rolemesh_protocol.messages.teamwork import Finding, Review
+from rolemesh_protocol.runs.states import Status
 
 _BARELY_CHANGED = 0.97
 _EXPECTS = expecting(Review)
@@ -43,8 +43,8 @@ def is_rewrite(suggestion: str, draft: str) -> bool:
     return size >= 0.6 * whole and (size >= 300 or (size >= 30 and similarity(suggestion, draft) >= 0.5))
 
 
-class Reviewed(Pattern):
-    def __init__(self, cast: Cast, author: TaskSpec, rule: ReviewRule) -> None:
+class ReviewPattern(Pattern):
+    def __init__(self, cast: PatternSpec, author: TaskSpec, rule: ReviewRule) -> None:
         super().__init__("review", cast)
         self._author, self._rule = author, rule
 
@@ -64,14 +64,14 @@ class Reviewed(Pattern):
 
     def decide(self) -> None:
         rule, before = self._rule, self.state.rounds_before
-        draft = authored = self.ask_one("draft1", Ask(self._author.role, self.input))
+        draft = authored = self.ask_one("draft1", TaskRequest(self._author.role, self.input))
         feedback: list[dict[str, Any]] = []
         earlier: list[dict[str, Any]] = []
         settled = False
         for round in count(1):
             given = self.run.values.get(authored.state.input)  # A redrive may have corrected it.
             about = {"input": given, "output": self.output_of(draft)}
-            ask = Ask(rule.role, about | {"round": round, "earlier_findings": earlier}, _EXPECTS)
+            ask = TaskRequest(rule.role, about | {"round": round, "earlier_findings": earlier}, _EXPECTS)
             review = self.read(self.ask_one(f"review{round}", ask), Review)
             findings, rewritten = self._without_rewrites(review, draft)
             serious = [finding for finding in findings if finding.severity != "minor"]
@@ -83,12 +83,12 @@ class Reviewed(Pattern):
             earlier = [finding.model_dump() for finding in findings]
             if rewritten and rule.editor:
                 revised = self.ask_one(
-                    f"edit{round + 1}", Ask(rule.editor, about | review.model_dump(include={"findings"}))
+                    f"edit{round + 1}", TaskRequest(rule.editor, about | review.model_dump(include={"findings"}))
                 )
             else:
                 feedback.append({"findings": earlier, "edited": draft.key.startswith("edit")})
                 briefing = {"feedback": list(feedback), "draft": about["output"]}
-                ask = Ask(authored.state.role, given, briefing, continues=authored)
+                ask = TaskRequest(authored.state.role, given, briefing, continues=authored)
                 revised = authored = self.ask_one(f"draft{round + 1}", ask)
             # A small change may be the very one that was asked for, so it is reviewed once more.
             settled = (

@@ -7,8 +7,15 @@ from datetime import UTC, datetime
 from typing import Any
 
 from rolemesh_orchestrator.engine.nodes.base import Node
-from rolemesh_orchestrator.engine.patterns.base import Ask, Cast, Pattern, comparable, expecting, is_empty
-from rolemesh_orchestrator.engine.taskspec import TaskSpec
+from rolemesh_orchestrator.engine.patterns.base import (
+    Pattern,
+    PatternSpec,
+    TaskRequest,
+    comparable,
+    expecting,
+    is_empty,
+)
+from rolemesh_orchestrator.engine.tasks.spec import TaskSpec
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Code, ExpressionError, RolemeshError
 from rolemesh_protocol.expressions import Template
@@ -46,8 +53,8 @@ def _freshness(ballot: _Ballot) -> float:
     return max((_time_of(item[name]) for item in cited for name in _DATES if name in item), default=-math.inf)
 
 
-class Voted(Pattern):
-    def __init__(self, cast: Cast, rule: Vote, key: Template, min_confidence: float | None) -> None:
+class VotePattern(Pattern):
+    def __init__(self, cast: PatternSpec, rule: Vote, key: Template, min_confidence: float | None) -> None:
         super().__init__("vote", cast)
         self._rule, self._key, self._min_confidence = rule, key, min_confidence
 
@@ -60,7 +67,7 @@ class Voted(Pattern):
 
     def decide(self) -> None:
         rule = self._rule
-        asks = {f"vote{index + 1}": Ask(role, self.input) for index, role in enumerate(rule.roles)}
+        asks = {f"vote{index + 1}": TaskRequest(role, self.input) for index, role in enumerate(rule.roles)}
         self.ask(asks)
         cast = [self._ballot(self.children[key]) for key in asks]
         ballots = [ballot for ballot in cast if isinstance(ballot, _Ballot)]
@@ -118,7 +125,7 @@ class Voted(Pattern):
         briefing = expecting(Choice)
         briefing["expects"]["properties"]["index"]["enum"] = list(range(len(ballots)))
         candidates = [{"index": index, **ballot.shown()} for index, ballot in enumerate(ballots)]
-        ask = Ask(role, {"input": self.input, "candidates": candidates}, briefing)
+        ask = TaskRequest(role, {"input": self.input, "candidates": candidates}, briefing)
         index = self.read(self.ask_one(_ARBITER, ask), Choice).index
         if not 0 <= index < len(ballots):
             raise self.unusable(self.children[_ARBITER], f"chose {index}, which is not a candidate")

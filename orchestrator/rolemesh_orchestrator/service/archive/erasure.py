@@ -3,20 +3,20 @@
 from collections.abc import Iterator
 from typing import Any
 
-from rolemesh_broker.store.archive.copies import Copy
-from rolemesh_broker.store.archive.remnants import Remnants, turn_name
-from rolemesh_broker.store.archive.rewrite import Command
+from rolemesh_broker.store.archive.copies import RunCopy
+from rolemesh_broker.store.archive.related import RelatedData, turn_name
+from rolemesh_broker.store.archive.rewrite import RewriteCommand
 from rolemesh_broker.store.keys import Keys
-from rolemesh_orchestrator.service.archive.blanking import MARK, Blanker
 from rolemesh_protocol.errors import InvalidInput
 from rolemesh_protocol.jsonvalue import dumps, fingerprint, loads
-from rolemesh_protocol.messages.memory import encode_turn
-from rolemesh_protocol.messages.records import RunStatus
+from rolemesh_protocol.memory import encode_turn
+from rolemesh_protocol.redaction.blanking import MARK, Blanker
+from rolemesh_protocol.runs.records import RunStatus
 
 _DELETED_REASON = "the run that gave the reason was deleted"
 
 
-def delete_remnants(copy: Copy, remnants: Remnants) -> Iterator[Command]:
+def delete_remnants(copy: RunCopy, remnants: RelatedData) -> Iterator[RewriteCommand]:
     """A thread that is with a person stays so."""
     head = copy.root.head
     if head.thread and (remnants.turn or head.status is RunStatus.SUCCEEDED):
@@ -26,10 +26,10 @@ def delete_remnants(copy: Copy, remnants: Remnants) -> Iterator[Command]:
         yield "handover", head.thread, remnants.handover, _DELETED_REASON
     yield from (("item", item.shelf, item.id, item.stored, "", "") for item in remnants.items)
     yield from (("announcement", each.webhook, each.position, "") for each in remnants.announcements)
-    yield from (("stray", letter.id, "") for letter in remnants.strays)
+    yield from (("stray", letter.id, "") for letter in remnants.invalid_messages)
 
 
-def data_in(remnants: Remnants) -> list[Any]:
+def data_in(remnants: RelatedData) -> list[Any]:
     """Where to look for a field besides the run. Release 0.1.0 redacted runs and left their remnants as they were."""
     return [
         loads(remnants.turn)[2:] if remnants.turn else None,
@@ -38,7 +38,7 @@ def data_in(remnants: Remnants) -> list[Any]:
     ]
 
 
-def redact_remnants(keys: Keys, redacted: Copy, remnants: Remnants, blanker: Blanker) -> Iterator[Command]:
+def redact_remnants(keys: Keys, redacted: RunCopy, remnants: RelatedData, blanker: Blanker) -> Iterator[RewriteCommand]:
     head = redacted.root.head
     if head.thread and head.status is RunStatus.SUCCEEDED:
         # It is made anew, because the stored turn may be cut off in the middle of a value.
@@ -51,7 +51,7 @@ def redact_remnants(keys: Keys, redacted: Copy, remnants: Remnants, blanker: Bla
     # An id may hold a value, so the index is written anew. It keeps each shelf, which saves searching for it.
     index = keys.remembered + head.id
     yield "UNLINK", index
-    yield from (("SADD", index, f"{shelf} ") for shelf in remnants.shelves)
+    yield from (("SADD", index, f"{shelf} ") for shelf in remnants.memory_collections)
     for item in remnants.items:
         text, run_id, role, _ = loads(item.stored)
         blanked = blanker.text(text)
@@ -62,7 +62,7 @@ def redact_remnants(keys: Keys, redacted: Copy, remnants: Remnants, blanker: Bla
     for each in remnants.announcements:
         if (body := _announcement(each.body, blanker)) != each.body:
             yield "announcement", each.webhook, each.position, dumps(body)
-    for letter in remnants.strays:
+    for letter in remnants.invalid_messages:
         texts = {"message": blanker.text(letter.message), "envelope": _envelope(letter.envelope, blanker)}
         yield "stray", letter.id, dumps(letter.model_dump() | texts)
 

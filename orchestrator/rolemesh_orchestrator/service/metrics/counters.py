@@ -4,12 +4,12 @@ from collections.abc import Container
 from typing import Any
 
 from rolemesh_broker.process.metrics import Metrics
-from rolemesh_orchestrator.engine.run import Run
-from rolemesh_orchestrator.engine.state import TaskState
-from rolemesh_orchestrator.service.observers import Committed
+from rolemesh_orchestrator.engine.tree import RunState
+from rolemesh_orchestrator.service.observers import CommittedBatch
 from rolemesh_protocol.errors import Code
 from rolemesh_protocol.mesh.model import Mesh
-from rolemesh_protocol.messages.records import RunStatus
+from rolemesh_protocol.runs.records import RunStatus
+from rolemesh_protocol.runs.states import TaskState
 
 OTHER = "(other)"
 REPORTED = "(reported)"
@@ -34,7 +34,7 @@ def _among(name: str | None, known: Container[str]) -> str:
     return name if name is not None and name in known else OTHER
 
 
-class Counters:
+class EventCounters:
     def __init__(self, mesh: Mesh, metrics: Metrics) -> None:
         self._mesh = mesh
         self._marks: dict[str, _Marks] = {}
@@ -94,7 +94,7 @@ class Counters:
     def term_ended(self) -> None:
         self._marks.clear()
 
-    def committed(self, batch: Committed) -> None:
+    def committed(self, batch: CommittedBatch) -> None:
         for run, events, ended in batch.runs:
             marks = self._marks.setdefault(run.id, {})
             for event in events:
@@ -106,7 +106,7 @@ class Counters:
         for role, usage in batch.reported:
             self._spend(_among(role, self._mesh.roles), REPORTED, usage.input_tokens, usage.output_tokens, usage.usd)
 
-    def _count(self, run: Run, event: _Event, marks: _Marks) -> None:
+    def _count(self, run: RunState, event: _Event, marks: _Marks) -> None:
         kind = event["type"]
         if kind == "task_ready":
             self._task_ready(run, event, marks)
@@ -132,7 +132,7 @@ class Counters:
             self._reviews(role, "passed" if event["passed"] else "failed").inc()
             self._revisions(role).inc(event["revisions"])
 
-    def _mark(self, run: Run, event: _Event, marks: _Marks) -> tuple[str, str, float]:
+    def _mark(self, run: RunState, event: _Event, marks: _Marks) -> tuple[str, str, float]:
         """Of a task that began under another leader, only the role is known."""
         if mark := marks.get(event["path"]):
             return mark
@@ -140,14 +140,14 @@ class Counters:
         role = node.state.role if node and isinstance(node.state, TaskState) else None
         return _among(role, self._mesh.roles), "", 0
 
-    def _task_ready(self, run: Run, event: _Event, marks: _Marks) -> None:
+    def _task_ready(self, run: RunState, event: _Event, marks: _Marks) -> None:
         role, node = _among(event["role"], self._mesh.roles), run.nodes.get(event["path"])
         marks[event["path"]] = role, "task_ready", event["at"]
         self._tasks(role).inc()
         if node and node.parent and isinstance(asker := node.parent.state, TaskState):
             self._delegations(_among(asker.role, self._mesh.roles), role).inc()
 
-    def _attempt_started(self, run: Run, event: _Event, marks: _Marks) -> None:
+    def _attempt_started(self, run: RunState, event: _Event, marks: _Marks) -> None:
         role, last, at = self._mark(run, event, marks)
         marks[event["path"]] = role, "attempt_started", event["at"]
         if last == "task_ready":
@@ -157,7 +157,7 @@ class Counters:
         for limit in self._limits.get(role, ()):
             self._limit_requests(limit).inc()
 
-    def _attempt_ended(self, run: Run, event: _Event, marks: _Marks) -> None:
+    def _attempt_ended(self, run: RunState, event: _Event, marks: _Marks) -> None:
         kind, (role, last, at) = event["type"], self._mark(run, event, marks)
         self._attempts(role, _ATTEMPT_ENDS[kind]).inc()
         if last == "attempt_started":
@@ -169,7 +169,7 @@ class Counters:
         else:
             marks[event["path"]] = role, kind, event["at"]
 
-    def _run_ended(self, run: Run, event: _Event) -> None:
+    def _run_ended(self, run: RunState, event: _Event) -> None:
         head, status = run.head, _RUN_ENDS[event["type"]]
         workflow = _among(head.workflow, self._mesh.workflows)
         if head.depth:

@@ -7,7 +7,7 @@ from typing import Any
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from rolemesh_orchestrator.service.observers import Committed, Sample
+from rolemesh_orchestrator.service.observers import CommittedBatch, MeshSnapshot
 from rolemesh_protocol.mesh.model import Mesh
 
 _OF_ROLES = {
@@ -22,18 +22,18 @@ _OF_ROLES = {
 }
 
 
-class Gauges(Collector):
+class MeshGauges(Collector):
     def __init__(self, mesh: Mesh, lifetime: float) -> None:
         """A sample lasts for `lifetime` seconds, so a leader that is stuck falls silent before it is replaced."""
         self._mesh, self._lifetime = mesh, lifetime
-        self._latest: tuple[float, Sample] | None = None
+        self._latest: tuple[float, MeshSnapshot] | None = None
         self._caps = {
             (name, cap): most
             for name, limit in mesh.limits.items()
             for cap, most in limit.model_dump(exclude_none=True, exclude={"burst"}).items()
         }
 
-    def committed(self, batch: Committed) -> None:
+    def committed(self, batch: CommittedBatch) -> None:
         if batch.sample:
             self._latest = time.monotonic(), batch.sample
 
@@ -48,7 +48,7 @@ class Gauges(Collector):
         if sample:
             yield from self._of(sample)
 
-    def _of(self, sample: Sample) -> Iterator[GaugeMetricFamily]:
+    def _of(self, sample: MeshSnapshot) -> Iterator[GaugeMetricFamily]:
         totals, gauge = sample.totals, self._gauge
         for field, (name, text) in _OF_ROLES.items():
             yield gauge(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rolemesh_protocol import jsonvalue
-from rolemesh_protocol.messages.announcements import Announcement
+from rolemesh_protocol.runs.webhook_events import WebhookEvent
 
 _SLACK_BYTES = 4000
 _WECOM_BYTES = 2048
@@ -19,12 +19,12 @@ _HOST_DOT = re.compile(r"(?<=\w)\.(?=[^\W\d_]{2})|(?<=\d)\.(?=\d+\.\d+\.\d)")
 """Chat clients make a link of a bare host name."""
 
 
-def slack(announcement: Announcement) -> dict[str, Any]:
+def slack(announcement: WebhookEvent) -> dict[str, Any]:
     text = _message(announcement, _SLACK_BYTES, lambda text: _defused(text).replace("&", "&amp;"))
     return {"text": text, "mrkdwn": False, "parse": "none", "unfurl_links": False, "unfurl_media": False}
 
 
-def wecom(announcement: Announcement) -> dict[str, Any]:
+def wecom(announcement: WebhookEvent) -> dict[str, Any]:
     return {"msgtype": "text", "text": {"content": _message(announcement, _WECOM_BYTES, _defused)}}
 
 
@@ -33,7 +33,7 @@ def _defused(text: str) -> str:
     return _HOST_DOT.sub("[.]", visible.translate(_LOOK_ALIKES).replace("://", "[:]//"))
 
 
-def _message(announcement: Announcement, most: int, escape: Callable[[str], str]) -> str:
+def _message(announcement: WebhookEvent, most: int, escape: Callable[[str], str]) -> str:
     def line(label: str, text: str, room: int) -> str:
         data = escape(" ".join(text.split())).encode()
         return f"{label}: {data[:room].decode(errors='ignore')}{'...' if len(data) > room else ''}"

@@ -2,15 +2,15 @@
 
 from collections.abc import Collection, Iterator
 
-from rolemesh_protocol.mesh.checks.board import check_boards
+from rolemesh_protocol.key_paths import KeyPath, Mistake
+from rolemesh_protocol.mesh.checks.blackboard import check_blackboards
+from rolemesh_protocol.mesh.checks.common import PartialMesh
 from rolemesh_protocol.mesh.checks.design import design_warnings
-from rolemesh_protocol.mesh.checks.entries import Draft
 from rolemesh_protocol.mesh.checks.limits import check_limits
 from rolemesh_protocol.mesh.checks.memory import check_memory
 from rolemesh_protocol.mesh.checks.resources import check_resources
 from rolemesh_protocol.mesh.checks.roles import check_roles
 from rolemesh_protocol.mesh.checks.workflows import check_workflows
-from rolemesh_protocol.mesh.mistakes import KeyPath, Mistake
 from rolemesh_protocol.mesh.model import Mesh
 
 __all__ = ["check_mesh", "design_warnings"]
@@ -18,7 +18,7 @@ __all__ = ["check_mesh", "design_warnings"]
 
 def check_mesh(mesh: Mesh, unknown: Collection[KeyPath], *, workflows: bool) -> Iterator[Mistake]:
     """`unknown` are the places whose values this process does not have. They get the benefit of the doubt."""
-    draft = Draft(mesh, unknown)
-    of_workflows = (check_workflows, check_boards) if workflows else ()
+    draft = PartialMesh(mesh, unknown)
+    of_workflows = (check_workflows, check_blackboards) if workflows else ()
     for check in (check_limits, check_resources, check_roles, *of_workflows, check_memory):
         yield from (mistake for mistake in check(draft) if draft.knows(*mistake.path))

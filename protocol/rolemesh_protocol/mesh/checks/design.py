@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from graphlib import TopologicalSorter
 from typing import TYPE_CHECKING
 
-from rolemesh_protocol.mesh.checks.writers import overlapping_writers
-from rolemesh_protocol.mesh.duration import format_duration
+from rolemesh_protocol.duration import format_duration
+from rolemesh_protocol.key_paths import KeyPath, Mistake, format_path
+from rolemesh_protocol.mesh.checks.concurrent_writes import overlapping_writers
 from rolemesh_protocol.mesh.graph import dependencies, named_roles, with_called_roles, with_child_workflows
-from rolemesh_protocol.mesh.mistakes import KeyPath, Mistake, spell
 from rolemesh_protocol.mesh.model import Mesh, Step, Workflow
 
 if TYPE_CHECKING:
-    from rolemesh_protocol.mesh.parse import MeshDocument
+    from rolemesh_protocol.mesh.parsing.parser import MeshDocument
 
 MAX_ROLES = 7
 MAX_FEEDERS = 3
@@ -46,7 +46,7 @@ def _prompt_expressions(mesh: Mesh) -> Iterator[Mistake]:
     texts: dict[KeyPath, str | None] = {("roles", name, "prompt"): role.prompt for name, role in mesh.roles.items()}
     for at, text in (texts | {("instructions",): mesh.instructions}).items():
         if _EXPRESSION.search(text or ""):
-            problem = f"{spell(at)} looks like an expression: it reaches the model as written, braces and all"
+            problem = f"{format_path(at)} looks like an expression: it reaches the model as written, braces and all"
             yield Mistake(at, problem, "Put what varies in the step's input, which becomes the user message")
 
 
@@ -129,5 +129,7 @@ def _pinned_expressions(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterat
     for index, text in enumerate(workflow.pinned):
         if _EXPRESSION.search(text):
             at = (*path, "pinned", index)
-            problem = f"{spell(at)} looks like an expression: pinned text reaches tasks as written, braces and all"
+            problem = (
+                f"{format_path(at)} looks like an expression: pinned text reaches tasks as written, braces and all"
+            )
             yield Mistake(at, problem, "Put what varies in a step's input")

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from rolemesh_protocol.mesh.checks.entries import Draft, check_name
-from rolemesh_protocol.mesh.checks.scopes import Visible, check_one_expression, check_template
+from rolemesh_protocol.key_paths import KeyPath, Mistake, format_path
+from rolemesh_protocol.mesh.checks.common import PartialMesh, check_name
+from rolemesh_protocol.mesh.checks.expressions import ExpressionScope, check_one_expression, check_template
 from rolemesh_protocol.mesh.graph import model_chain, with_called_roles
-from rolemesh_protocol.mesh.mistakes import KeyPath, Mistake, spell
-from rolemesh_protocol.mesh.model import Limit, Limited, Mesh, Role
+from rolemesh_protocol.mesh.model import Limit, LimitedSection, Mesh, Role
 from rolemesh_protocol.wording import listing
 
 _CAPS = tuple(key for key in Limit.model_fields if key != "burst")
@@ -14,7 +14,7 @@ _TOKEN_CAPS = tuple(key for key in _CAPS if key.startswith("tokens_"))
 _SPENDING_CAPS = (*_TOKEN_CAPS, "usd_per_day")
 
 
-def check_limits(draft: Draft) -> Iterator[Mistake]:
+def check_limits(draft: PartialMesh) -> Iterator[Mistake]:
     mesh = draft.mesh
     for name in mesh.limits:
         if not _has_cap(draft, name, _CAPS):
@@ -28,18 +28,18 @@ def check_limits(draft: Draft) -> Iterator[Mistake]:
         yield from _check_reply_fits(draft, name)
 
 
-def _has_cap(draft: Draft, limit: str, caps: tuple[str, ...]) -> bool:
+def _has_cap(draft: PartialMesh, limit: str, caps: tuple[str, ...]) -> bool:
     return any(getattr(draft.mesh.limits[limit], cap) or not draft.knows("limits", limit, cap) for cap in caps)
 
 
-def _named(user: Limited, path: KeyPath) -> Iterator[tuple[str, KeyPath]]:
+def _named(user: LimitedSection, path: KeyPath) -> Iterator[tuple[str, KeyPath]]:
     """Each limit's name, and where it is written."""
     for index, use in enumerate(user.limits):
         yield (use, (*path, index)) if isinstance(use, str) else (use.name, (*path, index, "name"))
 
 
-def _check_uses(draft: Draft, user: Limited, path: KeyPath, variable: str) -> Iterator[Mistake]:
-    limits, visible = draft.mesh.limits, Visible((variable,))
+def _check_uses(draft: PartialMesh, user: LimitedSection, path: KeyPath, variable: str) -> Iterator[Mistake]:
+    limits, visible = draft.mesh.limits, ExpressionScope((variable,))
     for name, at in _named(user, path):
         yield from check_name("limit", name, limits, at)
     seen = set()
@@ -50,14 +50,14 @@ def _check_uses(draft: Draft, user: Limited, path: KeyPath, variable: str) -> It
         if path[0] != "models":
             yield from check_one_expression(use.tokens, tokens_at, visible, f"{{{{ {variable}.text | length }}}}")
             if use.tokens and use.name in limits and not _has_cap(draft, use.name, _TOKEN_CAPS):
-                problem = f"{spell(at)} reserves tokens from a limit that does not count them"
+                problem = f"{format_path(at)} reserves tokens from a limit that does not count them"
                 yield Mistake(tokens_at, problem, f"Give the limit {' or '.join(_TOKEN_CAPS)}, or remove `tokens`")
         elif use.has("tokens"):
             fix = "Remove it: a model call reserves its own prompt and max_output_tokens"
-            yield Mistake(tokens_at, f"{spell(at)} has `tokens`", fix)
+            yield Mistake(tokens_at, f"{format_path(at)} has `tokens`", fix)
         if draft.knows(*at, "key") and draft.knows(*at, "name"):
             if (use.name, use.key) in seen:
-                yield Mistake(at, f"{spell(at)} repeats an earlier limit and key", "Name each once")
+                yield Mistake(at, f"{format_path(at)} repeats an earlier limit and key", "Name each once")
             seen.add((use.name, use.key))
 
 
@@ -67,25 +67,25 @@ def _check_nesting(mesh: Mesh, role: Role, path: KeyPath) -> Iterator[Mistake]:
         if limit not in mesh.limits:
             continue
         if mesh.limits[limit].concurrency and (other := _first_user(limit, _callees(mesh, role))):
-            problem = f"{spell(at)} holds a slot of {limit!r} while {other} waits for one, which can deadlock"
+            problem = f"{format_path(at)} holds a slot of {limit!r} while {other} waits for one, which can deadlock"
             yield Mistake(at, problem, "Name the limit in only one of the two places, or give each its own")
         elif other := _first_user(limit, _models(mesh, role)):
-            problem = f"{spell(at)} names {limit!r}, as its {other} does, so each call would count twice"
+            problem = f"{format_path(at)} names {limit!r}, as its {other} does, so each call would count twice"
             yield Mistake(at, problem, "Remove it from the role")
         elif role.model and (caps := [cap for cap in _SPENDING_CAPS if getattr(mesh.limits[limit], cap)]):
-            problem = f"{spell(at)} names {limit!r}, whose {caps[0]} would not count the role's model calls"
+            problem = f"{format_path(at)} names {limit!r}, whose {caps[0]} would not count the role's model calls"
             yield Mistake(at, problem, f"Name the limit in model {role.model!r} instead")
 
 
-def _first_user(limit: str, users: Iterator[tuple[str, Limited]]) -> str | None:
+def _first_user(limit: str, users: Iterator[tuple[str, LimitedSection]]) -> str | None:
     return next((label for label, user in users if any(use.name == limit for use in user.limit_uses)), None)
 
 
-def _models(mesh: Mesh, role: Role) -> Iterator[tuple[str, Limited]]:
+def _models(mesh: Mesh, role: Role) -> Iterator[tuple[str, LimitedSection]]:
     return ((f"model {name!r}", mesh.models[name]) for name in (model_chain(mesh, role.model) if role.model else ()))
 
 
-def _callees(mesh: Mesh, role: Role) -> Iterator[tuple[str, Limited]]:
+def _callees(mesh: Mesh, role: Role) -> Iterator[tuple[str, LimitedSection]]:
     called = sorted(with_called_roles(mesh, [*role.delegates, *role.guard_roles]))
     yield from ((f"role {name!r}", mesh.roles[name]) for name in called)
     for caller in (role, *(mesh.roles[name] for name in called)):
@@ -93,11 +93,11 @@ def _callees(mesh: Mesh, role: Role) -> Iterator[tuple[str, Limited]]:
         yield from ((f"tool {name!r}", mesh.tools[name]) for name in caller.tools if name in mesh.tools)
 
 
-def _check_reply_fits(draft: Draft, name: str) -> Iterator[Mistake]:
+def _check_reply_fits(draft: PartialMesh, name: str) -> Iterator[Mistake]:
     model, at = draft.mesh.models[name], ("models", name, "max_output_tokens")
     for limit in dict.fromkeys(use.name for use in model.limit_uses if use.name in draft.mesh.limits):
         for cap in _TOKEN_CAPS:
             most = getattr(draft.mesh.limits[limit], cap)
             if most and model.max_output_tokens > most:
-                problem = f"{spell(at)} is {model.max_output_tokens:,}, more than limits.{limit}.{cap}"
+                problem = f"{format_path(at)} is {model.max_output_tokens:,}, more than limits.{limit}.{cap}"
                 yield Mistake(at, problem, "Each call reserves that much: lower max_output_tokens, or raise the limit")

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from rolemesh_protocol.mesh.checks.entries import Draft, check_name, check_names, check_only_with
-from rolemesh_protocol.mesh.checks.scopes import Visible, check_template
+from rolemesh_protocol.key_paths import KeyPath, Mistake, choose, format_path
+from rolemesh_protocol.mesh.checks.common import PartialMesh, check_name, check_names, check_only_with
+from rolemesh_protocol.mesh.checks.expressions import ExpressionScope, check_template
 from rolemesh_protocol.mesh.graph import with_called_roles
-from rolemesh_protocol.mesh.mistakes import KeyPath, Mistake, choose, spell
 from rolemesh_protocol.mesh.model import Guards, Mesh, Namespace, Role, Step, Workflow
 from rolemesh_protocol.mesh.model.memory import REMEMBER
 
 _EMBEDDING_PROVIDERS = ("openai-compatible", "openai", "onnx")
 
 
-def check_memory(draft: Draft) -> Iterator[Mistake]:
+def check_memory(draft: PartialMesh) -> Iterator[Mistake]:
     mesh = draft.mesh
     for name, namespace in mesh.memories.items():
         yield from _check_namespace(mesh, namespace, ("memories", name))
@@ -35,10 +35,10 @@ def check_memory(draft: Draft) -> Iterator[Mistake]:
 def _check_namespace(mesh: Mesh, namespace: Namespace, path: KeyPath) -> Iterator[Mistake]:
     at = (*path, "scope")
     if "{{" in namespace.scope:
-        yield from check_template(namespace.scope, at, Visible(("metadata", "thread")))
+        yield from check_template(namespace.scope, at, ExpressionScope(("metadata", "thread")))
     elif namespace.scope not in ("thread", "shared"):
         fix = 'Write thread, shared, or an expression like "{{ metadata.customer }}"'
-        yield Mistake(at, f"{spell(at)} is plain text, so all runs would share their memories", fix)
+        yield Mistake(at, f"{format_path(at)} is plain text, so all runs would share their memories", fix)
     yield from _check_embeds(mesh, namespace.embeddings, (*path, "embeddings"))
     yield from check_only_with(namespace, "embeddings", ("min_similarity",), path)
 
@@ -47,19 +47,19 @@ def _check_embeds(mesh: Mesh, name: str | None, path: KeyPath) -> Iterator[Mista
     yield from check_name("model", name, mesh.models, path)
     if name in mesh.models and (provider := mesh.models[name].provider) not in _EMBEDDING_PROVIDERS:
         fix = f"Name a model whose provider is {' or '.join(_EMBEDDING_PROVIDERS)}"
-        yield Mistake(path, f"{spell(path)} needs embeddings, and provider {provider} gives none", fix)
+        yield Mistake(path, f"{format_path(path)} needs embeddings, and provider {provider} gives none", fix)
 
 
 def _check_chats(mesh: Mesh, name: str | None, path: KeyPath) -> Iterator[Mistake]:
     if name in mesh.models and mesh.models[name].provider == "onnx":
-        yield Mistake(path, f"{spell(path)} names {name!r}, which gives only embeddings", "Name a chat model")
+        yield Mistake(path, f"{format_path(path)} names {name!r}, which gives only embeddings", "Name a chat model")
 
 
 def _check_role(mesh: Mesh, role: Role, path: KeyPath) -> Iterator[Mistake]:
     if (memory := role.memory) is None:
         return
     if not (memory.turns or memory.read or memory.write):
-        yield Mistake(path, f"{spell(path)} asks for nothing", "Give it `turns`, `read` or `write`")
+        yield Mistake(path, f"{format_path(path)} asks for nothing", "Give it `turns`, `read` or `write`")
     yield from check_only_with(memory, "turns", ("summary_model", "summary_tokens"), path)
     yield from check_only_with(memory, "read", ("recall_tokens",), path)
     yield from check_name("model", memory.summary_model, mesh.models, (*path, "summary_model"))
@@ -68,27 +68,31 @@ def _check_role(mesh: Mesh, role: Role, path: KeyPath) -> Iterator[Mistake]:
         if unknown := [name for name in names if name not in mesh.memories]:
             at = (*path, key, names.index(unknown[0]))
             fix = choose(unknown[0], mesh.memories, "Define it under `memories`")
-            yield Mistake(at, f"{spell(at)} names an unknown namespace {unknown[0]!r}", fix)
+            yield Mistake(at, f"{format_path(at)} names an unknown namespace {unknown[0]!r}", fix)
         else:
             yield from check_names("namespace", names, mesh.memories, (*path, key))
     if memory.write and REMEMBER in (*role.tools, *role.delegates):
-        problem = f"{spell(path[:-1])} has a tool or delegate called {REMEMBER!r}, and `write` gives it one too"
+        problem = f"{format_path(path[:-1])} has a tool or delegate called {REMEMBER!r}, and `write` gives it one too"
         yield Mistake((*path, "write"), problem, "Rename yours")
 
 
-def _check_relevance(draft: Draft, guards: Guards, path: KeyPath) -> Iterator[Mistake]:
+def _check_relevance(draft: PartialMesh, guards: Guards, path: KeyPath) -> Iterator[Mistake]:
     for place in Guards.model_fields:
         for index, guard in enumerate(guards.on(place)):
             at = (*path, place, index)
             if guard.check == "relevance" and place != "output":
-                yield Mistake(at, f"{spell(at)} compares an output with its task", "Move it under `output`")
+                yield Mistake(at, f"{format_path(at)} compares an output with its task", "Move it under `output`")
             elif guard.check == "relevance" and guard.embeddings is None:
-                yield Mistake(at, f"{spell(at)} has no `embeddings`", "Name the entry of `models` that gives them")
+                yield Mistake(
+                    at, f"{format_path(at)} has no `embeddings`", "Name the entry of `models` that gives them"
+                )
             elif guard.check == "relevance":
                 yield from _check_embeds(draft.mesh, guard.embeddings, (*at, "embeddings"))
             elif draft.knows(*at, "check") and (guard.embeddings or guard.has("min_similarity")):
                 fix = "Remove it: it goes only with `check: relevance`"
-                yield Mistake(at, f"{spell(at)} has `{'embeddings' if guard.embeddings else 'min_similarity'}`", fix)
+                yield Mistake(
+                    at, f"{format_path(at)} has `{'embeddings' if guard.embeddings else 'min_similarity'}`", fix
+                )
 
 
 def _check_cache(mesh: Mesh, workflow: Workflow, step: Step, path: KeyPath) -> Iterator[Mistake]:
@@ -99,11 +103,11 @@ def _check_cache(mesh: Mesh, workflow: Workflow, step: Step, path: KeyPath) -> I
         return
     if remembering := sorted(name for name in with_called_roles(mesh, step.roles) if mesh.roles[name].memory):
         for key, what in uses.items():
-            problem = f"{spell(path)} has {what}, but role {remembering[0]!r} has `memory`"
+            problem = f"{format_path(path)} has {what}, but role {remembering[0]!r} has `memory`"
             yield Mistake((*path, key), problem, f"A cached result could be another thread's answer: remove {what}")
     elif "on_error" in uses:
         for name in filter(mesh.roles.__contains__, step.roles):
             if any(spec.owner == name or key in mesh.roles[name].reads for key, spec in workflow.board.items()):
-                problem = f"{spell(path)} has `on_error: cached`, but role {name!r} uses the board"
+                problem = f"{format_path(path)} has `on_error: cached`, but role {name!r} uses the board"
                 fix = "A cached result knows nothing of this run's board: choose another `on_error`"
                 yield Mistake((*path, "on_error"), problem, fix)

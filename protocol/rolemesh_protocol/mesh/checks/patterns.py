@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from rolemesh_protocol.key_paths import KeyPath, Mistake, choose, format_path
+from rolemesh_protocol.mesh.checks.expressions import ExpressionScope, check_template
 from rolemesh_protocol.mesh.checks.roles import check_output_field
-from rolemesh_protocol.mesh.checks.scopes import Visible, check_template
-from rolemesh_protocol.mesh.mistakes import KeyPath, Mistake, choose, spell
 from rolemesh_protocol.mesh.model import Mesh, Step, Vote
 
 
@@ -20,25 +20,25 @@ def check_patterns(mesh: Mesh, step: Step, path: KeyPath) -> Iterator[Mistake]:
 def _check_distinct(roles: Sequence[str], path: KeyPath) -> Iterator[Mistake]:
     for index, role in enumerate(roles):
         if roles.index(role) < index:
-            yield Mistake((*path, index), f"{spell((*path, index))} repeats {role!r}", "Name each once")
+            yield Mistake((*path, index), f"{format_path((*path, index))} repeats {role!r}", "Name each once")
 
 
 def _check_vote(mesh: Mesh, vote: Vote, path: KeyPath) -> Iterator[Mistake]:
     voters = dict.fromkeys(vote.roles)
     if vote.quorum and vote.quorum > len(vote.roles):
         at = (*path, "quorum")
-        problem = f"{spell(at)} is {vote.quorum}, but there are only {len(vote.roles)} voters"
+        problem = f"{format_path(at)} is {vote.quorum}, but there are only {len(vote.roles)} voters"
         yield Mistake(at, problem, "Lower it, or add voters")
     for role in vote.weights:
         if role not in voters:
-            problem = f"{spell(path)} has a weight for {role!r}, which does not vote"
+            problem = f"{format_path(path)} has a weight for {role!r}, which does not vote"
             yield Mistake((*path, "weights", role), problem, choose(role, voters))
     if vote.by == "confidence":
         for role in voters:
             yield from check_output_field(mesh, role, "confidence", (*path, "by"))
     at = (*path, "key")
     if vote.key and "{{" in vote.key:
-        yield from check_template(vote.key, at, Visible(("output",)))
+        yield from check_template(vote.key, at, ExpressionScope(("output",)))
     elif vote.key is not None and not re.fullmatch(r"[\w-]+(\.[\w-]+)*", vote.key):
         fix = 'Write it like verdict.label, or like "{{ output.labels[0] }}"'
-        yield Mistake(at, f"{spell(at)} is neither a dotted path nor an expression", fix)
+        yield Mistake(at, f"{format_path(at)} is neither a dotted path nor an expression", fix)

@@ -4,23 +4,23 @@ import re
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
-from rolemesh_protocol.mesh.checks.entries import (
-    Draft,
+from rolemesh_protocol.key_paths import KeyPath, Mistake, format_path
+from rolemesh_protocol.mesh.checks.common import (
+    PartialMesh,
     check_import,
     check_name,
     check_names,
     check_one_of,
     check_only_with,
 )
-from rolemesh_protocol.mesh.checks.scopes import Visible, check_one_expression
-from rolemesh_protocol.mesh.mistakes import KeyPath, Mistake, spell
+from rolemesh_protocol.mesh.checks.expressions import ExpressionScope, check_one_expression
 from rolemesh_protocol.mesh.model import McpServer, Model, Tool, Webhook
-from rolemesh_protocol.mesh.private import looks_like_key, not_a_variable
+from rolemesh_protocol.mesh.secret_values import looks_like_key, not_a_variable
 
 _LOCAL_MODEL = "http://localhost:11434/v1"
 
 
-def check_resources(draft: Draft) -> Iterator[Mistake]:
+def check_resources(draft: PartialMesh) -> Iterator[Mistake]:
     for name, model in draft.mesh.models.items():
         yield from _check_model(draft, model, ("models", name))
     for name, tool in draft.mesh.tools.items():
@@ -31,29 +31,31 @@ def check_resources(draft: Draft) -> Iterator[Mistake]:
         yield from _check_webhook(draft, webhook, ("webhooks", name))
 
 
-def _check_model(draft: Draft, model: Model, path: KeyPath) -> Iterator[Mistake]:
+def _check_model(draft: PartialMesh, model: Model, path: KeyPath) -> Iterator[Mistake]:
     if model.base_url is None and model.provider == "openai-compatible" and draft.knows(*path, "provider"):
         fix = f"Add one, like {_LOCAL_MODEL}, or name a hosted `provider`"
-        yield Mistake((*path, "base_url"), f"{spell(path)} is openai-compatible but has no base_url", fix)
+        yield Mistake((*path, "base_url"), f"{format_path(path)} is openai-compatible but has no base_url", fix)
     yield from _check_url(model.base_url, (*path, "base_url"), _LOCAL_MODEL)
     yield from _check_variable(model.api_key_env, (*path, "api_key_env"))
     yield from check_names("model", model.fallback, draft.mesh.models, (*path, "fallback"))
     if path[-1] in model.fallback:
         at = (*path, "fallback", model.fallback.index(path[-1]))
-        yield Mistake(at, f"{spell(path)} falls back to itself", "Name another model, or remove it")
+        yield Mistake(at, f"{format_path(path)} falls back to itself", "Name another model, or remove it")
     if model.context_window and model.max_output_tokens >= model.context_window:
         at = (*path, "max_output_tokens")
-        problem = f"{spell(at)} is {model.max_output_tokens:,}, which leaves none of context_window for the prompt"
+        problem = (
+            f"{format_path(at)} is {model.max_output_tokens:,}, which leaves none of context_window for the prompt"
+        )
         yield Mistake(at, problem, "Set max_output_tokens well below context_window")
 
 
-def _check_tool(draft: Draft, tool: Tool, path: KeyPath) -> Iterator[Mistake]:
+def _check_tool(draft: PartialMesh, tool: Tool, path: KeyPath) -> Iterator[Mistake]:
     yield from check_one_of(tool, ("handler", "mcp"), path)
     yield from check_import(tool.handler, (*path, "handler"), "refund")
     yield from check_name("MCP server", tool.mcp, draft.mesh.mcp_servers, (*path, "mcp"))
     yield from check_only_with(tool, "mcp", ("name",), path)
     at = (*path, "approval", "when")
-    yield from check_one_expression(tool.approval_rule.when, at, Visible(("args",)), "{{ args.amount > 50 }}")
+    yield from check_one_expression(tool.approval_rule.when, at, ExpressionScope(("args",)), "{{ args.amount > 50 }}")
 
 
 def _check_server(server: McpServer, path: KeyPath) -> Iterator[Mistake]:
@@ -64,17 +66,17 @@ def _check_server(server: McpServer, path: KeyPath) -> Iterator[Mistake]:
     yield from _check_variable(server.api_key_env, (*path, "api_key_env"))
 
 
-def _check_webhook(draft: Draft, webhook: Webhook, path: KeyPath) -> Iterator[Mistake]:
+def _check_webhook(draft: PartialMesh, webhook: Webhook, path: KeyPath) -> Iterator[Mistake]:
     yield from _check_url(webhook.url, (*path, "url"), "https://example.com/hook")
     yield from _check_variable(webhook.secret_env, (*path, "secret_env"))
     if webhook.format == "json" and webhook.secret_env is None and draft.knows(*path, "format"):
         fix = "Name the variable that holds its signing secret, or set `format` to slack or wecom"
-        yield Mistake((*path, "secret_env"), f"{spell(path)} is a json webhook with no secret_env", fix)
+        yield Mistake((*path, "secret_env"), f"{format_path(path)} is a json webhook with no secret_env", fix)
 
 
 def _check_url(url: str | None, path: KeyPath, example: str) -> Iterator[Mistake]:
     if url is not None and not _is_http(url):
-        yield Mistake(path, f"{spell(path)} is not an http or https address", f"Write it like {example}")
+        yield Mistake(path, f"{format_path(path)} is not an http or https address", f"Write it like {example}")
 
 
 def _is_http(url: str) -> bool:

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from rolemesh_protocol.mesh.checks.entries import (
-    Draft,
+from rolemesh_protocol.key_paths import KeyPath, Mistake, format_path
+from rolemesh_protocol.mesh.checks.common import (
+    PartialMesh,
     check_import,
     check_inline_schema,
     check_name,
@@ -12,7 +13,6 @@ from rolemesh_protocol.mesh.checks.entries import (
     check_only_with,
 )
 from rolemesh_protocol.mesh.graph import find_cycle
-from rolemesh_protocol.mesh.mistakes import KeyPath, Mistake, spell
 from rolemesh_protocol.mesh.model import Guards, Mesh, Role
 
 _MODEL_KEYS = ("prompt", "prompt_file", "input", "output")
@@ -20,7 +20,7 @@ _MODEL_KEYS = ("prompt", "prompt_file", "input", "output")
 _COMPOSED = {"$ref", "$dynamicRef", "allOf", "anyOf", "oneOf"}
 
 
-def check_roles(draft: Draft) -> Iterator[Mistake]:
+def check_roles(draft: PartialMesh) -> Iterator[Mistake]:
     mesh = draft.mesh
     for name, role in mesh.roles.items():
         path = ("roles", name)
@@ -42,7 +42,7 @@ def check_output_field(mesh: Mesh, name: str, field: str, path: KeyPath) -> Iter
     role = mesh.roles.get(name)
     if role is None or role.model is None or isinstance(role.output, str):
         return
-    needs = f"{spell(path)} needs `{field}` in the output of role {name!r}"
+    needs = f"{format_path(path)} needs `{field}` in the output of role {name!r}"
     if role.output is None:
         yield Mistake(
             path, f"{needs}, which is text", f"Give the role an `output` with that field, or remove `{path[-1]}`"
@@ -74,11 +74,11 @@ def _check_permissions(mesh: Mesh, role: Role, path: KeyPath) -> Iterator[Mistak
     yield from check_names("role", role.delegates, mesh.roles, (*path, "delegates"))
     for index, name in enumerate(role.delegates):
         if name in role.tools:
-            problem = f"{spell(path)} has both a tool and a delegate called {name!r}"
+            problem = f"{format_path(path)} has both a tool and a delegate called {name!r}"
             yield Mistake((*path, "delegates", index), problem, "A model calls both by name: rename one")
 
 
-def _check_guards(draft: Draft, guards: Guards, path: KeyPath) -> Iterator[Mistake]:
+def _check_guards(draft: PartialMesh, guards: Guards, path: KeyPath) -> Iterator[Mistake]:
     for place in Guards.model_fields:
         for index, guard in enumerate(guards.on(place)):
             at = (*path, place, index)

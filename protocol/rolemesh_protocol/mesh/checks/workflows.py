@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from rolemesh_protocol.bounds import KIB, MAX_METADATA_BYTES
 from rolemesh_protocol.errors import ExpressionError
-from rolemesh_protocol.mesh.checks.entries import Draft, check_inline_schema, check_name
+from rolemesh_protocol.key_paths import KeyPath, Mistake, format_path
+from rolemesh_protocol.mesh.checks.common import PartialMesh, check_inline_schema, check_name
+from rolemesh_protocol.mesh.checks.expressions import ExpressionScope, check_one_expression, check_template
 from rolemesh_protocol.mesh.checks.patterns import check_patterns
 from rolemesh_protocol.mesh.checks.roles import check_output_field
-from rolemesh_protocol.mesh.checks.scopes import Visible, check_one_expression, check_template
 from rolemesh_protocol.mesh.graph import dependencies, find_cycle, model_chain, named_roles, reachable_roles
-from rolemesh_protocol.mesh.mistakes import KeyPath, Mistake, spell
 from rolemesh_protocol.mesh.model import Budget, Mesh, Step, UseRole, UseValue, Workflow
 from rolemesh_protocol.wording import listing
 
@@ -30,24 +30,24 @@ _KEYS_BY_KIND = {
 _FOR_EACH_KEYS = ("max_parallel", "batch_size", "max_failures")
 
 
-def check_workflows(draft: Draft) -> Iterator[Mistake]:
+def check_workflows(draft: PartialMesh) -> Iterator[Mistake]:
     for name, workflow in draft.mesh.workflows.items():
         yield from _check_workflow(draft.mesh, workflow, ("workflows", name))
         if workflow.budget:
             yield from _check_budget(draft, name, workflow.budget)
 
 
-def _check_budget(draft: Draft, workflow: str, budget: Budget) -> Iterator[Mistake]:
+def _check_budget(draft: PartialMesh, workflow: str, budget: Budget) -> Iterator[Mistake]:
     mesh, path = draft.mesh, ("workflows", workflow, "budget")
     if budget.tokens is None:
         if budget.usd is None:
-            yield Mistake(path, f"{spell(path)} caps nothing", "Give it tokens or usd, or remove it")
+            yield Mistake(path, f"{format_path(path)} caps nothing", "Give it tokens or usd, or remove it")
         return
     first_choices = filter(None, (mesh.roles[role].model for role in reachable_roles(mesh, workflow)))
     for name in sorted({name for first in first_choices for name in model_chain(mesh, first)}):
         if mesh.models[name].max_output_tokens > budget.tokens and draft.knows("models", name, "max_output_tokens"):
             at = (*path, "tokens")
-            problem = f"{spell(at)} is {budget.tokens:,}, less than models.{name}.max_output_tokens"
+            problem = f"{format_path(at)} is {budget.tokens:,}, less than models.{name}.max_output_tokens"
             yield Mistake(at, problem, "Each call reserves that much: raise the budget, or lower max_output_tokens")
 
 
@@ -55,7 +55,7 @@ def _check_workflow(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[M
     yield from check_inline_schema(workflow.input, (*path, "input"))
     yield from _check_pinned(workflow, (*path, "pinned"))
     yield from _check_triggers(workflow, (*path, "triggers"))
-    visible = Visible(("input", "steps"), workflow.steps, workflow.board)
+    visible = ExpressionScope(("input", "steps"), workflow.steps, workflow.board)
     if workflow.board:
         visible = visible.plus("board")
     waits_for = {}
@@ -76,12 +76,12 @@ def _check_workflow(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[M
 def _check_pinned(workflow: Workflow, path: KeyPath) -> Iterator[Mistake]:
     text = json.dumps(workflow.pinned, ensure_ascii=False, separators=(",", ":"))
     if len(text.encode(errors="replace")) > MAX_METADATA_BYTES:
-        problem = f"{spell(path)} is larger than {MAX_METADATA_BYTES // KIB} KiB"
+        problem = f"{format_path(path)} is larger than {MAX_METADATA_BYTES // KIB} KiB"
         yield Mistake(path, problem, "Every task carries it: shorten it, and pass documents as input")
 
 
 def _check_triggers(workflow: Workflow, path: KeyPath) -> Iterator[Mistake]:
-    visible = Visible(("event",))
+    visible = ExpressionScope(("event",))
     for index, written in enumerate(workflow.triggers):
         at = (*path, index)
         if not isinstance(written, str):
@@ -95,7 +95,7 @@ class _Place:
     step: Step
     name: str
     path: KeyPath
-    visible: Visible
+    visible: ExpressionScope
 
     def uses(self, key: str) -> bool:
         return self.step.has(key) and (key in ("value", "input") or getattr(self.step, key) is not None)

@@ -1,19 +1,19 @@
 """The shape of mesh.yaml."""
 
 from rolemesh_protocol.mesh.model.base import Name, Section
-from rolemesh_protocol.mesh.model.limits import Budget, Limit, Limited, LimitUse
+from rolemesh_protocol.mesh.model.limits import Budget, Limit, LimitedSection, LimitUse
 from rolemesh_protocol.mesh.model.memory import Namespace, RoleMemory
 from rolemesh_protocol.mesh.model.mesh import Mesh
-from rolemesh_protocol.mesh.model.patterns import Arbiter, BoardKey, Debate, Planning, ReviewRule, Trigger, Vote
-from rolemesh_protocol.mesh.model.resources import Approval, McpServer, Model, Price, Tool, Webhook
-from rolemesh_protocol.mesh.model.roles import Breaker, Guard, Guards, Role, RolePolicy
+from rolemesh_protocol.mesh.model.patterns import Arbiter, BoardKey, Debate, PlanRule, ReviewRule, Trigger, Vote
+from rolemesh_protocol.mesh.model.resources import ApprovalRule, McpServer, Model, Price, Tool, Webhook
+from rolemesh_protocol.mesh.model.roles import BreakerPolicy, Guard, Guards, Role, RolePolicy
 from rolemesh_protocol.mesh.model.workflows import Human, Step, Undo, UseRole, UseValue, Workflow
 
 __all__ = [
-    "Approval",
+    "ApprovalRule",
     "Arbiter",
     "BoardKey",
-    "Breaker",
+    "BreakerPolicy",
     "Budget",
     "Debate",
     "Guard",
@@ -21,13 +21,13 @@ __all__ = [
     "Human",
     "Limit",
     "LimitUse",
-    "Limited",
+    "LimitedSection",
     "McpServer",
     "Mesh",
     "Model",
     "Name",
     "Namespace",
-    "Planning",
+    "PlanRule",
     "Price",
     "ReviewRule",
     "Role",

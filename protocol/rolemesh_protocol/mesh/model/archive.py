@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import StringConstraints
 
-from rolemesh_protocol.mesh.duration import Duration
+from rolemesh_protocol.duration import Duration
 from rolemesh_protocol.mesh.model.base import Section
 
 FieldName = Annotated[str, StringConstraints(min_length=1, max_length=200)]

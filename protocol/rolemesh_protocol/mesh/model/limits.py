@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from rolemesh_protocol.mesh.duration import Duration
+from rolemesh_protocol.duration import Duration
 from rolemesh_protocol.mesh.model.base import Count, Name, Section
 
 
@@ -38,7 +38,7 @@ class LimitUse(Section):
     """Tokens to reserve for an attempt: a number or an expression. Settled on the reported usage."""
 
 
-class Limited(Section):
+class LimitedSection(Section):
     limits: tuple[Name | LimitUse, ...] = ()
     """The limits that each attempt or call takes, all or none."""
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from rolemesh_protocol.mesh.duration import Duration
+from rolemesh_protocol.duration import Duration
 from rolemesh_protocol.mesh.model.base import Name, Section
 
 REMEMBER = "remember"

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from rolemesh_protocol.bounds import DEFAULT_BACKLOG
-from rolemesh_protocol.mesh.duration import Duration
+from rolemesh_protocol.duration import Duration
 from rolemesh_protocol.mesh.model.archive import Archive, FieldName
 from rolemesh_protocol.mesh.model.base import Count, Name, Section
 from rolemesh_protocol.mesh.model.limits import Limit
@@ -52,12 +52,12 @@ class Mesh(Section):
     """`submit` refuses new runs while this many are unfinished."""
 
     @property
-    def most_turns(self) -> int:
+    def max_thread_turns(self) -> int:
         """The most turns of a thread that any role asks for."""
         return max((role.memory.turns or 0 for role in self.roles.values() if role.memory), default=0)
 
     @property
-    def key_variables(self) -> list[str]:
+    def secret_variables(self) -> list[str]:
         """The environment variables that are known to hold secrets."""
         names = [model.api_key_env for model in self.models.values()]
         names += [server.api_key_env for server in self.mcp_servers.values()]

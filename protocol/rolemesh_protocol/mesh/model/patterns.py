@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from rolemesh_protocol.mesh.duration import Duration
+from rolemesh_protocol.duration import Duration
 from rolemesh_protocol.mesh.model.base import Name, Section
 
 Rounds = Annotated[int, Field(ge=1, le=20)]
@@ -54,7 +54,7 @@ class Debate(Section):
     """After this long the judge decides on what has been said."""
 
 
-class Planning(Section):
+class PlanRule(Section):
     """A planner proposes steps, which are checked and then run."""
 
     role: Name

@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rolemesh_protocol.mesh.duration import Duration
+from rolemesh_protocol.duration import Duration
 from rolemesh_protocol.mesh.model.base import Count, Name, Section, Variable
-from rolemesh_protocol.mesh.model.limits import Limited
+from rolemesh_protocol.mesh.model.limits import LimitedSection
 
 
 class Price(Section):
@@ -18,7 +18,7 @@ class Price(Section):
     """For a million output tokens."""
 
 
-class Model(Limited):
+class Model(LimitedSection):
     """A language model, or one that gives embeddings."""
 
     provider: Literal["openai-compatible", "openai", "anthropic", "google", "onnx"] = "openai-compatible"
@@ -45,7 +45,7 @@ class Model(Limited):
     """Other models to try, in order, when this one cannot answer."""
 
 
-class Approval(Section):
+class ApprovalRule(Section):
     """When a person must agree to a call."""
 
     when: str | bool = True
@@ -54,7 +54,7 @@ class Approval(Section):
     """An undecided request counts as rejected after this long."""
 
 
-class Tool(Limited):
+class Tool(LimitedSection):
     """A function that roles may call: exactly one of `handler` and `mcp`."""
 
     handler: str | None = None
@@ -67,16 +67,16 @@ class Tool(Limited):
     """What the model is told. Default: the function's or the server's."""
     effect: Literal["write", "idempotent", "read"] = "write"
     """A `write` that was cut off is not tried again without a person."""
-    approval: Literal["required", "none"] | Approval | None = None
+    approval: Literal["required", "none"] | ApprovalRule | None = None
     """Default: `none` for a read, otherwise `required`."""
     timeout: Duration = 60
     """One call."""
 
     @property
-    def approval_rule(self) -> Approval:
-        if isinstance(self.approval, Approval):
+    def approval_rule(self) -> ApprovalRule:
+        if isinstance(self.approval, ApprovalRule):
             return self.approval
-        return Approval(when=self.approval == "required" if self.approval else self.effect != "read")
+        return ApprovalRule(when=self.approval == "required" if self.approval else self.effect != "read")
 
 
 class McpServer(Section):

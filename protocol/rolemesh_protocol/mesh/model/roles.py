@@ -4,13 +4,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from rolemesh_protocol.mesh.duration import Duration
+from rolemesh_protocol.duration import Duration
 from rolemesh_protocol.mesh.model.base import Count, Name, Retries, Section, Share
-from rolemesh_protocol.mesh.model.limits import Limited
+from rolemesh_protocol.mesh.model.limits import LimitedSection
 from rolemesh_protocol.mesh.model.memory import RoleMemory, Similarity
 
 
-class Breaker(Section):
+class BreakerPolicy(Section):
     """When to hold a role's tasks instead of using up their retries."""
 
     failures: Count = 10
@@ -58,7 +58,7 @@ class Guards(Section):
         return [guard for place in type(self).model_fields for guard in self.on(place)]
 
 
-class RolePolicy(Limited):
+class RolePolicy(LimitedSection):
     """What the orchestrator knows of a role. It is pinned to each run."""
 
     description: str = ""
@@ -120,5 +120,5 @@ class Role(RolePolicy):
     """Tasks at once in each worker."""
     isolation: Literal["none", "process"] = "none"
     """`process` runs each attempt in a child process that can be killed."""
-    breaker: Breaker | Literal[False] = Breaker()
+    breaker: BreakerPolicy | Literal[False] = BreakerPolicy()
     """The circuit breaker, or `false` for none."""

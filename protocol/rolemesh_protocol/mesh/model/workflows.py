@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from rolemesh_protocol.bounds import MAX_TASKS
-from rolemesh_protocol.mesh.duration import Duration
+from rolemesh_protocol.duration import Duration
 from rolemesh_protocol.mesh.model.base import Count, Name, Retries, Section, Share
 from rolemesh_protocol.mesh.model.limits import Budget
-from rolemesh_protocol.mesh.model.patterns import BoardKey, Debate, EventName, Planning, ReviewRule, Trigger, Vote
+from rolemesh_protocol.mesh.model.patterns import BoardKey, Debate, EventName, PlanRule, ReviewRule, Trigger, Vote
 
 
 class UseValue(Section):
@@ -56,7 +56,7 @@ class Step(Section):
     """Ask several roles, and choose one answer."""
     debate: Debate | None = None
     """Let roles argue, and a judge decide."""
-    plan: Planning | None = None
+    plan: PlanRule | None = None
     """Let a planner choose the steps."""
     review: ReviewRule | None = None
     """Have the role's output reviewed and revised."""

@@ -1,0 +1,24 @@
+"""A cap on money can hold only where the price is known."""
+
+from collections.abc import Iterator
+
+from rolemesh_agents.models.prices import Pricing
+from rolemesh_protocol.mesh.graph import model_chain, reachable_roles
+from rolemesh_protocol.mesh.parsing.parser import MeshDocument
+
+
+def check_prices(document: MeshDocument) -> Iterator[str]:
+    """A mistake for each such cap. A handler's own calls are refused when it makes them."""
+    mesh = document.mesh
+    unknown = {name for name, model in mesh.models.items() if not Pricing(model).known}
+    fix = "has no known price. Give it `price: {input: USD, output: USD}` for a million tokens"
+    for name, workflow in mesh.workflows.items():
+        if workflow.budget and workflow.budget.usd:
+            first = filter(None, (mesh.roles[role].model for role in reachable_roles(mesh, name)))
+            where = document.locate("workflows", name, "budget")
+            for model in sorted(unknown.intersection(each for one in first for each in model_chain(mesh, one))):
+                yield f"{where}: workflow {name} has a budget in usd, but model {model} {fix}"
+    for model in sorted(unknown):
+        for use in mesh.models[model].limit_uses:
+            if mesh.limits[use.name].usd_per_day:
+                yield f"{document.locate('models', model)}: limit {use.name} has usd_per_day, but model {model} {fix}"

@@ -1,0 +1,122 @@
+"""Where handlers run: one long-lived event loop in a thread of its own, with threads and child processes behind it."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+
+import structlog
+
+from rolemesh_agents.roles.loaded import LoadedRole
+from rolemesh_agents.roles.outcome import Outcome
+from rolemesh_agents.roles.runner import AttemptRunner
+from rolemesh_agents.worker.attempt import ClaimedAttempt
+from rolemesh_agents.worker.isolation import ChildPool
+from rolemesh_broker.store.connection import AsyncConnection
+from rolemesh_broker.store.worker.attempts import RedisAttemptStore
+from rolemesh_protocol import jsonvalue
+
+log = structlog.get_logger()
+
+
+class AttemptExecutor:
+    """Its methods are called from the worker's thread. `finished` gets None for an attempt that never began."""
+
+    def __init__(
+        self, role: LoadedRole, store_url: str, finished: Callable[[ClaimedAttempt, Outcome | None, bool], None]
+    ) -> None:
+        self._role, self._finished = role, finished
+        self._loop = asyncio.new_event_loop()
+        # So that asyncio.to_thread in a handler is not held to Python's default of a few threads.
+        self._loop.set_default_executor(ThreadPoolExecutor(role.spec.concurrency + 8))
+        self._store = AsyncConnection(store_url, role.mesh)
+        self._children = ChildPool(role, store_url)
+        self._runner: AttemptRunner | None = None
+        self._closing = asyncio.Event()
+        self._closed = threading.Event()
+        self._pinged_at: float | None = None
+
+    def open(self) -> None:
+        """Build the handler. Raises InvalidMesh if it will not start."""
+        threading.Thread(target=self._spin, name="handlers", daemon=True).start()
+        built: asyncio.Future[None] = self._loop.create_future()
+
+        async def wait() -> None:
+            self._holder = asyncio.create_task(self._hold(built))
+            await built
+
+        asyncio.run_coroutine_threadsafe(wait(), self._loop).result()
+
+    def _spin(self) -> None:
+        asyncio.set_event_loop(self._loop)
+        while not self._closed.is_set():
+            with suppress(SystemExit, KeyboardInterrupt):  # From a task that a handler started.
+                self._loop.run_forever()
+        self._loop.close()
+
+    async def _hold(self, built: asyncio.Future[None]) -> None:
+        """One task enters and leaves the handler's context, as libraries built on anyio require."""
+        try:
+            async with AsyncExitStack() as resources:
+                resources.push_async_callback(self._store.close)
+                resources.push_async_callback(self._children.close)
+                if self._role.spec.isolation == "process":
+                    await self._children.warm()
+                else:
+                    self._runner = await self._role.build(resources)
+                built.set_result(None)
+                await self._closing.wait()
+        except Exception as error:
+            if built.done():
+                log.exception("the handler failed to close")
+            else:
+                built.set_exception(error)
+                await asyncio.sleep(0.01)
+        finally:
+            self._closed.set()
+            self._loop.stop()
+
+    def close(self, timeout: float) -> None:
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._closing.set)
+        self._closed.wait(timeout)
+
+    def blocked_for(self, now: float) -> float:
+        """How long the loop has not turned, counting from the first of these calls that it left unanswered."""
+        pinged_at = self._pinged_at
+        if pinged_at is None:
+            self._pinged_at = pinged_at = now
+            self._loop.call_soon_threadsafe(setattr, self, "_pinged_at", None)
+        return now - pinged_at
+
+    def begin(self, attempts: Sequence[ClaimedAttempt]) -> None:
+        def create() -> None:
+            for attempt in attempts:
+                attempt.task = self._loop.create_task(self._run(attempt))
+
+        self._loop.call_soon_threadsafe(create)
+
+    def cancel(self, attempt: ClaimedAttempt) -> None:
+        # One that has not begun finds ctx.cancelled set, and cancelling it would skip its report.
+        self._loop.call_soon_threadsafe(lambda: attempt.begun_at and attempt.task and attempt.task.cancel())
+
+    async def _run(self, attempt: ClaimedAttempt) -> None:
+        request, outcome = attempt.request, None
+        try:
+            if self._runner is None or request.isolate:
+                outcome = await self._children.run(attempt)
+            elif not attempt.ctx.cancelled:
+                attempt.begun_at = time.monotonic()
+                payload = jsonvalue.loads(attempt.stored_payload) if attempt.stored_payload else request.payload
+                ledger = partial(RedisAttemptStore, self._store, attempt.worker, request)
+                outcome = await self._runner.run(request, payload, attempt.ctx, ledger)
+                attempt.task = None
+                if outcome.stragglers and (await asyncio.wait(outcome.stragglers, timeout=0.05))[1]:
+                    self._finished(attempt, outcome, False)
+                    await asyncio.wait(outcome.stragglers)
+        finally:
+            attempt.task = None
+            self._finished(attempt, outcome, True)

@@ -1,0 +1,78 @@
+"""What a trial leaves to be checked, read from the store and the process table."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from benchmarks.chaos.workload import PlannedRun
+from rolemesh import NotFound, RunInfo
+
+
+@dataclass(frozen=True)
+class Observations:
+    jobs: dict[str, PlannedRun]
+    runs: dict[str, RunInfo | None]
+    """Of every acknowledged submission."""
+    histories: dict[str, list[dict[str, Any]]]
+    """Of child runs too."""
+    diary: list[dict[str, Any]]
+    letters: list[tuple[str | None, str | None, str]]
+    """The run, step and code of each dead letter."""
+    leftovers: list[str]
+    crashes: list[str]
+
+
+def read_run(client, run_id):
+    try:
+        return client.get(run_id).info()
+    except NotFound:
+        return None
+
+
+def read_histories(cluster):
+    prefix = cluster.keys.history
+    return {
+        key.decode().removeprefix(prefix): list(map(json.loads, cluster.redis.lrange(key, 0, -1)))
+        for key in cluster.redis.keys(prefix + "*")
+    }
+
+
+def leftover_keys(cluster):
+    """Whatever an idle mesh should not hold. A key is suspect unless it is listed here, so new kinds are too."""
+    redis, keys = cluster.redis, cluster.keys
+    lasting = {keys.format, keys.leader, keys.catalogue, keys.contracts, keys.ticket_roles, keys.breakers}
+    lasting |= {keys.runs, keys.expiry, keys.definitions, keys.definition_uses, keys.letters, keys.dead_letter_index}
+    lasting |= {keys.workers, keys.worker_info, keys.webhooks, keys.redact}
+    lasting |= {keys.runs_in + status for status in ("succeeded", "failed", "cancelled")}
+    families = (keys.run, keys.history, keys.family, keys.dead_letters_of_role, keys.dead_letters_of_run, keys.crew)
+    families += (keys.journal, keys.journals, keys.usage)
+
+    def is_left(key):
+        if key in keys.inbox_streams:
+            return redis.xlen(key) > 0
+        if key == keys.large_bodies:
+            return redis.hkeys(key) != [b"count"]
+        if key.startswith(keys.limit):
+            return int(redis.hget(key, "slots") or 0) != 0
+        if key.startswith(keys.budget):
+            return not redis.exists(keys.run + key.removeprefix(keys.budget))
+        if key.startswith((keys.answer, keys.cache, keys.hold, keys.handover, keys.strikes)):
+            return redis.ttl(key) == -1
+        return key not in lasting and not key.startswith(families)
+
+    return sorted(filter(is_left, map(bytes.decode, redis.keys())))
+
+
+def leftover_workers(cluster):
+    """Once every process has been stopped."""
+    redis, keys = cluster.redis, cluster.keys
+    registered = [key for key in (keys.workers, keys.worker_info) if redis.exists(key)]
+    return registered + [key.decode() for key in redis.keys(keys.crew + "*")]
+
+
+def leftover_processes(cluster):
+    folder = str(cluster.folder.resolve())
+    found = psutil.process_iter(["cwd", "cmdline"])
+    return [f"process {process.pid}: {process.info['cmdline']}" for process in found if process.info["cwd"] == folder]

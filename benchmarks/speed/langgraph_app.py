@@ -1,0 +1,77 @@
+"""The workflows in LangGraph. Its processes import this, and call `open_graphs` once."""
+
+import asyncio
+import gc
+import time
+import uuid
+from typing import TypedDict
+
+from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
+from langgraph.graph import START, StateGraph
+from psycopg.rows import dict_row
+from psycopg_pool import AsyncConnectionPool
+
+from benchmarks.speed.workflows import HOPS
+
+CONNECTIONS = 10
+
+_runner = asyncio.Runner()
+_graphs = {}
+
+
+class State(TypedDict, total=False):
+    value: dict
+    left: dict
+    middle: dict
+    right: dict
+
+
+def _copy(source, target):
+    async def node(state):
+        return {target: state[source]}
+
+    return node
+
+
+def _diamond():
+    graph = StateGraph(State).add_node("a", _copy("value", "value")).add_edge(START, "a")
+    for name, key in zip("bcd", ("left", "middle", "right"), strict=True):
+        graph.add_node(name, _copy("value", key)).add_edge("a", name)
+    return graph.add_node("e", _copy("left", "value")).add_edge(list("bcd"), "e")
+
+
+def _chain():
+    steps = [(f"s{at}", _copy("value", "value")) for at in range(HOPS)]
+    return StateGraph(State).add_sequence(steps).add_edge(START, "s0")
+
+
+async def _open(url):
+    options = {"autocommit": True, "prepare_threshold": 0, "row_factory": dict_row}
+    pool = AsyncConnectionPool(url, min_size=CONNECTIONS, kwargs=options, open=False)
+    await pool.open(wait=True)
+    saver = AsyncPostgresSaver(pool)
+    await saver.setup()
+    _graphs.update(diamond=_diamond().compile(checkpointer=saver), chain=_chain().compile(checkpointer=saver))
+
+
+def open_graphs(url):
+    _runner.run(_open(url))
+    gc.freeze()  # As Rolemesh's processes do.
+    gc.set_threshold(10_000)
+
+
+async def _invoke(name, payload):
+    config = {"configurable": {"thread_id": uuid.uuid4().hex}}
+    return (await _graphs[name].ainvoke({"value": payload}, config, durability="sync"))["value"]
+
+
+def diamonds(payloads):
+    async def run_all():
+        return await asyncio.gather(*(_invoke("diamond", payload) for payload in payloads))
+
+    return _runner.run(run_all())
+
+
+def chain(payload):
+    began = time.perf_counter()
+    return _runner.run(_invoke("chain", payload)), time.perf_counter() - began

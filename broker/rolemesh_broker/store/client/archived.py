@@ -1,0 +1,151 @@
+"""A front desk that finds in the archive what Redis no longer holds. The store says where each copy is."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from rolemesh_broker.store.archive.copies import ARCHIVE, AdminRequest, RunCopy, read_copy
+from rolemesh_broker.store.archive.files import ArchiveError
+from rolemesh_broker.store.client.store import ClientStore
+from rolemesh_protocol import ids, jsonvalue
+from rolemesh_protocol.bounds import MIB
+from rolemesh_protocol.errors import NotFound, Unavailable
+from rolemesh_protocol.inbox.events import ControlRequest, ControlResponse, Decide, Resume
+from rolemesh_protocol.messages.waits import Approval
+from rolemesh_protocol.runs.calls import JournalEntry
+from rolemesh_protocol.runs.export import RunExport
+from rolemesh_protocol.runs.records import RunHead
+
+T = TypeVar("T")
+
+_ANSWER_SECONDS = 60
+_KEPT_BYTES, _FEWEST, _MOST = 32 * MIB, 4, 256
+"""Of the copies that were read last."""
+
+
+def _anew(value: Any) -> Any:
+    """Callers change what they are given."""
+    return jsonvalue.loads(jsonvalue.dumps(value))
+
+
+class ArchiveClientStore(ClientStore):
+    def __init__(self, url: str, mesh: str) -> None:
+        super().__init__(url, mesh)
+        self._copies: OrderedDict[str, tuple[RunCopy, int]] = OrderedDict()
+
+    async def _address(self, run_id: str) -> str | None:
+        (address,) = await self._read(("HGET", self._keys.run + ids.root_of(run_id), ARCHIVE))
+        return address.decode() if address else None
+
+    async def _copy(self, run_id: str) -> RunCopy | None:
+        if (address := await self._address(run_id)) is None:
+            return None
+        copies = self._copies
+        try:
+            found = copies.get(address) or await asyncio.to_thread(read_copy, address)
+        except ArchiveError as error:
+            if await self._address(run_id) != address:  # Restored, redacted or deleted meanwhile.
+                return await self._copy(run_id)
+            raise ArchiveError(f"run {run_id} is archived, and this process {error}") from None
+        copies[address] = found
+        copies.move_to_end(address)
+        while len(copies) > _MOST or (len(copies) > _FEWEST and sum(n for _, n in copies.values()) > _KEPT_BYTES):
+            copies.popitem(last=False)
+        return found[0]
+
+    async def _archived(self, run_id: str) -> RunExport | None:
+        copy = await self._copy(run_id)
+        return copy.runs.get(run_id) if copy else None
+
+    async def _either(self, run_id: str, live: Callable[[], Awaitable[T]], archived: Callable[[RunExport], T]) -> T:
+        if found := await live():
+            return found
+        run = await self._archived(run_id)
+        return archived(run) if run else await live()  # It may have just been brought back.
+
+    async def heads(self, run_ids: Sequence[str]) -> list[RunHead | None]:
+        heads = await super().heads(run_ids)
+        for index, run_id in enumerate(run_ids):
+            if heads[index] is None and ids.parent_of(run_id):
+                run = await self._archived(run_id)
+                heads[index] = run.head.model_copy() if run else (await super().heads([run_id]))[0]
+        return heads
+
+    async def values(self, wanted: Sequence[tuple[str, str | None]]) -> list[Any]:
+        try:
+            return await super().values(wanted)
+        except NotFound:
+            runs = {run_id: await self._archived(run_id) for run_id in {run_id for run_id, digest in wanted if digest}}
+        live = iter(await super().values([each for each in wanted if not runs.get(each[0])]))
+        return [_anew(run.value(digest)) if (run := runs.get(run_id)) else next(live) for run_id, digest in wanted]
+
+    async def nodes(self, run_id: str) -> dict[str, bytes]:
+        live = await super().nodes(run_id)  # A scan is cut short if the run leaves meanwhile, so always ask.
+        if run := await self._archived(run_id):
+            return {path: jsonvalue.dumps(node) for path, node in run.nodes.items()}
+        return live or await super().nodes(run_id)
+
+    async def node(self, run_id: str, path: str) -> bytes | None:
+        live = partial(super().node, run_id, path)
+        return await self._either(run_id, live, lambda r: jsonvalue.dumps(r.nodes[path]) if path in r.nodes else None)
+
+    async def history(self, run_id: str, start: int) -> list[dict[str, Any]]:
+        return await self._either(run_id, partial(super().history, run_id, start), lambda r: _anew(r.history[start:]))
+
+    async def whole_run(self, run_id: str) -> RunExport | None:
+        live = await super().whole_run(run_id)
+        if live and live.values and live.history:
+            return live
+        run = await self._archived(run_id)
+        return run.model_copy(deep=True) if run else await super().whole_run(run_id)
+
+    async def journals(self, keys: Sequence[str]) -> list[list[JournalEntry]]:
+        """A key does not name its run. But it was just read from one of the run's nodes, so the copy is at hand."""
+        journals = await super().journals(keys)
+        for index, key in enumerate(keys):
+            if not journals[index]:
+                kept = (copy.journals[key] for copy, _ in reversed(self._copies.values()) if key in copy.journals)
+                journals[index] = [entry.model_copy(deep=True) for entry in next(kept, ())]
+        return journals
+
+    async def approvals(self, approval_ids: Sequence[str]) -> list[Approval]:
+        found = {approval.id: approval for approval in await super().approvals(approval_ids)}
+        for missing in set(approval_ids) - found.keys():
+            if run := await self._archived(ids.run_of(missing)):
+                found |= {approval.id: approval for approval in run.approvals}
+        return [found[each] for each in approval_ids if each in found]
+
+    async def redacted_fields(self) -> list[str]:
+        """Those that the leader's mesh.yaml names."""
+        fields: list[str] = jsonvalue.loads((await self._read(("GET", self._keys.redact)))[0] or b"[]")
+        return fields
+
+    async def request(self, event: ControlRequest) -> ControlResponse | None:
+        """The orchestrator works only on what is in Redis, so an archived run is brought back first."""
+        run_id = ids.run_of(event.approval) if isinstance(event, Decide) else None
+        if isinstance(event, Resume):
+            run_id = event.run_id
+        if run_id and await self._may_be_away(ids.root_of(run_id)):
+            answer = await self.admin_request(
+                AdminRequest(request_id=ids.new_id(), action="restore", run_id=ids.root_of(run_id))
+            )
+            if answer is None or answer.error:
+                return answer
+        return await super().request(event)
+
+    async def _may_be_away(self, run_id: str) -> bool:
+        """A fork also needs its original."""
+        (head,) = await self.heads([run_id])
+        return bool(head and head.status.ended and (head.forked_from or await self._address(run_id)))
+
+    async def admin_request(self, admin_request: AdminRequest) -> ControlResponse | None:
+        """None, with nothing recorded, if no orchestrator is running."""
+        if not await self._call("chore", jsonvalue.dumps(admin_request.model_dump())):
+            return None
+        for _ in range(_ANSWER_SECONDS):
+            (popped,) = await self._read(("BLPOP", self._keys.answer + admin_request.request_id, 1))
+            if popped:
+                return ControlResponse.model_validate_json(popped[1])
+        raise Unavailable(f"no orchestrator answered in {_ANSWER_SECONDS} s. The request stays stored until one does")

@@ -1,0 +1,305 @@
+"""One batch of the leader's writes, gathered for lua/commit.lua."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from pydantic_core import to_json
+
+from rolemesh_broker.store.keys import APPROVAL, DEFINITION, HEAD, NODE, VALUE, Keys
+from rolemesh_broker.store.limits import EncodedNeed
+from rolemesh_protocol import ids, jsonvalue
+from rolemesh_protocol.bounds import MAX_INVALID_MESSAGES, MAX_TRIGGERED_RUNS, MAX_WEBHOOK_EVENTS
+from rolemesh_protocol.dispatch.tickets import TICKET, Ticket
+from rolemesh_protocol.inbox.events import Cancel, ChildEnded, ControlResponse, PostedEvent
+from rolemesh_protocol.messages.result import Usage
+from rolemesh_protocol.messages.waits import Approval, Settlement
+from rolemesh_protocol.runs.records import BreakerState, Catalogue, DeadLetter, RunHead, RunStatus
+
+_CHUNK = 2000
+"""Lua's unpack fails near 8,000 values. Even, so that no field is parted from its value."""
+
+_ANSWER_SECONDS = 120
+_FORKING_SECONDS = 3600
+
+
+class Commit:
+    def __init__(self, keys: Keys) -> None:
+        self._keys = keys
+        self._words: list[Any] = []
+        self._ended: list[str] = []
+        self._offers: defaultdict[str, list[Any]] = defaultdict(list)
+        self._messages: defaultdict[str, list[bytes]] = defaultdict(list)
+        self.size = 0
+        """The bytes of users' data so far. The leader adds those of values and envelopes, which it gives last."""
+
+    def __bool__(self) -> bool:
+        return bool(self._words or self._offers)
+
+    def words(self) -> list[Any]:
+        for role, fields in self._offers.items():
+            self._add_many("HSET", self._keys.offers + role, fields)
+        for role, messages in self._messages.items():
+            self._add_many("publish", role, messages)
+        if self._ended:
+            self._add("PUBLISH", self._keys.ended, "\n".join(self._ended))
+        for gathered in (self._offers, self._messages, self._ended):
+            gathered.clear()
+        return self._words
+
+    def _add(self, *words: Any) -> None:
+        self._words.append(len(words))
+        self._words += words
+
+    def _counted(self, data: bytes) -> bytes:
+        self.size += len(data)
+        return data
+
+    def _add_many(self, command: str, key: str, words: Sequence[Any]) -> None:
+        if len(words) > _CHUNK:
+            for start in range(0, len(words), _CHUNK):
+                self._add_many(command, key, words[start : start + _CHUNK])
+        elif words:
+            self._words += (len(words) + 2, command, key)
+            self._words += words
+
+    # The inbox.
+
+    def consume_through(self, stream: str, position: str) -> None:
+        """Remove the stream's entries up to and including this one."""
+        milliseconds, _, sequence = position.partition("-")
+        self._add("XTRIM", stream, "MINID", f"{milliseconds}-{int(sequence) + 1}")
+
+    def consume(self, stream: str, positions: Sequence[str]) -> None:
+        self._add_many("XDEL", stream, positions)
+
+    def delete_large_body(self, large_body_id: bytes) -> None:
+        self._add("HDEL", self._keys.large_bodies, large_body_id)
+
+    def post(self, event: PostedEvent) -> None:
+        if isinstance(event, Cancel) and not event.gently:
+            self._add("SADD", self._keys.cancelling, event.run_id)
+        owner = ("run", event.parent.run_id) if isinstance(event, ChildEnded) else ()
+        self._add("post", event.kind, self._counted(event.encode()), *owner)
+
+    def clear_strikes(self, job: str) -> None:
+        self._add("HDEL", self._keys.strikes, job)
+
+    def cancellation_seen(self, run_id: str) -> None:
+        self._add("SREM", self._keys.cancelling, run_id)
+
+    def answer(self, request_id: str, answer: ControlResponse) -> None:
+        self._add("RPUSH", self._keys.answer + request_id, answer.model_dump_json())
+        self._add("EXPIRE", self._keys.answer + request_id, _ANSWER_SECONDS)
+
+    # Runs.
+
+    def save_run(
+        self,
+        head: RunHead,
+        nodes: Mapping[str, bytes | None],
+        values: Iterable[tuple[str, bytes]],
+        history: Sequence[bytes],
+    ) -> None:
+        """A node given as None is deleted."""
+        key = self._keys.run + head.id
+        fields: list[Any] = [HEAD, head.encode()]
+        for path, state in nodes.items():
+            if state is not None:
+                fields += (NODE + path, state)
+        for digest, data in values:
+            fields += (VALUE + digest, data)
+        self._add_many("HSET", key, fields)
+        if None in nodes.values():
+            self._add_many("HDEL", key, [NODE + path for path, state in nodes.items() if state is None])
+        self._add_many("RPUSH", self._keys.history + head.id, history)
+        if head.status.ended:
+            self._ended.append(head.id)
+
+    def save_fork_part(self, fork_id: str, nodes: Mapping[str, bytes], values: Mapping[str, bytes]) -> None:
+        """Nobody sees these until `finish_fork`."""
+        key = self._keys.forking + fork_id
+        for prefix, fields in ((NODE, nodes), (VALUE, values)):
+            self._add_many("HSET", key, [word for name in fields for word in (prefix + name, fields[name])])
+        self.size += sum(map(len, values.values()))
+        self._add("EXPIRE", key, _FORKING_SECONDS)
+
+    def finish_fork(self, fork_id: str) -> None:
+        self._add("RENAME", self._keys.forking + fork_id, self._keys.run + fork_id)
+        self._add("PERSIST", self._keys.run + fork_id)
+
+    def discard_fork(self, fork_id: str) -> None:
+        self._add("UNLINK", self._keys.forking + fork_id)
+
+    def index_run(self, head: RunHead, was: RunStatus | None) -> None:
+        """List the run under its status. `was` is the status that is stored, if the run is."""
+        keys = self._keys
+        if head.depth:
+            if was is None:
+                self._add("SADD", keys.family + ids.root_of(head.id), head.id)
+            return
+        if was is None:
+            self._add("ZADD", keys.runs, head.submitted_at, head.id)
+        elif was is not head.status:
+            self._add("ZREM", keys.runs_in + was, head.id)
+        self._add("ZADD", keys.runs_in + head.status, head.submitted_at, head.id)
+        if head.status.ended:
+            self._add("ZADD", keys.expiry, "GT", head.ended_at, head.id)
+        elif was and was.ended:
+            self._add("ZREM", keys.expiry, head.id)
+
+    def pin(self, run_ids: Sequence[str], digest: str, definition: bytes) -> None:
+        self._add("HSETNX", self._keys.definitions, digest, definition)
+        self._add("HINCRBY", self._keys.definition_uses, digest, len(run_ids))
+        for run_id in run_ids:
+            self._add("HSET", self._keys.run + run_id, DEFINITION, digest)
+
+    def trigger(self, head: RunHead, values: Mapping[str, bytes], max_backlog: int, retention: float) -> None:
+        """Submit a run that an event sets off. One that is refused becomes a dead letter."""
+        fields = [word for digest, data in values.items() for word in (VALUE + digest, self._counted(data))]
+        limits = (max_backlog, MAX_TRIGGERED_RUNS, round(retention * 1000))
+        self._add("trigger", head.id, head.workflow, head.origin, *limits, HEAD, head.encode(), *fields)
+
+    def set_timer(self, run_id: str, at: float | None) -> None:
+        if at is None:
+            self._add("ZREM", self._keys.timers, run_id)
+        else:
+            self._add("ZADD", self._keys.timers, at, run_id)
+
+    # Tickets, offers and leases.
+
+    def save_tickets(self, role: str, tickets: Mapping[str, Ticket | None]) -> None:
+        """A ticket given as None is deleted."""
+        key = self._keys.tickets + role
+        fields: list[Any] = []
+        for task, ticket in tickets.items():
+            if ticket is not None:
+                fields += (task, TICKET.serializer.to_json(ticket, exclude_defaults=True))
+        self._add("SADD", self._keys.ticket_roles, role)
+        self._add_many("HSET", key, fields)
+        self._add_many("HDEL", key, [task for task, ticket in tickets.items() if ticket is None])
+
+    def offer(
+        self, role: str, offer: str, expires: float | None, needs: list[EncodedNeed], *, sent: float, undo: bool = False
+    ) -> None:
+        """`sent` is its envelope's timestamp. After a failover an older envelope may bear the same id."""
+        terms: EncodedNeed = {"sent": repr(float(sent))}
+        if needs:
+            terms["needs"] = needs
+        if undo:
+            terms["undo"] = True
+        if expires is not None:
+            terms["expires"] = expires * 1000
+        self._offers[role] += (offer, to_json(terms))
+
+    def publish(self, role: str, message: bytes) -> None:
+        """To a queue in the store, for an offer of this commit."""
+        self._messages[role].append(message)
+
+    def withdraw(self, role: str, offer: str) -> None:
+        self._add("withdraw", role, offer)
+
+    def stop(self, worker: str, offer: str) -> None:
+        self._add("stop", worker, offer)
+
+    def revoke(self, worker: str, offer: str) -> None:
+        self._add("revoke", worker, offer)
+
+    # Dead letters.
+
+    def save_dead_letter(self, letter: DeadLetter) -> None:
+        keys = self._keys
+        self._add("HSET", keys.letters, letter.id, self._counted(jsonvalue.dumps(letter.model_dump())))
+        self._add("ZADD", keys.dead_letter_index, letter.at, letter.id)
+        self._add("ZADD", keys.dead_letters_of_role + (letter.role or ""), letter.at, letter.id)
+        if letter.run_id:
+            self._add("SADD", keys.dead_letters_of_run + ids.root_of(letter.run_id), letter.id)
+        else:
+            self._add("HSET", keys.invalid_messages, letter.id, letter.role or "")
+            self._add("ZADD", keys.invalid_message_index, letter.at, letter.id)
+            self._add("trim_strays", MAX_INVALID_MESSAGES)
+
+    def close_letter(self, task: str, role: str, now: float) -> None:
+        """The run's retention starts again."""
+        keys, root = self._keys, ids.root_of(ids.run_of(task))
+        self._add("HDEL", keys.letters, task)
+        self._add("ZREM", keys.dead_letter_index, task)
+        self._add("ZREM", keys.dead_letters_of_role + role, task)
+        self._add("SREM", keys.dead_letters_of_run + root, task)
+        self._add("ZADD", keys.expiry, "XX", now, root)
+
+    def close_invalid_message(self, letter: str) -> None:
+        self._add("close_stray", letter)
+
+    # People.
+
+    def save_approval(self, approval: Approval) -> None:
+        stored = self._counted(jsonvalue.dumps(approval.model_dump()))
+        self._add("HSET", self._keys.run + approval.run_id, APPROVAL + approval.id, stored)
+        if approval.status == "pending":
+            self._add("ZADD", self._keys.approvals, approval.asked_at, approval.id)
+        else:
+            self._add("ZREM", self._keys.approvals, approval.id)
+
+    def deliver(self, journal: str, key: int, settlement: Settlement) -> None:
+        stored = self._counted(jsonvalue.dumps(settlement.model_dump()))
+        self._add("HSET", self._keys.journal + journal, f"s:{key}", stored)
+
+    def join_thread(self, thread: str, run_id: str) -> None:
+        self._add("join_thread", thread, run_id)
+
+    def leave_thread(self, thread: str, run_id: str) -> None:
+        self._add("leave_thread", thread, run_id)
+
+    def add_turn(self, thread: str, head: RunHead, turn: bytes, kept: int, seconds: float) -> None:
+        """A run that succeeds again, after a redrive, replaces its turn."""
+        self._add("add_turn", thread, f"{head.id} {head.submitted_at}", turn, kept, max(1, round(seconds * 1000)))
+
+    def assign_thread(self, thread: str, reason: str | None, seconds: float) -> None:
+        if reason is None:
+            self._add("DEL", self._keys.handover + thread)
+        else:
+            self._add("SET", self._keys.handover + thread, reason, "PX", round(seconds * 1000))
+
+    def renew_thread(self, thread: str, seconds: float) -> None:
+        """It stays with a person, if it still is."""
+        self._add("PEXPIRE", self._keys.handover + thread, round(seconds * 1000))
+
+    def announce(self, webhook: str, announcement: bytes) -> None:
+        self._add("XADD", self._keys.outbox + webhook, "MAXLEN", "~", MAX_WEBHOOK_EVENTS, "*", "body", announcement)
+
+    def announced(self, webhook: str, position: str) -> None:
+        self._add("XDEL", self._keys.outbox + webhook, position)
+
+    def set_webhooks(self, names: Iterable[str], seconds: float) -> None:
+        """What waits for any other webhook is kept this long, in case it comes back."""
+        self._add("set_webhooks", max(1, round(seconds * 1000)), *names)
+
+    # The rest.
+
+    def charge(self, run_id: str, role: str, usage: Usage, scopes: Sequence[str]) -> None:
+        for name, amount in usage.model_dump(exclude_none=True).items():
+            self._add("HINCRBYFLOAT", self._keys.usage + role, name, amount)
+        for scope in scopes:
+            for name, amount in (("tokens", usage.tokens), ("usd", usage.usd or 0)):
+                self._add("HINCRBYFLOAT", self._keys.budget + ids.root_of(run_id), f"{scope} {name}", amount)
+
+    def cache(self, key: str, result: bytes, now: float, seconds: float) -> None:
+        entry = self._counted(b"%.3f %b" % (now, result))
+        self._add("SET", self._keys.cache + key, entry, "PX", max(1, round(seconds * 1000)))
+
+    def set_breaker(self, role: str, state: BreakerState | None) -> None:
+        if state is None:
+            self._add("HDEL", self._keys.breakers, role)
+        else:
+            self._add("HSET", self._keys.breakers, role, state.model_dump_json())
+
+    def set_demand(self, role: str, was: int, size: int) -> None:
+        if was and not size:
+            self._add("UNLINK", self._keys.demand + role)
+        else:
+            self._add_many("SADD", self._keys.demand + role, range(was, size))
+            self._add_many("SREM", self._keys.demand + role, range(size, was))
+
+    def set_catalogue(self, catalogue: Catalogue) -> None:
+        self._add("SET", self._keys.catalogue, catalogue.model_dump_json())

@@ -1,0 +1,217 @@
+"""The leading orchestrator's side of the store. Each of its writes is fenced by its epoch.
+
+One commit may be in flight while the next is prepared. Any other use of the store waits for it, and so sees it.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rolemesh_broker.process.settings import Settings
+from rolemesh_broker.store.connection import Connection, translate_redis_errors
+from rolemesh_broker.store.keys import APPROVAL, HEAD
+from rolemesh_broker.store.leader.commit import Commit
+from rolemesh_broker.store.limits import EncodedNeed
+from rolemesh_broker.store.requirements import check_format
+from rolemesh_protocol import ids, jsonvalue
+from rolemesh_protocol.bounds import MIB, SLICE_BYTES
+from rolemesh_protocol.dispatch.tickets import TICKET, Ticket
+from rolemesh_protocol.errors import RolemeshError
+from rolemesh_protocol.messages.waits import Approval
+from rolemesh_protocol.runs.records import FORMAT, BreakerState, DeadLetter, RoleContract, WorkerInfo
+
+_FIELDS_AT_ONCE = 500
+_SMALL_RUN_BYTES = MIB
+
+
+class LeadershipLost(Exception):
+    """Another orchestrator leads, or the store is not as this one left it."""
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerCheck:
+    workers: list[WorkerInfo]
+    paused: frozenset[str]
+    revoked: list[str]
+
+
+class LeaderStore:
+    def __init__(self, connection: Connection, name: str, settings: Settings) -> None:
+        self._connection = connection
+        self._in_flight: tuple[Callable[[], Any], Callable[[], None]] | None = None
+        self._failure: Exception | None = None
+        self.keys = connection.keys
+        self._name = name
+        self._lifetime = round(settings.failover_timeout * 1000)
+        self._steady_gap = round(settings.heartbeat_interval * 3000)
+        self.epoch = 0
+        self._commits = 0
+        self._clock = time.time() - time.monotonic()
+        self.next_timer: float | None = None
+        """As of the last commit that has landed."""
+
+    @property
+    def connection(self) -> Connection:
+        self.wait_for_commit()
+        return self._connection
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def now(self) -> float:
+        """The store's clock, never ahead of it."""
+        return self._clock + time.monotonic()
+
+    def _set_clock(self, milliseconds: int) -> None:
+        self._clock = milliseconds / 1000 - time.monotonic()
+
+    def _lead(self, epoch: int, lifetime: int) -> int:
+        return int(self._connection.call("lead", self._name, epoch, lifetime, self._steady_gap, FORMAT))
+
+    def begin_term(self) -> bool:
+        """Raises Misconfigured if a newer release has changed the store's format meanwhile."""
+        self._failure = None
+        check_format(self.connection.read(("GET", self.keys.format))[0])
+        self.epoch, self._commits = self._lead(0, self._lifetime), 0
+        return bool(self.epoch)
+
+    def renew(self) -> None:
+        if epoch := self.epoch:
+            self._lead(epoch, self._lifetime)
+
+    def resign(self) -> None:
+        epoch, self.epoch = self.epoch, 0
+        if epoch:
+            self._lead(epoch, 0)
+
+    def commit(self, commit: Commit) -> None:
+        self.send(commit, lambda: None)
+        self._set_clock(self._land())
+
+    def send(self, commit: Commit, landed: Callable[[], None]) -> None:
+        """Begin a commit. `landed` is called once it is known to be in the store."""
+        answer = self.connection.send("commit", self._name, self.epoch, self._commits + 1, *commit.words())
+        self._in_flight = answer, landed
+
+    def wait_for_commit(self) -> None:
+        """Wait for the commit in flight. Once one has failed, this raises for the rest of the term."""
+        if self._failure:
+            raise self._failure
+        if self._in_flight:
+            self._land()
+
+    def _land(self) -> int:
+        assert self._in_flight
+        (wait, landed), self._in_flight = self._in_flight, None
+        try:
+            if (answer := wait()) is None:
+                raise LeadershipLost
+        except (LeadershipLost, RolemeshError) as failure:
+            self._failure = failure
+            raise
+        self._commits += 1
+        self.next_timer = float(answer[1]) if len(answer) > 1 else None
+        landed()
+        return int(answer[0])
+
+    def check_workers(self) -> WorkerCheck:
+        answer = self.connection.call("survey", self._name, self.epoch, self._lifetime, self._steady_gap)
+        if answer is None:
+            raise LeadershipLost
+        now, workers, paused, revoked = answer
+        self._set_clock(now)
+        return WorkerCheck(
+            [WorkerInfo.model_validate_json(worker) for worker in workers],
+            frozenset(role.decode() for role in paused),
+            [worker.decode() for worker in revoked],
+        )
+
+    def delete_expired_runs(self, retention: float, most: int) -> int:
+        return int(self.connection.call("sweep", self._name, self.epoch, retention, most))
+
+    def admit(self, promised: list[list[EncodedNeed]], candidates: list[list[EncodedNeed]]) -> list[dict[str, float]]:
+        """For each candidate, the buckets that refuse it and the seconds until each might not."""
+        verdicts = self.connection.call("admit", jsonvalue.dumps(promised), jsonvalue.dumps(candidates))
+        return [{bucket.decode(): wait / 1000 for bucket, wait in refusals} for refusals in verdicts]
+
+    def strike(self, job: str, passed: Sequence[str]) -> int:
+        """Note that the job begins, unless it is empty. Returns how many leaders did not get past it."""
+        strikes = self.connection.call("strike", self._name, self.epoch, job, *passed)
+        if strikes is None:
+            raise LeadershipLost
+        return int(strikes)
+
+    # Reads.
+
+    def strikes(self) -> dict[str, int]:
+        (stored,) = self.connection.read(("HGETALL", self.keys.strikes))
+        return {job.decode(): int(count) for job, count in stored.items()}
+
+    def small_runs(self, run_ids: Sequence[str]) -> list[dict[bytes, bytes] | None]:
+        """The hashes of the first few of these runs, and of at least one. None stands for a large run."""
+        found = self.connection.call("runs", _FIELDS_AT_ONCE, _SMALL_RUN_BYTES, SLICE_BYTES, *run_ids)
+        return [None if words is None else dict(zip(words[::2], words[1::2], strict=True)) for words in found]
+
+    def large_run(self, run_id: str) -> Iterator[dict[bytes, bytes]]:
+        """A run's hash in parts, the head first. A field that is deleted meanwhile is left out."""
+        names = [HEAD.encode(), *self.connection.read(("HKEYS", self.keys.run + run_id))[0]]
+        start = 0
+        while wanted := names[start : start + _FIELDS_AT_ONCE]:
+            found = self.connection.call("run_part", run_id, SLICE_BYTES, *wanted)
+            start += len(found)
+            yield {name: data for name, data in zip(wanted, found, strict=False) if data is not None}
+
+    def run_fields(self, run_id: str, names: Sequence[str]) -> list[bytes | None]:
+        found: list[bytes | None] = self.connection.read(("HMGET", self.keys.run + run_id, *names))[0]
+        return found
+
+    def definition(self, digest: str) -> bytes | None:
+        found: bytes | None = self.connection.read(("HGET", self.keys.definitions, digest))[0]
+        return found
+
+    def approval(self, approval_id: str) -> Approval | None:
+        (stored,) = self.connection.read(("HGET", self.keys.run + ids.run_of(approval_id), APPROVAL + approval_id))
+        return Approval.model_validate(jsonvalue.loads(stored)) if stored else None
+
+    def due_timers(self, until: float, most: int) -> list[str]:
+        (due,) = self.connection.read(("ZRANGEBYSCORE", self.keys.timers, "-inf", until, "LIMIT", 0, most))
+        return [run_id.decode() for run_id in due]
+
+    def tickets(self) -> Iterator[tuple[Ticket, bool]]:
+        """Every ticket, and whether it is an offer that no worker has claimed."""
+        client = self.connection.redis
+        with translate_redis_errors(self.connection.url):
+            for role in map(bytes.decode, client.smembers(self.keys.ticket_roles)):
+                unclaimed = set(map(bytes.decode, client.hkeys(self.keys.offers + role)))
+                for data in dict(client.hscan_iter(self.keys.tickets + role, count=5000)).values():
+                    ticket = TICKET.validate_json(data)
+                    yield ticket, ticket.offer in unclaimed
+
+    def demands(self) -> dict[str, int]:
+        roles = [role.decode() for role in self.connection.read(("SMEMBERS", self.keys.ticket_roles))[0]]
+        sizes = self.connection.read(*(("SCARD", self.keys.demand + role) for role in roles)) if roles else ()
+        return dict(zip(roles, sizes, strict=True))
+
+    def breakers(self) -> dict[str, BreakerState]:
+        (stored,) = self.connection.read(("HGETALL", self.keys.breakers))
+        return {role.decode(): BreakerState.model_validate_json(state) for role, state in stored.items()}
+
+    def cached_sizes(self, keys: Sequence[str]) -> list[int]:
+        """The bytes of each entry, or 0 if there is none."""
+        return self.connection.read(*(("STRLEN", self.keys.cache + key) for key in keys))
+
+    def cached(self, keys: Sequence[str]) -> list[tuple[float, bytes] | None]:
+        """When each result was stored, and the result."""
+        found = self.connection.read(*(("GET", self.keys.cache + key) for key in keys))
+        parts = (entry and entry.partition(b" ") for entry in found)
+        return [(float(part[0]), part[2]) if part else None for part in parts]
+
+    def contract(self, role: str) -> RoleContract | None:
+        """That of the role's newest worker, live or not."""
+        (stored,) = self.connection.read(("HGET", self.keys.contracts, role))
+        return RoleContract.model_validate_json(stored) if stored else None
+
+    def letters(self, letter_ids: Sequence[str]) -> list[DeadLetter]:
+        found = self.connection.read(*(("HGET", self.keys.letters, letter) for letter in letter_ids))
+        return [DeadLetter.model_validate(jsonvalue.loads(letter)) for letter in found if letter]

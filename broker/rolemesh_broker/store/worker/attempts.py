@@ -1,0 +1,99 @@
+"""The store as a running attempt sees it: its journal, and the limits and budgets of its calls."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from rolemesh_broker.store.connection import AsyncConnection
+from rolemesh_broker.store.keys import VALUE
+from rolemesh_broker.store.limits import encode_need
+from rolemesh_protocol import ids, jsonvalue
+from rolemesh_protocol.errors import Unavailable
+from rolemesh_protocol.memory import MemoryStore
+from rolemesh_protocol.messages.envelope import Envelope
+from rolemesh_protocol.runs.calls import JournalEntry, LeaseLost, Receipt, Refusal, Reservation
+from rolemesh_protocol.runs.records import RoleContract
+
+_LONGEST_HOLD = 86400
+
+
+async def _retry_until_available(call: Callable[[], Awaitable[Any]]) -> Any:
+    """The attempt's timeout is the bound."""
+    while True:
+        try:
+            return await call()
+        except Unavailable:
+            await asyncio.sleep(0.2)
+
+
+class RedisAttemptStore:
+    strict = False
+
+    def __init__(self, connection: AsyncConnection, worker: str, request: Envelope) -> None:
+        self._connection, self._worker, self._request = connection, worker, request
+        self._journal = request.idempotency_key or request.task_id
+
+    async def _call(self, script: str, *args: Any) -> Any:
+        return await _retry_until_available(lambda: self._connection.call(script, *args))
+
+    async def _read(self, *command: Any) -> Any:
+        return (await _retry_until_available(lambda: self._connection.read(command)))[0]
+
+    @property
+    def memory(self) -> MemoryStore:
+        from rolemesh_broker.store.worker.memory import RedisMemoryStore
+
+        return RedisMemoryStore(self._connection.keys, self._call, self._read, self._worker, self._request)
+
+    async def journal(self, key: str | None = None) -> list[JournalEntry]:
+        return JournalEntry.decode_all(
+            await self._read("HGETALL", self._connection.keys.journal + (key or self._journal))
+        )
+
+    async def write(self, entries: Sequence[tuple[int, bytes]], receipt: Receipt | None = None) -> None:
+        request, settling = self._request, ("", b"")
+        if receipt:
+            usage = receipt.usage.model_dump(exclude_none=True) if receipt.usage else None
+            fields = {"usage": usage, "estimated": receipt.estimated, "seconds": receipt.seconds}
+            settling = receipt.id, jsonvalue.dumps({name: value for name, value in fields.items() if value is not None})
+        head = (self._worker, request.msg_id, self._journal, ids.root_of(request.run_id), *settling)
+        if not await self._call("journal", *head, *(word for entry in entries for word in entry)):
+            raise LeaseLost
+
+    async def reserve(self, reservation: Reservation) -> Refusal | None:
+        request = self._request
+        call: dict[str, Any] = {"needs": [encode_need(need, limit) for need, limit in reservation.needs]}
+        if reservation.model:
+            call |= {
+                "model": reservation.model,
+                "task": request.task_id,
+                "run": ids.root_of(request.run_id),
+                "usage": reservation.usage.model_dump(exclude_none=True),
+                "budgets": [budget.model_dump(exclude_none=True) for budget in reservation.budgets],
+            }
+        arrival = round(reservation.arrived_at * 1000)
+        match await self._call("reserve", self._worker, request.msg_id, reservation.id, jsonvalue.dumps(call), arrival):
+            case []:
+                return None
+            case [b"spent", _, scope, unit, spent]:
+                return Refusal("spent", 0, scope.decode(), unit.decode(), float(spent))
+            case [b"budget"]:
+                return Refusal("budget")
+            case [b"held" | b"limit" as reason, milliseconds]:
+                return Refusal(reason.decode(), milliseconds / 1000)
+            case _:
+                raise LeaseLost
+
+    async def hold_back(self, model: str, seconds: float | None) -> int:
+        return int(
+            await self._call("hold", model, "" if seconds is None else round(min(seconds, _LONGEST_HOLD) * 1000))
+        )
+
+    async def value(self, digest: str) -> Any:
+        return jsonvalue.loads(
+            await self._read("HGET", self._connection.keys.run + self._request.run_id, VALUE + digest)
+        )
+
+    async def contract(self, role: str) -> RoleContract | None:
+        stored = await self._read("HGET", self._connection.keys.contracts, role)
+        return RoleContract.model_validate_json(stored) if stored else None

@@ -1,0 +1,138 @@
+"""A child run, inside its parent's deadline. It is a run of its own; the two talk through the inbox."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rolemesh_orchestrator.engine.commands import PostEvent, StartChild
+from rolemesh_orchestrator.engine.nodes.base import Node
+from rolemesh_orchestrator.engine.tasks.outage import has_fallback
+from rolemesh_protocol import ids, jsonvalue
+from rolemesh_protocol.bounds import MAX_DEPTH
+from rolemesh_protocol.errors import Code, RolemeshError
+from rolemesh_protocol.expressions import Template
+from rolemesh_protocol.inbox.events import Cancel, ChildEnded, ChildWaiting, Redrive, Resume
+from rolemesh_protocol.messages.result import NO_USAGE, Failure, readable
+from rolemesh_protocol.runs.records import FORMAT, Parent, RunHead, RunStatus
+from rolemesh_protocol.runs.states import ChildRunState, Halt, Status
+
+
+@dataclass(frozen=True)
+class ChildRunSpec:
+    workflow: str
+    input: Template
+
+
+class ChildRun(Node[ChildRunState]):
+    def __init__(self, spec: ChildRunSpec) -> None:
+        super().__init__(ChildRunState(kind="child"))
+        self._spec = spec
+
+    def restored(self) -> None:
+        going = self.state.status is Status.RUNNING
+        self.run.classify(self.path, busy=going and not self.state.waiting, asking=going and self.state.waiting)
+
+    def move(self, status: Status) -> None:
+        super().move(status)
+        self.state.waiting = False
+        self.restored()
+
+    def run_waiting(self, event: ChildWaiting) -> None:
+        if not self.ended and event.child == self.state.child:
+            self.state.waiting = event.waiting
+            self.touch()
+            self.restored()
+
+    def undo_targets(self) -> list[Node[Any]]:
+        return [self] if self.state.status is Status.SUCCEEDED else []
+
+    def start(self) -> None:
+        self.begin()
+        try:
+            if self.state.child:
+                self._resume(self.state.child)
+            else:
+                self._submit()
+        except RolemeshError as error:
+            self.fail(error)
+        else:
+            self.run.mark_running()
+            self.run.record("child_started", path=self.path, child=self.state.child)
+
+    def _submit(self) -> None:
+        run, head, state = self.run, self.run.head, self.state
+        if head.depth >= MAX_DEPTH:
+            message = f"child runs are nested {MAX_DEPTH} deep, which is the limit"
+            raise RolemeshError(message, code=Code.DEPTH_EXCEEDED)
+        state.input = run.values.put(self._spec.input.render(self.scope()))
+        state.child = ids.child_id(run.id, run.next_number())
+        child = RunHead(
+            format=FORMAT,
+            id=state.child,
+            workflow=self._spec.workflow,
+            priority=head.priority,
+            input=state.input,
+            metadata=head.metadata,
+            traceparent=head.traceparent,
+            submitted_at=run.now,
+            root_submitted_at=head.root_submitted_at or head.submitted_at,
+            deadline=head.deadline,
+            definition=head.definition,
+            parent=Parent(run_id=run.id, path=self.path),
+            depth=head.depth + 1,
+            has_fallback=has_fallback(self),
+            thread=head.thread,
+            budgets=head.budgets,
+            raised=head.raised,
+            pinned=head.pinned,
+            chain=head.chain,
+            origin=head.origin,
+        )
+        run.commands.append(StartChild(child, run.values.copy([state.input, head.metadata, head.pinned])))
+
+    def _resume(self, child: str) -> None:
+        """A fork leaves the original's children alone, and forks them in turn."""
+        run, state = self.run, self.state
+        fork_id = None
+        if child.rpartition("~")[0] != run.id:
+            state.child = fork_id = ids.child_id(run.id, run.next_number())
+            state.usage = None
+        event = Resume(
+            run_id=child,
+            tasks=run.values.get(state.redrives) or {},
+            fork_id=fork_id,
+            parent=Parent(run_id=run.id, path=self.path),
+            deadline=run.head.deadline,
+            budgets=run.head.budgets,
+            raised=run.head.raised,
+        )
+        state.redrives = None
+        run.commands.append(PostEvent(event))
+
+    def redrive(self, tasks: dict[str, Redrive]) -> None:
+        plain = {task: redrive.model_dump() for task, redrive in tasks.items()}
+        self.state.redrives = self.run.values.put_record(jsonvalue.dumps(plain))
+        self.touch()
+
+    def halted(self) -> None:
+        if self.state.child:
+            gently = self.state.halt is Halt.DRAIN
+            self.run.commands.append(PostEvent(Cancel(run_id=self.state.child, gently=gently)))
+
+    def run_ended(self, event: ChildEnded) -> None:
+        run, state = self.run, self.state
+        if self.ended or event.child != state.child:
+            return
+        run.head.usage += event.usage - (state.usage or NO_USAGE)
+        state.usage = event.usage
+        for warning in event.warnings:
+            run.warn(readable(f"step {self.step}: {warning}"), relayed=True)
+        if event.error is None:
+            try:
+                self.succeed(run.values.put(event.output))
+            except RolemeshError as error:
+                self.fail(error)
+        elif state.halt is Halt.ABORT or (state.halt and event.status is RunStatus.CANCELLED):
+            self.end(Status.CANCELLED)
+        else:
+            where = f"child run {event.child}" + (f", step {event.error.step}" if event.error.step else "")
+            self.fail(Failure(code=event.error.code, message=f"{where}: {event.error.message}", step=self.step))

@@ -1,0 +1,133 @@
+"""What a task is made from: its role's policy with its step's overrides, and the records that follow."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from rolemesh_orchestrator.engine.tree import RunState
+from rolemesh_protocol import ids, jsonvalue
+from rolemesh_protocol.bounds import INLINE_BYTES
+from rolemesh_protocol.dispatch.limit_needs import LimitNeeds
+from rolemesh_protocol.dispatch.tickets import LimitNeed, Ticket
+from rolemesh_protocol.messages.envelope import ORCHESTRATOR, Envelope
+from rolemesh_protocol.messages.result import default_budget
+from rolemesh_protocol.runs import backoff as retry
+from rolemesh_protocol.runs.records import DeadLetter, FailedAttempt
+from rolemesh_protocol.runs.states import TaskState
+
+
+class Sampling:
+    """Whether a run is traced. Workers follow their envelopes, so a process's sampler goes here and decides for all."""
+
+    decide: Callable[[str], bool] = ids.is_sampled
+
+
+class Renderable(Protocol):
+    """A template, or a plan's data."""
+
+    @property
+    def steps(self) -> frozenset[str]: ...
+
+    def render(self, scope: Mapping[str, Any]) -> Any: ...
+
+
+@dataclass(frozen=True)
+class TaskSpec:
+    role: str
+    input: Renderable
+    timeout: float
+    queue_timeout: float | None
+    retries: int
+    backoff: float
+    needs: LimitNeeds
+    min_confidence: float | None
+    delegate: Callable[[str], "TaskSpec | None"]
+    """The spec of a role that this one may delegate to."""
+    max_depth: int
+    reads: tuple[str, ...]
+    choices: tuple["TaskSpec", ...] = ()
+    """One for each role, if the task may go to any of several."""
+    cache: float | None = None
+    keep_stale: bool = False
+    undoable: bool = False
+    undoes: str | None = None
+    """The step that this task reverses. Such a task has no deadline, and only the default budget."""
+
+    def of_role(self, role: str) -> "TaskSpec":
+        return next(each for each in self.choices if each.role == role) if self.choices else self
+
+    def _needs(self, run: RunState, state: TaskState) -> tuple[LimitNeed, ...]:
+        return self.needs.of({"input": run.values.get(state.input)}) if self.needs else ()
+
+    def ticket(
+        self, run: RunState, state: TaskState, choices: tuple["TaskSpec", ...], cache_input: str | None
+    ) -> Ticket:
+        head = run.head
+        return Ticket(
+            ids.task_id(run.id, state.number),
+            self.role,
+            (-head.priority, head.root_submitted_at or head.submitted_at, state.number),
+            () if choices else self._needs(run, state),
+            failures=state.attempt - 1,  # With those that used no retry, so that held tasks take turns to probe.
+            suspect=state.losses >= retry.ISOLATE_AFTER_LOSSES,
+            alone=state.losses >= retry.ALONE_AFTER_LOSSES,
+            cache_input=cache_input,
+            cache_age=self.cache or 0,
+            choices=tuple(each.role for each in choices),
+            choice_needs=tuple(each._needs(run, state) for each in choices),
+        )
+
+    def dead_letter(self, run: RunState, state: TaskState, path: str, request: bytes) -> DeadLetter:
+        assert state.error
+        return DeadLetter(
+            id=ids.task_id(run.id, state.number),
+            kind="undo" if self.undoes else "task",
+            at=run.now,
+            code=state.error.code,
+            message=state.error.message,
+            role=state.role,
+            run_id=run.id,
+            workflow=run.head.workflow,
+            step=self.undoes or path.partition("/")[0],
+            path=path,
+            attempts=tuple(FailedAttempt.model_validate(run.values.get(error)) for error in state.errors),
+            envelope=jsonvalue.loads(request),
+        )
+
+    def request(self, run: RunState, state: TaskState, step: str, briefing: dict[str, Any]) -> bytes:
+        """The envelope for the task's current offer."""
+        head, task = run.head, ids.task_id(run.id, state.number)
+        payload = run.values.encoded[state.input] if state.input else b"null"
+        inline = len(payload) <= INLINE_BYTES
+        delegated_budget = default_budget(state.budget_scope) if state.budget_scope else None
+        briefed = jsonvalue.dumps(briefing) if briefing else b""
+        briefing_ref = run.values.put_record(briefed) if len(briefed) > INLINE_BYTES else None
+        envelope = Envelope(
+            msg_id=ids.offer_id(task, state.turn),
+            sender=ORCHESTRATOR,
+            receiver=self.role,
+            msg_type="request",
+            run_id=run.id,
+            task_id=task,
+            attempt=state.attempt,
+            step=step,
+            payload_ref=None if inline else state.input,
+            timestamp=run.now,
+            deadline=None if self.undoes else head.deadline,
+            priority=head.priority,
+            depth=head.depth,
+            traceparent=ids.span_for(head.traceparent, run.id, Sampling.decide(head.traceparent)),
+            timeout=self.timeout,
+            idempotency_key=state.key,
+            metadata=run.values.get(head.metadata),
+            isolate=state.losses >= retry.ISOLATE_AFTER_LOSSES,
+            undoable=self.undoable,
+            budgets=None if self.undoes else head.budgets or delegated_budget,
+            min_confidence=self.min_confidence,
+            thread=head.thread,
+            ready_at=state.started_at,
+            round=state.round or None,
+            briefing=briefing if briefing and not briefing_ref else None,
+            briefing_ref=briefing_ref,
+        )
+        return envelope.encode(payload if inline else b"null")

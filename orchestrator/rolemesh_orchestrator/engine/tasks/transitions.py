@@ -1,0 +1,29 @@
+"""The legal moves of a task. A task changes its status in no other way."""
+
+from rolemesh_protocol.runs.states import Status
+
+TRANSITIONS: dict[Status, frozenset[Status]] = {
+    Status.NEW: frozenset({Status.NEW, Status.READY, Status.FAILED}),
+    # A ready task succeeds when its result is cached.
+    Status.READY: frozenset({Status.OFFERED, Status.SUCCEEDED, Status.FAILED, Status.CANCELLED}),
+    Status.OFFERED: frozenset({Status.RUNNING, Status.READY, Status.BACKOFF, Status.FAILED, Status.CANCELLED}),
+    Status.RUNNING: frozenset(
+        {Status.SUCCEEDED, Status.READY, Status.BACKOFF, Status.WAITING, Status.FAILED, Status.CANCELLED}
+    ),
+    Status.BACKOFF: frozenset({Status.READY, Status.FAILED, Status.CANCELLED}),
+    Status.WAITING: frozenset({Status.READY, Status.FAILED, Status.CANCELLED}),
+    Status.SUCCEEDED: frozenset(),
+    # Only resuming the run takes a task out of these two.
+    Status.FAILED: frozenset({Status.NEW}),
+    Status.CANCELLED: frozenset({Status.NEW}),
+}
+
+
+class IllegalTransition(AssertionError):
+    """A bug in the engine. It fails the one run."""
+
+
+def check(old: Status, new: Status) -> Status:
+    if new not in TRANSITIONS[old]:
+        raise IllegalTransition(f"a task cannot go from {old} to {new}")
+    return new

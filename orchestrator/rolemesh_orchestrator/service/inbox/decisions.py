@@ -1,0 +1,34 @@
+"""Whether a person's decision can be taken. The same one twice has no effect, and the opposite is a conflict."""
+
+from collections.abc import Callable
+
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import Conflict, InvalidInput, NotFound
+from rolemesh_protocol.inbox.events import Decide
+from rolemesh_protocol.messages.waits import Approval
+from rolemesh_protocol.runs.records import RoleContract
+
+
+def is_new(approval: Approval | None, event: Decide, contract: Callable[[str], RoleContract | None]) -> bool:
+    if approval is None:
+        raise NotFound(f"there is no approval {event.approval}")
+    if approval.status != "pending":
+        same_answer = jsonvalue.fingerprint(approval.answer) == jsonvalue.fingerprint(event.answer)
+        if approval.status == event.verdict and same_answer:
+            return False
+        raise Conflict(f"{approval.id} is already {approval.status}{f', by {approval.by}' if approval.by else ''}")
+    if event.verdict == "answered" and approval.kind == "tool":
+        raise InvalidInput(f"{approval.id} takes no answer. Approve or reject it")
+    if event.verdict == "approved" and approval.kind == "handover":
+        raise InvalidInput(f"{approval.id} needs an answer, which becomes the run's output")
+    schema = approval.output_schema
+    if approval.kind == "error" and approval.role and (known := contract(approval.role)):
+        schema = known.output_schema
+    if schema and (event.verdict == "answered" or (event.verdict == "approved" and approval.kind == "step")):
+        from rolemesh_protocol.validation.checker import input_checker
+
+        try:
+            input_checker(schema)(event.answer if event.verdict == "answered" else True)
+        except InvalidInput as error:
+            raise InvalidInput(f"{approval.id} needs an answer that matches its schema: {error}") from None
+    return True

@@ -1,0 +1,81 @@
+"""Read a run from the store into an Execution, in parts that are each quick."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+import structlog
+
+from rolemesh_broker.store.archive.copies import ARCHIVE
+from rolemesh_broker.store.keys import HEAD
+from rolemesh_broker.store.leader.store import LeadershipLost, LeaderStore
+from rolemesh_broker.store.runs import StoredRun
+from rolemesh_orchestrator.engine.compiler import CompiledMesh
+from rolemesh_orchestrator.engine.execution import Execution
+from rolemesh_protocol.errors import Code, Unavailable
+from rolemesh_protocol.messages.result import Failure
+from rolemesh_protocol.runs.states import NodeState, decode_state
+
+log = structlog.get_logger()
+
+_NODES_IN_A_PART = 1000
+
+
+class RunLoader:
+    """Call `load_part` until `done`. `execution` is then None if there is no such run, or it is archived."""
+
+    def __init__(self, plan: Callable[[str | None], CompiledMesh], parts: Iterator[dict[bytes, bytes]]) -> None:
+        self.execution: Execution | None = None
+        self.pinned = False
+        self.stored_head: bytes | None = None
+        self.parts_loaded = 0
+        self.done = False
+        self._plan = plan
+        self._parts = self._load(parts)
+
+    def load_part(self) -> None:
+        self.parts_loaded += 1
+        self.done = next(self._parts, True)
+
+    def is_current(self, store: LeaderStore, run_id: str) -> bool:
+        """Between two batches, an ended run can be archived, redacted or deleted. Each changes one of these fields."""
+        return store.run_fields(run_id, [HEAD, ARCHIVE]) == [self.stored_head, None]
+
+    def _load(self, parts: Iterator[dict[bytes, bytes]]) -> Iterator[bool]:
+        stored = None
+        for fields in parts:
+            if ARCHIVE.encode() in fields or not (stored or fields):
+                return
+            if stored:
+                stored.add(fields)
+            else:
+                try:
+                    stored = StoredRun.of(fields)
+                except ValueError:
+                    log.exception("cannot read a run's head")
+                    return
+                self.stored_head = fields[HEAD.encode()]
+            yield False
+        if stored is None:
+            return
+        self.pinned = stored.pinned
+        try:
+            steps = self._restore(stored)
+            while len(list(islice(steps, _NODES_IN_A_PART))) == _NODES_IN_A_PART:
+                yield False
+        except (LeadershipLost, Unavailable):
+            raise
+        except Exception as error:
+            log.exception("cannot read a run", run_id=stored.head.id)
+            self.execution = Execution(stored.head, self._plan(None), stored.values, {})
+            message = f"the stored run cannot be read: {error!r}"
+            self.execution.unreadable = Failure(code=Code.INTERNAL_ERROR, message=message)
+
+    def _restore(self, stored: StoredRun) -> Iterator[None]:
+        execution = self.execution = Execution(stored.head, self._plan(stored.head.definition), stored.values, {})
+        states: dict[str, NodeState] = {}
+        for path, data in stored.nodes.items():
+            states[path] = state = decode_state(data)
+            if state.notes and "/" in path:  # The view of a for_each needs its items' notes decoded, and cannot pause.
+                execution.run.values.get(state.notes)
+            yield
+        yield from execution.restore(states)

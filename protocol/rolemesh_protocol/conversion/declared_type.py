@@ -1,0 +1,86 @@
+"""A declared type: a Python type hint or a JSON Schema, behind one interface."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any, Literal
+
+from pydantic import PydanticUserError, TypeAdapter
+
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.conversion import convert
+from rolemesh_protocol.errors import InvalidMesh
+
+
+@dataclass(frozen=True)
+class DeclaredType:
+    """With neither a type nor a schema, any JSON."""
+
+    adapter: TypeAdapter[Any] | None = None
+    given: dict[str, Any] | None = None
+    what: str = field(default="value", compare=False)
+
+    @staticmethod
+    def of(declared: Any, what: str) -> "DeclaredType":
+        """Raises InvalidMesh for a type that cannot be checked."""
+        if isinstance(declared, dict):
+            return DeclaredType(given=declared, what=what)
+        try:
+            return _shape_of_type(declared, what)
+        except TypeError:  # A hint that cannot be hashed.
+            return _shape_of_type.__wrapped__(declared, what)
+
+    @cached_property
+    def _check(self) -> Callable[[Any], None]:
+        from rolemesh_protocol.validation.checker import input_checker
+
+        return input_checker(self.given or {}, self.what)
+
+    def load(self, value: Any) -> Any:
+        """From JSON. Raises InvalidInput."""
+        if self.given:
+            self._check(value)
+        return convert.from_json(self.adapter, value)
+
+    def dump(self, value: Any) -> bytes:
+        """To JSON. Raises InvalidInput."""
+        data = convert.to_json(self.adapter, value)
+        if self.given:
+            self._check(jsonvalue.loads(data))
+        return data
+
+    def plain(self, value: Any) -> Any:
+        return jsonvalue.loads(self.dump(value))
+
+    def masked(self, value: Any) -> Any:
+        """A loaded value as JSON, without the secrets and excluded fields that its type keeps from a model."""
+        return ANY_JSON.plain(convert.dump(self.adapter, value)[0] if self.adapter else value)
+
+    @cached_property
+    def schema(self) -> dict[str, Any]:
+        """Of what it takes."""
+        return self.schema_for("validation")
+
+    def schema_for(self, mode: Literal["validation", "serialization"]) -> dict[str, Any]:
+        try:
+            return self.adapter.json_schema(mode=mode) if self.adapter else self.given or {}
+        except PydanticUserError:
+            return {}  # A type that validates need not have a JSON Schema.
+
+
+ANY_JSON = DeclaredType()
+
+
+@lru_cache(maxsize=256)
+def _shape_of_type(hint: Any, what: str) -> DeclaredType:
+    if hint is Any or hint is object:
+        return ANY_JSON
+    try:
+        adapter: TypeAdapter[Any] = TypeAdapter(hint)
+        adapter.rebuild()
+    except (PydanticUserError, NameError) as error:
+        cause = str(error).partition("\n")[0].partition(". ")[0]
+        raise InvalidMesh(
+            f"the type of its {what} cannot be checked: {cause}. Use a Pydantic model, a dataclass or JSON's types"
+        ) from None
+    return DeclaredType(adapter, what=what)

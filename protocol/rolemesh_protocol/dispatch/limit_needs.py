@@ -1,0 +1,69 @@
+"""What a task or a call takes from the limits that it names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.dispatch.tickets import LimitNeed
+from rolemesh_protocol.errors import CallFailed, Code, ExpressionError, RolemeshError, TooLarge
+from rolemesh_protocol.expressions import Template
+from rolemesh_protocol.mesh.model import Limit, LimitedSection
+
+
+class LimitNeeds:
+    def __init__(self, user: LimitedSection) -> None:
+        self._uses = [
+            (use.name, None if use.key is None else Template(use.key), Template(use.tokens)) for use in user.limit_uses
+        ]
+
+    def __bool__(self) -> bool:
+        return bool(self._uses)
+
+    def of(self, scope: Mapping[str, Any]) -> tuple[LimitNeed, ...]:
+        """Two keys that turn out equal, as in a transfer to the same account, are one need."""
+        needs = (
+            LimitNeed(name, _key(name, key, scope), _tokens(name, tokens, scope)) for name, key, tokens in self._uses
+        )
+        return tuple({need.bucket: need for need in needs}.values())
+
+
+def _render(template: Template, scope: Mapping[str, Any], what: str) -> Any:
+    """Raises CallFailed, which an attempt does not retry: the same data would fail in the same way."""
+    try:
+        return template.render(scope)
+    except (ExpressionError, TooLarge) as error:
+        raise CallFailed(error.code, f"{what}: {error}") from None
+
+
+def _key(name: str, template: Template | None, scope: Mapping[str, Any]) -> str:
+    if template is None:
+        return ""
+    key = _render(template, scope, f"the key for limit {name}")
+    # The order 7 and the order "7" must share one lock.
+    return jsonvalue.fingerprint(str(key) if type(key) is int else key)
+
+
+def _tokens(name: str, template: Template, scope: Mapping[str, Any]) -> int:
+    tokens = _render(template, scope, f"the tokens for limit {name}")
+    if isinstance(tokens, bool) or not isinstance(tokens, int | float) or not 0 <= tokens < 10**15:
+        raise CallFailed(Code.EXPRESSION_ERROR, f"the tokens for limit {name} must be a number, not {tokens!r:.80}")
+    return round(tokens)
+
+
+def too_small_error(need: LimitNeed, limit: Limit, usd: float = 0) -> RolemeshError | None:
+    """Why no amount of waiting would admit this need. `usd` is the most that a model call can cost."""
+    if limit.usd_per_day is not None and usd > limit.usd_per_day:
+        message = (
+            f"the call may cost up to ${usd:,.4f}, and limit {need.limit} has usd_per_day: {limit.usd_per_day:g}. "
+            "Lower the model's max_output_tokens, or raise the limit"
+        )
+        return RolemeshError(message, code=Code.LIMIT_TOO_SMALL)
+    for cap in ("tokens_per_minute", "tokens_per_day"):
+        most = getattr(limit, cap)
+        if most is not None and need.tokens > most:
+            message = (
+                f"the request needs {need.tokens:,} tokens, and limit {need.limit} has {cap}: {most:,}. "
+                "Make the request smaller, or raise the limit"
+            )
+            return RolemeshError(message, code=Code.LIMIT_TOO_SMALL)
+    return None

@@ -1,0 +1,87 @@
+"""Checks that expressions compile, and mention only what they will be able to see."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rolemesh_protocol.errors import ExpressionError
+from rolemesh_protocol.expressions import Template
+from rolemesh_protocol.key_paths import KeyPath, Mistake, choose, format_path, walk
+from rolemesh_protocol.wording import listing, suggestion
+
+STEP_FIELDS = (
+    *("output", "status", "confidence", "summary", "evidence", "errors", "stale"),
+    *("handoff", "plan", "findings", "dissent", "outdated"),
+)
+
+_PER_ITEM = "It exists only in the input, value, human.question, on_error.use and undo.input of a step with for_each"
+_WHERE_VISIBLE = {
+    "item": _PER_ITEM,
+    "index": _PER_ITEM,
+    "board": "It exists only in a workflow that has a `board`",
+    "event": "It exists only in triggers. The run gets the event as its input",
+    "error": "It exists only in on_error.use",
+    "output": "It exists only in undo.input. Elsewhere write steps.NAME.output",
+}
+
+
+@dataclass(frozen=True)
+class ExpressionScope:
+    """What the expressions at some place can see."""
+
+    names: tuple[str, ...]
+    steps: Collection[str] = ()
+    board: Collection[str] = ()
+
+    def plus(self, *names: str) -> "ExpressionScope":
+        return replace(self, names=(*self.names, *names))
+
+
+def check_template(value: Any, path: KeyPath, visible: ExpressionScope) -> Iterator[Mistake]:
+    for place, text in walk(value, path):
+        if not isinstance(text, str):
+            continue
+        try:
+            template = Template(text)
+        except ExpressionError as error:
+            quoted, _, cause = str(error).rpartition("`: ")
+            problem, _, fix = cause.partition(". ")
+            yield Mistake(place, f"{format_path(place)}, {quoted}`: {problem}", fix or "Rewrite it")
+        else:
+            yield from _check_mentions(template, place, visible)
+
+
+def check_one_expression(value: Any, path: KeyPath, visible: ExpressionScope, example: str) -> Iterator[Mistake]:
+    """For a place that needs a boolean, number or list, which text around {{ }} would turn into text."""
+    mistakes = list(check_template(value, path, visible))
+    yield from mistakes
+    if isinstance(value, str) and not mistakes and not Template(value).keeps_type:
+        problem = "has text around its {{ }}, so it always gives text" if "{{" in value else "is plain text"
+        yield Mistake(path, f"{format_path(path)} {problem}", f'Write exactly one expression, like "{example}"')
+
+
+def _check_mentions(template: Template, path: KeyPath, visible: ExpressionScope) -> Iterator[Mistake]:
+    for name in sorted(template.names.difference(visible.names)):
+        if name in visible.steps:
+            fix = f"Did you mean steps.{name}.output?"
+        elif "steps" in visible.names and name in _WHERE_VISIBLE:
+            fix = _WHERE_VISIBLE[name]
+        else:
+            fix = suggestion(name, visible.names) or f"Expressions here see only {listing(visible.names)}"
+        yield Mistake(path, f"{format_path(path)} uses {name!r}, which is not defined there", fix)
+    if "board" in visible.names:
+        for key in sorted(template.board_keys.difference(visible.board)):
+            yield Mistake(
+                path, f"{format_path(path)} mentions an unknown board key {key!r}", choose(key, visible.board)
+            )
+    if "steps" not in visible.names:
+        return
+    for step in sorted(template.steps):
+        if step not in visible.steps:
+            yield Mistake(path, f"{format_path(path)} mentions an unknown step {step!r}", choose(step, visible.steps))
+    for step, field in sorted(template.step_fields):
+        if field not in STEP_FIELDS:
+            fix = suggestion(field, STEP_FIELDS) or (
+                f"Did you mean steps.{step}.output.{field}? A step has {listing(STEP_FIELDS)}"
+            )
+            yield Mistake(path, f"{format_path(path)} reads steps.{step}.{field}, which no step has", fix)

@@ -1,0 +1,61 @@
+"""Which parts of a run can hold text that a guard has not passed. Events and webhooks leave that text out."""
+
+from collections.abc import Mapping, Sequence
+
+from rolemesh_protocol.mesh.definition import Definition
+from rolemesh_protocol.mesh.graph import named_roles, with_called_roles, with_child_workflows
+from rolemesh_protocol.mesh.model import Guards, Mesh, Step
+
+WITHHELD = "withheld, because it may quote text that a guard has not passed"
+"""Takes the place of an error's message, a guard's reason or a question."""
+
+
+def guards_of(mesh: Mesh) -> dict[str, Guards]:
+    """The guards of each role that has any."""
+    return {name: role.guards for name, role in mesh.roles.items() if role.guards.all}
+
+
+class GuardedText:
+    """The roles and steps of one workflow that guards apply to.
+
+    A run is pinned to its definition, but a worker applies the guards of today's mesh.yaml, so both count.
+    """
+
+    def __init__(self, pinned: Definition, workflow: str, today: Mapping[str, Guards]) -> None:
+        self._pinned = pinned
+        self._steps = pinned.workflows[workflow].steps if workflow in pinned.workflows else {}
+        self._today = today
+
+    def _guards(self, role: str) -> list[Guards]:
+        pinned = self._pinned.roles.get(role)
+        return [guards for guards in (pinned and pinned.guards, self._today.get(role)) if guards]
+
+    def hides_errors(self, step: str | None) -> bool:
+        """Whether this step can give a task to a guarded role. With no known step, whether any step can.
+
+        Any error counts, not only a guard's reason: a refusal, a schema error and an exception can all quote a reply.
+        """
+        steps = [self._steps[step]] if step in self._steps else list(self._steps.values())
+        return any(guards.all for role in self._roles_below(steps) for guards in self._guards(role))
+
+    def hides_handover(self, thread: str | None) -> bool:
+        """Whether a handover's reason is withheld. A thread passes it on to its later runs, of any workflow."""
+        any_guards = any(guards.all for role in self._pinned.roles for guards in self._guards(role))
+        return any_guards if thread else self.hides_errors(None)
+
+    def _roles_below(self, steps: list[Step]) -> set[str]:
+        workflows = {name for step in steps for name in with_child_workflows(self._pinned, step.workflow)}
+        inner = [step for name in workflows for step in self._pinned.workflows[name].steps.values()]
+        return with_called_roles(self._pinned, (role for step in steps + inner for _, role in named_roles(step)))
+
+    def hides_replies(self, step: str, roles: Sequence[str]) -> bool:
+        """Whether a task's model replies are withheld. `roles` go from the step's own task down to that task.
+
+        An output guard covers its role's delegates too, whose replies may become the output. A guard role's reply may
+        quote the value that it checks.
+        """
+        choices = self._steps[step].roles if step in self._steps else ()
+        # A task that may go to any of several roles keeps one journal for all of them.
+        involved = {*roles, *choices} if roles[0] in choices else set(roles)
+        guards = [guards for role in involved for guards in self._guards(role)]
+        return any(each.output or any(guard.role in roles[1:] for guard in each.all) for each in guards)

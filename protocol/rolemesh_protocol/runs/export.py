@@ -1,0 +1,60 @@
+"""A run with its children, whole, in one JSON document."""
+
+from typing import Any, Self
+
+from pydantic import BaseModel, ValidationError
+
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import InvalidInput
+from rolemesh_protocol.messages.envelope import describe_errors
+from rolemesh_protocol.messages.waits import Approval
+from rolemesh_protocol.runs.calls import JournalEntry
+from rolemesh_protocol.runs.records import FORMAT, RunHead
+
+
+class RunExport(BaseModel):
+    head: RunHead
+    nodes: dict[str, dict[str, Any]]
+    """Their states, by path."""
+    values: dict[str, Any]
+    """Inputs and outputs, by the digests that the head and the nodes hold."""
+    history: list[dict[str, Any]]
+    approvals: list[Approval]
+
+    def value(self, digest: str | None) -> Any:
+        return None if digest is None else self.values[digest]
+
+
+class Export(BaseModel):
+    format: int
+    mesh: str
+    run: str
+    """The id of the run that was asked for."""
+    summary: dict[str, Any]
+    """For a person who takes the run over. Nothing reads it back."""
+    runs: dict[str, RunExport]
+    journals: dict[str, list[JournalEntry]]
+    """By their tasks' idempotency keys."""
+    definition: dict[str, Any] | None
+    """The workflows and role policies that the run is pinned to."""
+
+    @property
+    def root(self) -> RunExport:
+        return self.runs[self.run]
+
+    def encode(self) -> bytes:
+        return jsonvalue.dumps(self.model_dump())
+
+    @classmethod
+    def decode(cls, data: bytes | str) -> Self:
+        fields = jsonvalue.loads(data)
+        match fields:
+            case {"format": int(version)} if version > FORMAT:
+                raise InvalidInput(f"the export has format {version}, and this release reads up to {FORMAT}")
+        try:
+            export = cls.model_validate(fields)
+        except ValidationError as error:
+            raise InvalidInput(f"not what `rolemesh runs export` writes: {describe_errors(error)}") from None
+        if export.run not in export.runs:
+            raise InvalidInput(f"the export lacks its own run, {export.run}")
+        return export

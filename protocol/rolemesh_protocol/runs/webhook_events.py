@@ -1,0 +1,57 @@
+"""What webhooks are told. Inputs and outputs stay in the store, except what a person is asked to decide on."""
+
+from typing import Any, Literal
+
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.bounds import KIB
+from rolemesh_protocol.mesh.guarded_text import WITHHELD, GuardedText
+from rolemesh_protocol.messages.result import Message
+from rolemesh_protocol.messages.waits import Approval
+from rolemesh_protocol.runs.records import DeadLetter, RunHead
+
+_ARGUMENT_BYTES = 8 * KIB
+
+
+class WebhookEvent(Message):
+    event: Literal["approval", "dead_letter", "run_ended"]
+    at: float
+    data: dict[str, Any]
+
+
+def of_approval(approval: Approval) -> WebhookEvent:
+    """Large arguments are left out rather than cut, so that nobody decides on a part of them."""
+    fields = {"id", "kind", "run_id", "workflow", "thread", "step", "role", "question", "tool", "expires_at"}
+    if len(jsonvalue.dumps(approval.arguments)) <= _ARGUMENT_BYTES:
+        fields.add("arguments")
+    return WebhookEvent(event="approval", at=approval.asked_at, data=approval.model_dump(include=fields))
+
+
+def of_dead_letter(letter: DeadLetter) -> WebhookEvent:
+    fields = {"id", "kind", "run_id", "workflow", "step", "role", "code", "message"}
+    return WebhookEvent(event="dead_letter", at=letter.at, data=letter.model_dump(include=fields))
+
+
+def of_run(head: RunHead) -> WebhookEvent:
+    data = head.model_dump(mode="json", include={"id", "workflow", "thread", "status", "error", "usage"})
+    return WebhookEvent(event="run_ended", at=head.ended_at or 0, data=data)
+
+
+def without_guarded_text(announcement: WebhookEvent, guarded: GuardedText) -> WebhookEvent:
+    """The announcement about a run, less any text that a guard may not have passed."""
+    data = dict(announcement.data)
+    if announcement.event == "approval" and _hides_question(data, guarded):
+        data["question"] = WITHHELD
+        data.pop("arguments", None)
+    elif announcement.event == "dead_letter" and guarded.hides_errors(data["step"]):
+        data["message"] = WITHHELD
+    elif announcement.event == "run_ended" and data["error"] and guarded.hides_errors(data["error"]["step"]):
+        data["error"] = data["error"] | {"message": WITHHELD}
+    else:
+        return announcement
+    return announcement.model_copy(update={"data": data | {"withheld": True}})
+
+
+def _hides_question(approval: dict[str, Any], guarded: GuardedText) -> bool:
+    if approval["kind"] == "handover":
+        return guarded.hides_handover(approval["thread"])
+    return approval["kind"] == "guard" or (approval["kind"] == "error" and guarded.hides_errors(approval["step"]))

@@ -1,0 +1,130 @@
+"""init, check, graph and schema: the commands that need no store."""
+
+import re
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rolemesh.cli.commands.deployment import deployment
+from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile
+from rolemesh.cli.output import as_json, count, print_data, print_note
+from rolemesh.cli.templates import FIRST_RUN, ProjectTemplate, template_files
+from rolemesh_protocol.errors import InvalidInput, InvalidMesh, Misconfigured
+
+
+def init(
+    folder: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="Default: that of the mesh file.")] = None,
+    mesh: MeshFile = DEFAULT_MESH,
+    template: Annotated[ProjectTemplate, typer.Option(help="What to start from.")] = ProjectTemplate.STARTER,
+) -> None:
+    """Start a project."""
+    import shlex
+
+    from rolemesh_protocol.mesh.parsing.editor_schema import mesh_schema
+
+    folder = folder or mesh.parent
+    name = re.sub(r"\W+", "_", folder.resolve().name, flags=re.ASCII).strip("_")[:60]
+    name = name if name.isidentifier() else f"mesh_{name}".rstrip("_")
+    texts = template_files(template, name, mesh.name)
+    texts["mesh.schema.json"] = as_json(mesh_schema(), indent=1) + "\n"
+    if taken := sorted(file for file in texts if (folder / file).exists()):
+        raise InvalidInput(f"{folder} already has {', '.join(taken)}. Name another folder")
+    try:
+        for file, text in texts.items():
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (folder / file).write_text(text, "utf-8")
+    except OSError as error:
+        raise InvalidInput(f"cannot write to {folder}: {error.strerror}") from None
+    deployment(folder / mesh.name)
+    where = "" if folder.resolve() == Path.cwd() else f"  cd {shlex.quote(str(folder))}\n"
+    print_note(f"Created {', '.join(sorted(texts))}. Try it:\n{where}  {FIRST_RUN[template]}")
+
+
+def check(
+    mesh: MeshFile = DEFAULT_MESH,
+    json: Json = False,
+    handlers: Annotated[bool, typer.Option(help="Import each handler, and start it as a worker would.")] = True,
+) -> None:
+    """Validate the mesh file and its handlers."""
+    import asyncio
+    import sys
+    from contextlib import AsyncExitStack, redirect_stdout
+
+    from rolemesh_agents.models.price_check import check_prices
+    from rolemesh_agents.roles.loaded import LoadedRole
+    from rolemesh_broker.process.mesh_file import read_mesh
+    from rolemesh_broker.store.archive.files import folder_for
+    from rolemesh_protocol.mesh.checks import design_warnings
+
+    async def start(role: LoadedRole) -> None:
+        async with AsyncExitStack() as resources:
+            await role.build(resources)
+
+    document = read_mesh(mesh)
+    mistakes, notes = list(check_prices(document)), set[str]()
+    if archive := document.mesh.archive:
+        try:
+            folder_for(archive.url, document.mesh.name)
+        except Misconfigured as error:
+            mistakes.append(f"{document.locate('archive', 'url')}: {error}")
+    for role in document.mesh.roles if handlers else ():
+        try:
+            with redirect_stdout(sys.stderr):
+                asyncio.run(start(LoadedRole(document, mesh, role)))
+        except InvalidMesh as error:
+            mistakes.append(str(error))
+        except Misconfigured as error:  # A key, which only the role's workers need.
+            notes.add(str(error))
+    warnings = design_warnings(document)
+    for warning in warnings:
+        print_note(f"warning: {warning}")
+    for note in sorted(notes):
+        print_note(f"note: {note}")
+    if mistakes:
+        raise InvalidMesh("\n".join(dict.fromkeys(mistakes)))
+    roles, workflows = list(document.mesh.roles), list(document.mesh.workflows)
+    if json:
+        print_data(as_json({"id": document.mesh.name, "roles": roles, "workflows": workflows, "warnings": warnings}))
+    else:
+        print_data(f"{mesh} is valid: {count(len(roles), 'role')}, {count(len(workflows), 'workflow')}")
+
+
+def graph(
+    workflow: Annotated[str | None, typer.Argument(metavar="[WORKFLOW]", help="Default: each of them.")] = None,
+    mesh: MeshFile = DEFAULT_MESH,
+    json: Json = False,
+) -> None:
+    """Draw a workflow as a Mermaid flowchart."""
+    from rolemesh_broker.process.mesh_file import for_client, read_mesh
+    from rolemesh_protocol.mesh.graph import mermaid
+
+    model = read_mesh(mesh, for_client).mesh
+    for name in [workflow] if workflow else model.workflows:
+        chart = mermaid(model, name)
+        print_data(as_json({"id": name, "mermaid": chart}) if json else chart)
+
+
+class SchemaName(StrEnum):
+    MESH = "mesh"
+    ENVELOPE = "envelope"
+    RESULT = "result"
+
+
+def schema(
+    of: Annotated[SchemaName, typer.Argument()] = SchemaName.MESH,
+    mesh: MeshFile = DEFAULT_MESH,
+    json: Json = False,
+) -> None:
+    """Print the JSON Schema of mesh.yaml, the envelope or a result."""
+    from rolemesh_protocol.mesh.parsing.editor_schema import mesh_schema
+    from rolemesh_protocol.messages.envelope import Envelope
+    from rolemesh_protocol.messages.result import RESULT
+
+    schemas = {
+        SchemaName.MESH: mesh_schema,
+        SchemaName.ENVELOPE: Envelope.model_json_schema,
+        SchemaName.RESULT: RESULT.json_schema,
+    }
+    print_data(as_json(schemas[of](), indent=None if json else 2))

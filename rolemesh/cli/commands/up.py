@@ -1,0 +1,110 @@
+"""up: the whole mesh on this machine."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rolemesh.cli.options import DEFAULT_MESH, LOOPBACK, Host, Json, MeshFile
+from rolemesh.cli.output import as_json, count, print_data, print_note
+from rolemesh_protocol.errors import InvalidInput, Unavailable
+
+if TYPE_CHECKING:
+    from rolemesh.local.logs import LogLine
+
+_MOST_WORKERS = 64
+
+
+def up(
+    mesh: MeshFile = DEFAULT_MESH,
+    scale: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ROLE=N", help="Workers for a role. Default: 1.", show_default=False),
+    ] = None,
+    host: Host = LOOPBACK,
+    port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, metavar="N", help="For all metrics. Default: 9464, or the next that is free."),
+    ] = None,
+    api_port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, metavar="N", help="For the console and API. Default: 8700, or the next free."),
+    ] = None,
+) -> None:
+    """Run the whole mesh on this machine until Ctrl-C."""
+    import asyncio
+    import signal
+    from contextlib import ExitStack, suppress
+
+    from rolemesh.cli.connection import MeshConnection, is_local, require
+    from rolemesh.local.console import LocalConsole
+    from rolemesh.local.metrics import StackMetrics, listen
+
+    session = MeshConnection(mesh)
+    workers = dict.fromkeys(session.mesh.roles, 1)
+    for setting in scale or ():
+        role, _, number = setting.partition("=")
+        if not (number.isdecimal() and int(number) <= _MOST_WORKERS):
+            raise InvalidInput(f"--scale takes ROLE=N, with N from 0 to {_MOST_WORKERS}, not {setting!r}")
+        require("role", role, workers)
+        workers[role] = int(number)
+    endpoint = listen(host, port)
+    console = LocalConsole(mesh, api_port)
+
+    async def follow(session: MeshConnection) -> None:
+        await session.client.status()
+        earlier = session.stack.pids() if session.stack else {}
+        await session.start(workers, embedded=is_local(), metrics=True)
+        assert session.stack
+        StackMetrics(session.stack.endpoints).serve_on(endpoint)
+        print_note(f"Metrics: {endpoint.url}/metrics")
+        if silent := [name for name, url in session.stack.endpoints().items() if url is None and name in earlier]:
+            print_note(f"note: no metrics come from {', '.join(silent)}, which another command had already started")
+        print_note(f"Console: {serving.enter_context(console.serving(session.mesh.name, session.stack.url))}")
+        print_note(f"Mesh {session.mesh.name} is up with {count(sum(workers.values()), 'worker')}. Ctrl-C stops it.")
+        while session.stack:
+            session.stack.check()
+            if lines := [_readable(line) for line in session.stack.follow() if line.process != "store"]:
+                print_note("\n".join(lines))
+            await asyncio.sleep(0.1)
+
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), ExitStack() as serving:
+        session.do(follow)
+
+
+def _readable(line: LogLine) -> str:
+    """JSON stays JSON, except on a terminal."""
+    import json
+    import os
+    import sys
+
+    from rolemesh_broker.process.logs import text_renderer
+
+    wanted = os.environ.get("ROLEMESH_LOG_FORMAT", "auto")
+    try:
+        event = json.loads(line.text)
+    except ValueError:
+        event = None
+    if not (isinstance(event, dict) and "event" in event):
+        return f"{line.process}: {line.text}"
+    if wanted == "json" or (wanted != "text" and not sys.stderr.isatty()):
+        return line.text
+    return str(text_renderer(colors=False)(None, "", event))
+
+
+def url(mesh: MeshFile = DEFAULT_MESH, json: Json = False) -> None:
+    """Print the URL of the embedded store, password included, for a Client."""
+    from rolemesh.cli.connection import is_local
+    from rolemesh.local import attach
+    from rolemesh_broker.process.mesh_file import for_client, read_mesh
+
+    if not is_local():
+        raise InvalidInput("ROLEMESH_REDIS_URL is set, so the embedded store is not in use. Give a Client that URL")
+    name = read_mesh(mesh, for_client).mesh.name
+    with attach(mesh) as stack:
+        if not stack.joined:
+            raise Unavailable("the mesh is not running here. Start it with `rolemesh up`")
+        print_data(as_json({"id": name, "url": stack.url}) if json else stack.url)

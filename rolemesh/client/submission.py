@@ -1,0 +1,121 @@
+"""Check what a user submits, and hand it to the store."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from rolemesh_broker.store.client.store import ClientStore, Submission
+from rolemesh_protocol import ids, jsonvalue
+from rolemesh_protocol.bounds import KIB, MAX_METADATA_BYTES, MIB
+from rolemesh_protocol.conversion.convert import to_json
+from rolemesh_protocol.errors import InvalidInput, TooLarge, Unavailable
+from rolemesh_protocol.runs.records import FORMAT, RunHead
+
+_CHUNK_RUNS = 500
+_CHUNK_BYTES = 16 * MIB
+_RETRY_SECONDS = 10
+
+
+class SharedValues(NamedTuple):
+    """The JSON that runs which are submitted together have in common."""
+
+    metadata: bytes | None
+    pinned: bytes | None
+
+
+def listed(what: str, items: Iterable[Any]) -> list[Any]:
+    """One text or object can be iterated too, but nobody means a run for each letter or key."""
+    if isinstance(items, str | bytes | Mapping):
+        raise InvalidInput(f"{what} must be a list with one entry for each run, not a {type(items).__name__}")
+    return list(items)
+
+
+def encode_metadata(metadata: Mapping[str, Any] | None) -> bytes | None:
+    if not metadata:
+        return None
+    if not isinstance(metadata, Mapping):
+        raise InvalidInput("metadata must be a JSON object")
+    data = to_json(None, dict(metadata))
+    if len(data) > MAX_METADATA_BYTES:
+        raise TooLarge(f"metadata may be {MAX_METADATA_BYTES // KIB} KiB as JSON. Put large data in the input")
+    return data
+
+
+def encode_pinned(pinned: Sequence[str]) -> bytes | None:
+    rules = [pinned] if isinstance(pinned, str) else list(pinned)
+    if not all(isinstance(rule, str) for rule in rules):
+        raise InvalidInput("pinned must be a list of texts")
+    data = jsonvalue.dumps(rules)
+    if len(data) > MAX_METADATA_BYTES:
+        raise TooLarge(f"pinned constraints may be {MAX_METADATA_BYTES // KIB} KiB as JSON")
+    return data if rules else None
+
+
+def check_thread(thread: object) -> str:
+    if not (isinstance(thread, str) and 0 < len(thread) <= ids.MAX_ID_CHARS and thread.isprintable()):
+        raise InvalidInput(f"{thread!r:.80} cannot be a thread. Use text of 1 to {ids.MAX_ID_CHARS} characters")
+    return thread
+
+
+def _current_span() -> str | None:
+    """A process that has not imported OpenTelemetry has none."""
+    if not (current := getattr(sys.modules.get("opentelemetry.trace"), "get_current_span", None)):
+        return None
+    span = current().get_span_context()
+    return f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
+
+
+def prepare(
+    workflow: str,
+    value: Any,
+    run_id: str | None,
+    priority: int,
+    shared: SharedValues,
+    thread: str | None,
+    traceparent: str | None = None,
+) -> Submission:
+    if not (isinstance(workflow, str) and workflow.isidentifier()):
+        raise InvalidInput(f"{workflow!r:.80} cannot be the name of a workflow")
+    if type(priority) is not int or not 0 <= priority <= 9:
+        raise InvalidInput(f"priority must be a whole number from 0 to 9, not {priority!r:.40}")
+    data = to_json(None, value)
+    head = RunHead(
+        format=FORMAT,
+        id=ids.new_id() if run_id is None else ids.check_run_id(run_id),
+        workflow=workflow,
+        priority=priority,
+        thread=None if thread is None else check_thread(thread),
+        input=jsonvalue.digest(data),
+        metadata=jsonvalue.digest(shared.metadata) if shared.metadata else None,
+        pinned=jsonvalue.digest(shared.pinned) if shared.pinned else None,
+        traceparent=ids.new_traceparent(traceparent, _current_span()),
+        submitted_at=time.time(),
+    )
+    return Submission(head, jsonvalue.fingerprint([workflow, jsonvalue.loads(data)]), data)
+
+
+def chunks(submissions: Sequence[Submission]) -> Iterator[list[Submission]]:
+    chunk: list[Submission] = []
+    size = 0
+    for submission in submissions:
+        chunk.append(submission)
+        size += len(submission.input)
+        if len(chunk) == _CHUNK_RUNS or size > _CHUNK_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+async def send(desk: ClientStore, chunk: Sequence[Submission], shared: Iterable[bytes | None]) -> None:
+    """Submitting twice is safe, so a store that was there a moment ago is tried again."""
+    give_up = time.monotonic() + _RETRY_SECONDS
+    while True:
+        try:
+            return await desk.submit(chunk, list(filter(None, shared)))
+        except Unavailable:
+            if not desk.reached or time.monotonic() > give_up:
+                raise
+        await asyncio.sleep(0.2)

@@ -1,0 +1,60 @@
+"""Read the cases' runs back, and mark them. A case without an output is wrong, never left out."""
+
+import asyncio
+from collections.abc import Sequence
+from statistics import fmean
+
+from rolemesh.client.asynchronous import AsyncClient, AsyncRun
+from rolemesh.evaluation.cases import Case
+from rolemesh.evaluation.report import CaseResult, EvaluationReport
+from rolemesh.evaluation.role_stats import RoleStatsCollector
+from rolemesh.evaluation.scoring import LabelScorer, ScorerFailed, UserScorer, field_of
+from rolemesh.rows.cells.reader import AmbiguousCell
+from rolemesh_protocol.errors import Code, NotFound
+from rolemesh_protocol.messages.result import Failure
+
+_AT_ONCE = 16
+
+
+async def grade(
+    client: AsyncClient, workflow: str, cases: Sequence[Case], run_ids: Sequence[str], scorer: UserScorer | None
+) -> EvaluationReport:
+    roles, slots = RoleStatsCollector(), asyncio.Semaphore(_AT_ONCE)
+    score = scorer or LabelScorer(cases).score
+
+    async def ending(case: Case, run_id: str) -> tuple[str | None, object, Failure | None]:
+        if case.row.error:
+            return None, None, Failure.of(case.row.error)
+        try:
+            export = await AsyncRun(client, run_id).export()
+        except NotFound:
+            return None, None, Failure(code="unfinished", message="it was not submitted in time, or has expired")
+        for run in export.runs.values():
+            roles.add(run)
+        head = export.root.head
+        unfinished = Failure(code="unfinished", message=f"the run was still {head.status}")
+        return run_id, export.root.value(head.output), head.error if head.status.ended else unfinished
+
+    async def one(case: Case, run_id: str) -> CaseResult:
+        async with slots:
+            run, output, error = await ending(case, run_id)
+            scores = {} if scorer else dict.fromkeys(case.expected, 0.0)
+            try:
+                scores = scores if error else await score(case, output)
+            except ScorerFailed as failure:
+                error = Failure(code="scorer_failed", message=str(failure))
+            except AmbiguousCell as ambiguous:
+                error = Failure(code=Code.INVALID_INPUT, message=f"line {case.row.line}: {ambiguous}")
+        return CaseResult(
+            key=case.key,
+            line=case.row.line,
+            run=run,
+            input=case.row.value,
+            expected=case.expected,
+            actual=output if scorer or error else {field: field_of(output, field) for field in case.expected},
+            error=error,
+            scores=scores,
+            score=fmean(scores.values() or [0]),
+        )
+
+    return EvaluationReport.of(workflow, await asyncio.gather(*map(one, cases, run_ids)), roles.figures())

@@ -1,0 +1,58 @@
+"""What a command asks of the supervisor: which programs, and in what environment."""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from rolemesh.local.channel import AttachRequest, Program
+
+_DRAIN_SECONDS = 3
+_EXIT_SECONDS = 2
+_ELSEWHERE = (
+    "ROLEMESH_REDIS_URL",
+    "ROLEMESH_REDIS_PASSWORD",
+    "ROLEMESH_REDIS_SENTINEL_PASSWORD",
+    "ROLEMESH_BROKER_URL",
+)
+
+
+def mesh_programs(mesh_file: Path, *, orchestrator: bool, workers: Mapping[str, int]) -> dict[str, Program]:
+    """Named `orchestrator`, `ROLE.1`, `ROLE.2` and so on; `FILE:NAME` unless the file is mesh.yaml.
+
+    Meshes in one folder share its store, and must not be given each other's processes.
+    """
+    prefix = "" if mesh_file.name == "mesh.yaml" else f"{mesh_file.name}:"
+
+    def argv(*words: str) -> list[str]:
+        return [sys.executable, "-P", "-m", "rolemesh", *words, "--mesh", str(mesh_file)]
+
+    programs = {f"{prefix}orchestrator": Program("orchestrator", argv("orchestrator"))} if orchestrator else {}
+    for role, count in workers.items():
+        for number in range(1, count + 1):
+            programs[f"{prefix}{role}.{number}"] = Program("worker", argv("worker", role))
+    return programs
+
+
+def request_for(mesh_file: Path, programs: Mapping[str, Program], *, embedded: bool = True) -> AttachRequest:
+    """Ask for the programs to run in this process's environment and working directory.
+
+    Unless `embedded`, they use the store that the environment names.
+    """
+    dropped = _ELSEWHERE if embedded else ()
+    env = {name: value for name, value in os.environ.items() if name not in dropped}
+    env["ROLEMESH_LOG_FORMAT"] = "json"
+    env.setdefault("PYTHONUNBUFFERED", "1")  # or a handler's print() shows only when its worker exits
+    drain = env.get("ROLEMESH_DRAIN")
+    env["ROLEMESH_DRAIN"] = drain or f"{_DRAIN_SECONDS}s"
+    grace = (_seconds(drain) if drain else _DRAIN_SECONDS) + _EXIT_SECONDS
+    return AttachRequest(str(mesh_file), dict(programs), str(Path.cwd()), env, grace, embedded)
+
+
+def _seconds(drain: str) -> float:
+    from rolemesh_protocol.duration import parse_duration  # loads Pydantic, so only when needed
+
+    try:
+        return parse_duration(drain)
+    except ValueError:  # the children will say what is wrong with it
+        return _DRAIN_SECONDS

@@ -1,0 +1,110 @@
+"""The roles of today's mesh, built to play recorded tasks. Their code is sealed in from its import to its exit."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from contextlib import AsyncExitStack, nullcontext, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from rolemesh.replay.debugger import Debugger
+from rolemesh.replay.imports import ProjectImports
+from rolemesh.replay.journal import CURRENT_JOURNAL, LiveModel, RecordedJournal, RecordedModel, RecordedTool
+from rolemesh.replay.sandbox import ContextKeepingExecutor, Sandbox
+from rolemesh_agents.models.chat import Provider
+from rolemesh_agents.models.providers import api_key, open_provider
+from rolemesh_agents.roles.context import Context
+from rolemesh_agents.roles.loaded import LoadedRole
+from rolemesh_agents.roles.outcome import Outcome
+from rolemesh_agents.roles.overrides import Overrides
+from rolemesh_agents.roles.runner import AttemptRunner
+from rolemesh_agents.tools.gateway import ToolImplementation
+from rolemesh_protocol.errors import InvalidMesh
+from rolemesh_protocol.mesh.parsing.parser import MeshDocument
+from rolemesh_protocol.messages.envelope import Envelope
+from rolemesh_protocol.runs.records import RoleContract
+
+
+class SandboxViolation(Exception):
+    """The role's own code does, so it cannot be replayed."""
+
+
+class ReplayRoles:
+    def __init__(self, document: MeshDocument, mesh_file: Path, *, live_model: bool, debug: bool) -> None:
+        self._document, self._file, self._folder = document, mesh_file, mesh_file.absolute().parent.resolve()
+        self.live_model = live_model
+        self._debugger = Debugger(self._folder) if debug else None
+        self._seal = Sandbox()
+        self._roles: dict[str, LoadedRole] = {}
+        self._runners: dict[str, AttemptRunner | str] = {}
+        self._resources = AsyncExitStack()
+        self._imports = ProjectImports(mesh_file)
+
+    async def __aenter__(self) -> Self:
+        asyncio.get_running_loop().set_default_executor(ContextKeepingExecutor())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        with self._seal.closed(), suppress(PermissionError):
+            await self._resources.aclose()
+        # What was imported under the seal may lack its connections, and is of no use to the next test.
+        self._imports.forget()
+
+    def _model(self, name: str) -> Provider:
+        return LiveModel(partial(self._open, name)) if self.live_model else RecordedModel(name)
+
+    def _open(self, name: str) -> Provider:
+        self._document.require("models", name)
+        return open_provider(name, self._document.mesh.models[name], os.environ)
+
+    def _tool(self, name: str, make: Callable[[], ToolImplementation]) -> ToolImplementation:
+        """Only a live model cannot do without a tool whose module connects as it is imported."""
+        on_server, real = self._document.mesh.tools[name].mcp is not None, None
+        if self.live_model:
+            real = make()
+        elif not on_server:
+            with Sandbox().closed() as tried:
+                try:
+                    real = make()
+                except InvalidMesh:
+                    if not tried:
+                        raise
+        return RecordedTool(name, real, on_server=on_server)
+
+    def _role(self, name: str) -> LoadedRole:
+        if name not in self._roles:
+            mesh = self._document.mesh
+            if self.live_model and (model := mesh.roles[name].model):
+                self._document.require("models", model)
+                api_key(model, mesh.models[model], os.environ)
+            stand_ins = Overrides(models={model: self._model(model) for model in mesh.models}, around_tool=self._tool)
+            self._roles[name] = LoadedRole(self._document, self._file, name, stand_ins)
+        return self._roles[name]
+
+    def contract(self, role: str) -> RoleContract:
+        return self._role(role).job.contract
+
+    async def _runner(self, name: str) -> AttemptRunner:
+        if name not in self._runners:
+            with self._seal.closed() as tried:
+                try:
+                    self._runners[name] = await self._role(name).build(self._resources)
+                except InvalidMesh:
+                    if not tried:
+                        raise
+            if tried:
+                self._runners[name] = f"{tried[0]} as it starts"
+        runner = self._runners[name]
+        if isinstance(runner, str):
+            raise SandboxViolation(runner)
+        return runner
+
+    async def play(self, request: Envelope, payload: Any, tape: RecordedJournal, *, chosen: bool) -> Outcome:
+        runner = await self._runner(request.receiver)
+        CURRENT_JOURNAL.set(tape)
+        with self._debugger.watching() if self._debugger and chosen else nullcontext(), self._seal.closed() as tried:
+            outcome = await asyncio.create_task(runner.run(request, payload, Context(request), lambda: tape))
+        if tried:
+            raise SandboxViolation(tried[0])
+        return outcome

@@ -1,0 +1,127 @@
+"""Where the boxes and arrows of a run's graph go."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from graphlib import TopologicalSorter
+from itertools import pairwise
+from statistics import fmean
+
+from rolemesh.client.inspection.tree import Branch
+from rolemesh_protocol.mesh.graph import dependencies
+from rolemesh_protocol.mesh.model import Step, Workflow
+
+WIDTH, HEIGHT = 156, 56
+_ACROSS, _DOWN, _MARGIN = WIDTH + 36, HEIGHT + 16, 8
+_ITEMS_ACROSS = 4
+
+
+@dataclass
+class Box:
+    name: str
+    caption: str
+    branch: Branch | None
+    """None for a step that the run has not reached."""
+    x: float = 0
+    y: float = 0
+
+    @property
+    def shares(self) -> Iterator[tuple[str, float, float]]:
+        """For a for_each: each status, and the start and size of its part of a bar of length 1."""
+        counts = self.branch.counts if self.branch and self.branch.step.kind == "map" else {}
+        sizes = {status: max(number, sum(counts.values()) / 30) for status, number in reversed(counts.items())}
+        start, total = 0.0, sum(sizes.values())
+        for status, size in sizes.items():
+            yield status, start / total, size / total
+            start += size
+
+
+@dataclass
+class Drawing:
+    of: Branch
+    boxes: list[Box]
+    arrows: list[str]
+    """As SVG paths."""
+    width: float
+    height: float
+
+
+def draw(branch: Branch, workflow: Workflow | None) -> Drawing:
+    """What is directly inside the branch. `workflow` is given if that is a run."""
+    reached = {child.name: child for child in branch.children}
+    steps = workflow.steps if workflow else {}
+    names = [*(name for name in steps if name in reached or not branch.hidden), *(n for n in reached if n not in steps)]
+    boxes = {name: Box(name, _caption(steps.get(name), reached.get(name)), reached.get(name)) for name in names}
+    arrows: list[str] = []
+    if branch.step.kind == "map":
+        for index, box in enumerate(boxes.values()):
+            box.x, box.y = _MARGIN + index % _ITEMS_ACROSS * _ACROSS, _MARGIN + index // _ITEMS_ACROSS * _DOWN
+    elif workflow:
+        needs = {name: sorted(dependencies(steps[name], name) & boxes.keys()) for name in boxes if name in steps}
+        arrows = _arrange(boxes, {name: needs.get(name, []) for name in boxes})
+    else:
+        arrows = _arrange(boxes, _by_time(branch.children))
+    width = max((box.x for box in boxes.values()), default=0) + WIDTH + _MARGIN
+    height = max((box.y for box in boxes.values()), default=0) + HEIGHT + _MARGIN
+    return Drawing(branch, list(boxes.values()), arrows, width, height)
+
+
+def _caption(step: Step | None, branch: Branch | None) -> str:
+    kind = branch.step.kind if branch else ""
+    if branch and branch.step.role:
+        return branch.step.role
+    if step is None:
+        return {"decision": "a person", "child": "child run", "recover": "on error", "unwind": "undo"}.get(kind, kind)
+    patterns = [name for name in ("vote", "debate", "plan", "review") if getattr(step, name)]
+    doer = "a person" if step.human else f"run {step.workflow}" if step.workflow else " or ".join(step.roles)
+    what = " + ".join(filter(None, [doer, *patterns])) or "value"
+    if step.for_each is None:
+        return what
+    return f"{sum(branch.counts.values()):,} × {what}" if branch else f"each: {what}"
+
+
+def _by_time(branches: Sequence[Branch]) -> dict[str, list[str]]:
+    """A pattern's tasks come in waves, of which each begins once the one before it has ended."""
+    waves: list[list[Branch]] = []
+    for branch in branches:
+        began = branch.state.started_at or 0
+        if not waves or all(each.state.started_at != began >= (each.state.ended_at or 2**63) for each in waves[-1]):
+            waves.append([])
+        waves[-1].append(branch)
+    return {each.name: [b.name for b in before] for before, wave in pairwise([[], *waves]) for each in wave}
+
+
+def _arrange(boxes: Mapping[str, Box], needs: Mapping[str, Sequence[str]]) -> list[str]:
+    """Columns by depth. An arrow keeps a lane free in each column that it crosses, so it passes behind no box."""
+    depth: dict[str, int] = {}
+    for name in TopologicalSorter(needs).static_order():
+        depth[name] = max((depth[other] + 1 for other in needs[name]), default=0)
+    columns: defaultdict[int, dict[str, set[str]]] = defaultdict(dict)
+    routes = []
+    for name in boxes:
+        columns[depth[name]][name] = set()
+        for source in needs[name]:
+            route = [source, *(f"{source} {column}" for column in range(depth[source] + 1, depth[name])), name]
+            for column, (before, stop) in enumerate(pairwise(route), depth[source] + 1):
+                columns[column].setdefault(stop, set()).add(before)
+            routes.append(route)
+    room = {stop: _DOWN if stop in boxes else 14 for column in columns.values() for stop in column}
+    tallest = max((sum(map(room.__getitem__, column)) for column in columns.values()), default=0)
+    places: dict[str, tuple[float, float]] = {}
+    for number, column_stops in sorted(columns.items()):
+        top = (tallest - sum(room[stop] for stop in column_stops)) / 2
+        pull = {stop: fmean([places[each][1] for each in before] or [0]) for stop, before in column_stops.items()}
+        for stop in sorted(column_stops, key=pull.__getitem__):
+            places[stop] = _MARGIN + number * _ACROSS, top + room[stop] / 2
+            top += room[stop]
+    for name, box in boxes.items():
+        box.x, box.y = places[name][0], places[name][1] - HEIGHT / 2
+    return [_arrow([places[stop] for stop in route]) for route in routes]
+
+
+def _arrow(stops: Sequence[tuple[float, float]]) -> str:
+    path = f"M{stops[0][0] + WIDTH},{stops[0][1]}"
+    for (left, before), (right, after) in pairwise(stops):
+        middle = (left + WIDTH + right) / 2
+        path += f"H{left + WIDTH}C{middle},{before} {middle},{after} {right - 6},{after}"
+    return f"{path}h5"

@@ -1,0 +1,93 @@
+"""Render a page, or the page that says what went wrong."""
+
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, RedirectResponse
+from fastapi.routing import APIRoute
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from rolemesh.client.asynchronous import AsyncClient
+from rolemesh.server.auth import identify
+from rolemesh.server.console import formatting as wording
+from rolemesh.server.console.confirmation import SHOWN, Unconfirmed
+from rolemesh.server.responses import status_of
+from rolemesh_protocol.duration import format_duration
+from rolemesh_protocol.errors import InvalidInput, RolemeshError
+
+_ACTED = "rolemesh-acted"
+"""A cookie that lasts just long enough to tell the page after a redirect that a form led to it."""
+
+_TEMPLATES = Environment(
+    loader=FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    finalize=wording.harmless,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_TEMPLATES.globals["url"] = wording.url
+_TEMPLATES.filters |= {
+    "duration": lambda seconds: format_duration(max(0, seconds)),
+    "exact": wording.exact,
+    "glance": wording.glance,
+    "instant": wording.instant,
+    "money": wording.money,
+    "number": "{:,}".format,
+    "prose": wording.prose,
+    "used": wording.used,
+}
+
+
+def client_of(request: Request) -> AsyncClient:
+    client: AsyncClient = request.app.state.client
+    return client
+
+
+def _render(request: Request, template: str, code: int, /, **values: Any) -> Response:
+    here = request.url.path + (f"?{request.url.query}" if request.url.query else "")
+    just_acted = request.method == "POST" or _ACTED in request.cookies
+    common = {"mesh": client_of(request).mesh, "visitor": identify(request), "here": here, "just_acted": just_acted}
+    return HTMLResponse(_TEMPLATES.get_template(f"{template}.html").render(common | values), code)
+
+
+async def page(request: Request, template: str, /, **values: Any) -> Response:
+    return _render(request, template, 200, census=await client_of(request).status(), **values)
+
+
+def refused(request: Request, template: str, problem: RolemeshError, /, **values: Any) -> Response:
+    return _render(request, template, status_of(problem), census=None, problem=problem, **values)
+
+
+def redirect(page: str, /, **query: object) -> Response:
+    """From a form to the page that shows its effect."""
+    response = RedirectResponse(wording.url(page, **query), 303)
+    response.set_cookie(_ACTED, "1", max_age=2, httponly=True, samesite="strict")
+    return response
+
+
+class PageRoute(APIRoute):
+    """Its errors are pages too, and so is the question whether to repeat writes."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def answer(request: Request) -> Response:
+            problem: RolemeshError
+            try:
+                return await handle(request)
+            except Unconfirmed as unconfirmed:
+                fields = {**await request.form(), SHOWN: unconfirmed.digests}
+                return _render(request, "confirm", 409, census=None, unconfirmed=unconfirmed, fields=fields)
+            except RequestValidationError as error:
+                first = error.errors()[0]
+                problem = InvalidInput(f"{first['loc'][-1]}: {first['msg']}")
+            except RolemeshError as error:
+                problem = error
+            return refused(request, "problem", problem)
+
+        return answer

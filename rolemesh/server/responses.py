@@ -1,0 +1,80 @@
+"""JSON responses that keep users' data exact, and the status that goes with each error."""
+
+from dataclasses import fields, is_dataclass
+from datetime import datetime
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, Field
+from starlette.exceptions import HTTPException
+
+from rolemesh.client.reruns.writes import WouldRepeatWrites
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.errors import Code, RolemeshError
+
+_STATUSES: dict[str, int] = {
+    Code.UNAUTHENTICATED: 401,
+    Code.NOT_PERMITTED: 403,
+    Code.NOT_FOUND: 404,
+    Code.UNKNOWN_WORKFLOW: 404,
+    Code.UNKNOWN_ROLE: 404,
+    Code.CONFLICT: 409,
+    Code.TOO_LARGE: 413,
+    Code.OVERLOADED: 429,
+    Code.INTERNAL_ERROR: 500,
+    Code.UNAVAILABLE: 503,
+    Code.MISCONFIGURED: 503,
+}
+
+
+def plain(value: Any) -> Any:
+    """Pydantic's JSON mode is avoided, as it fails on a lone surrogate."""
+    if isinstance(value, BaseModel):
+        return {name: plain(inner) for name, inner in value}
+    if is_dataclass(value):
+        return {field.name: plain(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, dict):
+        return {name: plain(inner) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    return value.isoformat() if isinstance(value, datetime) else value
+
+
+class ExactJSONResponse(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return jsonvalue.dumps(plain(content))
+
+
+class Problem(BaseModel):
+    code: str
+    message: str
+    writes: list[str] | None = Field(None, description="With 409: the writes that the request would repeat.")
+
+
+def status_of(error: RolemeshError) -> int:
+    return _STATUSES.get(error.code, 422)
+
+
+async def error_response(_: Request, error: Exception) -> Response:
+    headers: dict[str, str] = {}
+    code: str
+    if isinstance(error, RolemeshError):
+        status, code, message = status_of(error), error.code, str(error)
+    elif isinstance(error, RequestValidationError):
+        status, code = 422, Code.INVALID_INPUT
+        message = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:5])
+    elif isinstance(error, HTTPException):
+        status, message, headers = error.status_code, error.detail, dict(error.headers or {})
+        if status == 204:
+            return Response(status_code=204)
+        code = {404: Code.NOT_FOUND, 413: Code.TOO_LARGE}.get(status, Code.INVALID_INPUT)
+    else:
+        status, code, message = 500, Code.INTERNAL_ERROR, "the server failed. Its log has the cause"
+    if status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    if status in (429, 503):
+        headers["Retry-After"] = "5"
+    details = {"writes": error.writes} if isinstance(error, WouldRepeatWrites) else {}
+    return ExactJSONResponse({"code": code, "message": message, **details}, status, headers)

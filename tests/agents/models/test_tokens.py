@@ -1,0 +1,41 @@
+import base64
+import zlib
+
+import pytest
+
+from rolemesh_agents.models.chat import Attachment, Chat, Reply, ToolCall, ToolResults, ToolSchema, UserMessage
+from rolemesh_agents.models.tokens import estimate, estimate_text
+
+
+def test_english_is_counted_generously_but_not_wildly():
+    text = "The parcel left our warehouse on Monday, and it should reach you before the end of the week. " * 50
+    assert len(text) / 3.5 <= estimate_text(text) <= len(text) / 3
+
+
+@pytest.mark.parametrize(("text", "least"), [("1234567890", 10), ("退款已经处理", 12), ("🧾🚚", 6), ("\ud800", 1)])
+def test_dense_text_costs_more(text, least):
+    assert estimate_text(text) >= least
+
+
+def test_every_part_of_a_chat_counts():
+    long = "word " * 1000
+    chats = [
+        Chat(long, ()),
+        Chat("", (UserMessage(long),)),
+        Chat("", (Reply(calls=(ToolCall("f", long),)),)),
+        Chat("", (Reply(native={"reasoning": long}),)),
+        Chat("", (ToolResults((long,)),)),
+        Chat("", (), tools=(ToolSchema("f", long, {}),)),
+        Chat("", (), schema={"description": long}),
+        Chat("", (UserMessage("", (Attachment("image/png", "AAAA"),)),)),
+    ]
+    assert min(map(estimate, chats)) > len(long) / 3.5
+
+
+def test_a_pdf_is_counted_by_its_pages_even_if_they_are_compressed():
+    def tokens(pdf):
+        return estimate(Chat("", (UserMessage("", (Attachment("application/pdf", base64.b64encode(pdf).decode()),)),)))
+
+    page = b"<< /Type /Page >>"
+    packed = b"<< /Type /ObjStm /Filter /FlateDecode >>\nstream\n" + zlib.compress(page * 10) + b"\nendstream"
+    assert tokens(packed) == tokens(b"<< /Type /Pages >>" + page * 10) > 9 * tokens(page)

@@ -1,0 +1,48 @@
+import os
+
+import pytest
+from moto.server import ThreadedMotoServer
+from s3fs import S3FileSystem
+
+from tests.orchestrator.service.archive.payment_mesh import address, payment_mesh, stored
+from tests.support.processes import until
+
+SECRET = "not-a-real-secret-key"
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    for name, value in {
+        "ENDPOINT_URL": "http://{}:{}".format(*server.get_host_and_port()),
+        "ACCESS_KEY_ID": "testing",
+        "SECRET_ACCESS_KEY": SECRET,
+        "DEFAULT_REGION": "us-east-1",
+        "EC2_METADATA_DISABLED": "true",
+        "CONFIG_FILE": os.devnull,
+        "SHARED_CREDENTIALS_FILE": os.devnull,
+    }.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    yield S3FileSystem(use_listings_cache=False)
+    S3FileSystem.clear_instance_cache()
+    server.stop()
+
+
+def test_a_run_is_archived_to_s3_read_redacted_and_deleted_there(s3, tmp_path):
+    s3.mkdir("runs")
+    with payment_mesh(tmp_path, "archive: {url: 's3://runs/kept', after: 10ms}") as mesh:
+        run = mesh.client.submit("echo", {"card": "secret card"})
+        assert until(lambda: address(mesh, run)).startswith("s3://runs/kept/shop/")
+        assert run.result() == {"card": "secret card"}
+        assert SECRET not in stored(mesh)
+
+        assert run.redact("card")
+        assert run.result() == {"card": "[redacted]"}
+        (copy,) = s3.find("runs")
+        assert b"secret card" not in s3.cat_file(copy)
+
+        run.delete()
+        assert s3.find("runs") == []

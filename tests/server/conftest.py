@@ -1,9 +1,0 @@
-import pytest
-
-from tests.server.served import served
-
-
-@pytest.fixture(scope="module")
-def mesh(tmp_path_factory):
-    with served(tmp_path_factory.mktemp("mesh")) as running:
-        yield running

@@ -1,0 +1,96 @@
+"""Handlers that do what their input says, and the strings by which a test watches and moves them.
+
+A job has a `name` and may have: `hold` (wait until released), `deaf` (ignore being told to stop), `block` (hold up
+the event loop), `die` (kill the process), `fail` (`permanent` or `retryable`, until mended), `after` and `usage`.
+"""
+
+import asyncio
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+from rolemesh import PermanentError, Result, RetryableError
+
+
+class JobControl:
+    def __init__(self, folder):
+        self._folder = Path(folder)
+        self._marks = self._folder / "marks.jsonl"
+
+    def release(self, *names):
+        for name in names:
+            (self._folder / f"released-{name}").touch()
+
+    def mend(self, name):
+        (self._folder / f"mended-{name}").touch()
+
+    def holds(self, job):
+        return job.get("hold") and not (self._folder / f"released-{job['name']}").exists()
+
+    def fails(self, job):
+        return job.get("fail") and not (self._folder / f"mended-{job['name']}").exists()
+
+    def mark(self, what, job, ctx):
+        mark = {"what": what, "pid": os.getpid(), "at": time.time(), "attempt": ctx.attempt, "key": ctx.idempotency_key}
+        with self._marks.open("a") as file:
+            file.write(json.dumps(job | mark) + "\n")
+
+    def marks(self, what, *names):
+        lines = self._marks.read_text().split("\n")[:-1] if self._marks.exists() else []
+        return [mark for mark in map(json.loads, lines) if mark["what"] == what and mark["name"] in names]
+
+    def starts(self, *names):
+        return self.marks("start", *names)
+
+    def stops(self, *names):
+        return self.marks("stop", *names)
+
+
+SOURCE = Path(__file__).read_text("utf-8")
+_strings = JobControl(Path(__file__).parent)
+
+
+def _begin(job, ctx):
+    _strings.mark("start", job, ctx)
+    if job.get("die"):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _end(job, ctx):
+    if _strings.fails(job):
+        raise (
+            PermanentError("bad row") if job["fail"] == "permanent" else RetryableError("down", after=job.get("after"))
+        )
+    return Result({"name": job["name"], "attempt": ctx.attempt, "pid": os.getpid()}, usage=job.get("usage"))
+
+
+def threaded(job, ctx):
+    _begin(job, ctx)
+    while _strings.holds(job):
+        if ctx.cancelled and not job.get("deaf"):
+            _strings.mark("stop", job, ctx)
+            raise RetryableError("told to stop")
+        time.sleep(0.01)
+    return _end(job, ctx)
+
+
+async def awaited(job, ctx):
+    _begin(job, ctx)
+    try:
+        while _strings.holds(job):
+            time.sleep(0.01) if job.get("block") else await asyncio.sleep(0.01)  # noqa: ASYNC251
+    except asyncio.CancelledError:
+        _strings.mark("stop", job, ctx)
+        raise
+    return _end(job, ctx)
+
+
+def history(run, kind):
+    """The run's events of one type, so far."""
+    return [event for event in run.events(follow=False) if event.type == kind]
+
+
+def letters_of(client, run):
+    return [letter for letter in client.dead_letters() if (letter.run_id or "").partition("~")[0] == run.id]
