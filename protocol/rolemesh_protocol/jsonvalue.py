@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from rolemesh_protocol.bounds import MAX_NESTING, MAX_PAYLOAD_BYTES, MIB
 from rolemesh_protocol.errors import InvalidInput, TooLarge
 
+_CONTAINERS = (dict, list, tuple)
 _TOO_DEEP = f"the value is nested more than {MAX_NESTING} levels deep"
 
 
@@ -54,7 +55,7 @@ def encode_payload(value: Any) -> bytes:
 
 
 def _too_deep(value: Any) -> bool:
-    level = [value] if isinstance(value, dict | list | tuple) else []
+    level = [value] if isinstance(value, _CONTAINERS) else []
     for _ in range(MAX_NESTING):
         level = [
             inner
