@@ -1,9 +1,9 @@
 """What is kept about runs and dead letters, and read by clients."""
 
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from rolemesh_protocol.mesh.model import Guards
 from rolemesh_protocol.messages.result import (
@@ -19,6 +19,9 @@ from rolemesh_protocol.messages.result import (
 
 FORMAT = 1
 """The version of everything that is stored."""
+
+REDACTION_WARNING = "the run was redacted: "
+"""The start of the warning that a redacted run carries. The names of the redacted fields follow it."""
 
 
 class RunStatus(StrEnum):
@@ -109,6 +112,15 @@ class RunHead(BaseModel):
     """Child runs at all depths so far."""
     clock: int = 0
     """Counts the nodes that have ended, to put them in order."""
+    redacted: bool = False
+    """Whether values of the run were blanked. A redacted run cannot be resumed or forked."""
+
+    @model_validator(mode="after")
+    def _read_redaction_warning(self) -> Self:
+        """Release 0.1.0 stored no `redacted` field, and marked a redacted run only with the warning."""
+        if self.warnings and any(warning.startswith(REDACTION_WARNING) for warning in self.warnings):
+            self.redacted = True
+        return self
 
     def encode(self) -> bytes:
         return self.__pydantic_serializer__.to_json(self, exclude_defaults=True)
