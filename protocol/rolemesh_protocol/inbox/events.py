@@ -102,6 +102,8 @@ class UsageReported(PostedEvent):
     seconds: float | None = None
     near_budget: Id | None = None
     """The scope of a budget of which 80% is now spent."""
+    call: int | None = None
+    """The number of the journal entry that holds the model's reply. None for an embedding, or if no reply came."""
 
 
 class FirstInThread(PostedEvent):

@@ -121,6 +121,8 @@ class Receipt:
     """None for a call that cost nothing."""
     estimated: bool = False
     seconds: float | None = None
+    call: int | None = None
+    """The number of the journal entry that holds the model's reply. None for an embedding, or if no reply came."""
 
 
 class LeaseLost(Exception):
