@@ -52,7 +52,7 @@ class Execution:
         self, head: RunHead, plan: CompiledMesh, values: dict[str, bytes], states: Mapping[str, NodeState]
     ) -> None:
         self.run = RunState(head, values)
-        self.plan = plan
+        self.plan = self.compiled_mesh = plan
         self.unreadable: Failure | None = None
         """Why the run's stored nodes could not be read. It then has none here, and must not be resumed."""
         if states:
@@ -307,6 +307,11 @@ class Execution:
         if isinstance(node, StaleResult) and not node.ended:
             node.recalled(result, stored_at)
             self.settle()
+
+    record_model_call = spent
+    warn_of_budget = near_budget
+    first_in_thread = turn
+    stale_result_found = recalled
 
     # Ending.
 

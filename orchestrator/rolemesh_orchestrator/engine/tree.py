@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Any
 from rolemesh_orchestrator.engine.blackboard import RunBlackboard
 from rolemesh_orchestrator.engine.commands import Command
 from rolemesh_orchestrator.engine.values import Values
+from rolemesh_protocol import ids
 from rolemesh_protocol.bounds import MAX_TASKS, SLICE_BYTES
 from rolemesh_protocol.errors import TooLarge
+from rolemesh_protocol.runs import history
 from rolemesh_protocol.runs.records import RunHead, RunStatus
 
 if TYPE_CHECKING:
@@ -30,6 +32,7 @@ class Changes:
     paths: set[str] = field(default_factory=set)
     """Nodes that were changed or dropped."""
     history: list[dict[str, Any]] = field(default_factory=list)
+    events: list[history.HistoryEvent] = field(default_factory=list)
 
 
 class RunState:
@@ -55,11 +58,13 @@ class RunState:
         """By path, the nodes that have work left for a later time slice."""
         self.slice_is_over: Callable[[int], bool] = lambda written: False
         """Whether to pause, given the bytes written. The leader sets this; without it a run never pauses."""
+        self.is_traced: Callable[[str], bool] = ids.is_sampled
         self._timers: list[tuple[float, str]] = []
 
     def record(self, type: str, **details: Any) -> None:
         """Append to the history. Users' data goes in as a digest, and other text must be `readable`."""
         self.changes.history.append({"at": round(self.now, 3), "type": type, **details})
+        self.changes.events.append(history.parse(self.changes.history[-1]))
 
     def must_pause(self) -> bool:
         return self.slice_is_over(self.values.written + _COMMAND_BYTES * len(self.commands))

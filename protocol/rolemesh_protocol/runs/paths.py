@@ -1,0 +1,20 @@
+"""The paths that name the nodes of a run, such as `draft/3/try`. A path starts with the name of its step."""
+
+ROOT = ""
+"""The path of the workflow's graph of steps."""
+
+UNDO = "!undo"
+"""The path of the node that runs the `undo` tasks after a run has failed or was cancelled."""
+
+PERSON = "!person"
+"""The path of the question that a run ends in when it is handed over."""
+
+TRY = "try"
+"""Below an `on_error` node, the key of the step's own work."""
+
+FALLBACK = "fallback"
+"""Below an `on_error` node, the key of the work that replaces the step's own."""
+
+
+def step_of(path: str) -> str:
+    return path.partition("/")[0]
