@@ -1,4 +1,7 @@
-"""A pytest plugin that puts redis-server where the embedded Valkey would be: `pytest -p tests.support.redis_server_plugin`."""
+"""This pytest plugin replaces the embedded Valkey with redis-server.
+
+Use it with `pytest -p tests.support.redis_server_plugin`.
+"""
 
 from pathlib import Path
 

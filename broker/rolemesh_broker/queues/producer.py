@@ -28,9 +28,9 @@ class _RedisSender:
         words = [word for request in requests for word in (request.role, request.to_celery_message())]
         try:
             try:
-                self._connection.call("publish", *words)
+                self._connection.call("leader/publish", *words)
             except StoreChanged:  # A broker holds nothing that would have to be read again.
-                self._connection.call("publish", *words)
+                self._connection.call("leader/publish", *words)
         except RolemeshError as error:
             raise Unavailable(f"cannot publish to the broker: {error}") from None
 

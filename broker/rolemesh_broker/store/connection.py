@@ -48,7 +48,7 @@ def script_source(name: str, keys: Keys) -> str:
 
     def read(file: str) -> str:
         text = files(__package__).joinpath("lua", f"{file}.lua").read_text("utf-8")
-        return re.sub(r"^--include (\w+)$", lambda match: read(match[1]), text, flags=re.MULTILINE)
+        return re.sub(r"^--include (\w+)$", lambda match: read(f"lib/{match[1]}"), text, flags=re.MULTILINE)
 
     source = read(name).replace("INLINE_BYTES", str(INLINE_BYTES))
     return re.sub(r"\bK\.(\w+)", lambda match: f"'{getattr(keys, match[1])}'", source)

@@ -35,7 +35,7 @@ class BoundedReader:
         """Of each hash, set or list. A field or member may come twice."""
         done, cursor, content = 0, b"0", list[bytes]()
         while done < len(keys):
-            cursor, size, *parts = self._connection.call("scan", cursor, *keys[done : done + _KEYS_A_CALL])
+            cursor, size, *parts = self._connection.call("archive/read_keys", cursor, *keys[done : done + _KEYS_A_CALL])
             self.count(size)
             for number, part in enumerate(parts, 1):
                 content += part

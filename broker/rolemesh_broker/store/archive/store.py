@@ -63,7 +63,7 @@ class ArchiveStore:
         self._last_deletion = f"{self._keys.chores}:last_deletion"
 
     def _call(self, *args: Any) -> bool:
-        if (done := self._connection.call("archive", *self._fence, *args)) is None:
+        if (done := self._connection.call("archive/write", *self._fence, *args)) is None:
             raise LeadershipLost
         return bool(done)
 

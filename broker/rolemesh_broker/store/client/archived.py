@@ -142,7 +142,7 @@ class ArchiveClientStore(ClientStore):
 
     async def admin_request(self, admin_request: AdminRequest) -> ControlResponse | None:
         """None, with nothing recorded, if no orchestrator is running."""
-        if not await self._call("chore", jsonvalue.dumps(admin_request.model_dump())):
+        if not await self._call("client/admin_request", jsonvalue.dumps(admin_request.model_dump())):
             return None
         for _ in range(_ANSWER_SECONDS):
             (popped,) = await self._read(("BLPOP", self._keys.answer + admin_request.request_id, 1))

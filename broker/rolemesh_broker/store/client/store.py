@@ -91,7 +91,7 @@ class ClientStore:
             head = run.head
             stream = self._keys.inbox if head.thread else f"{self._keys.arrivals}{head.priority}"
             args += (head.id, run.fingerprint, head.encode(), VALUE + head.input, run.input, stream)
-        match await self._call("submit", *args):
+        match await self._call("client/submit", *args):
             case [b"conflict", run_id]:
                 raise Conflict(f"run {run_id.decode()} already exists, with another workflow or input")
             case [b"backlog", limit]:
@@ -107,7 +107,7 @@ class ClientStore:
     async def request(self, event: ControlRequest) -> ControlResponse | None:
         """None if no orchestrator is running. Then only a cancellation has been recorded."""
         cancelled = event.run_id if isinstance(event, Cancel) else ""
-        if not await self._call("request", event.kind, event.encode(), cancelled):
+        if not await self._call("client/request", event.kind, event.encode(), cancelled):
             return None
         for _ in range(_ANSWER_SECONDS):
             (popped,) = await self._read(("BLPOP", f"{self._keys.answer}{event.request_id}", 1))
@@ -116,13 +116,13 @@ class ClientStore:
         raise Unavailable(f"no orchestrator answered in {_ANSWER_SECONDS} s. The next one will carry out the request")
 
     async def set_paused(self, role: str, paused: bool) -> None:
-        await self._call("pause", role, int(paused))
+        await self._call("client/pause_role", role, int(paused))
 
     # Runs.
 
     async def _fields(self, wanted: Iterable[tuple[str, str]]) -> list[bytes | None]:
         words = [word for pair in wanted for word in pair]
-        return list(await self._call("fields", *words)) if words else []
+        return list(await self._call("client/read_run_fields", *words)) if words else []
 
     async def heads(self, run_ids: Sequence[str]) -> list[RunHead | None]:
         stored = await self._fields((run_id, HEAD) for run_id in run_ids)
@@ -173,7 +173,9 @@ class ClientStore:
         place, stride = after or ("+inf", b""), _STRIDE if part or in_head else limit
         until = time.monotonic() + _SCAN_SECONDS
         while True:
-            members, *rest = await self._call("page", index, *place, limit - len(found), stride, part, *in_head)
+            members, *rest = await self._call(
+                "client/read_page", index, *place, limit - len(found), stride, part, *in_head
+            )
             found += (member.decode() for member in members)
             if not rest:
                 return found, None

@@ -67,7 +67,7 @@ class LeaderStore:
         self._clock = milliseconds / 1000 - time.monotonic()
 
     def _lead(self, epoch: int, lifetime: int) -> int:
-        return int(self._connection.call("lead", self._name, epoch, lifetime, self._steady_gap, FORMAT))
+        return int(self._connection.call("leader/elect", self._name, epoch, lifetime, self._steady_gap, FORMAT))
 
     def begin_term(self) -> bool:
         """Raises Misconfigured if a newer release has changed the store's format meanwhile."""
@@ -91,7 +91,7 @@ class LeaderStore:
 
     def send(self, commit: Commit, landed: Callable[[], None]) -> None:
         """Begin a commit. `landed` is called once it is known to be in the store."""
-        answer = self.connection.send("commit", self._name, self.epoch, self._commits + 1, *commit.words())
+        answer = self.connection.send("leader/commit", self._name, self.epoch, self._commits + 1, *commit.words())
         self._in_flight = answer, landed
 
     def wait_for_commit(self) -> None:
@@ -116,7 +116,7 @@ class LeaderStore:
         return int(answer[0])
 
     def check_workers(self) -> WorkerCheck:
-        answer = self.connection.call("survey", self._name, self.epoch, self._lifetime, self._steady_gap)
+        answer = self.connection.call("leader/check_workers", self._name, self.epoch, self._lifetime, self._steady_gap)
         if answer is None:
             raise LeadershipLost
         now, workers, paused, revoked = answer
@@ -128,16 +128,16 @@ class LeaderStore:
         )
 
     def delete_expired_runs(self, retention: float, most: int) -> int:
-        return int(self.connection.call("sweep", self._name, self.epoch, retention, most))
+        return int(self.connection.call("leader/delete_expired_runs", self._name, self.epoch, retention, most))
 
     def admit(self, promised: list[list[EncodedNeed]], candidates: list[list[EncodedNeed]]) -> list[dict[str, float]]:
         """For each candidate, the buckets that refuse it and the seconds until each might not."""
-        verdicts = self.connection.call("admit", jsonvalue.dumps(promised), jsonvalue.dumps(candidates))
+        verdicts = self.connection.call("leader/check_limits", jsonvalue.dumps(promised), jsonvalue.dumps(candidates))
         return [{bucket.decode(): wait / 1000 for bucket, wait in refusals} for refusals in verdicts]
 
     def strike(self, job: str, passed: Sequence[str]) -> int:
         """Note that the job begins, unless it is empty. Returns how many leaders did not get past it."""
-        strikes = self.connection.call("strike", self._name, self.epoch, job, *passed)
+        strikes = self.connection.call("leader/start_job", self._name, self.epoch, job, *passed)
         if strikes is None:
             raise LeadershipLost
         return int(strikes)
@@ -150,7 +150,7 @@ class LeaderStore:
 
     def small_runs(self, run_ids: Sequence[str]) -> list[dict[bytes, bytes] | None]:
         """The hashes of the first few of these runs, and of at least one. None stands for a large run."""
-        found = self.connection.call("runs", _FIELDS_AT_ONCE, _SMALL_RUN_BYTES, SLICE_BYTES, *run_ids)
+        found = self.connection.call("leader/read_small_runs", _FIELDS_AT_ONCE, _SMALL_RUN_BYTES, SLICE_BYTES, *run_ids)
         return [None if words is None else dict(zip(words[::2], words[1::2], strict=True)) for words in found]
 
     def large_run(self, run_id: str) -> Iterator[dict[bytes, bytes]]:
@@ -158,7 +158,7 @@ class LeaderStore:
         names = [HEAD.encode(), *self.connection.read(("HKEYS", self.keys.run + run_id))[0]]
         start = 0
         while wanted := names[start : start + _FIELDS_AT_ONCE]:
-            found = self.connection.call("run_part", run_id, SLICE_BYTES, *wanted)
+            found = self.connection.call("leader/read_large_run", run_id, SLICE_BYTES, *wanted)
             start += len(found)
             yield {name: data for name, data in zip(wanted, found, strict=False) if data is not None}
 

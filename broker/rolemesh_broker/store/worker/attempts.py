@@ -57,7 +57,7 @@ class RedisAttemptStore:
             fields = {"usage": usage, "estimated": receipt.estimated, "seconds": receipt.seconds}
             settling = receipt.id, jsonvalue.dumps({name: value for name, value in fields.items() if value is not None})
         head = (self._worker, request.msg_id, self._journal, ids.root_of(request.run_id), *settling)
-        if not await self._call("journal", *head, *(word for entry in entries for word in entry)):
+        if not await self._call("worker/write_journal", *head, *(word for entry in entries for word in entry)):
             raise LeaseLost
 
     async def reserve(self, reservation: Reservation) -> Refusal | None:
@@ -72,7 +72,9 @@ class RedisAttemptStore:
                 "budgets": [budget.model_dump(exclude_none=True) for budget in reservation.budgets],
             }
         arrival = round(reservation.arrived_at * 1000)
-        match await self._call("reserve", self._worker, request.msg_id, reservation.id, jsonvalue.dumps(call), arrival):
+        match await self._call(
+            "worker/reserve_call", self._worker, request.msg_id, reservation.id, jsonvalue.dumps(call), arrival
+        ):
             case []:
                 return None
             case [b"spent", _, scope, unit, spent]:
@@ -86,7 +88,9 @@ class RedisAttemptStore:
 
     async def hold_back(self, model: str, seconds: float | None) -> int:
         return int(
-            await self._call("hold", model, "" if seconds is None else round(min(seconds, _LONGEST_HOLD) * 1000))
+            await self._call(
+                "worker/hold_model", model, "" if seconds is None else round(min(seconds, _LONGEST_HOLD) * 1000)
+            )
         )
 
     async def value(self, digest: str) -> Any:

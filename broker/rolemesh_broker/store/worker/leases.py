@@ -69,7 +69,7 @@ class Leases:
                 VALUE + request.payload_ref if request.payload_ref else "",
                 repr(float(request.timestamp)),
             )
-        answer = self._connection.call("exchange", *args)
+        answer = self._connection.call("worker/exchange", *args)
         if answer is None:
             return None
         self._told = worker

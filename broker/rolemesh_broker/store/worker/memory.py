@@ -21,22 +21,24 @@ class RedisMemoryStore:
         self._journal = (request.idempotency_key or request.task_id, ids.root_of(request.run_id))
 
     async def transcript(self, thread: str, summary: str) -> Transcript:
-        count, origin, text, *turns = await self._call("transcript", thread, summary)
+        count, origin, text, *turns = await self._call("worker/read_transcript", thread, summary)
         return Transcript(jsonvalue.loads(text), [Turn(*jsonvalue.loads(t)) for t in turns], count, origin.decode())
 
     async def save_summary(self, thread: str, origin: str, summary: str, through: int, text: str) -> None:
-        if not await self._call("summary", *self._lease, thread, origin, summary, through, jsonvalue.dumps(text)):
+        if not await self._call(
+            "worker/save_summary", *self._lease, thread, origin, summary, through, jsonvalue.dumps(text)
+        ):
             raise LeaseLost
 
     async def change(self, shelf: MemoryScope, call: str, change: MemoryChange) -> int:
         what = (change.kind, change.id, change.item, change.vector, shelf.max_items)
-        touched = await self._call("remember", *_terms(shelf), *self._lease, *self._journal, call, *what)
+        touched = await self._call("worker/change_memory", *_terms(shelf), *self._lease, *self._journal, call, *what)
         if touched is None:
             raise LeaseLost
         return int(touched)
 
     async def listing(self, shelf: MemoryScope, known: int) -> MemoryListing | None:
-        if (found := await self._call("recall", *_terms(shelf), known)) is None:
+        if (found := await self._call("worker/list_memory", *_terms(shelf), known)) is None:
             return None
         version, pairs = found
         stamps = zip(pairs[::2], pairs[1::2], strict=True)

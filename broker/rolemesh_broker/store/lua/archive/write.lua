@@ -40,7 +40,7 @@ end
 local function unchanged(run, seal)
   if (redis.call('HGET', K.run .. run, 'archive') or '') ~= seal.archive
     or redis.call('SCARD', K.family .. run) ~= seal.children
-    or redis.call('SCARD', K.letters_of_run .. run) ~= seal.letters then return false end
+    or redis.call('SCARD', K.dead_letters_of_run .. run) ~= seal.letters then return false end
   for _, each in ipairs(seal.runs) do
     if redis.sha1hex(redis.call('HGET', K.run .. each[1], 'head') or '') ~= each[2]
       or redis.call('LLEN', K.history .. each[1]) ~= each[3] then return false end
@@ -63,12 +63,12 @@ function operations.swap()
   local run, copy = ARGV[4], ARGV[7]
   if redis.call('SISMEMBER', K.rewriting, run) == 1 then return 0 end
   -- A copy that has waited too long may be deleted at any moment.
-  local stale = copy ~= '' and tonumber(redis.call('ZSCORE', K.litter, copy) or 0) < now / 1000 + 60
+  local stale = copy ~= '' and tonumber(redis.call('ZSCORE', K.orphaned_files, copy) or 0) < now / 1000 + 60
   if stale or redis.call('LLEN', K.rewrite .. run) ~= tonumber(ARGV[6]) or not unchanged(run, cjson.decode(ARGV[5])) then
     redis.call('UNLINK', K.rewrite .. run)
     return 0
   end
-  redis.call('ZREM', K.litter, copy)
+  redis.call('ZREM', K.orphaned_files, copy)
   redis.call('PERSIST', K.rewrite .. run)
   redis.call('SADD', K.rewriting, run)
   advance(run)

@@ -85,17 +85,17 @@ function operations.set_webhooks(lifetime, ...)
 end
 
 function operations.close_stray(letter)
-  local role = redis.call('HGET', K.strays, letter)
+  local role = redis.call('HGET', K.invalid_messages, letter)
   if not role then return end
   redis.call('HDEL', K.letters, letter)
-  redis.call('HDEL', K.strays, letter)
-  for _, index in ipairs({K.letter_index, K.stray_index, K.letters_of_role .. role}) do
+  redis.call('HDEL', K.invalid_messages, letter)
+  for _, index in ipairs({K.dead_letter_index, K.invalid_message_index, K.dead_letters_of_role .. role}) do
     redis.call('ZREM', index, letter)
   end
 end
 
 function operations.trim_strays(most)
-  for _, letter in ipairs(redis.call('ZRANGE', K.stray_index, 0, -most - 1)) do operations.close_stray(letter) end
+  for _, letter in ipairs(redis.call('ZRANGE', K.invalid_message_index, 0, -most - 1)) do operations.close_stray(letter) end
 end
 
 local at = 4

@@ -11,7 +11,7 @@ if id ~= ARGV[1] or epoch ~= ARGV[2] then return 0 end
 
 local due = redis.call('ZRANGE', K.expiry, '-inf', now / 1000 - ARGV[3], 'BYSCORE', 'LIMIT', 0, ARGV[4])
 for _, run in ipairs(due) do
-  if redis.call('EXISTS', K.letters_of_run .. run) == 1 then
+  if redis.call('EXISTS', K.dead_letters_of_run .. run) == 1 then
     redis.call('ZADD', K.expiry, now / 1000, run)
   elseif redis.call('SISMEMBER', K.rewriting, run) == 0 then
     if allowance <= 0 or not forget(run) then return tonumber(ARGV[4]) end

@@ -6,8 +6,8 @@ local now = time[1] * 1000 + math.floor(time[2] / 1000)
 -- Any further fields say whose a large event is, so that the leader need not read it to find out.
 local function post(kind, body, ...)
   if #body > INLINE_BYTES then
-    local parcel = redis.call('HINCRBY', K.parcels, 'count', 1)
-    redis.call('HSET', K.parcels, parcel, body)
+    local parcel = redis.call('HINCRBY', K.large_bodies, 'count', 1)
+    redis.call('HSET', K.large_bodies, parcel, body)
     redis.call('XADD', K.inbox, '*', 'kind', kind, 'parcel', parcel, ...)
   else
     redis.call('XADD', K.inbox, '*', 'kind', kind, 'body', body)

@@ -17,7 +17,7 @@ end
 -- Remove the run's own hash, and have its archived copy deleted. Returns the fields that outlast its content.
 local function unlink_run(run)
   local stored = redis.call('HMGET', K.run .. run, 'head', 'fingerprint', 'definition', 'archive')
-  if stored[4] and stored[4] ~= '' then redis.call('ZADD', K.litter, 0, stored[4]) end
+  if stored[4] and stored[4] ~= '' then redis.call('ZADD', K.orphaned_files, 0, stored[4]) end
   redis.call('UNLINK', K.run .. run)
   return {head = stored[1] or nil, fingerprint = stored[2] or nil, definition = stored[3] or nil}
 end

@@ -64,11 +64,11 @@ function erase.announcement(webhook, position, body)
 end
 
 function erase.stray(id, letter)
-  local role = redis.call('HGET', K.strays, id)
+  local role = redis.call('HGET', K.invalid_messages, id)
   if role and letter ~= '' then
     redis.call('HSET', K.letters, id, letter)
   elseif role then
-    for _, hash in ipairs({K.letters, K.strays}) do redis.call('HDEL', hash, id) end
-    for _, index in ipairs({K.letter_index, K.stray_index, K.letters_of_role .. role}) do redis.call('ZREM', index, id) end
+    for _, hash in ipairs({K.letters, K.invalid_messages}) do redis.call('HDEL', hash, id) end
+    for _, index in ipairs({K.dead_letter_index, K.invalid_message_index, K.dead_letters_of_role .. role}) do redis.call('ZREM', index, id) end
   end
 end

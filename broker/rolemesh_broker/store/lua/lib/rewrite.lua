@@ -8,10 +8,10 @@ local steps = {hollow = hollow, drop_parts = drop_parts, forget = forget}
 
 function steps.drop_letters(run)
   local roles = redis.call('SMEMBERS', K.ticket_roles)
-  return drain(K.letters_of_run .. run, function(letter)
+  return drain(K.dead_letters_of_run .. run, function(letter)
     redis.call('HDEL', K.letters, letter)
-    redis.call('ZREM', K.letter_index, letter)
-    for _, role in ipairs(roles) do redis.call('ZREM', K.letters_of_role .. role, letter) end
+    redis.call('ZREM', K.dead_letter_index, letter)
+    for _, role in ipairs(roles) do redis.call('ZREM', K.dead_letters_of_role .. role, letter) end
     allowance = allowance - #roles
   end)
 end
