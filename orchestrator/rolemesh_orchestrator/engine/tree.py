@@ -15,6 +15,7 @@ from rolemesh_protocol import ids
 from rolemesh_protocol.bounds import MAX_TASKS, SLICE_BYTES
 from rolemesh_protocol.errors import TooLarge
 from rolemesh_protocol.runs import history
+from rolemesh_protocol.runs.history import HistoryEvent
 from rolemesh_protocol.runs.records import RunHead, RunStatus
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ class Changes:
     paths: set[str] = field(default_factory=set)
     """Nodes that were changed or dropped."""
     history: list[dict[str, Any]] = field(default_factory=list)
-    events: list[history.HistoryEvent] = field(default_factory=list)
+    events: list[HistoryEvent] = field(default_factory=list)
 
 
 class RunState:
