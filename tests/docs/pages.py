@@ -19,7 +19,7 @@ class Block:
 
     @property
     def exempt(self):
-        return bool(re.match(r"# Not (tested|run by the tests): \S+ \S+", self.text))
+        return bool(self.marks.get("skip"))
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ scratch folder, which holds a copy of examples/, and its blocks are taken from t
     ```json                    Must parse.
     ```text, ```mermaid        Is only read.
 
-Any other language fails. The only exemption is a first line that the reader sees, `# Not tested: THE REASON` or
-`# Not run by the tests: THE REASON`.
+Any other language fails. A block that cannot run here needs the mark skip="THE REASON". Readers do not see marks, so
+the page's own text must say what such a block needs.
 
 A Python block costs about a second, even with rolemesh.testing's Harness and ScriptedModel. `rolemesh run` starts a
 process for each role, and costs several.
@@ -110,7 +110,7 @@ def test_relative_links_resolve(page):
     ("language", "marks", "text"),
     [
         ("sh", {}, "false\ntrue"),
-        ("sh", {}, "# Not tested:\nfalse"),
+        ("sh", {"skip": ""}, "true"),
         ("python", {}, "assert 1 == 2"),
         ("yaml", {"at": "roles.writer"}, "retrys: 1"),
         ("yaml", {"title": "mesh.yaml"}, "name: a\nworkflows: {w: {steps: {s: {role: nobody}}}}"),
@@ -119,5 +119,5 @@ def test_relative_links_resolve(page):
     ],
 )
 def test_a_wrong_example_is_caught(language, marks, text, tmp_path):
-    with pytest.raises(Exception, match=r"assert|Assertion|retrys|nobody|cannot be tested"):
+    with pytest.raises(Exception, match=r"assert|Assertion|unknown mark|retrys|nobody|cannot be tested"):
         Project(tmp_path).take(Block("here", language, marks, text))
