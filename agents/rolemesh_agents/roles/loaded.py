@@ -10,6 +10,7 @@ from rolemesh_agents.roles.overrides import Kit, Overrides
 from rolemesh_agents.roles.runner import AttemptRunner
 from rolemesh_protocol.errors import NotFound
 from rolemesh_protocol.mesh.parsing.parser import MeshDocument
+from rolemesh_protocol.runs.records import RoleContract
 from rolemesh_protocol.wording import suggestion
 
 
@@ -32,6 +33,10 @@ class LoadedRole:
                 models = {name: (model.model, model.base_url, model.temperature) for name, model in mesh.models.items()}
                 definition = [mesh.instructions, models, self.spec.guards.model_dump(), self.spec.evidence]
                 self.job = Handler(self.spec.handler or name, kit.folder, stand_in, definition)
+
+    @property
+    def contract(self) -> RoleContract:
+        return self.job.contract
 
     def _located(self) -> AbstractContextManager[None]:
         if self.spec.model:
