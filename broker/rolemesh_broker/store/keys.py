@@ -20,9 +20,9 @@ class Keys:
         self.inbox = key("inbox")
         """Stream: events that are not yet committed. Fields: kind, and body or parcel. A parcel that answers an offer
         also has offer, and one that the leader posted has run."""
-        self.arrivals = key("arrivals:")
+        self.new_runs = key("arrivals:")
         """Priority. Stream: the part of the inbox for submitted runs, unless they have to keep a thread's order."""
-        self.inbox_streams = (self.inbox, *(f"{self.arrivals}{priority}" for priority in range(9, -1, -1)))
+        self.inbox_streams = (self.inbox, *(f"{self.new_runs}{priority}" for priority in range(9, -1, -1)))
         """In the order in which they are served."""
         self.large_bodies = key("parcels")
         """Hash: the bodies of large inbox entries."""

@@ -11,15 +11,14 @@ from rolemesh_broker.store.archive.copies import ARCHIVE, RunCopy, read_copy
 from rolemesh_broker.store.archive.reader import BoundedReader
 from rolemesh_broker.store.archive.rewrite import RewriteCommand, batches, paced
 from rolemesh_broker.store.connection import Connection
-from rolemesh_broker.store.keys import APPROVAL, HEAD
+from rolemesh_broker.store.exports import ExportBuilder, decode_run
+from rolemesh_broker.store.keys import HEAD
 from rolemesh_broker.store.leader.store import LeadershipLost
-from rolemesh_broker.store.runs import StoredRun
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Conflict, NotFound
 from rolemesh_protocol.inbox.events import ControlResponse
 from rolemesh_protocol.runs.calls import JournalEntry
-from rolemesh_protocol.runs.export import RunExport
-from rolemesh_protocol.runs.records import FORMAT, RoleContract, RunHead
+from rolemesh_protocol.runs.records import RoleContract, RunHead
 
 _SEALED_CHILDREN = 500
 """Redis checks no more children than this for changes. Work starts again in a child only by way of the submitted run
@@ -140,7 +139,9 @@ class ArchiveStore:
         if (overview := self.overview(run_id)) is None:
             raise NotFound(f"there is no run {run_id}")
         _require_ended(overview.head)
-        copy = _from_archive(overview, reader, ignore_unreadable_copy) or self._gather(run_id, children, reader)
+        copy = _from_archive(overview, reader, ignore_unreadable_copy) or self._read_from_redis(
+            run_id, children, reader
+        )
         for run in copy.runs.values():
             _require_ended(run.head)
         forked = [event["fork"] for event in copy.root.history if event["type"] == "run_forked"]
@@ -154,34 +155,23 @@ class ArchiveStore:
         digests = (hashlib.sha1(head or b"", usedforsecurity=False).hexdigest() for head in heads)
         return list(zip(run_ids, digests, lengths, strict=True))
 
-    def _gather(self, run_id: str, children: Sequence[str], reader: BoundedReader) -> RunCopy:
-        """Unlike a client's export, this has the children and journals of steps that were later done anew."""
-        keys, runs, pending = self._keys, dict[str, RunExport](), [run_id, *children]
-        while pending:
-            hashes = reader.hashes([keys.run + name for name in pending])
-            histories = reader.contents([keys.history + name for name in pending])
-            found = zip(pending, hashes, histories, strict=True)
-            fresh = {name: _exported(fields, history) for name, fields, history in found if fields}
-            runs |= fresh
-            named = {node["child"] for run in fresh.values() for node in run.nodes.values() if node.get("child")}
-            pending = sorted(named - runs.keys())
-        if run_id not in runs:
+    def _read_from_redis(self, run_id: str, children: Sequence[str], reader: BoundedReader) -> RunCopy:
+        """Unlike a client's export, the copy includes the children and journals of steps that later ran again."""
+        keys = self._keys
+        builder = ExportBuilder(self._mesh, run_id, children)
+        while builder.pending:
+            hashes = reader.hashes([keys.run + name for name in builder.pending])
+            histories = reader.contents([keys.history + name for name in builder.pending])
+            found = zip(hashes, histories, strict=True)
+            builder.add(decode_run(fields, list(map(jsonvalue.loads, history))) for fields, history in found if fields)
+        if run_id not in builder.runs:
             raise NotFound(f"there is no run {run_id}")
-        (definition,) = self._read(("HGET", keys.definitions, runs[run_id].head.definition or ""))
+        (definition,) = self._read(("HGET", keys.definitions, builder.runs[run_id].head.definition or ""))
         (budget,) = reader.hashes([keys.budget + run_id])
-        named = {node["key"] for run in runs.values() for node in run.nodes.values() if node.get("key")}
-        journals = sorted(named | set(reader.members(keys.journals + run_id)))
-        stored = reader.hashes([keys.journal + key for key in journals])
-        return RunCopy(
-            format=FORMAT,
-            mesh=self._mesh,
-            run=run_id,
-            summary={},
-            runs=runs,
-            journals={key: JournalEntry.decode_all(each) for key, each in zip(journals, stored, strict=True) if each},
-            definition=jsonvalue.loads(definition) if definition else None,
-            budget={name.decode(): amount.decode() for name, amount in budget.items()},
-        )
+        journal_keys = sorted({*builder.journal_keys(), *reader.members(keys.journals + run_id)})
+        stored = zip(journal_keys, reader.hashes([keys.journal + key for key in journal_keys]), strict=True)
+        export = builder.build({key: JournalEntry.decode_all(fields) for key, fields in stored if fields}, definition)
+        return RunCopy(**dict(export), budget={name.decode(): amount.decode() for name, amount in budget.items()})
 
     # Writing. A rewrite is staged by any thread or process, and carried out between the leader's batches.
 
@@ -220,14 +210,3 @@ def _from_archive(overview: RunOverview, reader: BoundedReader, ignore_unreadabl
 def _require_ended(head: RunHead) -> None:
     if not head.status.ended:
         raise Conflict(f"run {head.id} is still {head.status}. Cancel it, or try again when it has ended")
-
-
-def _exported(fields: dict[bytes, bytes], history: list[bytes]) -> RunExport:
-    stored = StoredRun.of(fields)
-    return RunExport(
-        head=stored.head,
-        nodes={path: jsonvalue.loads(state) for path, state in stored.nodes.items()},
-        values={digest: jsonvalue.loads(value) for digest, value in stored.values.items()},
-        history=list(map(jsonvalue.loads, history)),
-        approvals=[jsonvalue.loads(data) for name, data in fields.items() if name.startswith(APPROVAL.encode())],
-    )

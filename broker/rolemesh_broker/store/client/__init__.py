@@ -1,0 +1,1 @@
+"""This package holds what clients do with the store: submit runs, send requests and read."""

@@ -1,14 +1,15 @@
-"""A client's side of the store: submit, ask and read."""
+"""A client uses this module to submit runs, send requests to the leader and read from Redis."""
 
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from rolemesh_broker.store.connection import AsyncConnection, cancellable, translate_redis_errors
+from rolemesh_broker.store.exports import ExportBuilder, decode_run
 from rolemesh_broker.store.keys import APPROVAL, HEAD, NODE, VALUE
 from rolemesh_broker.store.requirements import check_format
-from rolemesh_broker.store.runs import StoredRun
 from rolemesh_protocol import ids, jsonvalue
 from rolemesh_protocol.bounds import DEFAULT_BACKLOG
 from rolemesh_protocol.errors import Code, Conflict, NotFound, Overloaded, Unavailable
@@ -16,20 +17,22 @@ from rolemesh_protocol.inbox.events import Cancel, ControlRequest, ControlRespon
 from rolemesh_protocol.messages.result import Usage
 from rolemesh_protocol.messages.waits import Approval
 from rolemesh_protocol.runs.calls import JournalEntry
-from rolemesh_protocol.runs.export import RunExport
+from rolemesh_protocol.runs.export import Export, RunExport
 from rolemesh_protocol.runs.records import BreakerState, Catalogue, DeadLetter, RunHead, RunStatus, WorkerInfo
 
-_ANSWER_SECONDS = 60
-_PAGE = 200
-_STRIDE, _SCAN_SECONDS = 2000, 0.08
-"""A filtered page looks at this many entries in one call, during which Redis does nothing else, for this long."""
+T = TypeVar("T")
+
+_RESPONSE_SECONDS = 60
+_PAGE_SIZE = 200
 
 IndexPosition = tuple[str, bytes]
-"""In an index: a score and a member."""
+"""A position in a sorted set, as a score and a member."""
 
 
 @dataclass(frozen=True, slots=True)
 class Submission:
+    """A Submission is a new run in the form in which it is stored."""
+
     head: RunHead
     fingerprint: str
     input: bytes
@@ -37,6 +40,8 @@ class Submission:
 
 @dataclass(frozen=True, slots=True)
 class RoleCounts:
+    """RoleCounts holds one role's workers, load and state."""
+
     workers: list[WorkerInfo]
     tickets: int
     running: int
@@ -48,6 +53,8 @@ class RoleCounts:
 
 @dataclass(frozen=True, slots=True)
 class MeshCounts:
+    """MeshCounts holds what the store knows about the mesh's leader, backlog and roles."""
+
     leader: str | None
     catalogue: Catalogue | None
     inbox: int
@@ -57,39 +64,59 @@ class MeshCounts:
     roles: dict[str, RoleCounts]
 
 
+async def _all_pages(
+    read_page: Callable[[IndexPosition | None, int], Awaitable[tuple[list[T], IndexPosition | None]]],
+) -> AsyncIterator[T]:
+    position = None
+    while True:
+        items, position = await read_page(position, _PAGE_SIZE)
+        for item in items:
+            yield item
+        if position is None:
+            return
+
+
 class ClientStore:
-    def __init__(self, url: str, mesh: str) -> None:
+    """A ClientStore is a client's access to one mesh in Redis. All of its lists are sorted newest first."""
+
+    def __init__(self, url: str, mesh: str, *, scan_size: int = 2000, scan_seconds: float = 0.08) -> None:
         self._connection = AsyncConnection(url, mesh)
-        self._url, self._keys, self._redis = url, self._connection.keys, self._connection.redis
+        self._keys = self._connection.keys
+        self._mesh = mesh
+        self.scan_size = scan_size
+        """A filtered page examines this many entries in one script call, during which Redis does nothing else."""
+        self.scan_seconds = scan_seconds
+        """A filtered page stops searching after this time, even if it is not full."""
         self.reached = False
+        """Whether Redis has answered at least once, with a data format that this release can read."""
 
     async def close(self) -> None:
         await self._connection.close()
 
-    async def _check(self) -> None:
+    async def _check_format_once(self) -> None:
         if not self.reached:
             check_format((await self._connection.read(("GET", self._keys.format)))[0])
             self.reached = True
 
     async def _call(self, script: str, *args: Any) -> Any:
-        await self._check()
+        await self._check_format_once()
         return await self._connection.call(script, *args)
 
     async def _read(self, *commands: tuple[Any, ...]) -> list[Any]:
-        await self._check()
+        await self._check_format_once()
         return await self._connection.read(*commands)
 
     # Writes.
 
     async def submit(self, submissions: Sequence[Submission], shared: Sequence[bytes]) -> None:
-        """All or none. The runs share a workflow, and these values."""
+        """Store all of the runs or none. They have one workflow, and each also gets the `shared` values."""
         first = submissions[0].head
         args: list[Any] = [first.workflow, DEFAULT_BACKLOG, len(shared)]
         for data in shared:
             args += (VALUE + jsonvalue.digest(data), data)
         for run in submissions:
             head = run.head
-            stream = self._keys.inbox if head.thread else f"{self._keys.arrivals}{head.priority}"
+            stream = self._keys.inbox if head.thread else f"{self._keys.new_runs}{head.priority}"
             args += (head.id, run.fingerprint, head.encode(), VALUE + head.input, run.input, stream)
         match await self._call("client/submit", *args):
             case [b"conflict", run_id]:
@@ -105,15 +132,18 @@ class ClientStore:
                 raise NotFound(message, code=Code.UNKNOWN_WORKFLOW)
 
     async def request(self, event: ControlRequest) -> ControlResponse | None:
-        """None if no orchestrator is running. Then only a cancellation has been recorded."""
+        """Send a request and return the leader's response. With no leader, return None and store only a Cancel."""
         cancelled = event.run_id if isinstance(event, Cancel) else ""
         if not await self._call("client/request", event.kind, event.encode(), cancelled):
             return None
-        for _ in range(_ANSWER_SECONDS):
-            (popped,) = await self._read(("BLPOP", f"{self._keys.answer}{event.request_id}", 1))
+        return await self._wait_for_response(event.request_id, "The next one will carry out the request")
+
+    async def _wait_for_response(self, request_id: str | None, advice: str) -> ControlResponse:
+        for _ in range(_RESPONSE_SECONDS):
+            (popped,) = await self._read(("BLPOP", f"{self._keys.answer}{request_id}", 1))
             if popped:
                 return ControlResponse.model_validate_json(popped[1])
-        raise Unavailable(f"no orchestrator answered in {_ANSWER_SECONDS} s. The next one will carry out the request")
+        raise Unavailable(f"no orchestrator answered in {_RESPONSE_SECONDS} s. {advice}")
 
     async def set_paused(self, role: str, paused: bool) -> None:
         await self._call("client/pause_role", role, int(paused))
@@ -129,7 +159,7 @@ class ClientStore:
         return [RunHead.model_validate_json(head) if head else None for head in stored]
 
     async def values(self, wanted: Sequence[tuple[str, str | None]]) -> list[Any]:
-        """Stored values, by run id and digest. No digest stands for null."""
+        """Read one value for each pair of run id and digest. A digest of None stands for the value null."""
         found = iter(await self._fields((run_id, VALUE + digest) for run_id, digest in wanted if digest))
         values = []
         for run_id, digest in wanted:
@@ -140,9 +170,9 @@ class ClientStore:
         return values
 
     async def nodes(self, run_id: str) -> dict[str, bytes]:
-        with translate_redis_errors(self._url), cancellable():
-            scan = self._redis.hscan_iter(self._keys.run + run_id, match=f"{NODE}*", count=5000)
-            return {name.decode()[len(NODE) :]: state async for name, state in scan}
+        with translate_redis_errors(self._connection.url), cancellable():
+            scan = self._connection.redis.hscan_iter(self._keys.run + run_id, match=f"{NODE}*", count=5000)
+            return {name.decode().removeprefix(NODE): state async for name, state in scan}
 
     async def node(self, run_id: str, path: str) -> bytes | None:
         state: bytes | None = (await self._read(("HGET", self._keys.run + run_id, NODE + path)))[0]
@@ -152,63 +182,60 @@ class ClientStore:
         (events,) = await self._read(("LRANGE", self._keys.history + run_id, start, -1))
         return [jsonvalue.loads(event) for event in events]
 
-    async def newest_runs(self, status: RunStatus | None) -> AsyncIterator[RunHead]:
-        async for page in self._pages(self._keys.runs_in + status if status else self._keys.runs):
-            for head in filter(None, await self.heads(page)):
-                yield head
-
-    async def _pages(self, index: str) -> AsyncIterator[list[str]]:
-        seen: set[bytes] = set()
-        start = 0
-        while page := (await self._read(("ZREVRANGE", index, start, start + _PAGE - 1)))[0]:
-            if fresh := [member.decode() for member in page if member not in seen]:
-                yield fresh
-            seen.update(page)
-            start += _PAGE
-
     async def _page(
-        self, index: str, after: IndexPosition | None, limit: int, part: str = "", *in_head: bytes
+        self, index: str, after: IndexPosition | None, limit: int, id_part: str = "", *head_parts: bytes
     ) -> tuple[list[str], IndexPosition | None]:
+        """Return up to `limit` matching members of an index, and the position to continue from, if any."""
         found: list[str] = []
-        place, stride = after or ("+inf", b""), _STRIDE if part or in_head else limit
-        until = time.monotonic() + _SCAN_SECONDS
+        position = after or ("+inf", b"")
+        scan_size = self.scan_size if id_part or head_parts else limit
+        deadline = time.monotonic() + self.scan_seconds
         while True:
-            members, *rest = await self._call(
-                "client/read_page", index, *place, limit - len(found), stride, part, *in_head
+            members, *last = await self._call(
+                "client/read_page", index, *position, limit - len(found), scan_size, id_part, *head_parts
             )
             found += (member.decode() for member in members)
-            if not rest:
+            if not last:
                 return found, None
-            place = rest[0].decode(), rest[1]
-            if len(found) == limit or time.monotonic() >= until:
-                return found, place
+            position = last[0].decode(), last[1]
+            if len(found) == limit or time.monotonic() >= deadline:
+                return found, position
 
     async def page_of_runs(
-        self, status: str | None, fields: Mapping[str, str], part: str, after: IndexPosition | None, limit: int
+        self, status: str | None, fields: Mapping[str, str], id_part: str, after: IndexPosition | None, limit: int
     ) -> tuple[list[RunHead], IndexPosition | None]:
-        """Those whose ids hold `part`, and whose heads have these fields."""
+        """Return a page of the runs whose ids contain `id_part`, and whose heads have these fields."""
         index = self._keys.runs_in + status if status else self._keys.runs
-        in_head = (jsonvalue.dumps({name: value})[1:-1] for name, value in fields.items())
-        found, place = await self._page(index, after, limit, part, *in_head)
-        return list(filter(None, await self.heads(found))), place
+        head_parts = (jsonvalue.dumps({name: value})[1:-1] for name, value in fields.items())
+        found, position = await self._page(index, after, limit, id_part, *head_parts)
+        return list(filter(None, await self.heads(found))), position
 
     async def page_of_approvals(
-        self, part: str, after: IndexPosition | None, limit: int
+        self, id_part: str, after: IndexPosition | None, limit: int
     ) -> tuple[list[Approval], IndexPosition | None]:
-        found, place = await self._page(self._keys.approvals, after, limit, part)
-        return await self.approvals(found), place
+        found, position = await self._page(self._keys.approvals, after, limit, id_part)
+        return await self.approvals(found), position
 
     async def page_of_letters(
         self, role: str | None, after: IndexPosition | None, limit: int
     ) -> tuple[list[DeadLetter], IndexPosition | None]:
         index = self._keys.dead_letters_of_role + role if role else self._keys.dead_letter_index
-        found, place = await self._page(index, after, limit)
-        return await self.letters(found) if found else [], place
+        found, position = await self._page(index, after, limit)
+        return await self.letters(found) if found else [], position
+
+    def newest_runs(self, status: RunStatus | None) -> AsyncIterator[RunHead]:
+        return _all_pages(partial(self.page_of_runs, status, {}, ""))
+
+    def pending_approvals(self) -> AsyncIterator[Approval]:
+        return _all_pages(partial(self.page_of_approvals, ""))
+
+    def newest_letters(self, role: str | None) -> AsyncIterator[DeadLetter]:
+        return _all_pages(partial(self.page_of_letters, role))
 
     async def endings(self) -> AsyncGenerator[list[str]]:
-        """The ids of runs as they end, with an empty list once listening and after each quiet second."""
-        with translate_redis_errors(self._url):
-            async with self._redis.pubsub() as channel:
+        """Yield the ids of runs as they end. An empty list marks the start of listening, and each quiet second."""
+        with translate_redis_errors(self._connection.url):
+            async with self._connection.redis.pubsub() as channel:
                 with cancellable():
                     await channel.subscribe(self._keys.ended)
                 while True:
@@ -227,25 +254,30 @@ class ClientStore:
         return stored
 
     async def catalogue(self) -> Catalogue | None:
-        """None until an orchestrator has led the mesh."""
+        """Return the catalogue, or None if no orchestrator has led the mesh yet."""
         (stored,) = await self._read(("GET", self._keys.catalogue))
         return Catalogue.model_validate_json(stored) if stored else None
 
     async def whole_run(self, run_id: str) -> RunExport | None:
-        history = await self.history(run_id, 0)  # First, so that it names no value that the rest lacks.
+        history = await self.history(run_id, 0)  # Read it first, so that the hash has every value it refers to.
         (fields,) = await self._read(("HGETALL", self._keys.run + run_id))
-        if not fields:
-            return None
-        stored = StoredRun.of(fields)
-        return RunExport(
-            head=stored.head,
-            nodes={path: jsonvalue.loads(state) for path, state in stored.nodes.items()},
-            values={digest: jsonvalue.loads(value) for digest, value in stored.values.items()},
-            history=history,
-            approvals=[jsonvalue.loads(data) for name, data in fields.items() if name.startswith(APPROVAL.encode())],
-        )
+        return decode_run(fields, history) if fields else None
 
-    # People.
+    async def export(self, run_id: str) -> Export | None:
+        """Return the run with its children and journals, or None if it does not exist. The summary is empty.
+
+        A fork's export includes the children that it shares with its original, for as long as those are stored.
+        """
+        builder = ExportBuilder(self._mesh, run_id)
+        while builder.pending:
+            builder.add([await self.whole_run(each) for each in builder.pending])
+        if run_id not in builder.runs:
+            return None
+        keys = builder.journal_keys()
+        journals = {key: entries for key, entries in zip(keys, await self.journals(keys), strict=True) if entries}
+        return builder.build(journals, await self.definition(builder.runs[run_id].head.definition or ""))
+
+    # Approvals and threads.
 
     async def approvals(self, approval_ids: Sequence[str]) -> list[Approval]:
         found = await self._read(
@@ -253,12 +285,8 @@ class ClientStore:
         )
         return [Approval.model_validate(jsonvalue.loads(approval)) for approval in found if approval]
 
-    async def pending_approvals(self) -> AsyncIterator[Approval]:
-        async for page in self._pages(self._keys.approvals):
-            for approval in await self.approvals(page):
-                yield approval
-
     async def release_thread(self, thread: str) -> bool:
+        """Give a thread back to the agents. Return whether it had been handed over to a person."""
         return bool((await self._read(("DEL", self._keys.handover + thread)))[0])
 
     # Dead letters and roles.
@@ -267,69 +295,63 @@ class ClientStore:
         (found,) = await self._read(("HMGET", self._keys.letters, *letter_ids))
         return [DeadLetter.model_validate(jsonvalue.loads(letter)) for letter in found if letter]
 
-    async def newest_letters(self, role: str | None) -> AsyncIterator[DeadLetter]:
-        async for page in self._pages(self._keys.dead_letters_of_role + role if role else self._keys.dead_letter_index):
-            for letter in await self.letters(page):
-                yield letter
-
-    async def census(self, also: Sequence[str] = ()) -> MeshCounts:
+    async def counts(self, extra_roles: Sequence[str] = ()) -> MeshCounts:
+        """Count the mesh's work. The result lists `extra_roles` even if the store knows nothing about them."""
         keys = self._keys
-        (
-            clock,
-            leader,
-            catalogue,
-            letters,
-            approvals,
-            until,
-            info,
-            ticketed,
-            paused,
-            breakers,
-            *sizes,
-        ) = await self._read(
+        clock, (leader, leads_until), stored_catalogue, letters, approvals, *sizes = await self._read(
             ("TIME",),
             ("HMGET", keys.leader, "id", "until"),
             ("GET", keys.catalogue),
             ("HLEN", keys.letters),
             ("ZCARD", keys.approvals),
-            ("ZRANGE", keys.workers, 0, -1, "WITHSCORES"),
+            *(("ZCARD", keys.runs_in + status) for status in RunStatus),
+            *(("XLEN", stream) for stream in keys.inbox_streams),
+        )
+        now = clock[0] * 1000 + clock[1] / 1000
+        catalogue = Catalogue.model_validate_json(stored_catalogue) if stored_catalogue else None
+        return MeshCounts(
+            leader=leader.decode() if leader and float(leads_until) > now else None,
+            catalogue=catalogue,
+            inbox=sum(sizes[len(RunStatus) :]),
+            letters=letters,
+            approvals=approvals,
+            runs=dict(zip(RunStatus, sizes, strict=False)),
+            roles=await self._role_counts([*extra_roles, *(catalogue.roles if catalogue else ())], now),
+        )
+
+    census = counts
+
+    async def _role_counts(self, known_roles: list[str], now: float) -> dict[str, RoleCounts]:
+        """Count the known roles, and any other role that has workers, tickets or dead letters, or is paused."""
+        keys = self._keys
+        alive, infos, with_tickets, paused, breakers = await self._read(
+            ("ZRANGEBYSCORE", keys.workers, f"({now}", "+inf"),
             ("HGETALL", keys.worker_info),
             ("SMEMBERS", keys.ticket_roles),
             ("SMEMBERS", keys.paused),
             ("HGETALL", keys.breakers),
-            *(("ZCARD", keys.runs_in + status) for status in RunStatus),
-            *(("XLEN", stream) for stream in keys.inbox_streams),
         )
-        runs, inbox = sizes[: len(RunStatus)], sum(sizes[len(RunStatus) :])
-        now = clock[0] * 1000 + clock[1] / 1000
-        known = Catalogue.model_validate_json(catalogue) if catalogue else None
-        alive = {worker for worker, at in zip(until[::2], until[1::2], strict=True) if float(at) > now}
-        workers = [WorkerInfo.model_validate_json(info[worker]) for worker in sorted(alive & info.keys())]
-        current = dict.fromkeys([*also, *(known.roles if known else ()), *(worker.role for worker in workers)])
-        names = list(current | dict.fromkeys(sorted(role.decode() for role in {*ticketed, *paused})))
-        counts = iter(
-            await self._read(
-                *(("SCARD", keys.leases + worker.id) for worker in workers),
-                *(("HLEN", keys.tickets + role) for role in names),
-                *(("HGETALL", keys.usage + role) for role in names),
-                *(("ZCARD", keys.dead_letters_of_role + role) for role in names),
-            )
-        )
-        running, tickets = {w.id: next(counts) for w in workers}, {role: next(counts) for role in names}
-        usage = {role: {name.decode(): float(total) for name, total in next(counts).items()} for role in names}
+        workers = [WorkerInfo.model_validate_json(infos[worker]) for worker in sorted(infos.keys() & alive)]
+        current = [*known_roles, *(worker.role for worker in workers)]
+        names = dict.fromkeys([*current, *sorted(role.decode() for role in {*with_tickets, *paused})])
+        commands = [("SCARD", keys.leases + worker.id) for worker in workers]
+        for role in names:
+            commands += [("HLEN", keys.tickets + role), ("ZCARD", keys.dead_letters_of_role + role)]
+            commands += [("HGETALL", keys.usage + role)]
+        replies = iter(await self._read(*commands))
+        leases = {worker.id: next(replies) for worker in workers}
         roles = {}
         for role in names:
-            crew, breaker = [worker for worker in workers if worker.role == role], breakers.get(role.encode())
-            found = RoleCounts(
-                crew,
-                tickets[role],
-                sum(running[worker.id] for worker in crew),
-                next(counts),
-                role.encode() in paused,
-                BreakerState.model_validate_json(breaker) if breaker else None,
-                Usage.model_validate(usage[role]),
+            breaker = breakers.get(role.encode())
+            counts = RoleCounts(
+                workers=[worker for worker in workers if worker.role == role],
+                running=sum(leases[worker.id] for worker in workers if worker.role == role),
+                tickets=next(replies),
+                letters=next(replies),
+                usage=Usage.model_validate({name.decode(): float(total) for name, total in next(replies).items()}),
+                paused=role.encode() in paused,
+                breaker=BreakerState.model_validate_json(breaker) if breaker else None,
             )
-            if role in current or found.tickets or found.letters or found.paused:
-                roles[role] = found
-        led = leader[0].decode() if leader[0] and float(leader[1]) > now else None
-        return MeshCounts(led, known, inbox, letters, approvals, dict(zip(RunStatus, runs, strict=True)), roles)
+            if role in current or counts.tickets or counts.letters or counts.paused:
+                roles[role] = counts
+        return roles

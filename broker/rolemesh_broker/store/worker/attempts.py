@@ -51,13 +51,15 @@ class RedisAttemptStore:
         )
 
     async def write(self, entries: Sequence[tuple[int, bytes]], receipt: Receipt | None = None) -> None:
-        request, settling = self._request, ("", b"")
+        reservation_id, encoded_receipt = "", b""
         if receipt:
             usage = receipt.usage.model_dump(exclude_none=True) if receipt.usage else None
-            fields = {"usage": usage, "estimated": receipt.estimated, "seconds": receipt.seconds}
-            settling = receipt.id, jsonvalue.dumps({name: value for name, value in fields.items() if value is not None})
-        head = (self._worker, request.msg_id, self._journal, ids.root_of(request.run_id), *settling)
-        if not await self._call("worker/write_journal", *head, *(word for entry in entries for word in entry)):
+            fields = {"usage": usage, "estimated": receipt.estimated, "seconds": receipt.seconds, "call": receipt.call}
+            reservation_id = receipt.id
+            encoded_receipt = jsonvalue.dumps({name: value for name, value in fields.items() if value is not None})
+        owner = (self._worker, self._request.msg_id, self._journal, ids.root_of(self._request.run_id))
+        words = (word for entry in entries for word in entry)
+        if not await self._call("worker/write_journal", *owner, reservation_id, encoded_receipt, *words):
             raise LeaseLost
 
     async def reserve(self, reservation: Reservation) -> Refusal | None:

@@ -32,7 +32,7 @@ local function settle_call(offer, id, receipt)
   if not receipt.estimated then redis.call('HDEL', K.hold .. call.model, 'strikes') end
   post('spent', cjson.encode({
     task = call.task, model = call.model, usage = usage, near_budget = near,
-    estimated = receipt.estimated, seconds = receipt.seconds,
+    estimated = receipt.estimated, seconds = receipt.seconds, call = receipt.call,
   }))
 end
 
