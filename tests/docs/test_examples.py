@@ -8,7 +8,10 @@ scratch folder, which holds a copy of examples/, and its blocks are taken from t
     ```sh                      Is run by `bash -e`, with this environment's `rolemesh`, `python` and `pytest`.
                                `uv run COMMAND` is just COMMAND, so that nothing is installed.
     ```sh status=1             The same, and must exit with that status.
+    ```sh background="TEXT"    One command that is left running, once it has printed TEXT, until the page ends.
+    ```sh ports="9464 8700"    From this block on, a free port takes the place of each of these numbers.
     ```LANGUAGE output         Each line must appear in what the last block printed. `...` stands for anything.
+    ```text output eventually  The same, but the last block is run again until it does. This is for gauges that lag.
     ```yaml                    A fragment of mesh.yaml. Its keys and types are checked, but not its references.
     ```yaml at="roles.writer"  The same, for a fragment that belongs under that key.
     ```json                    Must parse.
@@ -24,9 +27,11 @@ process for each role, and costs several.
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -35,35 +40,55 @@ from ruamel.yaml import YAML
 from rolemesh_protocol.mesh.model import Mesh
 from rolemesh_protocol.mesh.parsing.parser import parse_mesh
 from tests.docs.pages import PAGES, ROOT, Block, Page
-from tests.support.cluster import clean_environment
+from tests.support.cluster import Process, clean_environment
+from tests.support.processes import until
+from tests.support.servers import free_port
 
-SHELL = 'set -eo pipefail; uv() { [ "$1" = run ] && "${@:2}"; }; eval "$0"'
-INTERPRETERS = {"python": [sys.executable, "-c"], "sh": ["bash", "-c", SHELL]}
+UV = 'uv() { [ "$1" = run ] && shift && { [ "$1" != --no-dev ] || shift; } && "$@"; }'
+INTERPRETERS = {"python": [sys.executable, "-c"], "sh": ["bash", "-c", f'set -eo pipefail; {UV}; eval "$0"']}
+MARKS = {"title", "status", "background", "ports", "output", "eventually", "at"}
+SLOW_PAGES = {"docs/tutorial.md"}
 
 
 class Project:
     def __init__(self, folder):
         self.folder = folder
+        self.env = clean_environment(PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+        self.last_command = None
         self.printed = ""
+        self.ports = {}
+        self.background = []
+
+    def close(self):
+        for process in self.background:
+            try:
+                assert process.stop() == 0
+            finally:
+                process.kill()
 
     def take(self, block):
         if block.exempt:
             return
-        assert set(block.marks) <= {"title", "status", "output", "at"}, "unknown mark"
+        assert set(block.marks) <= MARKS, "unknown mark"
+        self.ports |= {port: str(free_port()) for port in block.marks.get("ports", "").split()}
+        text = re.sub(r"\d+", lambda number: self.ports.get(number[0], number[0]), block.text)
         if "title" in block.marks:
-            self.write(self.folder / block.marks["title"], block.text)
+            self.write(self.folder / block.marks["title"], text)
+        elif "eventually" in block.marks:
+            until(lambda: self.has_printed(text) or self.run(self.last_command, 0))
         elif "output" in block.marks:
-            for line in block.text.splitlines():
-                assert re.search(".*".join(map(re.escape, line.split("..."))), self.printed), self.printed
+            assert self.has_printed(text), self.printed
+        elif "background" in block.marks:
+            self.start(text, block.marks["background"])
         elif block.language in INTERPRETERS:
-            self.run([*INTERPRETERS[block.language], block.text], int(block.marks.get("status", 0)))
+            self.run([*INTERPRETERS[block.language], text], int(block.marks.get("status", 0)))
         elif block.language == "yaml":
-            fragment = YAML(typ="safe").load(block.text)
+            fragment = YAML(typ="safe").load(text)
             for key in reversed(block.marks["at"].split(".") if "at" in block.marks else []):
                 fragment = {key: fragment}
             Mesh.model_validate({"name": "fragment"} | fragment)
         elif block.language == "json":
-            json.loads(block.text)
+            json.loads(text)
         else:
             assert block.language in ("text", "mermaid"), "a block in this language cannot be tested"
 
@@ -75,25 +100,44 @@ class Project:
         elif path.suffix == ".py":
             compile(text, path.name, "exec")
 
+    def has_printed(self, text):
+        patterns = [".*".join(map(re.escape, line.split("..."))) for line in text.splitlines()]
+        return all(re.search(pattern, self.printed) for pattern in patterns)
+
     def run(self, command, status):
-        env = clean_environment(PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
         done = subprocess.run(
-            command, cwd=self.folder, env=env, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8"
+            command, cwd=self.folder, env=self.env, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8"
         )
+        self.last_command = command
         self.printed = done.stdout + done.stderr
         assert done.returncode == status, self.printed
 
+    def start(self, command, ready_text):
+        program, *arguments = shlex.split(command)
+        assert program == "rolemesh", "only a rolemesh command can run in the background"
+        process = Process(arguments, self.folder, self.env, self.folder / f"background-{len(self.background)}.log")
+        self.background.append(process)
+        until(lambda: ready_text in process.log.read_text())
+        self.printed = process.log.read_text()
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page.blocks], ids=lambda page: page.name)
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] if page.name in SLOW_PAGES else [])
+        for page in PAGES
+        if page.blocks
+    ],
+)
 def test_the_examples_work(page, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns(".*", "__pycache__"))
-    project = Project(tmp_path)
-    for block in page.blocks:
-        try:
-            project.take(block)
-        except Exception as error:
-            error.add_note(f"in the block at {block.where}")
-            raise
+    with closing(Project(tmp_path)) as project:
+        for block in page.blocks:
+            try:
+                project.take(block)
+            except Exception as error:
+                error.add_note(f"in the block at {block.where}")
+                raise
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,6 +1,7 @@
 """The reference tables name all that the code has."""
 
 import re
+from dataclasses import fields
 from typing import get_args
 
 import pytest
@@ -14,6 +15,7 @@ from rolemesh_protocol.errors import Code
 from rolemesh_protocol.expressions.filters import FILTERS
 from rolemesh_protocol.mesh.checks.expressions import STEP_FIELDS
 from rolemesh_protocol.mesh.model import Mesh, Section
+from rolemesh_protocol.runs.history import EVENT_CLASSES
 from tests.docs.pages import PAGES, Page
 
 REFERENCE = Page("docs/mesh-yaml.md")
@@ -76,6 +78,15 @@ def test_the_error_codes_are_those_of_the_code():
     assert first_column(Page("docs/failures.md").section("Error codes")) == set(Code)
 
 
+def test_every_history_event_is_listed_with_its_fields():
+    rows = re.findall(r"^\| (`[^|]*)\|([^|]*)\|", Page("docs/history.md").prose, re.MULTILINE)
+    listed = {name: quoted(names) for types, names in rows for name in quoted(types)}
+    # Every event has `at`, and `status` is stored as the end of the event's type.
+    assert listed == {
+        name: {field.name for field in fields(event)} - {"at", "status"} for name, event in EVENT_CLASSES.items()
+    }
+
+
 def test_the_diagram_is_the_table_of_transitions():
     (diagram,) = [block.text for block in Page("docs/architecture.md").blocks if "stateDiagram" in block.text]
     assert set(re.findall(r"(\w+) --> (\w+)", diagram)) == {
@@ -102,6 +113,12 @@ def test_every_setting_is_listed():
 def test_every_public_method_is_listed(api, page):
     public = {name for name in vars(api) if not name.startswith("_")} - {"calls", "for_tool"}
     assert public <= set(re.findall(r"`(?:await )?(?:ctx\.)?(\w+)[`(]", Page(page).prose))
+
+
+def test_the_glossary_defines_each_term_once():
+    terms = re.findall(r"^\| (?!Term \| Meaning)([^|]+) \|", Page("docs/glossary.md").prose, re.MULTILINE)
+    assert terms
+    assert len(terms) == len(set(terms))
 
 
 def test_the_readme_links_to_every_page_of_the_manual():
