@@ -1,1 +1,1 @@
-"""What every process agrees on: messages, mesh.yaml and expressions. No I/O."""
+"""This package holds what all processes share: messages, stored records, mesh.yaml and expressions. It does no I/O."""

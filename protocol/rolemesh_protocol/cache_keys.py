@@ -1,4 +1,4 @@
-"""The keys under which results are cached."""
+"""This module derives the keys under which task results are cached."""
 
 from collections.abc import Collection
 from typing import Any, Literal, NamedTuple, Self, get_args
@@ -6,16 +6,16 @@ from typing import Any, Literal, NamedTuple, Self, get_args
 from rolemesh_protocol import jsonvalue
 
 RunAttribute = Literal["metadata", "thread"]
-"""What a handler can read of its run through `ctx`, and differs from customer to customer."""
+"""A handler can read these attributes of its run through `ctx`. They differ from customer to customer."""
 
 RUN_ATTRIBUTES: tuple[RunAttribute, ...] = get_args(RunAttribute)
 
 SCOPES: tuple[tuple[RunAttribute, ...], ...] = ((), ("metadata",), ("thread",), RUN_ATTRIBUTES)
-"""What a result may have depended on."""
+"""These are all the combinations of run attributes that a result may depend on."""
 
 
 class CacheInput(NamedTuple):
-    """All that a task's result may depend on, besides its role's code."""
+    """This holds everything that a task's result may depend on, apart from its role's code."""
 
     request: str
     """A digest of the input, `min_confidence` and the pinned constraints."""
@@ -28,11 +28,11 @@ class CacheInput(NamedTuple):
         return cls(jsonvalue.fingerprint(request), metadata, thread)
 
     def key(self, reads: Collection[RunAttribute]) -> str:
-        """The key of a result that read these attributes. Only a run with the same values derives it."""
+        """Return the key of a result that read these attributes. Only a run with the same values derives that key."""
         return jsonvalue.fingerprint([self.request, {name: getattr(self, name) for name in reads}])
 
     def keys(self) -> tuple[str, ...]:
-        """Where a result for this task may be, in the order of SCOPES."""
+        """Return every key under which this task's result may be cached, in the order of SCOPES."""
         return tuple(map(self.key, SCOPES))
 
 

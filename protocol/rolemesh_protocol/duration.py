@@ -1,4 +1,4 @@
-"""Durations as people write them: 500ms, 15s, 5m, 1h30m, 7d, or a number of seconds."""
+"""This module parses and formats durations as people write them: 500ms, 15s, 5m, 1h30m, 7d, or a number of seconds."""
 
 import re
 from typing import Annotated
@@ -11,7 +11,7 @@ _TEN_YEARS = 3650 * 86400
 
 
 def parse_duration(value: object) -> float:
-    """The duration in seconds."""
+    """Return the duration in seconds."""
     if isinstance(value, int | float) and not isinstance(value, bool):
         return value
     text = str(value).strip()
@@ -42,4 +42,4 @@ Duration = Annotated[
         }
     ),
 ]
-"""Seconds."""
+"""A field of this type accepts a written duration, and holds it in seconds."""

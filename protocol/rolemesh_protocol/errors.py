@@ -1,10 +1,10 @@
-"""Errors with stable codes."""
+"""These are the errors that Rolemesh raises, each with a stable code, and the two that handlers raise."""
 
 from enum import StrEnum
 
 
 class Code(StrEnum):
-    """Why something failed. Users' programs and alerts depend on these strings."""
+    """A code says why something failed. Users' programs and alerts depend on these strings."""
 
     INVALID_INPUT = "invalid_input"
     INVALID_OUTPUT = "invalid_output"
@@ -52,11 +52,11 @@ class Code(StrEnum):
 
 
 class RolemeshError(Exception):
-    """The base of all that Rolemesh raises. The message says what was wrong and what to do."""
+    """This is the base class of every error that Rolemesh raises. The message says what was wrong and what to do."""
 
     code: str = Code.INTERNAL_ERROR
     accepted: tuple[str, ...] = ()
-    """From `submit_many`: the ids of the runs that were stored before the error."""
+    """If `submit_many` raised the error, these are the ids of the runs that it had already stored."""
 
     def __init__(self, message: str, *, code: str | None = None) -> None:
         super().__init__(message)
@@ -65,13 +65,13 @@ class RolemeshError(Exception):
 
 
 class InvalidInput(RolemeshError):
-    """An argument or a value that cannot be accepted."""
+    """An argument or a value cannot be accepted."""
 
     code = Code.INVALID_INPUT
 
 
 class TooLarge(InvalidInput):
-    """A value is past one of the stated bounds."""
+    """A value exceeds one of the documented bounds."""
 
     code = Code.TOO_LARGE
 
@@ -89,7 +89,7 @@ class ExpressionError(RolemeshError):
 
 
 class NotFound(RolemeshError):
-    """No such run, workflow, role or dead letter."""
+    """The run, workflow, role or dead letter does not exist."""
 
     code = Code.NOT_FOUND
 
@@ -119,24 +119,24 @@ class Misconfigured(RolemeshError):
 
 
 class CallFailed(RolemeshError):
-    """A call through `ctx` failed. Uncaught, it fails the attempt under its own code."""
+    """A call through `ctx` failed. If the handler does not catch it, the attempt fails with this error's code."""
 
     def __init__(self, code: str, message: str, *, retryable: bool = False, after: float | None = None) -> None:
         super().__init__(message, code=code)
         self.retryable = retryable
         self.after = after
         self.traceback: str | None = None
-        """Of the tool that raised."""
+        """The traceback of the tool, if a tool raised."""
         self.entries: tuple[int, ...] = ()
-        """The journal entries that it comes from. An attempt that fails on it does not leave them to be replayed."""
+        """The journal entries behind this error. If the attempt fails with it, a retry does not replay them."""
 
 
 class PermanentError(Exception):
-    """Raised by a handler: the task fails now, with no retry."""
+    """A handler raises this to fail its task at once, with no retry."""
 
 
 class RetryableError(Exception):
-    """Raised by a handler: try again, no sooner than `after` seconds if that is given."""
+    """A handler raises this to ask for a retry, no sooner than `after` seconds if that is given."""
 
     def __init__(self, *args: object, after: float | None = None) -> None:
         super().__init__(*args)

@@ -1,4 +1,4 @@
-"""How runs, tasks and offers are named. Each name holds the name of what it belongs to.
+"""This module makes the ids of runs, tasks, offers and trace spans. An id starts with the id of its owner.
 
 ticket-42          a run
 ticket-42~3        a child run of it
@@ -22,10 +22,9 @@ def new_id() -> str:
     return os.urandom(8).hex()
 
 
-def check_run_id(run_id: object) -> str:
-    if not (isinstance(run_id, str) and 0 < len(run_id) <= MAX_ID_CHARS and run_id.isprintable()) or (
-        {" ", "~"} & set(run_id)
-    ):
+def check_run_id(run_id: str) -> str:
+    is_text = isinstance(run_id, str) and 0 < len(run_id) <= MAX_ID_CHARS and run_id.isprintable()
+    if not is_text or " " in run_id or "~" in run_id:
         raise InvalidInput(
             f"{run_id!r:.80} cannot be a run id. Use text of 1 to {MAX_ID_CHARS} characters with no space or ~"
         )
@@ -40,8 +39,8 @@ def task_id(run_id: str, number: int) -> str:
     return f"{run_id}.{number}"
 
 
-def offer_id(task: str, turn: int) -> str:
-    return f"{task}.{turn}"
+def offer_id(task: str, number: int) -> str:
+    return f"{task}.{number}"
 
 
 def approval_id(run_id: str, number: int) -> str:
@@ -65,9 +64,10 @@ def root_of(run_id: str) -> str:
 
 
 def new_traceparent(*callers: object) -> str:
-    """A run's own traceparent. It continues the first valid one of `callers`, whose span id it has as a fifth field.
+    """Make the traceparent of a new run, which continues the trace of the first valid traceparent in `callers`.
 
-    Its own span id is always new: it seeds the run's idempotency keys, and a caller may send one header many times.
+    The caller's span id is kept as a fifth field. The run's own span id is always new, because it seeds the run's
+    idempotency keys and a caller may send the same header many times.
     """
     for caller in callers:
         found = _TRACEPARENT.fullmatch(caller.strip()) if isinstance(caller, str) else None
@@ -77,7 +77,7 @@ def new_traceparent(*callers: object) -> str:
 
 
 def caller_of(traceparent: str) -> str | None:
-    """The traceparent that a run's own continues."""
+    """Return the traceparent of the caller whose trace the run continues, if there was one."""
     return f"00-{trace_of(traceparent)}-{traceparent[56:]}-{traceparent[53:55]}" if traceparent[56:] else None
 
 
@@ -86,13 +86,13 @@ def is_sampled(traceparent: str) -> bool:
 
 
 def span_for(traceparent: str, name: str, sampled: bool) -> str:
-    """The W3C traceparent of the span with this name. Every process derives the same one."""
+    """Return the W3C traceparent of the run's span with this name. Every process derives the same one."""
     span = hashlib.blake2b(f"{traceparent[:52]} {name}".encode(), digest_size=8).hexdigest()
     return f"00-{trace_of(traceparent)}-{span}-0{sampled:d}"
 
 
 def inner_span(run_span: str, name: str) -> str:
-    """Of an offer or a question. A worker knows only the span of the run, from its envelope."""
+    """Return the traceparent of an offer's or a question's span from the run's span, which is all that a worker knows."""
     return span_for(run_span, name, is_sampled(run_span))
 
 

@@ -1,6 +1,6 @@
-"""JSON that gives back every value exactly: integers of any width, empty lists, lone surrogates.
+"""This module encodes and decodes JSON without loss: it keeps integers of any width, empty lists and lone surrogates.
 
-Pydantic's and Lua's JSON each lose some of those, so users' data passes only through here.
+The JSON code of Pydantic and of Lua each lose some of those, so users' data must always go through this module.
 """
 
 import hashlib
@@ -69,10 +69,10 @@ def _too_deep(value: Any) -> bool:
 
 
 def digest(data: bytes) -> str:
-    """The name under which these bytes are stored."""
+    """Return the name under which these bytes are stored."""
     return hashlib.sha256(data).hexdigest()[:32]
 
 
 def fingerprint(value: Any) -> str:
-    """A digest that is the same for equal values, whatever the order of their keys."""
+    """Return a digest that is the same for equal values, whatever the order of their keys."""
     return digest(json.dumps(value, sort_keys=True).encode())

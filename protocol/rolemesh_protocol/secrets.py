@@ -1,4 +1,4 @@
-"""Keep a process's secrets out of the text that it stores and logs."""
+"""This module removes a process's secrets from the text that the process stores and logs."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -9,10 +9,10 @@ from rolemesh_protocol import jsonvalue
 
 _SECRET_NAME = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_|$)", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"://[^/@:\s]*:([^/\s]+)@")
-_SHORTEST = 8
-"""A shorter value is more likely a setting than a secret, and would blot out ordinary words."""
+_MIN_SECRET_CHARS = 8
+"""A shorter value is probably a setting and not a secret. Masking it would also mask ordinary words."""
 
-_SHORTEST_KEY = 12
+_MIN_KEY_CHARS = 12
 _PROVIDER_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GOOGLE_API_KEY", "GEMINI_API_KEY")
 
 
@@ -29,17 +29,23 @@ def _longest_first(secrets: set[str], shortest: int) -> list[str]:
 
 
 class Scrubber:
-    """Knows the values of variables with secret-like names, of those in `also`, and passwords inside URLs.
+    """A scrubber replaces secrets with "[secret]".
 
-    `handed` are the variables that mesh.yaml gives to other programs. Their secrets count as named keys.
+    It knows two kinds. A key is certainly secret: it is the value of a provider's usual variable or of one in
+    `key_variables`, or a secret in `child_environs`, the environments that mesh.yaml gives to other programs. The other
+    secrets are guesses: values of variables with secret-like names, and passwords inside URLs.
     """
 
     def __init__(
-        self, environ: Mapping[str, str], also: Iterable[str] = (), handed: Iterable[Mapping[str, str]] = ()
+        self,
+        environ: Mapping[str, str],
+        key_variables: Iterable[str] = (),
+        child_environs: Iterable[Mapping[str, str]] = (),
     ) -> None:
-        keys = {environ.get(name, "").strip() for name in (*also, *_PROVIDER_KEYS)}.union(*map(_secrets_in, handed))
-        self._secrets = _longest_first(keys | _secrets_in(environ), _SHORTEST)
-        self._keys = _longest_first(keys, _SHORTEST_KEY)
+        keys = {environ.get(name, "").strip() for name in (*key_variables, *_PROVIDER_KEYS)}
+        keys.update(*map(_secrets_in, child_environs))
+        self._secrets = _longest_first(keys | _secrets_in(environ), _MIN_SECRET_CHARS)
+        self._keys = _longest_first(keys, _MIN_KEY_CHARS)
 
     def __call__(self, text: str) -> str:
         for secret in self._secrets:
@@ -47,7 +53,10 @@ class Scrubber:
         return text
 
     def data(self, value: Any) -> Any:
-        """A JSON value without the keys that were named. A guess from a variable's name must not alter data."""
+        """Return the JSON value with keys masked.
+
+        Guessed secrets are kept, because a wrong guess would corrupt data.
+        """
         if not self._keys:
             return value
         clean = data = jsonvalue.dumps(value)

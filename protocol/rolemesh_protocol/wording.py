@@ -1,4 +1,4 @@
-"""Phrases that messages about expressions and mesh.yaml share."""
+"""These helpers build the phrases that error messages share."""
 
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
@@ -10,20 +10,25 @@ def shorten(text: str, most: int = 60) -> str:
 
 
 def listing(names: Collection[str], *, most: int = 20, total: int | None = None) -> str:
-    """The first few names, and how many more there are."""
+    """Join the first `most` names with commas, and say how many more there are."""
     more = (total or len(names)) - most
     return ", ".join(map(shorten, islice(names, most))) + (f" and {more:,} more" if more > 0 else "")
 
 
+def alternatives(words: Iterable[str]) -> str:
+    """Join the words like "a, b or c"."""
+    return " or ".join(", ".join(words).rsplit(", ", 1))
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A question that offers the closest known name, or nothing if none is close."""
+    """Return "Did you mean ...?" with the closest known name, or an empty string if no name is close."""
     by_lower = {each.lower(): each for each in known if len(each) <= 100}
     close = get_close_matches(name[:100].lower(), by_lower, n=1, cutoff=0.65)
     return f"Did you mean {by_lower[close[0]]!r}?" if close else ""
 
 
 def kind_of(value: object) -> str:
-    """A JSON value's type, as a reader who knows no Python would say it."""
+    """Name a JSON value's type in words that need no knowledge of Python."""
     if value is None:
         return "null"
     if isinstance(value, bool):

@@ -1,4 +1,4 @@
-"""What a task or a call takes from the limits that it names."""
+"""This module works out what a task or a call takes from the limits that its role, model or tool names."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,16 +11,22 @@ from rolemesh_protocol.mesh.model import Limit, LimitedSection
 
 
 class LimitNeeds:
-    def __init__(self, user: LimitedSection) -> None:
+    """This class compiles the `limits` of a role, model or tool once, and evaluates them for each task or call."""
+
+    def __init__(self, section: LimitedSection) -> None:
         self._uses = [
-            (use.name, None if use.key is None else Template(use.key), Template(use.tokens)) for use in user.limit_uses
+            (use.name, None if use.key is None else Template(use.key), Template(use.tokens))
+            for use in section.limit_uses
         ]
 
     def __bool__(self) -> bool:
         return bool(self._uses)
 
     def of(self, scope: Mapping[str, Any]) -> tuple[LimitNeed, ...]:
-        """Two keys that turn out equal, as in a transfer to the same account, are one need."""
+        """Evaluate the needs.
+
+        Two keys that turn out to be equal, as in a transfer to the same account, give one need.
+        """
         needs = (
             LimitNeed(name, _key(name, key, scope), _tokens(name, tokens, scope)) for name, key, tokens in self._uses
         )
@@ -28,7 +34,7 @@ class LimitNeeds:
 
 
 def _render(template: Template, scope: Mapping[str, Any], what: str) -> Any:
-    """Raises CallFailed, which an attempt does not retry: the same data would fail in the same way."""
+    """Evaluate the template. A failure is not retryable, because the same data would fail in the same way."""
     try:
         return template.render(scope)
     except (ExpressionError, TooLarge) as error:
@@ -51,7 +57,10 @@ def _tokens(name: str, template: Template, scope: Mapping[str, Any]) -> int:
 
 
 def too_small_error(need: LimitNeed, limit: Limit, usd: float = 0) -> RolemeshError | None:
-    """Why no amount of waiting would admit this need. `usd` is the most that a model call can cost."""
+    """Return an error if the limit is too small ever to admit this need.
+
+    `usd` is the most that a model call can cost.
+    """
     if limit.usd_per_day is not None and usd > limit.usd_per_day:
         message = (
             f"the call may cost up to ${usd:,.4f}, and limit {need.limit} has usd_per_day: {limit.usd_per_day:g}. "

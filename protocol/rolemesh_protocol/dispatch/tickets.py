@@ -1,4 +1,4 @@
-"""A task's place in line, as dispatch and the store's limits see it."""
+"""A ticket is the small record by which the dispatcher orders a ready task without loading its run."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 
 @dataclass(frozen=True, slots=True)
 class LimitNeed:
-    """What one attempt takes from one limit."""
+    """A limit need is what one attempt or call takes from one limit."""
 
     limit: str
     key: str = ""
@@ -21,33 +21,33 @@ class LimitNeed:
 
 @dataclass(slots=True)
 class Ticket:
-    """Exists from when a task is ready until its offer has ended."""
+    """A ticket stands for a task in dispatch, from when the task is ready until its offer has ended."""
 
     task: str
     role: str
     rank: tuple[int, float, int]
-    """Lowest goes first: priority reversed, the run's age, the task's number."""
+    """The lowest rank goes first. It holds the reversed priority, the run's submission time and the task's number."""
     needs: tuple[LimitNeed, ...] = ()
     failures: int = 0
     has_fallback: bool = False
-    """If its task fails, an `on_error` has another way to get the output."""
+    """Whether an `on_error` has another way to get the output if the task fails."""
     suspect: bool = False
-    """It has been on several workers that died, so it runs in a child process."""
+    """Whether the task has been on several workers that died. It then runs in a child process."""
     alone: bool = False
-    """Even that did not protect the worker, so nothing else of its role runs beside it."""
+    """Whether a worker died even with the task in a child process. No other task of its role then runs beside it."""
     cache_input: str | None = None
     cache_age: float = 0
     choices: tuple[str, ...] = ()
     """The roles that may do the task, until one is assigned."""
     offer: str | None = None
     choice_needs: tuple[tuple[LimitNeed, ...], ...] = ()
-    """What each of `choices` would take."""
+    """The limit needs of each role in `choices`."""
     since: float = 0
-    """When it got in line."""
+    """The time at which the ticket joined the queue."""
     throttled: bool = False
-    """Its task has stepped aside for the limit of a model or tool, and is coming back to ask again."""
+    """Whether the task was suspended by the limit of a model or tool, and now returns to repeat that call."""
     cache_keys: tuple[str, ...] = ()
-    """Where a cached result for it may be: see CacheInput.keys."""
+    """The keys under which a result for the task may be cached. See `CacheInput.keys`."""
 
 
 TICKET = TypeAdapter(Ticket)

@@ -1,4 +1,4 @@
-"""What the orchestrator finds in its inbox.
+"""These are the events that the leader reads from its inbox.
 
 Every offer of a task ends in exactly one of Replied, Returned and Lost.
 """
@@ -28,9 +28,10 @@ from rolemesh_protocol.runs.records import Parent, RunStatus
 
 
 class PostedEvent(Message):
-    """An event that is not an envelope."""
+    """This is the base class of every inbox event except Replied, which arrives as an envelope."""
 
-    model_config = ConfigDict(use_attribute_docstrings=False)  # It has no published schema, and they are slow to read.
+    # Inbox events have no published schema, and Pydantic is slow to read the docstrings of fields.
+    model_config = ConfigDict(use_attribute_docstrings=False)
     kind: ClassVar[str]
 
     def encode(self) -> bytes:
@@ -38,6 +39,8 @@ class PostedEvent(Message):
 
 
 class Submitted(PostedEvent):
+    """A client has stored a new run."""
+
     kind = "submitted"
     run_id: Id
 
@@ -51,7 +54,7 @@ class Started(PostedEvent):
 
 
 class Returned(PostedEvent):
-    """The offer came back without using an attempt."""
+    """The offer ended without using up an attempt."""
 
     kind = "returned"
     offer: Id
@@ -59,18 +62,20 @@ class Returned(PostedEvent):
 
 
 class Lost(PostedEvent):
-    """The lease was revoked."""
+    """The leader revoked the worker's lease on the offer."""
 
     kind = "lost"
     offer: Id
     worker: Id
     died: bool
-    """Otherwise the worker lives, but did not answer in time."""
+    """Whether the worker died. Otherwise it is alive, but did not answer in time."""
     alone: bool = False
-    """The worker held no other task."""
+    """Whether the worker held no other task."""
 
 
 class ChildEnded(PostedEvent):
+    """A child run has ended, and its parent can continue."""
+
     kind = "child_ended"
     parent: Parent
     child: Id
@@ -82,7 +87,7 @@ class ChildEnded(PostedEvent):
 
 
 class ChildWaiting(PostedEvent):
-    """A child run now waits for a person and nothing else, or no longer does."""
+    """A child run has started or stopped waiting for nothing but a person."""
 
     kind = "child_waiting"
     parent: Parent
@@ -91,14 +96,14 @@ class ChildWaiting(PostedEvent):
 
 
 class UsageReported(PostedEvent):
-    """A model call was settled. That counts whatever has become of its attempt."""
+    """A model call has ended. Its usage counts even if its attempt has since failed or been lost."""
 
     kind = "spent"
     task: Id
     model: Id
     usage: Usage
     estimated: bool = False
-    """The provider reported no usage, or the call was lost."""
+    """Whether the usage is an estimate, because the provider reported none or the call was lost."""
     seconds: float | None = None
     near_budget: Id | None = None
     """The scope of a budget of which 80% is now spent."""
@@ -107,59 +112,68 @@ class UsageReported(PostedEvent):
 
 
 class FirstInThread(PostedEvent):
-    """The run is now first in its thread."""
+    """The run is now first in its thread, so it may start."""
 
     kind = "turn"
     run_id: Id
     handover: str | None = None
-    """Why the thread is with a person, if it is."""
+    """The reason, if the thread has been handed over to a person."""
 
 
 class HandOver(PostedEvent):
+    """The run is to be handed over to a person."""
+
     kind = "hand_over"
     run_id: Id
     reason: str
 
 
 class ControlRequest(PostedEvent):
-    """An event whose sender may wait for an Answer."""
+    """This is the base class of the events whose sender may wait for a ControlResponse."""
 
     request_id: Id | None = None
 
 
 class Cancel(ControlRequest):
+    """This request cancels a run."""
+
     kind = "cancel"
     run_id: Id
     gently: bool = False
-    """Let running tasks finish."""
+    """Whether running tasks may finish first."""
 
 
 class Redrive(Message):
-    """One dead letter to try again."""
+    """A redrive tries one dead letter's task again, with a corrected input if `corrected` is set."""
 
     corrected: bool = False
     input: Any = None
     letter: Id | None = None
-    """The dead letter's id, if an earlier run filed it and the task is now tried again in that run's fork."""
+    """The dead letter's id, if it belongs to an earlier run and the task is tried again in a fork of that run."""
 
 
 class Resume(ControlRequest):
+    """This request continues a run that has ended, or redrives some of its tasks."""
+
     kind = "resume"
     run_id: Id
     tasks: dict[Id, Redrive] = Field(default_factory=dict)
     fork_id: Id | None = None
-    """The id for a fork: of a run that has succeeded, or of a child whose parent is a fork."""
+    """The id to use if a fork is needed: for a run that has succeeded, or for a child whose parent is a fork."""
     last_fork: Id | None = None
     """The run's last fork, as the sender knew it. Two redrives at once must not make two forks."""
     parent: Parent | None = None
     deadline: float | None = None
-    """The parent's."""
+    """The deadline of the parent run."""
     budgets: tuple[ScopedBudget, ...] = ()
-    """The parent's."""
+    """The budgets of the parent run."""
     raised: ScopedBudget | None = None
+    """A new budget for the run."""
 
 
 class Decide(ControlRequest):
+    """This request carries a person's decision on an approval."""
+
     kind = "decide"
     approval: Id
     verdict: Literal["approved", "rejected", "answered"]
@@ -167,16 +181,18 @@ class Decide(ControlRequest):
     note: Readable | None = None
     answer: Any = None
     release: bool = False
-    """Give a thread that was handed over back to the roles."""
+    """Whether to give a thread that was handed over back to the roles."""
 
 
 class Discard(ControlRequest):
+    """This request deletes dead letters."""
+
     kind = "discard"
     letters: tuple[Id, ...]
 
 
 class MessageRejected(PostedEvent):
-    """A worker was sent something that it cannot use."""
+    """A worker received an invalid message."""
 
     kind = "rejected"
     role: Id
@@ -185,14 +201,14 @@ class MessageRejected(PostedEvent):
 
 
 class CapacityChanged(PostedEvent):
-    """Workers or pauses have changed."""
+    """Workers or pauses have changed, so the leader should dispatch again."""
 
     kind = "nudge"
 
 
 @dataclass(frozen=True, slots=True)
 class Replied:
-    """A response, error or event envelope."""
+    """A worker answered an offer with a response, error or event envelope."""
 
     kind: ClassVar[str] = "replied"
     offer: str
@@ -200,14 +216,14 @@ class Replied:
     revision: str | None
     outcome: Result[Any] | AttemptError | Suspension
     fault: str | None = None
-    """Why its payload cannot be read. The offer has ended all the same, so the outcome is then a failed attempt."""
+    """The reason, if the payload cannot be read. The offer has still ended, so the outcome is then a failed attempt."""
 
 
 class ControlResponse(Message):
-    """What became of a Request."""
+    """This is the leader's answer to a ControlRequest."""
 
     run_id: str | None = None
-    """The run that goes on."""
+    """The run that continues, which may be a fork."""
     error: Failure | None = None
 
 
@@ -215,8 +231,8 @@ OfferEvent = Started | Replied | Returned | Lost
 RunEvent = Submitted | FirstInThread | HandOver | ChildEnded | ChildWaiting | UsageReported
 InboxEvent = OfferEvent | RunEvent | Cancel | Resume | Decide | Discard | MessageRejected | CapacityChanged
 
-_POSTED: dict[str, Any] = {model.kind: model for model in get_args(InboxEvent) if model is not Replied}
-_PAYLOADS: dict[str, Any] = {
+_MODELS_BY_KIND: dict[str, Any] = {model.kind: model for model in get_args(InboxEvent) if model is not Replied}
+_PAYLOAD_PARSERS: dict[str, Any] = {
     "response": RESULT.validate_python,
     "error": AttemptError.model_validate,
     "event": Suspension.model_validate,
@@ -226,22 +242,22 @@ _PAYLOADS: dict[str, Any] = {
 def decode_event(kind: str, body: bytes) -> InboxEvent:
     try:
         if kind == Replied.kind:
-            return _reply(body)
-        if kind == Started.kind:  # The commonest, and it holds no user's data.
+            return _decode_reply(body)
+        if kind == Started.kind:  # This is the commonest event. It holds no user's data, so Pydantic may parse it.
             return Started.model_validate_json(body)
-        if kind not in _POSTED:
+        if kind not in _MODELS_BY_KIND:
             raise InvalidInput(f"unknown kind of event {kind!r:.40}")
-        event: InboxEvent = _POSTED[kind].model_validate(jsonvalue.loads(body))
+        event: InboxEvent = _MODELS_BY_KIND[kind].model_validate(jsonvalue.loads(body))
     except ValidationError as error:
         raise InvalidInput(f"not a valid {kind} event: {describe_errors(error)}") from None
     return event
 
 
-def _reply(body: bytes) -> Replied:
+def _decode_reply(body: bytes) -> Replied:
     try:
         envelope = Envelope.decode(body)
         offer = _offer_answered_by(envelope)
-        return Replied(offer, envelope.sender, envelope.revision, _PAYLOADS[envelope.msg_type](envelope.payload))
+        return Replied(offer, envelope.sender, envelope.revision, _PAYLOAD_PARSERS[envelope.msg_type](envelope.payload))
     except (InvalidInput, ValidationError) as error:
         cause = describe_errors(error) if isinstance(error, ValidationError) else str(error)
     head = Envelope.decode_head(body)

@@ -1,1 +1,1 @@
-"""The messages that travel between processes, and the records that they leave."""
+"""This package defines the messages that the orchestrator and the workers exchange about a task."""

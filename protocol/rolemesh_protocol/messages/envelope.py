@@ -1,4 +1,4 @@
-"""The envelope: the only thing that travels between the orchestrator and roles."""
+"""An envelope carries a task from the orchestrator to a role, or the role's answer back."""
 
 from typing import Any, Literal, Self
 
@@ -13,66 +13,66 @@ ORCHESTRATOR = "orchestrator"
 
 
 class Envelope(Message):
-    """A request to a role, or its answer. Times are seconds since the epoch, on the store's clock."""
+    """An envelope is a request to a role, or its answer. Times are seconds since the epoch, on the store's clock."""
 
     version: int = VERSION
-    """Raised only for a change that older readers would get wrong."""
+    """It increases only for a change that older readers would misread."""
     msg_id: Id
-    """A request's id is also the fence of its lease."""
+    """The id of a request is the id of the offer. It is also the fencing token of the task's lease."""
     sender: str
     receiver: str
     msg_type: Literal["request", "response", "event", "error"]
     run_id: Id
     task_id: str
     attempt: int
-    """Counts from 1."""
+    """The number of the attempt, counted from 1."""
     step: str
     payload: Any = None
     """A request's input, a response's result, or an error."""
     payload_ref: Id | None = None
-    """Instead of a large payload: the digest under which the run stores it."""
+    """The digest under which the run stores a payload that is too large to send inline."""
     timestamp: float
     deadline: float | None = None
     priority: int = 5
     depth: int = 0
-    """How many runs stand above this one."""
+    """The number of parent runs above this run."""
     traceparent: str
     reply_to: Id | None = None
-    """In an answer: the request's msg_id."""
+    """In an answer, the `msg_id` of the request."""
     revision: Id | None = None
-    """In an answer: the digest of the definition and code of the role that gave it."""
+    """In an answer, the code version of the role: a digest of its definition and code."""
     timeout: float | None = None
     """Seconds that the attempt may run."""
     idempotency_key: str | None = None
-    """The same for every attempt at a task."""
+    """A key that is the same for every attempt at the task."""
     metadata: Any = None
     """What the submitter attached to the run."""
     isolate: bool = False
-    """Run in a child process, as this task has been on several workers that died."""
+    """Whether to run the task in a child process, because it has been on several workers that died."""
     undoable: bool = False
-    """The step has an `undo`, so the outcome of a handler that cannot be interrupted is awaited."""
+    """Whether the step has an `undo`. If so, the worker waits for the outcome of a handler that it cannot interrupt."""
 
     budgets: tuple[ScopedBudget, ...] | None = None
-    """All that the task's model calls must fit. None: the default allowance for one task."""
+    """The budgets that the task's model calls must fit. Null means the default budget for one task."""
     min_confidence: float | None = None
     thread: str | None = None
     ready_at: float | None = None
-    """When the task was first ready. Calls wait for a limit in this order."""
+    """When the task was first ready. Calls that wait for a limit are served in this order."""
     round: int | None = None
-    """How often a person has sent the task back after it failed."""
+    """How many times a person has sent the task back after it failed."""
 
     briefing: Any = None
-    """What the task is told besides its input: see Briefing."""
+    """What the task is told besides its input, such as pinned constraints and a reviewer's feedback."""
     briefing_ref: Id | None = None
-    """Instead of a large one."""
+    """The digest under which the run stores a briefing that is too large to send inline."""
 
     @property
     def first_offer(self) -> bool:
-        """Nothing can have been journalled yet."""
+        """Whether the task's journal is certainly empty, so that the worker need not read it."""
         return self.msg_id.endswith(".1") and self.briefing is None and self.briefing_ref is None
 
     def encode(self, payload: bytes | None = None) -> bytes:
-        """One JSON text. `payload` is JSON that is already encoded, and is spliced in as it is."""
+        """Encode the envelope as JSON. `payload` is JSON that is already encoded, and is inserted as it is."""
         head = self.__pydantic_serializer__.to_json(self, exclude=_USER_DATA, exclude_none=True)
         metadata = b"" if self.metadata is None else b',"metadata":' + jsonvalue.dumps(self.metadata)
         briefing = b"" if self.briefing is None else b',"briefing":' + jsonvalue.dumps(self.briefing)
@@ -91,12 +91,12 @@ class Envelope(Message):
 
     @classmethod
     def decode_head(cls, data: bytes) -> Self:
-        """An answer without its payload, which `encode` puts last."""
+        """Decode an answer without its payload, which `encode` puts last."""
         head, cut, _ = data.partition(b',"payload":')
         return cls.decode(head + b"}" if cut else data)
 
     def answer(self, msg_type: Literal["response", "error", "event"], now: float, revision: str) -> "Envelope":
-        """The header of this request's answer, in the version that its sender reads."""
+        """Make an answer to this request, with no payload yet, in the version that the request's sender reads."""
         return Envelope(
             version=self.version,
             msg_id=f"{self.msg_id}.{msg_type}",
@@ -121,7 +121,7 @@ _USER_DATA = {"payload", "metadata", "briefing"}
 
 
 class NewerEnvelope(InvalidInput):
-    """An envelope from a later release, which a newer worker should get."""
+    """The envelope comes from a later release, so a newer worker should get it."""
 
     code = Code.INVALID_MESSAGE
 
@@ -131,7 +131,7 @@ class NewerEnvelope(InvalidInput):
 
 
 def describe_errors(error: ValidationError) -> str:
-    """A validation error on one line. It leaves out the values, which may be private."""
+    """Describe a validation error on one line. The values are left out, because they may be private."""
     found = error.errors(include_url=False, include_input=False)
     parts = [f"{'.'.join(map(str, item['loc']))}: {item['msg']}" if item["loc"] else item["msg"] for item in found[:5]]
     return "; ".join(parts) + (f"; and {len(found) - 5} more" if len(found) > 5 else "")

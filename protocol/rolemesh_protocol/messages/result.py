@@ -1,4 +1,4 @@
-"""What an attempt ends in: a result, or a failure."""
+"""This module defines how an attempt ends, in a result or a failure, and the types that all messages share."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -14,7 +14,7 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class Message(BaseModel):
-    """Readers ignore unknown fields, so that old and new processes can run side by side."""
+    """This is the base class of messages. It ignores unknown fields, so old and new processes can run side by side."""
 
     model_config = ConfigDict(
         frozen=True, extra="ignore", use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
@@ -22,7 +22,7 @@ class Message(BaseModel):
 
 
 def readable(text: str, limit: int = MAX_ERROR_CHARS) -> str:
-    """The text in a form that can always be stored and printed. A long one loses its middle."""
+    """Return the text in a form that can always be stored and printed. A long text loses its middle."""
     if len(text) > limit:
         kept = limit // 2 - 30
         text = f"{text[:kept]} [... {len(text) - 2 * kept} characters cut ...] {text[-kept:]}"
@@ -36,7 +36,7 @@ def _printable(text: str) -> str:
 
 
 Id = Annotated[str, AfterValidator(_printable)]
-"""Text that can be part of a key in the store."""
+"""An id is text that can be part of a key in the store."""
 
 Readable = Annotated[str, AfterValidator(readable)]
 Tokens = Annotated[int, Field(ge=0, le=10**15)]
@@ -71,6 +71,7 @@ class Usage(Message):
 NO_USAGE = Usage()
 
 
+# The docstrings of Citation and Handoff reach models in JSON Schemas. A change alters prompts and journal keys.
 class Citation(BaseModel):
     """A source, and words copied exactly from it."""
 
@@ -79,7 +80,7 @@ class Citation(BaseModel):
 
 
 class ScopedBudget(Message):
-    """A budget as it applies to one run and its children, or to one task and its delegates."""
+    """A scoped budget caps what one run and its children, or one task and its delegates, may use."""
 
     scope: str
     tokens: int | None = None
@@ -112,16 +113,16 @@ class Result(Generic[T_co]):
     usage: Usage | None = None
     handoff: Handoff | None = None
     effects: Any = None
-    """The worker's to fill: writes to the blackboard, and emitted events."""
+    """The worker fills this in with the task's blackboard writes and emitted events."""
     reads: Sequence[RunAttribute] = field(default=RUN_ATTRIBUTES, repr=False, compare=False)
-    """The worker's to fill: what the task read of its run. A cached result goes only to runs with the same values."""
+    """The worker fills this in with the run attributes that the task read. They become part of the cache key."""
 
 
 RESULT: TypeAdapter[Result[Any]] = TypeAdapter(Result[Any])
 
 
 class Failure(Message):
-    """Why a step or a run failed."""
+    """A failure says why a step or a run failed."""
 
     code: Readable
     message: Readable
@@ -133,12 +134,12 @@ class Failure(Message):
 
 
 class AttemptError(Message):
-    """Why one attempt failed: the payload of an error envelope."""
+    """An attempt error says why one attempt failed. It is the payload of an error envelope."""
 
     code: Readable
     message: Readable
     retryable: bool = False
     after: Annotated[float, Field(ge=0)] | None = None
-    """Seconds to wait, at least, before the retry."""
+    """The fewest seconds to wait before the retry."""
     traceback: Annotated[str, AfterValidator(lambda text: readable(text, MAX_TRACEBACK_CHARS))] | None = None
     usage: Usage | None = None

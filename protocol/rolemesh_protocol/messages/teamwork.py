@@ -1,4 +1,4 @@
-"""The fixed shapes in which roles answer one another, and what a task is told besides its input."""
+"""This module defines the outputs that team patterns expect from roles, and what a task gets besides its input."""
 
 from typing import Annotated, Any, Literal
 
@@ -7,13 +7,29 @@ from pydantic import BaseModel, ConfigDict, Field
 from rolemesh_protocol.messages.result import Message
 
 
-class PatternOutput(BaseModel):
-    """Fields that a role adds are dropped, so a reviewer's own text can never become an output."""
+def _drop_our_description(schema: dict[str, Any], model: type[BaseModel]) -> None:
+    """Keep the class docstrings of this module out of JSON Schemas. A user's subclass keeps its own."""
+    if model.__module__ == __name__:
+        schema.pop("description", None)
 
-    model_config = ConfigDict(extra="ignore", use_attribute_docstrings=True, allow_inf_nan=False)
+
+class PatternOutput(BaseModel):
+    """This is the base class of the outputs that reviews, votes, debates and plans expect from roles.
+
+    Unknown fields are dropped, so a reviewer's own text can never become a step's output.
+
+    Models read the JSON Schemas of the subclasses, which include the docstrings of the fields. A change to one of
+    those docstrings alters prompts and journal keys, so that recorded calls no longer replay.
+    """
+
+    model_config = ConfigDict(
+        extra="ignore", use_attribute_docstrings=True, allow_inf_nan=False, json_schema_extra=_drop_our_description
+    )
 
 
 class Finding(PatternOutput):
+    """A finding is one fault that a reviewer found in a draft."""
+
     location: str
     """Where the fault is."""
     kind: str
@@ -25,17 +41,23 @@ class Finding(PatternOutput):
 
 
 class Review(PatternOutput):
+    """A review is a reviewer's verdict on a draft, with the faults that it found."""
+
     verdict: Literal["pass", "revise", "reject"]
     findings: list[Finding] = Field(default_factory=list, max_length=100)
 
 
 class Choice(PatternOutput):
+    """A choice names the candidate that the arbiter of a vote picked."""
+
     index: int
     """That of the chosen candidate."""
     reason: str = ""
 
 
 class Argument(PatternOutput):
+    """An argument is what one debater says in one round."""
+
     position: str
     """Your answer in a few words. If you agree with another, use exactly its words."""
     argument: str
@@ -43,6 +65,8 @@ class Argument(PatternOutput):
 
 
 class Judgement(PatternOutput):
+    """A judgement is the decision with which a judge ends a debate."""
+
     decision: Annotated[str, Field(pattern=r"\S")]
     reasons: list[str] = Field(default_factory=list)
     confidence: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -50,6 +74,8 @@ class Judgement(PatternOutput):
 
 
 class PlanStep(PatternOutput):
+    """A plan step is one task that a planner proposes."""
+
     id: str
     """A name of letters, digits and underscores."""
     role: str
@@ -61,42 +87,46 @@ class PlanStep(PatternOutput):
 
 
 class Plan(PatternOutput):
+    """A plan lists the steps that a planner proposes."""
+
     steps: list[PlanStep]
 
 
 class BlackboardValue(Message):
-    """A key of the blackboard, as a task read it."""
+    """This is the state of one blackboard key at the time when a task read it."""
 
     version: int = 0
-    """0 if it was never written."""
+    """The version is 0 if the key was never written."""
     present: bool = False
-    """False also once it has expired."""
+    """Whether the key has a value that has not expired."""
     value: Any = None
     source: str | None = None
-    """The path of the task that wrote it."""
+    """The path of the task that wrote the value."""
     at: float | None = None
     writable: bool = False
 
 
 class Feedback(Message):
-    """Why an author is asked again."""
+    """Feedback tells an author what the review of its draft found."""
 
     findings: tuple[Finding, ...]
     edited: bool = False
-    """The reviewed draft was an editor's, not the author's own."""
+    """Whether the reviewed draft was an editor's and not the author's own."""
 
 
 class Briefing(Message):
+    """A briefing is what a task is told besides its input."""
+
     pinned: tuple[Any, ...] = ()
     board: dict[str, BlackboardValue] = Field(default_factory=dict)
     feedback: tuple[Feedback, ...] = ()
-    """One for each revision so far, this one last."""
+    """The feedback on each draft so far, the latest last."""
     draft: Any = None
-    """What the last feedback is about."""
+    """The draft that the latest feedback is about."""
     expects: dict[str, Any] | None = None
-    """A JSON Schema for a model role that declares no output."""
+    """The JSON Schema of the output, for a model role that declares no output of its own."""
     insists: bool = False
-    """Any role's output must match `expects`."""
+    """Whether the output must match `expects` for every role, even one that declares its own."""
     roles: tuple[str, ...] = ()
     """The roles that a plan may use."""
 
@@ -105,12 +135,14 @@ NO_BRIEFING = Briefing()
 
 
 class EmittedEvent(Message):
+    """An emitted event is raised by a task, and starts the workflows that have a trigger for its name."""
+
     name: str
     payload: Any = None
 
 
 class Effects(Message):
-    """What a result asks of the orchestrator. It takes effect once, with the result."""
+    """Effects are the blackboard writes and events of a task. The orchestrator applies them once, with the result."""
 
     writes: dict[str, Any] = Field(default_factory=dict)
     events: tuple[EmittedEvent, ...] = ()

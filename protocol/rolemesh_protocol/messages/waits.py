@@ -1,4 +1,4 @@
-"""Why a task is suspended, and what it is told when its wait is over."""
+"""These messages say why a task is suspended, and what the task is told when it resumes."""
 
 from typing import Any, Literal
 
@@ -7,69 +7,74 @@ from rolemesh_protocol.messages.result import Failure, Message, Readable
 
 
 class Question(Message):
-    """Something for a person to decide."""
+    """A question asks a person to decide something."""
 
     kind: Literal["tool", "outcome_unknown", "guard", "step", "error", "handover"]
     question: Readable
     tool: Readable | None = None
     arguments: Any = None
-    """Exactly what the decision is about: a tool's arguments, a step's input or a guarded value."""
+    """The exact data that the decision is about: a tool's arguments, a step's input or a guarded value."""
     output_schema: dict[str, Any] | None = None
-    """What an answer must match."""
+    """The JSON Schema that an answer must match."""
     expires_in: float | None = None
 
 
 class Delegation(Message):
+    """A delegation asks another role to do a task while the asking task waits."""
+
     role: str
     input: Any = None
     guards: bool = False
+    """Whether the role is called as a guard."""
     key: str | None = None
     """The idempotency key for the delegate's task."""
     again: bool = False
-    """The delegate has failed, and a person has sent the task back. So the delegate goes on from its journal."""
+    """Whether the delegate failed and a person sent the task back. The delegate then continues from its journal."""
 
 
 class Wait(Message):
+    """A wait is one question or delegation that a suspended task needs an answer to."""
+
     key: int
-    """The journal entry that waits."""
+    """The number of the journal entry that waits."""
     question: Question | None = None
     delegation: Delegation | None = None
 
 
 class Suspension(Message):
-    """The payload of an event envelope: the attempt has stepped aside, at no cost in retries."""
+    """A suspension says that an attempt has stopped to wait, which uses no retry. It is an event envelope's payload."""
 
     waits: tuple[Wait, ...] = ()
     seconds: float | None = None
-    """Try again after this long, as a limit or a provider asks."""
+    """Resume after this many seconds, as a limit or a provider asks."""
     handover: Readable | None = None
-    """Why the whole run should go to a person."""
+    """The reason to hand the whole run over to a person."""
 
 
 Verdict = Literal["approved", "rejected", "answered", "expired"]
 
 
 class Settlement(Message):
-    """How a wait ended. The orchestrator writes it into the task's journal."""
+    """A settlement says how a wait ended. The orchestrator writes it into the task's journal."""
 
     verdict: Verdict | None = None
-    """Of a question."""
+    """The decision, if the wait was a question."""
     by: Readable | None = None
     note: Readable | None = None
     output: Any = None
     """A person's answer, or a delegate's output."""
     error: Failure | None = None
-    """A delegate's."""
+    """The delegate's failure."""
     round: int = 0
     """The waiting task's round when the wait ended."""
     emitted: bool = False
-    """The delegate emitted events."""
+    """Whether the delegate emitted events."""
     reads: tuple[RunAttribute, ...] = RUN_ATTRIBUTES
-    """What the delegate read of the run. A failure may depend on all of it."""
+    """The run attributes that the delegate read. A failure may depend on all of them."""
 
 
 class Approval(Question):
-    """A question as people see it, before and after it is decided."""
+    """An approval is a question as people see it, before and after it is decided."""
 
     id: str
     status: Verdict | Literal["pending", "cancelled"] = "pending"

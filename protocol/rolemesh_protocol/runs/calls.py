@@ -1,4 +1,4 @@
-"""What an attempt keeps in the store, and asks of it, for the calls that it makes."""
+"""This module defines how an attempt's calls are journalled and reserved, and the store interface that does both."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ from rolemesh_protocol.wording import shorten
 
 
 class JournalEntry(BaseModel):
-    """One call in a task's journal."""
+    """A journal entry records one call of a task, so that a later attempt can replay it."""
 
     number: int
     key: str
@@ -28,43 +28,43 @@ class JournalEntry(BaseModel):
     request: Any = None
     attempt: int
     revision: int = 0
-    """Drafts under review share one journal."""
+    """The number of the draft that made the call. All drafts of a task under review share one journal."""
     at: float
     acts: bool = False
-    """It changes something outside."""
+    """Whether the call has side effects."""
     done: bool = False
     result: Any = None
     error: AttemptError | None = None
     seconds: float | None = None
     void_from: int | None = None
-    """From this round on it is not replayed, because an attempt failed on it."""
+    """From this round on, the entry is not replayed, because an attempt failed on it."""
     excused_from: int | None = None
-    """From this round on nothing has to match it, because a person has seen that nothing did."""
+    """From this round on, no call has to match the entry, because a person has seen the mismatch."""
     settlement: Settlement | None = None
-    """How its wait ended. Stored apart, by the orchestrator."""
+    """How the call's wait ended. The orchestrator stores this in a separate field of the journal."""
     follows: int | None = None
     """For a turn of a conversation: the number of the turn before it."""
     opening: str | None = None
-    """For a turn of a conversation: the key of its first call, under the prompt that this turn was made with."""
+    """For a turn of a conversation: the key that the first turn has under the prompt that this turn used."""
     setting: str | None = None
     """For the first turn of a conversation: a digest of the role's code and of the blackboard's versions."""
     owned: dict[str, int] = {}
     """For the first turn of a conversation: the versions of the blackboard keys that the task may write."""
     returned: bool = False
-    """For a tool with an `error`: it finished, and only its result was refused."""
+    """For a tool call with an `error`: whether the tool finished, and only its result was refused."""
     delegate_key: str | None = None
     """For a delegation: the delegate's idempotency key, which names its journal."""
     reads: tuple[RunAttribute, ...] = RUN_ATTRIBUTES
-    """What the task had read of its run when this was stored. An entry that does not say may depend on all."""
+    """The run attributes that the task had read by then. An entry that was stored without this may depend on all."""
 
     @property
     def is_tool_write(self) -> bool:
-        """Whether this is a call of a tool that is not a `read`. One that raised may have acted first."""
+        """Whether the tool's effect is not `read`. A call that raised counts too, as it may have written first."""
         return self.kind == "tool" and self.acts
 
     @property
     def may_have_written(self) -> bool:
-        """Whether this is a write that finished, or was cut off. One that raised does not count."""
+        """Whether this is a write that finished or was interrupted. A write that raised does not count."""
         return self.is_tool_write and (self.returned or not self.error)
 
     @property
@@ -72,7 +72,7 @@ class JournalEntry(BaseModel):
         return self.kind == "delegation" and bool(self.settlement and self.settlement.error)
 
     def describe(self) -> str:
-        """The call in one line, for a person."""
+        """Describe the call in one line, for a person."""
         return f"{self.name} {shorten(jsonvalue.dumps(self.request).decode(), 300)}"
 
     def encode(self) -> bytes:
@@ -80,7 +80,7 @@ class JournalEntry(BaseModel):
 
     @classmethod
     def decode_all(cls, stored: dict[bytes, bytes]) -> list[Self]:
-        """From a journal's hash, in order."""
+        """Decode the entries of a journal's Redis hash, in order."""
         entries = []
         for number in sorted(int(name) for name in stored if name.isdigit()):
             settlement = jsonvalue.loads(stored.get(b"s:%d" % number, b"null"))
@@ -90,7 +90,10 @@ class JournalEntry(BaseModel):
 
 @dataclass(frozen=True, slots=True)
 class Reservation:
-    """All that one call takes, at once or not at all. It stands until it is settled or its attempt has stopped."""
+    """A reservation takes all that one call needs from limits and budgets, or else takes nothing.
+
+    It lasts until a Receipt settles it or its attempt stops.
+    """
 
     id: str
     needs: Sequence[tuple[LimitNeed, Limit]]
@@ -103,7 +106,11 @@ class Reservation:
 
 @dataclass(frozen=True, slots=True)
 class Refusal:
-    """`limit` and `budget` may pass in time; `held` is the provider's own request to wait; `spent` is final."""
+    """A refusal says why a reservation was not granted.
+
+    After `limit` and `budget`, a later try may succeed. `held` means that the provider asked callers to wait. `spent`
+    means that a budget is used up, which is final.
+    """
 
     reason: Literal["limit", "held", "budget", "spent"]
     seconds: float = 0
@@ -114,11 +121,11 @@ class Refusal:
 
 @dataclass(frozen=True, slots=True)
 class Receipt:
-    """Settles a reservation."""
+    """A receipt settles a reservation with what the call really used."""
 
     id: str
     usage: Usage | None = None
-    """None for a call that cost nothing."""
+    """The usage is None for a call that cost nothing."""
     estimated: bool = False
     seconds: float | None = None
     call: int | None = None
@@ -130,27 +137,30 @@ class LeaseLost(Exception):
 
 
 class AttemptStore(Protocol):
-    """One attempt's way to the store. Each method outwaits an outage, and is safe to repeat."""
+    """One attempt reaches the store through this interface.
+
+    Each method waits until an outage of the store is over, and is safe to repeat.
+    """
 
     strict: bool
-    """Whether a request that has changed must never get a recorded reply. An offline replay reports the change."""
+    """Whether a changed request must never get a recorded reply. An offline replay sets this to report changes."""
 
     @property
     def memory(self) -> MemoryStore: ...
 
     async def journal(self, key: str | None = None) -> list[JournalEntry]:
-        """The task's own journal, or that of the delegate with this idempotency key."""
+        """Read the task's own journal, or that of the delegate with this idempotency key."""
 
     async def write(self, entries: Sequence[tuple[int, bytes]], receipt: Receipt | None = None) -> None:
-        """Raises Fenced, having settled the receipt all the same."""
+        """Store journal entries and settle the receipt. The receipt is settled even if this raises LeaseLost."""
 
     async def reserve(self, reservation: Reservation) -> Refusal | None:
-        """Raises Fenced."""
+        """Make the reservation, or return why it was refused. Raises LeaseLost."""
 
     async def hold_back(self, model: str, seconds: float | None) -> int:
-        """Make all workers wait with this model. Returns how often that has happened since its last answer."""
+        """Make all workers pause their calls to this model, and count the pauses since it last answered."""
 
     async def value(self, digest: str) -> Any:
-        """One of the run's stored values."""
+        """Read one of the run's stored values."""
 
     async def contract(self, role: str) -> RoleContract | None: ...

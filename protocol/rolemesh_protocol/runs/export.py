@@ -1,4 +1,4 @@
-"""A run with its children, whole, in one JSON document."""
+"""An export holds a run and all its child runs in one JSON document."""
 
 from typing import Any, Self
 
@@ -13,9 +13,11 @@ from rolemesh_protocol.runs.records import FORMAT, RunHead
 
 
 class RunExport(BaseModel):
+    """This is the part of an export that describes one run."""
+
     head: RunHead
     nodes: dict[str, dict[str, Any]]
-    """Their states, by path."""
+    """The state of each node, by path."""
     values: dict[str, Any]
     """Inputs and outputs, by the digests that the head and the nodes hold."""
     history: list[dict[str, Any]]
@@ -26,17 +28,19 @@ class RunExport(BaseModel):
 
 
 class Export(BaseModel):
+    """An export is a whole run, with its children and journals, as it is archived, replayed or handed to a person."""
+
     format: int
     mesh: str
     run: str
     """The id of the run that was asked for."""
     summary: dict[str, Any]
-    """For a person who takes the run over. Nothing reads it back."""
+    """An overview for a person who takes the run over. No code depends on it."""
     runs: dict[str, RunExport]
     journals: dict[str, list[JournalEntry]]
-    """By their tasks' idempotency keys."""
+    """The journal of each task, by the task's idempotency key."""
     definition: dict[str, Any] | None
-    """The workflows and role policies that the run is pinned to."""
+    """The workflows and role policies that the run started with."""
 
     @property
     def root(self) -> RunExport:

@@ -1,4 +1,4 @@
-"""What is kept about runs and dead letters, and read by clients."""
+"""These are the stored records of runs, dead letters, workers and roles, which clients also read."""
 
 from enum import StrEnum
 from typing import Any, Literal, Self
@@ -18,13 +18,15 @@ from rolemesh_protocol.messages.result import (
 )
 
 FORMAT = 1
-"""The version of everything that is stored."""
+"""This is the version number of the stored format."""
 
 REDACTION_WARNING = "the run was redacted: "
 """The start of the warning that a redacted run carries. The names of the redacted fields follow it."""
 
 
 class RunStatus(StrEnum):
+    """A run's status says whether it has started, waits for a person, or has ended, and how."""
+
     QUEUED = "queued"
     RUNNING = "running"
     WAITING = "waiting"
@@ -38,20 +40,22 @@ class RunStatus(StrEnum):
 
 
 class Parent(Message):
-    """The node that waits for a child run."""
+    """This names the node, in the parent run, that waits for a child run."""
 
     run_id: Id
     path: Id
 
 
 class KeptStep(Message):
+    """A kept step is a finished step that a fork takes over and does not run again."""
+
     skipped: bool
     output: str
     notes: str
 
 
 class Inheritance(Message):
-    """What a fork from a step takes over from its original. Values appear as digests."""
+    """This is what a fork from a step takes over from the original run. Values appear as digests."""
 
     step: str
     step_input: str | None
@@ -60,7 +64,7 @@ class Inheritance(Message):
 
 
 class RunHead(BaseModel):
-    """A run without its nodes. `input`, `output` and `metadata` are digests of its stored values."""
+    """A run's head is its record without its nodes. `input`, `output` and `metadata` are digests of stored values."""
 
     format: int
     id: str
@@ -73,7 +77,7 @@ class RunHead(BaseModel):
     traceparent: str
     submitted_at: float
     root_submitted_at: float | None = None
-    """A child run's tasks are as old as the run that was submitted."""
+    """In a child run, the submission time of the root run. Dispatch orders the child's tasks by it."""
     started_at: float | None = None
     ended_at: float | None = None
     deadline: float | None = None
@@ -81,37 +85,37 @@ class RunHead(BaseModel):
     usage: Usage = NO_USAGE
     warnings: tuple[Readable, ...] = ()
     definition: str | None = None
-    """The digest of the workflows and role policies that the run is pinned to."""
+    """The digest of the workflows and role policies that the run started with, and keeps to its end."""
     parent: Parent | None = None
     depth: int = 0
     has_fallback: bool = False
-    """If this child run fails, an `on_error` in a run above it has another way to get the output."""
+    """Whether an `on_error` in a run above this child run has another way to get the output if it fails."""
     forked_from: str | None = None
     last_fork: str | None = None
-    """The fork in which a redrive last went on with this run."""
+    """The fork in which the latest redrive continued this run."""
     inheritance: str | None = None
-    """The digest of its Inheritance."""
+    """In a fork, the digest of its Inheritance."""
     thread: Id | None = None
     in_line: bool = False
-    """It has a place in its thread's order, which it gives up when it ends or waits for a person."""
+    """Whether the run has a place in its thread's queue. It gives that up when it ends or waits for a person."""
     handover: Readable | None = None
     """Why the run has been handed over to a person."""
     budgets: tuple[ScopedBudget, ...] = ()
-    """Its own, and those of the runs above it."""
+    """The run's own budget, and those of the runs above it."""
     raised: ScopedBudget | None = None
-    """The budget that it was resumed with."""
+    """The budget that the run was resumed with."""
     pinned: str | None = None
-    """The digest of its constraints, those of the runs above it first."""
+    """The digest of the run's pinned constraints, which start with those of the runs above it."""
     chain: int = 0
-    """How many events in a row led to it."""
+    """The length of the chain of triggers that led to this run."""
     origin: Id | None = None
     """The submitted run that began that chain."""
     numbered: int = 0
-    """Tasks and child runs so far."""
+    """The number of tasks and child runs so far. The next one gets its id from this."""
     descendants: int = 0
-    """Child runs at all depths so far."""
+    """The number of child runs so far, at all depths."""
     clock: int = 0
-    """Counts the nodes that have ended, to put them in order."""
+    """A logical clock that counts the nodes that have ended, to put them in order."""
     redacted: bool = False
     """Whether values of the run were blanked. A redacted run cannot be resumed or forked."""
 
@@ -127,13 +131,15 @@ class RunHead(BaseModel):
 
 
 class FailedAttempt(AttemptError):
+    """This records one failed attempt at a task: its error, its time and its worker."""
+
     attempt: int
     at: float
     worker: str | None = None
 
 
 class DeadLetter(Message):
-    """A task or a message that the mesh gave up on."""
+    """A dead letter is a task or a message that the mesh gave up on."""
 
     id: str
     kind: Literal["task", "undo", "message"]
@@ -147,11 +153,11 @@ class DeadLetter(Message):
     path: str | None = None
     attempts: tuple[FailedAttempt, ...] = ()
     envelope: Any = None
-    """A task's request. For a stray message, the start of its text."""
+    """The task's request. For an invalid message, the start of its text."""
 
 
 class WorkerInfo(Message):
-    """A worker, as it describes itself."""
+    """This is what a worker reports about itself."""
 
     id: str
     role: str
@@ -159,12 +165,12 @@ class WorkerInfo(Message):
     pid: int
     started_at: float
     capacity: int
-    """Its concurrency less its stuck handlers. Nothing while it drains."""
+    """The worker's concurrency minus its stuck handlers, or 0 while it drains."""
     revision: str
 
 
 class RoleContract(Message):
-    """What the newest worker of a role takes and gives."""
+    """A role's contract holds the input and output schemas that its newest worker declared."""
 
     revision: str
     input_schema: dict[str, Any]
@@ -172,20 +178,20 @@ class RoleContract(Message):
 
 
 class BreakerState(Message):
-    """A circuit breaker that is not closed."""
+    """This is the stored state of a circuit breaker that is not closed."""
 
     opened_at: float
     reason: Readable
     successes_needed: int
     holding: bool = True
-    """False once `max_hold` has passed."""
+    """Whether the breaker still holds tasks back. It stops once `max_hold` has passed."""
 
 
 class Catalogue(Message):
-    """What the leading orchestrator's mesh.yaml defines."""
+    """The catalogue tells clients what the leader's mesh.yaml defines."""
 
     roles: tuple[str, ...]
     workflows: tuple[str, ...]
     max_backlog: int
     guards: dict[str, Guards] = Field(default_factory=dict)
-    """By role. Workers apply them also to runs that are pinned to an earlier definition."""
+    """The current guards, by role. Workers also apply them to runs that started under an earlier definition."""

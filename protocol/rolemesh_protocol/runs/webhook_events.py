@@ -1,4 +1,7 @@
-"""What webhooks are told. Inputs and outputs stay in the store, except what a person is asked to decide on."""
+"""This module builds the events that are sent to webhooks.
+
+Inputs and outputs stay in the store, except for the data that a person is asked to decide on.
+"""
 
 from typing import Any, Literal
 
@@ -9,19 +12,24 @@ from rolemesh_protocol.messages.result import Message
 from rolemesh_protocol.messages.waits import Approval
 from rolemesh_protocol.runs.records import DeadLetter, RunHead
 
-_ARGUMENT_BYTES = 8 * KIB
+_MAX_ARGUMENT_BYTES = 8 * KIB
 
 
 class WebhookEvent(Message):
+    """A webhook event announces an approval, a dead letter or the end of a run."""
+
     event: Literal["approval", "dead_letter", "run_ended"]
     at: float
     data: dict[str, Any]
 
 
 def of_approval(approval: Approval) -> WebhookEvent:
-    """Large arguments are left out rather than cut, so that nobody decides on a part of them."""
+    """Announce an approval.
+
+    Large arguments are left out and not truncated, so that nobody decides on a part of them.
+    """
     fields = {"id", "kind", "run_id", "workflow", "thread", "step", "role", "question", "tool", "expires_at"}
-    if len(jsonvalue.dumps(approval.arguments)) <= _ARGUMENT_BYTES:
+    if len(jsonvalue.dumps(approval.arguments)) <= _MAX_ARGUMENT_BYTES:
         fields.add("arguments")
     return WebhookEvent(event="approval", at=approval.asked_at, data=approval.model_dump(include=fields))
 
@@ -36,19 +44,19 @@ def of_run(head: RunHead) -> WebhookEvent:
     return WebhookEvent(event="run_ended", at=head.ended_at or 0, data=data)
 
 
-def without_guarded_text(announcement: WebhookEvent, guarded: GuardedText) -> WebhookEvent:
-    """The announcement about a run, less any text that a guard may not have passed."""
-    data = dict(announcement.data)
-    if announcement.event == "approval" and _hides_question(data, guarded):
+def without_guarded_text(event: WebhookEvent, guarded: GuardedText) -> WebhookEvent:
+    """Return the event without any text that a guard may not have passed."""
+    data = dict(event.data)
+    if event.event == "approval" and _hides_question(data, guarded):
         data["question"] = WITHHELD
         data.pop("arguments", None)
-    elif announcement.event == "dead_letter" and guarded.hides_errors(data["step"]):
+    elif event.event == "dead_letter" and guarded.hides_errors(data["step"]):
         data["message"] = WITHHELD
-    elif announcement.event == "run_ended" and data["error"] and guarded.hides_errors(data["error"]["step"]):
+    elif event.event == "run_ended" and data["error"] and guarded.hides_errors(data["error"]["step"]):
         data["error"] = data["error"] | {"message": WITHHELD}
     else:
-        return announcement
-    return announcement.model_copy(update={"data": data | {"withheld": True}})
+        return event
+    return event.model_copy(update={"data": data | {"withheld": True}})
 
 
 def _hides_question(approval: dict[str, Any], guarded: GuardedText) -> bool:
