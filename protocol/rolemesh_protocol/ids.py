@@ -92,7 +92,7 @@ def span_for(traceparent: str, name: str, sampled: bool) -> str:
 
 
 def inner_span(run_span: str, name: str) -> str:
-    """Return the traceparent of an offer's or a question's span from the run's span, which is all that a worker knows."""
+    """Derive the traceparent of an offer's or a question's span from the run's span, which is all a worker knows."""
     return span_for(run_span, name, is_sampled(run_span))
 
 

@@ -1,37 +1,36 @@
-"""One thing wrong with mesh.yaml, and the key paths that say where."""
+"""A key path says where a value is inside nested JSON data, such as mesh.yaml. A mistake is reported at one."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rolemesh_protocol.wording import listing, shorten, suggestion
+from rolemesh_protocol.wording import shorten
 
 KeyPath = tuple[str | int, ...]
 
 
 @dataclass(frozen=True)
 class Mistake:
-    """Only `problem` may quote a value, and only the one at `path`: it is withheld if that is a secret."""
+    """A mistake is one thing that is wrong in mesh.yaml, with where it is and how to fix it.
+
+    Only `problem` may quote a value, and only the value at `path`. The report can then leave it out if it is a secret.
+    """
 
     path: KeyPath
     problem: str
     fix: str
     line: int | None = None
-    """For a mistake that no key path leads to."""
+    """The line, for a mistake that has no key path, such as a syntax error."""
 
 
 def format_path(path: KeyPath) -> str:
+    """Write the path like `roles.writer.tools[0]`."""
     text = "".join(f"[{key}]" if isinstance(key, int) else f".{shorten(key)}" for key in path)
     return text.removeprefix(".") or "the file"
 
 
-def choose(name: str, known: Collection[str], otherwise: str = "") -> str:
-    """The fix for a name that is not among the known ones."""
-    return suggestion(name, known) or (f"Choose from {listing(known)}" if known else otherwise)
-
-
 def walk(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    """The value and all that is inside it, in the order written."""
+    """Yield the value and everything inside it, each with its path, in the order written."""
     yield path, value
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):

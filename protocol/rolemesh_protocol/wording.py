@@ -27,6 +27,11 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f"Did you mean {by_lower[close[0]]!r}?" if close else ""
 
 
+def choose(name: str, known: Collection[str], otherwise: str = "") -> str:
+    """Advise on a name that is not among the known ones. `otherwise` is the advice if no names are known."""
+    return suggestion(name, known) or (f"Choose from {listing(known)}" if known else otherwise)
+
+
 def kind_of(value: object) -> str:
     """Name a JSON value's type in words that need no knowledge of Python."""
     if value is None:

@@ -1,4 +1,7 @@
-"""Jinja over JSON values: typed, strict about missing keys, deterministic and bounded."""
+"""This package evaluates the {{ }} expressions of mesh.yaml.
+
+They are Jinja over JSON values. They keep types, fail on missing keys, are deterministic, and have a bounded cost.
+"""
 
 from rolemesh_protocol.expressions.template import Template
 

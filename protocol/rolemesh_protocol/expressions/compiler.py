@@ -1,4 +1,4 @@
-"""Compiles one string with Jinja. Whatever goes wrong leaves here as ExpressionError or TooLarge."""
+"""This module compiles one string with Jinja, and turns every failure into ExpressionError or TooLarge."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from rolemesh_protocol.expressions.conditions import is_true
 from rolemesh_protocol.expressions.cost import ITEM, MAX_WORK, allocate, spend, work_left
 from rolemesh_protocol.expressions.expression import Expression, Scope, locate
 from rolemesh_protocol.expressions.filters import FILTERS, TESTS
-from rolemesh_protocol.expressions.lookup import follow, present
+from rolemesh_protocol.expressions.lookup import follow, require_present
 from rolemesh_protocol.expressions.rewrite import INTERNAL_FILTERS, Rewrite
 from rolemesh_protocol.expressions.values import as_json_value, as_text
 from rolemesh_protocol.wording import shorten
@@ -27,7 +27,7 @@ _OPERATORS = {
 }
 
 
-@pass_context  # which also stops Jinja from evaluating constants while it compiles
+@pass_context  # This also stops Jinja from evaluating constants while it compiles.
 def _print(context: Context, value: Any) -> str:
     text = as_text(value)
     allocate(len(text))
@@ -44,10 +44,10 @@ class _Environment(SandboxedEnvironment):
         self.tests = {**TESTS, "$true": is_true}
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        return _OPERATORS[operator](present(left), present(right))
+        return _OPERATORS[operator](require_present(left), require_present(right))
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        """How filters read their `attribute`."""
+        """Look up the `attribute` argument of a filter in one item."""
         spend(ITEM)
         return follow(obj, "(an item)", argument)
 
@@ -61,7 +61,7 @@ def compile_jinja(source: str) -> Expression:
     try:
         tree = _ENVIRONMENT.parse(source)
         only = _only_expression(tree)
-        finish = present if only is not None and _selects_data(only) else as_json_value
+        finish = require_present if only is not None and _selects_data(only) else as_json_value
         if only is not None:
             tree.body = [nodes.Assign(nodes.Name(_RESULT, "store"), only, lineno=1)]
         tree = rewrite.visit(tree).set_environment(_ENVIRONMENT)
@@ -82,7 +82,7 @@ def compile_jinja(source: str) -> Expression:
             return finish(context.vars[_RESULT])
         except TooLarge as error:
             raise TooLarge(f"{quoted}: {error}") from None
-        except Exception as error:  # noqa: BLE001 - filters raise all kinds, and data chooses which
+        except Exception as error:  # noqa: BLE001 - Depending on the data, a filter can raise any exception.
             raise ExpressionError(f"{quoted}: {shorten(str(error) or type(error).__name__, 1200)}") from None
         finally:
             work_left.reset(token)
@@ -110,7 +110,7 @@ def _advise(error: TemplateSyntaxError | ExpressionError, source: str) -> str:
 
 
 def _only_expression(tree: nodes.Template) -> nodes.Expr | None:
-    """The expression, if there is one and nothing but whitespace around it."""
+    """Return the template's expression, if it has exactly one and only whitespace around it."""
     if len(tree.body) != 1 or not isinstance(tree.body[0], nodes.Output):
         return None
     parts = [part for part in tree.body[0].nodes if not (isinstance(part, nodes.TemplateData) and part.data.isspace())]
@@ -118,7 +118,7 @@ def _only_expression(tree: nodes.Template) -> nodes.Expr | None:
 
 
 def _selects_data(node: nodes.Node | None) -> bool:
-    """Whether the result can only be a constant or a part of the scope, which is plain JSON already."""
+    """Tell whether the result can only be a constant or a part of the scope, and so is plain JSON already."""
     if isinstance(node, nodes.Getattr | nodes.Getitem):
         return _selects_data(node.node)
     if isinstance(node, nodes.Filter) and node.name in ("default", "d"):

@@ -1,4 +1,4 @@
-"""Whether a value counts as true, in `when` and in `not`, `and`, `or` and `if`."""
+"""This module decides whether a value counts as true, in `when` and in `not`, `and`, `or` and `if`."""
 
 import re
 from typing import Any
@@ -17,12 +17,12 @@ _FALSE_WORDS = frozenset(
 )
 _TRUE_WORDS = frozenset(("true", "t", "yes", "y", "on", "1", "wahr", "vrai", "verdadero", "ja", "oui", "是"))
 _ZERO = re.compile(r"[-+]?(0+([.,]0*)?|[.,]0+)%?")
-_LONGEST = 64
+_MAX_WORD_CHARS = 64
 """Longer text is not examined, so a test costs the same for text of any length."""
 
 
 def is_true(value: Any) -> bool:
-    """False for false, null, 0 and anything empty.
+    """Return False for false, null, 0 and anything empty.
 
     Other text is true, which lets a condition ask whether a field was filled in. But text that a person reads as
     false, such as the cell FALSE of an untyped column, raises ExpressionError.
@@ -37,8 +37,8 @@ def is_true(value: Any) -> bool:
 
 
 def read_as_boolean(value: Any) -> bool | None:
-    """What a person would see in this value, if it is text that says yes or no."""
-    if not (isinstance(value, str) and 0 < len(value) <= _LONGEST):
+    """Return the boolean that a person would read in this text, or None if the value is not such text."""
+    if not (isinstance(value, str) and 0 < len(value) <= _MAX_WORD_CHARS):
         return None
     word = value.strip().lower()
     if not word or word.rstrip(".") in _FALSE_WORDS or _ZERO.fullmatch(word):

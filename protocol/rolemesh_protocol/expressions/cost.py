@@ -1,4 +1,4 @@
-"""Bounds on what one expression may cost, since it runs inside the orchestrator.
+"""This module bounds what one expression may cost, because expressions run inside the leader's loop.
 
 Work is counted and never timed, so the same data always gives the same result or the same error.
 """
@@ -11,10 +11,10 @@ from rolemesh_protocol.bounds import MAX_PAYLOAD_BYTES, MIB
 from rolemesh_protocol.errors import TooLarge
 
 MAX_WORK = 10_000_000
-"""Units of work for one expression, which take under a second. A unit is about the cost of copying eight characters."""
+"""The units of work that one expression may use, which take under a second. A unit copies about eight characters."""
 
 MAX_DIGITS = 4_000
-"""Digits of an integer that an expression computes."""
+"""The most digits in an integer that an expression computes."""
 
 ITEM = 4
 """The work of visiting one item of a list or object."""
@@ -49,6 +49,6 @@ def check_bits(bits: float) -> None:
 
 
 def spend_on_hashing(keys: Iterable[object]) -> None:
-    """Long integers can all have the same hash, and a set of those takes quadratic time to build."""
+    """Charge for hash collisions. Long integers can share a hash, and a set of those takes quadratic time to build."""
     hashes = {hex(key): hash(key) for key in keys if isinstance(key, int) and key.bit_length() > 60}
     spend(sum(count * count for count in Counter(hashes.values()).values()))

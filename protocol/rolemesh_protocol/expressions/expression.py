@@ -1,4 +1,4 @@
-"""One compiled string."""
+"""An expression is one compiled string, with the names that it reads."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,6 +12,11 @@ Render = Callable[[Scope], Any]
 
 @dataclass(frozen=True, slots=True)
 class Expression:
+    """This is the result of compiling one string.
+
+    `Template` describes the fields, and merges them for a whole value.
+    """
+
     render: Render
     keeps_type: bool
     names: frozenset[str]
@@ -22,5 +27,5 @@ class Expression:
 
 
 def locate(source: str) -> str:
-    """The words that begin an error's message, and say which expression failed."""
+    """Return the words that begin an error message and say which expression failed."""
     return f"in `{shorten(' '.join(source.split()), 160)}`"

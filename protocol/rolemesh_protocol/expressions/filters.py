@@ -1,4 +1,4 @@
-"""Jinja's filters and tests, made strict about missing values and made to account for their cost."""
+"""This module wraps Jinja's filters and tests, so that they fail on missing values and account for their cost."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,10 +13,10 @@ from markupsafe import Markup
 
 from rolemesh_protocol.expressions import operators
 from rolemesh_protocol.expressions.cost import CALL, ITEM, allocate, check_bits, spend, spend_on_hashing
-from rolemesh_protocol.expressions.lookup import present
+from rolemesh_protocol.expressions.lookup import require_present
 from rolemesh_protocol.expressions.merge import merge
 from rolemesh_protocol.expressions.numbers import check_text_order, round_number, to_float, to_int
-from rolemesh_protocol.expressions.values import as_json, as_text, weigh
+from rolemesh_protocol.expressions.values import as_json, as_text, measure
 from rolemesh_protocol.wording import kind_of
 
 Function = Callable[..., Any]
@@ -42,7 +42,7 @@ def _trim(value: str, chars: str | None = None) -> Any:
 
 def _batch(value: Any, linecount: int, fill_with: Any = None) -> Any:
     if fill_with is not None:
-        allocate((weigh(fill_with) + 2) * linecount)
+        allocate((measure(fill_with) + 2) * linecount)
     return jinja.do_batch(value, linecount, fill_with)
 
 
@@ -52,7 +52,7 @@ def _slice(value: Any, slices: int, fill_with: Any = None) -> Any:
 
 
 def _attributes(environment: Environment, value: Any, attribute: Any) -> list[Any]:
-    return [present(item) for item in map(jinja.make_attrgetter(environment, attribute), value)]
+    return [require_present(item) for item in map(jinja.make_attrgetter(environment, attribute), value)]
 
 
 def _join(environment: Environment, value: Any, d: Any = "", attribute: Any = None) -> str:
@@ -61,7 +61,7 @@ def _join(environment: Environment, value: Any, d: Any = "", attribute: Any = No
 
 def _sum(environment: Environment, value: Any, attribute: Any = None, start: Any = 0) -> Any:
     items = _attributes(environment, value, attribute)
-    if isinstance(start, list | tuple):  # flattens, which sum() does in quadratic time
+    if isinstance(start, list | tuple):  # This flattens lists, which sum() would do in quadratic time.
         if not all(isinstance(item, list | tuple) for item in items):
             raise TypeError("sum(start=[]) can only add lists")
         spend(sum(map(len, items)))
@@ -70,7 +70,7 @@ def _sum(environment: Environment, value: Any, attribute: Any = None, start: Any
 
 
 def _comparing(name: str) -> Function:
-    """A filter that compares items, or one attribute of each. Its cost grows with their size."""
+    """Wrap a filter that compares items, or one attribute of each. Its cost grows with the size of what it compares."""
     function = jinja.FILTERS[name]
     position = {"groupby": 0, "sort": 2}.get(name, 1)
 
@@ -79,7 +79,7 @@ def _comparing(name: str) -> Function:
         spend(ITEM * len(value))
         for each in attribute.split(",") if name == "sort" and isinstance(attribute, str) else [attribute]:
             keys = [key for key in map(jinja.make_attrgetter(environment, each), value) if not is_undefined(key)]
-            spend(weigh(keys) // 8)
+            spend(measure(keys) // 8)
             if name == "unique":
                 spend_on_hashing(keys)
             elif name == "groupby":
@@ -93,7 +93,7 @@ def _comparing(name: str) -> Function:
 
 def _dictsort(value: Any, case_sensitive: bool = False, by: Any = "key", reverse: bool = False) -> Any:
     keys = list(value.values() if by == "value" else value)
-    spend(weigh(keys) // 8)
+    spend(measure(keys) // 8)
     if by == "value":
         check_text_order(keys)
     return jinja.do_dictsort(value, case_sensitive, by, reverse)
@@ -125,14 +125,14 @@ def _format(value: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _urlencode(value: Any) -> str:
-    spend(weigh(value))
+    spend(measure(value))
     if isinstance(value, dict | list):
         pairs = value.items() if isinstance(value, dict) else value
         return jinja.do_urlencode([(as_text(key), as_text(item)) for key, item in pairs])
     return jinja.do_urlencode(as_text(value))
 
 
-# What a filter does with the value before the bar decides what it costs.
+# Each of the next five functions prepares the input of one group of filters, and charges for reading it.
 def _as_is(value: Any) -> Any:
     return value
 
@@ -169,7 +169,7 @@ _FILTERS_BY_INPUT: dict[Function, str] = {
     _items: "batch dictsort groupby items join list map max min reject rejectattr reverse select selectattr "
     "slice sort sum unique",
 }
-_OURS: dict[str, Function] = {
+_REPLACEMENTS: dict[str, Function] = {
     "batch": _batch,
     "center": _center,
     "format": _format,
@@ -191,7 +191,7 @@ _OURS: dict[str, Function] = {
     "urlencode": _urlencode,
     "wordwrap": _wordwrap,
 }
-# The filters that take something before the value.
+# Jinja passes these filters the environment or the context as their first argument.
 _TAKE_ENVIRONMENT = {
     *("first", "groupby", "join", "last", "max", "min", "sort", "sum", "truncate", "unique", "wordwrap")
 }
@@ -199,17 +199,21 @@ _TAKE_CONTEXT = {"map", "reject", "rejectattr", "select", "selectattr"}
 
 
 def _filter(name: str, prepare: Function, *, keep_missing: bool = False) -> Function:
-    function = _OURS.get(name) or jinja.FILTERS[name]
+    function = _REPLACEMENTS.get(name) or jinja.FILTERS[name]
 
     @pass_context
     def apply(context: Context, value: Any, /, *args: Any, **kwargs: Any) -> Any:
         spend(CALL)
         for each in (value, *args, *kwargs.values()):
-            present(each)
-        lead = [context] if name in _TAKE_CONTEXT else [context.environment] * (name in _TAKE_ENVIRONMENT)
-        result = function(*lead, prepare(value), *args, **kwargs)
+            require_present(each)
+        args = (prepare(value), *args)
+        if name in _TAKE_CONTEXT:
+            args = (context, *args)
+        elif name in _TAKE_ENVIRONMENT:
+            args = (context.environment, *args)
+        result = function(*args, **kwargs)
         if isinstance(result, Iterator):
-            return list(result if keep_missing else map(present, result))
+            return list(result if keep_missing else map(require_present, result))
         if type(result) is int:
             check_bits(result.bit_length())
         return str(result) if isinstance(result, Markup) else result
@@ -221,12 +225,12 @@ def _test(function: Function) -> Function:
     @pass_context
     def apply(context: Context, /, *args: Any, **kwargs: Any) -> Any:
         spend(CALL)
-        return function(*map(present, args), **kwargs)
+        return function(*map(require_present, args), **kwargs)
 
     return apply
 
 
-def _is(boolean: bool, value: Any) -> bool:
+def _is_boolean(boolean: bool, value: Any) -> bool:
     operators.check_lookalike(value, boolean)
     return value is boolean
 
@@ -255,8 +259,8 @@ TESTS: dict[str, Function] = {
         for name, aliases in _COMPARISONS.items()
         for alias in aliases.split()
     },
-    "true": _test(partial(_is, True)),
-    "false": _test(partial(_is, False)),
+    "true": _test(partial(_is_boolean, True)),
+    "false": _test(partial(_is_boolean, False)),
     "defined": jinja_tests.test_defined,
     "undefined": jinja_tests.test_undefined,
     "divisibleby": _test(lambda value, num: operators.modulo(value, num) == 0),
@@ -264,6 +268,6 @@ TESTS: dict[str, Function] = {
     "odd": _test(lambda value: operators.modulo(value, 2) == 1),
     "lower": _test(lambda value: _text(value).islower()),
     "upper": _test(lambda value: _text(value).isupper()),
-    # Whether two equal values are one object differs from run to run.
+    # Jinja's `sameas` compares identity, which is not deterministic, so this one compares type and value.
     "sameas": _test(lambda value, other: type(value) is type(other) and operators.compare("eq", value, other)),
 }

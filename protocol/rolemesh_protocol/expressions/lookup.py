@@ -1,4 +1,4 @@
-"""Reading keys from data. No Python attribute of the data is ever reachable."""
+"""This module reads keys from data for expressions. No Python attribute of the data is ever reachable."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -14,7 +14,7 @@ _LOOP_FIELDS = {"index", "index0", "revindex", "revindex0", "first", "last", "le
 
 
 class Missing(StrictUndefined):
-    """A path that the data lacks. Any use of it but `default` and `is defined` is an error."""
+    """This stands for a path that the data lacks. Any use of it, except `default` and `is defined`, is an error."""
 
     __slots__ = ("_depth", "_holder", "_keys", "_root")
 
@@ -25,7 +25,9 @@ class Missing(StrictUndefined):
     @property
     def _undefined_message(self) -> str:
         root, keys, depth, holder = self._root, self._keys, self._depth, self._holder
-        whole, found, key = _spell(root, keys), _spell(root, keys[:depth]), keys[depth]
+        whole, found = _format_path(root, keys), _format_path(root, keys[:depth])
+        key = keys[depth]
+        advice = ""
         if root == "steps" and depth == 1 and holder.get("status") == "skipped":
             return f"{whole} is missing, because step {keys[0]!r} was skipped. Add `| default(...)`"
         if isinstance(holder, dict):
@@ -34,20 +36,20 @@ class Missing(StrictUndefined):
             cause += f" (it has {listing(known, total=len(holder))})" if holder else " (it is empty)"
             advice = suggestion(str(key), known)
         elif isinstance(holder, list) and isinstance(key, int):
-            cause, advice = f"is a list of length {len(holder)}", ""
+            cause = f"is a list of length {len(holder)}"
         else:
-            cause, advice = f"is {kind_of(holder)}", ""
+            cause = f"is {kind_of(holder)}"
         return f"{whole} is missing: {found} {cause}. {advice or 'If it is optional, add `| default(...)`'}"
 
 
-def _spell(root: str, keys: Sequence[Any]) -> str:
+def _format_path(root: str, keys: Sequence[Any]) -> str:
     return root + "".join(
         f".{shorten(key)}" if isinstance(key, str) and key.isidentifier() else f"[{shorten(repr(key))}]" for key in keys
     )
 
 
 def follow(value: Any, root: str, *keys: Any) -> Any:
-    """The value at these keys, or Missing. `root` is what messages call the starting value."""
+    """Return the value at these keys, or Missing. `root` is what messages call the starting value."""
     for depth, key in enumerate(keys):
         if isinstance(value, Undefined):
             return value
@@ -61,7 +63,7 @@ def follow(value: Any, root: str, *keys: Any) -> Any:
 
 
 def key_in(holder: dict[Any, Any], key: Any) -> Any:
-    """JSON's keys are always text, so the number 7 finds the key "7"."""
+    """Return the key to look up. JSON's keys are always text, so the number 7 finds the key "7"."""
     return str(key) if type(key) is int and key.bit_length() < 256 and key not in holder else key
 
 
@@ -70,7 +72,7 @@ def _child(holder: Any, key: Any) -> Any:
         return holder[key_in(holder, key)]
     if isinstance(holder, list | str):
         return holder[key]
-    if isinstance(holder, tuple):  # groupby gives named tuples
+    if isinstance(holder, tuple):  # The `groupby` filter gives named tuples.
         return getattr(holder, key) if key in getattr(holder, "_fields", ()) else holder[key]
     if isinstance(holder, LoopContext) and key in _LOOP_FIELDS:
         return getattr(holder, key)
@@ -79,8 +81,8 @@ def _child(holder: Any, key: Any) -> Any:
     raise KeyError(key)
 
 
-def present(value: Any) -> Any:
-    """The value, unless it is missing."""
+def require_present(value: Any) -> Any:
+    """Return the value, or raise if it is missing."""
     if isinstance(value, StrictUndefined):
         value._fail_with_undefined_error()
     return value

@@ -1,4 +1,4 @@
-"""Conversions to numbers, and the checks on text that is used where a number seems to be meant.
+"""This module converts values to numbers, and refuses text that is used where a number seems to be meant.
 
 An untyped column of a table gives text. Python would compare, add and repeat such text with no error.
 """
@@ -22,7 +22,7 @@ _EXACT = Context(prec=MAX_PREC)
 
 
 def _exact(value: Any) -> Decimal | None:
-    """A number as it is written, so 0.29 is not 0.28999... None unless it is a number, or text with one reading."""
+    """Return the number as it is written, so that 0.29 is not 0.28999... Return None if it is not clearly a number."""
     if isinstance(value, str):
         return Decimal(value.strip()) if _PLAIN.fullmatch(value.strip()) else None
     if isinstance(value, float):
@@ -34,7 +34,7 @@ def _exact(value: Any) -> Decimal | None:
 
 
 def _unreadable(name: str, value: Any, default: Any) -> Any:
-    """The default stands for a value that holds no number, and never for an amount such as "1,200.00" or "$75"."""
+    """Return the default for a value that holds no number. An amount such as "1,200.00" or "$75" always raises."""
     has_digits = isinstance(value, str) and re.search(r"\d", value) is not None
     if default is not _NO_DEFAULT and not has_digits:
         return default
@@ -58,7 +58,7 @@ def to_float(value: Any, default: Any = _NO_DEFAULT) -> Any:
 
 
 def to_int(value: Any, default: Any = _NO_DEFAULT, base: int = 10) -> Any:
-    """Drops the fraction of a number, but not of text, in which the point may also separate thousands."""
+    """Drop the fraction of a number. Text with a fraction is refused, because its point may separate thousands."""
     if isinstance(value, int):
         return int(value)
     if isinstance(value, str) and base != 10:
@@ -91,7 +91,7 @@ def round_number(value: Any, precision: int = 0, method: str = "common") -> int 
 
 
 def read_as_number(value: Any) -> Decimal | None:
-    """The number that a person would see in this value, if it is text."""
+    """Return the number that a person would read in this text, or None if the value is not such text."""
     if not isinstance(value, str) or len(value) > 40 or not (text := value.strip())[-1:].isdigit():
         return None
     if _GROUPED.fullmatch(text):

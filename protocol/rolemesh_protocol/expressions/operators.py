@@ -1,4 +1,4 @@
-"""Operators, functions and methods, each of which accounts for its cost before it runs."""
+"""These are the operators, functions and methods of expressions. Each accounts for its cost before it runs."""
 
 import math
 import operator
@@ -12,9 +12,9 @@ from jinja2.utils import Namespace
 
 from rolemesh_protocol.expressions.conditions import read_as_boolean
 from rolemesh_protocol.expressions.cost import CALL, ITEM, allocate, check_bits, check_size, spend, spend_on_hashing
-from rolemesh_protocol.expressions.lookup import follow, key_in, present
+from rolemesh_protocol.expressions.lookup import follow, key_in, require_present
 from rolemesh_protocol.expressions.numbers import check_text_order, read_as_number, refuse_text
-from rolemesh_protocol.expressions.values import as_text, weigh
+from rolemesh_protocol.expressions.values import as_text, measure
 from rolemesh_protocol.wording import kind_of, suggestion
 
 
@@ -27,7 +27,7 @@ def add(left: Any, right: Any) -> Any:
 def multiply(left: Any, right: Any) -> Any:
     for repeated, times in ((left, right), (right, left)):
         if isinstance(repeated, str | list | tuple) and isinstance(times, int):
-            allocate(weigh(repeated) * times)
+            allocate(measure(repeated) * times)
     if isinstance(left, int) and isinstance(right, int):
         check_bits(left.bit_length() + right.bit_length() - 1)
         spend(left.bit_length() * right.bit_length() >> 16)
@@ -35,18 +35,18 @@ def multiply(left: Any, right: Any) -> Any:
 
 
 def add_data(left: Any, right: Any) -> Any:
-    """`+` with no quoted text beside it to show that joining is meant."""
+    """Evaluate a `+` that has no quoted text as an operand. Nothing shows that joining is meant, so "1" + "2" fails."""
     if isinstance(left, str) and read_as_number(left) is not None and read_as_number(right) is not None:
         refuse_text(left, f"`+` would join it to {right!r}, which `~` is for")
-    return add(present(left), present(right))
+    return add(require_present(left), require_present(right))
 
 
 def multiply_data(left: Any, right: Any) -> Any:
-    """`*` with no quoted text beside it to show that repeating is meant."""
+    """Evaluate a `*` that has no quoted text as an operand. Nothing shows that repeating is meant, so "2" * 3 fails."""
     for each in (left, right):
         if isinstance(each, str) and read_as_number(each) is not None:
             refuse_text(each, "`*` would repeat it")
-    return multiply(present(left), present(right))
+    return multiply(require_present(left), require_present(right))
 
 
 def floor_divide(left: Any, right: Any) -> Any:
@@ -81,7 +81,7 @@ def modulo(left: Any, right: Any) -> Any:
     else:
         values = [_printable(each) for each in (right if isinstance(right, tuple) else [right])]
         right = tuple(values)
-    allocate(len(left) + weigh(values) + sum(_widths(flags) for _, flags, _ in fields))
+    allocate(len(left) + measure(values) + sum(_widths(flags) for _, flags, _ in fields))
     return left % right
 
 
@@ -94,12 +94,12 @@ def _widths(spec: str) -> int:
 
 
 def compare(name: str, left: Any, right: Any) -> Any:
-    present(left)
-    present(right)
+    require_present(left)
+    require_present(right)
     if name in ("in", "notin"):
         return _contains(right, left) == (name == "in")
     if isinstance(left, str | list | tuple | dict) and type(left) is type(right):
-        spend(weigh(min(left, right, key=len)) // 64)
+        spend(measure(min(left, right, key=len)) // 64)
         if isinstance(left, str) and name not in ("eq", "ne"):
             check_text_order([left, right])
     elif isinstance(left, str):
@@ -110,7 +110,7 @@ def compare(name: str, left: Any, right: Any) -> Any:
 
 
 def check_lookalike(text: Any, other: Any) -> None:
-    """Refuses to call "5" different from 5, or "TRUE" from true."""
+    """Raise if text is compared with the value that it spells, as "5" with 5 or "TRUE" with true."""
     if isinstance(other, bool):
         if read_as_boolean(text) is other:
             refuse_text(text, f"it never equals {kind_of(other)}", "compare it with text")
@@ -126,7 +126,7 @@ def _contains(holder: Any, wanted: Any) -> bool:
     if not isinstance(holder, list | tuple):
         spend(len(holder) // 64 if isinstance(holder, str) else 0)
         return wanted in holder
-    spend(len(holder) * (1 + weigh(wanted) // 64) // 4)
+    spend(len(holder) * (1 + measure(wanted) // 64) // 4)
     if wanted in holder:
         return True
     # Only text and a number or boolean can look alike, and most lists hold one type.
@@ -143,16 +143,17 @@ def _contains(holder: Any, wanted: Any) -> bool:
     return False
 
 
-def cut(value: Any, start: Any, stop: Any, step: Any) -> Any:
-    if not isinstance(present(value), str | list | tuple):
+def take_slice(value: Any, start: Any, stop: Any, step: Any) -> Any:
+    if not isinstance(require_present(value), str | list | tuple):
         raise TypeError(f"only a list or text can be sliced, not {kind_of(value)}")
-    part = value[present(start) : present(stop) : present(step)]
+    part = value[require_present(start) : require_present(stop) : require_present(step)]
     allocate(len(part))
     return part
 
 
 def join(separator: str, items: Iterable[Any]) -> str:
-    parts, size = [], -len(separator)
+    parts = []
+    size = -len(separator)
     for item in items:
         parts.append(as_text(item))
         size += len(parts[-1]) + len(separator)
@@ -169,17 +170,17 @@ def replace(text: str, old: str, new: str, count: int = -1) -> str:
 
 
 class _Formatter(string.Formatter):
-    """str.format with no way to reach attributes."""
+    """This formatter works like `str.format`, but cannot reach attributes."""
 
     size = 0
 
     def get_field(self, field_name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         keys = [int(key) if key.isdigit() else key for key in re.findall(r"[^.\[\]]+", field_name)]
         arguments = args if isinstance(keys[0], int) else kwargs
-        return _printable(present(follow(arguments, "the arguments", *keys))), keys[0]
+        return _printable(require_present(follow(arguments, "the arguments", *keys))), keys[0]
 
     def format_field(self, value: Any, format_spec: str) -> str:
-        size = weigh(value) + _widths(format_spec)
+        size = measure(value) + _widths(format_spec)
         self.size += size
         check_size(self.size)
         spend(4 * CALL + size // 8)
@@ -195,17 +196,17 @@ def _padding(name: str) -> Callable[..., Any]:
 
 
 def _scanning(name: str) -> Callable[..., Any]:
-    """A method that may read all of its argument for each character of the text."""
+    """Wrap a method that may read all of its argument for each character of the text."""
 
     def scan(text: str, /, *args: Any, **kwargs: Any) -> Any:
-        spend(len(text) * weigh([*args, *kwargs.values()]) // 512)
+        spend(len(text) * measure([*args, *kwargs.values()]) // 512)
         return getattr(text, name)(*args, **kwargs)
 
     return scan
 
 
 def _changed(loop: LoopContext, *values: Any) -> bool:
-    spend(weigh(values) // 64)
+    spend(measure(values) // 64)
     return loop.changed(*values)
 
 
@@ -252,7 +253,7 @@ METHOD_NAMES = frozenset(name for methods in _METHODS.values() for name in metho
 
 def call_method(holder: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     for each in (holder, *args, *kwargs.values()):
-        present(each)
+        require_present(each)
     methods = next((methods for kind, methods in _METHODS.items() if isinstance(holder, kind)), {})
     if name not in methods:
         raise TypeError(f"{kind_of(holder)} has no method {name}(). {suggestion(name, methods)}".strip(". "))
@@ -265,12 +266,12 @@ def call_method(holder: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 def _range(*args: int) -> list[int]:
     numbers = range(*args)
-    spend((ITEM + weigh(args) // 64) * len(numbers[: 10**9]))
+    spend((ITEM + measure(args) // 64) * len(numbers[: 10**9]))
     return list(numbers)
 
 
 def _dict(*args: Any, **kwargs: Any) -> dict[str, Any]:
-    weigh([args, kwargs])
+    measure([args, kwargs])
     if args and isinstance(args[0], list | tuple):
         spend_on_hashing(pair[0] for pair in args[0] if isinstance(pair, list | tuple) and pair)
     return dict(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""The fast way for the commonest expression: a plain path such as {{ steps.a.output[index] }}."""
+"""This module compiles a plain path, such as {{ steps.a.output[index] }}, without Jinja. Most expressions are one."""
 
 import re
 from typing import Any
@@ -18,11 +18,11 @@ _PATH = re.compile(
 
 
 class _Variable(str):
-    """A key that is itself looked up in the scope."""
+    """This marks a key whose value is itself looked up in the scope."""
 
 
 def compile_path(source: str, on_miss: Render) -> Expression | None:
-    """None unless the source is a plain path. `on_miss` renders it when the data lacks that path."""
+    """Compile the source, or return None if it is not a plain path. `on_miss` renders it if the data lacks the path."""
     match = _PATH.fullmatch(source)
     if match is None:
         return None

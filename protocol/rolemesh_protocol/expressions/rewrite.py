@@ -1,6 +1,6 @@
-"""Checks a parsed template, and routes its lookups, calls and loops through our strict, metered ones.
+"""This module checks a parsed template, and replaces its lookups, calls and loops with strict ones that count work.
 
-They become filters whose names begin with `$`, which no template can spell.
+The replacements are filters whose names begin with `$`, so no template can call them itself.
 """
 
 from collections.abc import Callable
@@ -14,8 +14,8 @@ from rolemesh_protocol.expressions import operators
 from rolemesh_protocol.expressions.conditions import is_true
 from rolemesh_protocol.expressions.cost import CALL, ITEM, spend
 from rolemesh_protocol.expressions.filters import FILTERS, MAP_KEEPING_MISSING, TESTS
-from rolemesh_protocol.expressions.lookup import follow, present
-from rolemesh_protocol.expressions.values import weigh
+from rolemesh_protocol.expressions.lookup import follow, require_present
+from rolemesh_protocol.expressions.values import measure
 from rolemesh_protocol.wording import kind_of, listing, suggestion
 
 _STATEMENTS = (
@@ -31,18 +31,21 @@ _TEST_ARGUMENT = {"select": 0, "reject": 0, "selectattr": 1, "rejectattr": 1}
 
 
 def _literal(value: Any) -> Any:
-    weigh(value)
+    measure(value)
     return value
 
 
 def _condition(value: Any) -> Any:
-    """The value itself, because `and` and `or` give back one of their operands."""
+    """Check that the value can be a condition.
+
+    Return it unchanged, as `and` and `or` give back one of their operands.
+    """
     is_true(value)
     return value
 
 
 def _loop(items: Any, work_each: int) -> Any:
-    if not isinstance(present(items), list | tuple | dict | str):
+    if not isinstance(require_present(items), list | tuple | dict | str):
         raise TypeError(f"a for loop expected a list and got {kind_of(items)}")
     spend(CALL + work_each * len(items))
     return items
@@ -50,9 +53,9 @@ def _loop(items: Any, work_each: int) -> Any:
 
 INTERNAL_FILTERS: dict[str, Callable[..., Any]] = {
     "$follow": follow,
-    "$slice": operators.cut,
+    "$slice": operators.take_slice,
     "$method": operators.call_method,
-    "$function": lambda name, /, *args, **kwargs: operators.FUNCTIONS[name](*map(present, args), **kwargs),
+    "$function": lambda name, /, *args, **kwargs: operators.FUNCTIONS[name](*map(require_present, args), **kwargs),
     "$add": operators.add_data,
     "$multiply": operators.multiply_data,
     "$compare": operators.compare,
@@ -93,6 +96,8 @@ def _require(kind: str, name: str | None, known: Any) -> None:
 
 
 class Rewrite(NodeTransformer):
+    """This transformer rewrites one template's syntax tree, and collects the steps and blackboard keys it mentions."""
+
     def __init__(self) -> None:
         self.steps: set[str] = set()
         self.step_fields: set[tuple[str, str]] = set()

@@ -1,4 +1,4 @@
-"""A JSON value whose strings may hold expressions."""
+"""A template is a JSON value whose strings may hold expressions."""
 
 from functools import lru_cache
 from typing import Any
@@ -10,7 +10,7 @@ from rolemesh_protocol.expressions.paths import compile_path
 
 
 class Template:
-    """Compiled once, rendered many times. A result may share parts with the scope or the source."""
+    """A template is compiled once and rendered many times. A result may share parts with the scope or the source."""
 
     __slots__ = ("_render", "board_keys", "keeps_type", "names", "source", "step_fields", "steps", "whole_board")
 
@@ -33,7 +33,7 @@ class Template:
         """Whether it uses `board` without naming a key, and so may read any."""
 
     def render(self, scope: Scope) -> Any:
-        """A plain JSON value. Raises ExpressionError or TooLarge, and nothing else."""
+        """Return a plain JSON value. Raises ExpressionError or TooLarge, and nothing else."""
         return self._render(scope)
 
     def test(self, scope: Scope) -> bool:

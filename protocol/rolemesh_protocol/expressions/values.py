@@ -1,4 +1,4 @@
-"""Turning what an expression computed into a JSON value or into text."""
+"""This module turns what an expression computed into a JSON value or into text."""
 
 import json
 import math
@@ -9,11 +9,11 @@ from jinja2 import Undefined
 from rolemesh_protocol.bounds import MAX_NESTING
 from rolemesh_protocol.errors import TooLarge
 from rolemesh_protocol.expressions.cost import CALL, ITEM, allocate, check_size, spend
-from rolemesh_protocol.expressions.lookup import present
+from rolemesh_protocol.expressions.lookup import require_present
 
 
-class _Copy:
-    """Counts as it copies, because a small expression can refer to one large value many times."""
+class _MeasuredCopy:
+    """This class measures a value as it copies it, because a small expression can repeat one large value many times."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -43,28 +43,28 @@ class _Copy:
                     raise ValueError("two keys of an object are the same in JSON, as 1 and '1' are")
                 return result
             return [self.of(item, depth) for item in value]
-        if isinstance(present(value), Undefined):  # `a if b`, with no else
+        if isinstance(require_present(value), Undefined):  # Jinja gives this for `a if b` with no `else`.
             return None
         what = value if isinstance(value, float) else f"a {type(value).__name__}"
         raise ValueError(f"JSON cannot hold {what}")
 
 
 def as_json_value(value: Any) -> Any:
-    copy = _Copy()
+    copy = _MeasuredCopy()
     result = copy.of(value)
     check_size(copy.size)
     return result
 
 
-def weigh(value: Any) -> int:
-    """Roughly the value's length as JSON. Fails if anything in it is missing."""
-    copy = _Copy()
+def measure(value: Any) -> int:
+    """Return the approximate length of the value as JSON. Raise if anything in it is missing."""
+    copy = _MeasuredCopy()
     copy.of(value)
     return copy.size
 
 
 def as_json(value: Any, indent: int | None = None) -> str:
-    copy = _Copy()
+    copy = _MeasuredCopy()
     result = copy.of(value)
     allocate(copy.size + copy.indents * max(indent or 0, 0) // 2)
     allocate(indent or 0)
@@ -73,7 +73,7 @@ def as_json(value: Any, indent: int | None = None) -> str:
 
 
 def as_text(value: Any) -> str:
-    """Text as it is, and anything else as JSON."""
+    """Return text as it is, and anything else as JSON."""
     if isinstance(value, str):
         return value
     if type(value) is int:

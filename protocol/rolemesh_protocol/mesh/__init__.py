@@ -1,1 +1,1 @@
-"""mesh.yaml: its model, parser and checks."""
+"""This package reads mesh.yaml: `model` gives its shape, `parsing` reads the text, and `checks` finds mistakes."""

@@ -1,4 +1,4 @@
-"""The part of a mesh that is pinned to each run, so that it ends under the graph that it began with."""
+"""A definition is the part of a mesh that is stored with a run, so that the run ends under the graph it began with."""
 
 from typing import Self
 
@@ -7,6 +7,8 @@ from rolemesh_protocol.mesh.model import Mesh, RolePolicy, Section, Workflow
 
 
 class Definition(Section):
+    """This holds the workflows and role policies of a mesh. It has no handlers, prompts or secrets."""
+
     roles: dict[str, RolePolicy]
     workflows: dict[str, Workflow]
 

@@ -1,4 +1,4 @@
-"""Which parts of a run can hold text that a guard has not passed. Events and webhooks leave that text out."""
+"""This module says which parts of a run can hold text that no guard has passed. Events and webhooks leave it out."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,28 +7,29 @@ from rolemesh_protocol.mesh.graph import named_roles, with_called_roles, with_ch
 from rolemesh_protocol.mesh.model import Guards, Mesh, Step
 
 WITHHELD = "withheld, because it may quote text that a guard has not passed"
-"""Takes the place of an error's message, a guard's reason or a question."""
+"""This text takes the place of an error's message, a guard's reason or a question."""
 
 
 def guards_of(mesh: Mesh) -> dict[str, Guards]:
-    """The guards of each role that has any."""
+    """Return the guards of each role that has any."""
     return {name: role.guards for name, role in mesh.roles.items() if role.guards.all}
 
 
 class GuardedText:
-    """The roles and steps of one workflow that guards apply to.
+    """This class decides, for one workflow, which errors, handover reasons and replies must be withheld.
 
-    A run is pinned to its definition, but a worker applies the guards of today's mesh.yaml, so both count.
+    A run keeps the definition that it started with, but workers apply the guards of the current mesh.yaml. So the
+    guards of both count.
     """
 
-    def __init__(self, pinned: Definition, workflow: str, today: Mapping[str, Guards]) -> None:
-        self._pinned = pinned
-        self._steps = pinned.workflows[workflow].steps if workflow in pinned.workflows else {}
-        self._today = today
+    def __init__(self, definition: Definition, workflow: str, current: Mapping[str, Guards]) -> None:
+        self._definition = definition
+        self._steps = definition.workflows[workflow].steps if workflow in definition.workflows else {}
+        self._current = current
 
     def _guards(self, role: str) -> list[Guards]:
-        pinned = self._pinned.roles.get(role)
-        return [guards for guards in (pinned and pinned.guards, self._today.get(role)) if guards]
+        policy = self._definition.roles.get(role)
+        return [guards for guards in (policy and policy.guards, self._current.get(role)) if guards]
 
     def hides_errors(self, step: str | None) -> bool:
         """Whether this step can give a task to a guarded role. With no known step, whether any step can.
@@ -40,13 +41,13 @@ class GuardedText:
 
     def hides_handover(self, thread: str | None) -> bool:
         """Whether a handover's reason is withheld. A thread passes it on to its later runs, of any workflow."""
-        any_guards = any(guards.all for role in self._pinned.roles for guards in self._guards(role))
+        any_guards = any(guards.all for role in self._definition.roles for guards in self._guards(role))
         return any_guards if thread else self.hides_errors(None)
 
     def _roles_below(self, steps: list[Step]) -> set[str]:
-        workflows = {name for step in steps for name in with_child_workflows(self._pinned, step.workflow)}
-        inner = [step for name in workflows for step in self._pinned.workflows[name].steps.values()]
-        return with_called_roles(self._pinned, (role for step in steps + inner for _, role in named_roles(step)))
+        workflows = {name for step in steps for name in with_child_workflows(self._definition, step.workflow)}
+        inner = [step for name in workflows for step in self._definition.workflows[name].steps.values()]
+        return with_called_roles(self._definition, (role for step in steps + inner for _, role in named_roles(step)))
 
     def hides_replies(self, step: str, roles: Sequence[str]) -> bool:
         """Whether a task's model replies are withheld. `roles` go from the step's own task down to that task.

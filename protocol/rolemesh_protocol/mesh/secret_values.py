@@ -1,20 +1,20 @@
-"""The places in mesh.yaml where a secret may have been written, so that no message repeats it."""
+"""This module knows where a secret may have been written in mesh.yaml, so that no error message repeats it."""
 
 import re
 
 from rolemesh_protocol.key_paths import KeyPath, Mistake, format_path
 
 VARIABLE_KEYS = ("api_key_env", "secret_env")
-"""Keys that take the name of a variable that holds a secret."""
+"""These keys take the name of a variable that holds a secret, and never the secret itself."""
 
-_PRIVATE_KEYS = {*VARIABLE_KEYS, "url", "base_url", "env", "command"}
+_KEYS_WITH_SECRETS = {*VARIABLE_KEYS, "url", "base_url", "env", "command"}
 
 
 def may_hold_secret(path: KeyPath) -> bool:
     if not path or path[0] not in ("models", "mcp_servers", "webhooks"):
         return False
-    # An address may stand where its whole entry should.
-    return len(path) <= 2 or path[2] in _PRIVATE_KEYS
+    # A user may have written a secret address in place of the whole entry.
+    return len(path) <= 2 or path[2] in _KEYS_WITH_SECRETS
 
 
 def without_addresses(text: str) -> str:
@@ -22,7 +22,10 @@ def without_addresses(text: str) -> str:
 
 
 def looks_like_key(name: str) -> bool:
-    """Names are made of words. Keys have a long stretch with digits in it, or of mixed case."""
+    """Tell an API key from a variable's name.
+
+    A key has a long stretch with digits or mixed case, and a name has words.
+    """
     if name.startswith("AIza"):
         return True
     stretches = [part for part in name.split("_") if len(part) >= 16]

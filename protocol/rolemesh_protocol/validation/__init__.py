@@ -1,1 +1,1 @@
-"""JSON Schema checks with `jsonschema-rs`. A check fetches nothing, and stops after a bounded time."""
+"""This package checks values against JSON Schemas with `jsonschema-rs`. It fetches nothing, and bounds its time."""

@@ -1,4 +1,4 @@
-"""Finds where a value fails its schema, and why.
+"""This module finds where a value fails its schema, and why.
 
 The validator's own errors copy the failing value, and list every error under `anyOf`. That takes seconds for a large
 value and exponential time for a recursive schema, so this module only asks whether parts of the value are valid.
@@ -43,16 +43,16 @@ _OTHER_RULES = (
 _EXAMPLES = {"date": "2026-12-31", "time": "23:59:00", "date-time": "2026-12-31T23:59:00Z", "duration": "PT90M"}
 
 _Part = tuple[Pointer, Pointer, Any]
-"""A subschema's pointer, the key of the item that it applies to if any, and the value that it applies to."""
+"""A part holds a subschema's pointer, the key of the item that it applies to if any, and the value to check."""
 
 
 def explain(schema: Schema, value: Any) -> tuple[Pointer, str]:
-    """The path to a part of the value that is not valid, and the cause. If time runs out, both are less exact."""
+    """Return the path to an invalid part of the value, and the cause. If time runs out, both are less exact."""
     check = current_check.get()
     pointer: Pointer = ()
     path: Pointer = ()
     for _ in range(4 * MAX_NESTING):
-        subschema = _at(schema, pointer)
+        subschema = _subschema(schema, pointer)
         if not isinstance(subschema, dict):
             return path, "the schema does not allow it"
         cause = _broken_rule(schema, subschema, value)
@@ -68,7 +68,7 @@ def explain(schema: Schema, value: Any) -> tuple[Pointer, str]:
     return path, f"{_show(value)} does not match the schema"
 
 
-def _at(schema: Schema, pointer: Pointer) -> Any:
+def _subschema(schema: Schema, pointer: Pointer) -> Any:
     found: Any = schema.source
     for key in pointer:
         found = found[int(key) if isinstance(found, list) else key]
@@ -94,8 +94,8 @@ def _broken_rule(schema: Schema, subschema: dict[str, Any], value: Any) -> str |
 
 
 def _parts(schema: Schema, pointer: Pointer, value: Any) -> Iterator[_Part]:
-    """The subschemas that must hold for this one to hold."""
-    subschema = _at(schema, pointer)
+    """Yield the subschemas that must hold for this one to hold."""
+    subschema = _subschema(schema, pointer)
     if isinstance(value, dict):
         for name, item in value.items():
             if name in subschema.get("properties", ()):
@@ -109,34 +109,37 @@ def _parts(schema: Schema, pointer: Pointer, value: Any) -> Iterator[_Part]:
         positions = len(subschema.get(by_position, ()))
         has_rest = by_position != "items" and "items" in subschema
         for index, item in enumerate(value if has_rest else value[:positions]):
-            yield (*pointer, by_position, index) if index < positions else (*pointer, "items"), (index,), item
-    if (target := _target(schema, subschema)) is not None:
+            keys = (by_position, index) if index < positions else ("items",)
+            yield (*pointer, *keys), (index,), item
+    if (target := _resolve_ref(schema, subschema)) is not None:
         yield target, (), value
     for index in range(len(subschema.get("allOf", ()))):
         yield (*pointer, "allOf", index), (), value
-    if "if" in subschema and (branch := "then" if _holds(schema, (*pointer, "if"), value) else "else") in subschema:
-        yield (*pointer, branch), (), value
+    if "if" in subschema:
+        branch = "then" if _holds(schema, (*pointer, "if"), value) else "else"
+        if branch in subschema:
+            yield (*pointer, branch), (), value
     for keyword in ("anyOf", "oneOf"):
         options = [(*pointer, keyword, index) for index in range(len(subschema.get(keyword, ())))]
         if len(likely := [option for option in options if _is_meant(schema, option, value)]) == 1:
             yield likely[0], (), value
 
 
-def _target(schema: Schema, subschema: Any) -> Pointer | None:
-    """Where its `$ref` leads, if that is a plain pointer into the schema."""
+def _resolve_ref(schema: Schema, subschema: Any) -> Pointer | None:
+    """Return where the subschema's `$ref` leads, if it is a plain pointer into the schema."""
     if not (isinstance(subschema, dict) and re.fullmatch(r"#(/.*)?", subschema.get("$ref", ""))):
         return None
     keys = tuple(key.replace("~1", "/").replace("~0", "~") for key in unquote(subschema["$ref"]).split("/")[1:])
     try:
-        _at(schema, keys)
+        _subschema(schema, keys)
     except (LookupError, TypeError, ValueError):  # It is relative to an inner `$id`.
         return None
     return keys
 
 
 def _is_meant(schema: Schema, option: Pointer, value: Any) -> bool:
-    """Whether the value has the type of this option of a union, and the constants that tell its options apart."""
-    subschema = _at(schema, _target(schema, _at(schema, option)) or option)
+    """Tell whether the value is meant as this option of a union: it has the option's type and its constant fields."""
+    subschema = _subschema(schema, _resolve_ref(schema, _subschema(schema, option)) or option)
     if not isinstance(subschema, dict):
         return bool(subschema)
     if "type" in subschema and not passes(schema.rule("type", subschema["type"]), value):

@@ -1,6 +1,7 @@
-"""The keywords that we add to a schema to bound a check's time, and the formats that we read more widely.
+"""This module defines the keywords that Rolemesh adds to a schema to bound a check's time, and its lenient formats.
 
-The validator cannot be interrupted. So once a check's time is up, each added keyword fails, which ends it quickly.
+The validator cannot be interrupted. So once a check's time is up, each added keyword fails, which ends the check
+quickly.
 """
 
 import json
@@ -13,14 +14,17 @@ from typing import Any
 from jsonschema_rs import Draft202012Validator, Validator
 
 MAX_CHECK_SECONDS = 0.7
-"""Processor time for one check. Time spent waiting for a processor does not count."""
+"""The processor time that one check may use. Time spent waiting for a processor does not count."""
 
 IN_TIME = "x-rolemesh-in-time"
 BACKTRACKING_PATTERN = "x-rolemesh-pattern"
 MISSING_REFERENCE = "x-rolemesh-missing"
 
 _LONGEST_BACKTRACKED = 1_000_000
-"""Characters. In longer text, `regex` reads its clock too seldom to stop in time."""
+"""The most characters for a backtracking pattern.
+
+In longer text, `regex` reads its clock too seldom to stop in time.
+"""
 
 _SURROGATE_FIRST_BYTE = re.compile(rb"\xed(?=[\xa0-\xbf])")
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
@@ -33,13 +37,16 @@ _UNIQUE = Draft202012Validator({"uniqueItems": True})
 
 
 class Check:
-    """One check in progress. The validator hides what a keyword raises, so keywords report here."""
+    """This is the state of one check in progress.
 
-    def __init__(self) -> None:
+    The validator hides what a keyword raises, so keywords report here.
+    """
+
+    def __init__(self, max_seconds: float) -> None:
         self.timed_out = False
         self.missing_reference: str | None = None
-        self._deadline = time.thread_time() + MAX_CHECK_SECONDS
-        self._earliest_end = time.monotonic() + MAX_CHECK_SECONDS
+        self._deadline = time.thread_time() + max_seconds
+        self._earliest_end = time.monotonic() + max_seconds
 
     def seconds_left(self) -> float:
         return self._deadline - time.thread_time()
@@ -57,7 +64,7 @@ current_check: ContextVar[Check] = ContextVar("current_check")
 
 
 def without_surrogates(value: Any) -> Any:
-    """A copy that Rust can read: each lone surrogate becomes its own private-use character."""
+    """Return a copy that Rust can read, in which each lone surrogate is replaced by its own private-use character."""
     data = json.dumps(value, ensure_ascii=False).encode(errors="surrogatepass")
     return json.loads(_SURROGATE_FIRST_BYTE.sub(b"\xee", data))
 
@@ -86,7 +93,7 @@ class _MissingReference(_Keyword):
 
 
 class _BacktrackingPattern(_Keyword):
-    """A pattern that the linear-time engine cannot run, such as one with a lookahead.
+    """This keyword runs a pattern that the linear-time engine cannot run, such as one with a lookahead.
 
     The validator's own backtracking engine has no time limit, and takes quadratic time on `(?=.*[0-9])x`.
     """
@@ -114,7 +121,10 @@ class _BacktrackingPattern(_Keyword):
 
 
 class _UniqueItems(_Keyword):
-    """The validator hashes a number as a float, so it takes quadratic time on long integers that are close together."""
+    """This keyword replaces the validator's `uniqueItems`.
+
+    The validator hashes a number as a float, so it takes quadratic time on long integers that are close together.
+    """
 
     def validate(self, instance: Any) -> None:
         if not (self._setting and isinstance(instance, list)):
@@ -141,7 +151,10 @@ def _format(name: str) -> Callable[[str], bool]:
 
 
 def _with_optional_offset(name: str) -> Callable[[str], bool]:
-    """ISO 8601 lets a time leave out its seconds, its offset or the offset's colon, and Python writes such times."""
+    """Accept a time with no seconds, no offset or no colon in its offset.
+
+    ISO 8601 allows those, and Python writes them.
+    """
     is_valid = _format(name)
 
     def check(text: str) -> bool:

@@ -1,4 +1,4 @@
-"""A JSON Schema, compiled with the keywords that bound a check's time."""
+"""This module compiles a JSON Schema, and adds the keywords that bound the time of a check."""
 
 import re
 from functools import cached_property, lru_cache
@@ -17,7 +17,7 @@ from rolemesh_protocol.validation.keywords import (
 )
 
 Pointer = tuple[str | int, ...]
-"""The keys that lead to a part of a schema or of a value."""
+"""A pointer lists the keys that lead to a part of a schema or of a value."""
 
 _BASE_URI = "schema:///"
 
@@ -27,9 +27,9 @@ _OLD_DRAFTS: dict[str, tuple[int, type[rs.Validator]]] = {
     "draft-07": (rs.Draft7, rs.Draft7Validator),
     "2019-09": (rs.Draft201909, rs.Draft201909Validator),
 }
-_HOLD_DATA = ("const", "enum", "default", "examples", "dependentRequired")
-_HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies")
-_APPLY_TO_EACH = (
+_DATA_KEYWORDS = ("const", "enum", "default", "examples", "dependentRequired")
+_SCHEMA_MAP_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies")
+_PER_ITEM_KEYWORDS = (
     *("items", "additionalItems", "unevaluatedItems", "contains"),
     *("additionalProperties", "unevaluatedProperties", "propertyNames"),
 )
@@ -40,6 +40,8 @@ _ESCAPES = {r"\w": f"[{_WORD}]", r"\W": f"[^{_WORD}]", r"\<": "<", r"\>": ">"}
 
 
 class Schema:
+    """This is a compiled JSON Schema, with validators for the whole and, on demand, for its parts."""
+
     def __init__(self, source: dict[str, Any]) -> None:
         """Raises ValueError, usually a `jsonschema_rs.ValidationError`, for a schema that is not valid."""
         self.source: dict[str, Any] = without_surrogates(source)
@@ -48,28 +50,28 @@ class Schema:
         latest = (rs.Draft202012, rs.Draft202012Validator)
         self._draft, self._class = next((each for name, each in _OLD_DRAFTS.items() if name in dialect), latest)
         self.missing: set[str] = set()
-        """The other documents that it refers to."""
-        self._bounded = self._bound(self.source)
+        """The other documents that the schema refers to."""
+        self._bounded = self._with_time_checks(self.source)
         self.validator = self._compile(self._bounded, base_uri=_BASE_URI)
         self._parts: dict[Pointer, rs.Validator] = {}
 
     def part(self, pointer: Pointer) -> rs.Validator:
-        """The validator for one subschema."""
+        """Return the validator for one subschema."""
         if pointer not in self._parts:
             fragment = "".join("/" + quote(str(key).replace("~", "~0").replace("/", "~1")) for key in pointer)
             self._parts[pointer] = self._compile({"$ref": f"{_BASE_URI}#{fragment}"}, registry=self._registry)
         return self._parts[pointer]
 
     def rule(self, keyword: str, setting: Any) -> rs.Validator:
-        """The validator for one keyword that holds no subschema."""
-        return self._compile(self._bound({keyword: setting}))
+        """Return the validator for one keyword that holds no subschema."""
+        return self._compile(self._with_time_checks({keyword: setting}))
 
     @cached_property
     def _registry(self) -> rs.Registry:
-        return rs.Registry([(_BASE_URI, self._bounded)], draft=self._draft, retriever=self._stand_in)
+        return rs.Registry([(_BASE_URI, self._bounded)], draft=self._draft, retriever=self._placeholder)
 
-    def _stand_in(self, uri: str) -> dict[str, str]:
-        """Takes the place of any document that the validator would fetch."""
+    def _placeholder(self, uri: str) -> dict[str, str]:
+        """Return a placeholder for a document that the validator would otherwise fetch."""
         uri = uri.removeprefix(_BASE_URI)
         self.missing.add(uri)
         return {MISSING_REFERENCE: uri}
@@ -77,7 +79,7 @@ class Schema:
     def _compile(self, schema: dict[str, Any], **options: Any) -> rs.Validator:
         return self._class(
             schema,
-            retriever=self._stand_in,
+            retriever=self._placeholder,
             keywords=KEYWORDS,
             formats=FORMATS,
             validate_formats=True,
@@ -85,19 +87,19 @@ class Schema:
             **options,
         )
 
-    def _bound(self, schema: Any) -> Any:
-        """A copy that reads the clock at each item and each reference. Every subschema keeps its pointer."""
+    def _with_time_checks(self, schema: Any) -> Any:
+        """Return a copy that reads the clock at each item and each reference. Every subschema keeps its pointer."""
         if isinstance(schema, list):
-            return [self._bound(each) for each in schema]
+            return [self._with_time_checks(each) for each in schema]
         if not isinstance(schema, dict):
             return schema
         result = {}
         for keyword, setting in schema.items():
-            if keyword in _HOLD_NAMED_SCHEMAS and isinstance(setting, dict):
-                setting = {name: self._bound(each) for name, each in setting.items()}
-            elif keyword not in _HOLD_DATA:
-                setting = self._bound(setting)
-            if keyword in _APPLY_TO_EACH and isinstance(setting, dict) and setting.keys() - {"type"}:
+            if keyword in _SCHEMA_MAP_KEYWORDS and isinstance(setting, dict):
+                setting = {name: self._with_time_checks(each) for name, each in setting.items()}
+            elif keyword not in _DATA_KEYWORDS:
+                setting = self._with_time_checks(setting)
+            if keyword in _PER_ITEM_KEYWORDS and isinstance(setting, dict) and setting.keys() - {"type"}:
                 setting[IN_TIME] = True
             result[keyword] = setting
         if isinstance(result.get("pattern"), str):
@@ -112,7 +114,7 @@ class Schema:
 
 @lru_cache(maxsize=1024)
 def _pattern_keyword(pattern: str) -> dict[str, str]:
-    """The keyword that runs this pattern: in linear time if it can."""
+    """Return the keyword that runs this pattern. The linear-time engine is used if it supports the pattern."""
     widened = _CLASS_OR_ESCAPE.sub(_widen, pattern)
     try:
         rs.Draft202012Validator({"pattern": widened}, pattern_options=rs.RegexOptions())

@@ -1,3 +1,5 @@
+"""Tests of which values count as true in a condition."""
+
 import pytest
 
 from rolemesh_protocol.errors import ExpressionError

@@ -1,3 +1,5 @@
+"""Tests of expressions: their results, their error messages and the bounds on their cost."""
+
 import copy
 import json
 import subprocess

@@ -1,4 +1,4 @@
-"""The merge filter."""
+"""Tests of the `merge` filter."""
 
 from typing import Any
 

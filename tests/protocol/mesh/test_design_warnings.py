@@ -1,4 +1,4 @@
-"""Warnings about designs that are valid."""
+"""Tests of the warnings about designs that are valid but tend to work badly."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Models, tools, guards, budgets, webhooks and people in mesh.yaml."""
+"""Tests of models, tools, guards, budgets, webhooks and human steps in mesh.yaml."""
 
 import copy
 import json
@@ -10,7 +10,8 @@ import pytest
 
 from rolemesh_protocol.errors import InvalidInput, InvalidMesh
 from rolemesh_protocol.key_paths import value_at, walk
-from rolemesh_protocol.mesh.graph import dependencies, mermaid, model_chain, reachable_roles
+from rolemesh_protocol.mesh.graph import dependencies, model_chain, reachable_roles
+from rolemesh_protocol.mesh.mermaid import mermaid
 from rolemesh_protocol.mesh.parsing.editor_schema import mesh_schema
 from rolemesh_protocol.mesh.parsing.parser import MeshDocument, parse_mesh
 from rolemesh_protocol.mesh.parsing.yaml_reader import read_yaml

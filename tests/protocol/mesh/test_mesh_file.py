@@ -1,3 +1,5 @@
+"""Tests of reading mesh.yaml: its syntax, variables, graph and editor schema."""
+
 import json
 import random
 import subprocess
@@ -11,7 +13,8 @@ import pytest
 
 from rolemesh_protocol.errors import InvalidInput, InvalidMesh, NotFound
 from rolemesh_protocol.key_paths import value_at, walk
-from rolemesh_protocol.mesh.graph import dependencies, mermaid
+from rolemesh_protocol.mesh.graph import dependencies
+from rolemesh_protocol.mesh.mermaid import mermaid
 from rolemesh_protocol.mesh.parsing.editor_schema import mesh_schema
 from rolemesh_protocol.mesh.parsing.parser import MeshDocument, parse_mesh
 from rolemesh_protocol.mesh.parsing.yaml_reader import read_yaml

@@ -1,10 +1,11 @@
-"""Patterns, the blackboard and triggers in mesh.yaml."""
+"""Tests of patterns, the blackboard and triggers in mesh.yaml."""
 
 import pytest
 
 from rolemesh_protocol.errors import InvalidMesh
 from rolemesh_protocol.expressions import Template
-from rolemesh_protocol.mesh.graph import board_keys, mermaid, reachable_roles
+from rolemesh_protocol.mesh.graph import board_keys, reachable_roles
+from rolemesh_protocol.mesh.mermaid import mermaid
 from rolemesh_protocol.mesh.model import Mesh
 from rolemesh_protocol.mesh.parsing.parser import parse_mesh
 

@@ -1,3 +1,5 @@
+"""Tests of checking values against JSON Schemas: the verdicts, the messages and the time limit."""
+
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -5,16 +7,16 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from rolemesh_protocol.errors import InvalidInput, TooLarge
-from rolemesh_protocol.validation import keywords
-from rolemesh_protocol.validation.checker import check_schema, input_checker
+from rolemesh_protocol.mesh.checks.schemas import check_schema
+from rolemesh_protocol.validation.checker import input_checker
 
 SELF = {"$ref": "#"}
 DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
 
 
-def refusal(schema, value):
+def refusal(schema, value, **options):
     with pytest.raises(InvalidInput) as caught:
-        input_checker(schema)(value)
+        input_checker(schema, **options)(value)
     return str(caught.value)
 
 
@@ -92,11 +94,11 @@ def test_values_that_would_take_quadratic_or_exponential_time_get_a_verdict():
 
 
 @pytest.mark.parametrize(("keyword", "value"), [("allOf", 1), ("anyOf", "a")])
-def test_references_that_double_the_work_at_each_level_end_in_a_refusal(keyword, value, monkeypatch):
-    monkeypatch.setattr(keywords, "MAX_CHECK_SECONDS", 0.05)
+def test_references_that_double_the_work_at_each_level_end_in_a_refusal(keyword, value):
     levels = {f"n{level}": {keyword: [{"$ref": f"#/$defs/n{level - 1}"}] * 2} for level in range(1, 50)}
     last = {"$ref": "#/$defs/n49"}
-    assert "schema" in refusal({"$defs": {"n0": {"type": "integer"}, **levels}, "oneOf": [last, last]}, value)
+    schema = {"$defs": {"n0": {"type": "integer"}, **levels}, "oneOf": [last, last]}
+    assert "schema" in refusal(schema, value, max_seconds=0.05)
 
 
 @pytest.mark.parametrize(
@@ -108,10 +110,9 @@ def test_references_that_double_the_work_at_each_level_end_in_a_refusal(keyword,
     ],
     ids=["lookahead", "backtracking", "numbers"],
 )
-def test_a_check_that_runs_too_long_is_stopped(schema, value, monkeypatch):
-    monkeypatch.setattr(keywords, "MAX_CHECK_SECONDS", 0.05)
+def test_a_check_that_runs_too_long_is_stopped(schema, value):
     with pytest.raises(TooLarge, match="to check against its schema"):
-        input_checker(schema)(value)
+        input_checker(schema, max_seconds=0.05)(value)
 
 
 def test_no_reference_is_fetched(tmp_path):

@@ -1,4 +1,4 @@
-"""The rules of mesh.yaml that its model cannot express. Each yields the mistakes that it finds."""
+"""These checks enforce the rules of mesh.yaml that its model cannot express. Each yields the mistakes it finds."""
 
 from collections.abc import Collection, Iterator
 
@@ -17,8 +17,11 @@ __all__ = ["check_mesh", "design_warnings"]
 
 
 def check_mesh(mesh: Mesh, unknown: Collection[KeyPath], *, workflows: bool) -> Iterator[Mistake]:
-    """`unknown` are the places whose values this process does not have. They get the benefit of the doubt."""
-    draft = PartialMesh(mesh, unknown)
-    of_workflows = (check_workflows, check_blackboards) if workflows else ()
-    for check in (check_limits, check_resources, check_roles, *of_workflows, check_memory):
-        yield from (mistake for mistake in check(draft) if draft.knows(*mistake.path))
+    """Yield the mesh's mistakes.
+
+    None is reported under `unknown`, the paths whose values this process does not have.
+    """
+    partial = PartialMesh(mesh, unknown)
+    workflow_checks = (check_workflows, check_blackboards) if workflows else ()
+    for check in (check_limits, check_resources, check_roles, *workflow_checks, check_memory):
+        yield from (mistake for mistake in check(partial) if partial.knows(*mistake.path))

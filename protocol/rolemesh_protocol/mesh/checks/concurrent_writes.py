@@ -1,11 +1,10 @@
-"""Tasks of one run that can write the same thing at the same time."""
+"""This check warns when several tasks of one run can write to the same blackboard key or tool at the same time."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from graphlib import TopologicalSorter
 
 from rolemesh_protocol.key_paths import KeyPath, Mistake
-from rolemesh_protocol.mesh.graph import dependencies, named_roles, reachable_roles, with_called_roles
+from rolemesh_protocol.mesh.graph import forward_roles, reachable_roles, steps_in_order, with_called_roles
 from rolemesh_protocol.mesh.model import LimitedSection, Mesh, Step, Workflow
 
 _ADVICE = {
@@ -19,25 +18,28 @@ _ADVICE = {
     ),
 }
 _Target = tuple[str, str]
+"""A target is something that tasks write to: its kind, which is a key of _ADVICE, and its name."""
 
 
 def overlapping_writers(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[Mistake]:
-    """Two steps that both have a `when` are taken to be alternatives."""
-    waits_for = {name: sorted(dependencies(step, name)) for name, step in workflow.steps.items()}
+    """Warn of each overlap. Two steps that both depend on a `when` are assumed to be alternatives."""
     earlier: dict[str, set[str]] = {}
-    branched: set[str] = set()
+    conditional: set[str] = set()
     writers: defaultdict[_Target, list[str]] = defaultdict(list)
-    for name in TopologicalSorter(waits_for).static_order():
+    for name, waits_for in steps_in_order(workflow):
         step = workflow.steps[name]
-        earlier[name] = set().union(*(earlier[other] for other in waits_for[name]))
-        if step.when is not True or (step.run_if == "all_succeeded" and branched.intersection(waits_for[name])):
-            branched.add(name)
+        earlier[name] = set().union(*(earlier[other] for other in waits_for))
+        if step.when is not True or (step.run_if == "all_succeeded" and conditional.intersection(waits_for)):
+            conditional.add(name)
         for target, at_once in sorted(_writes(mesh, workflow, step).items()):
-            rivals = (each for each in writers[target] if each not in earlier[name] and not {each, name} <= branched)
-            rival = next(rivals, None)
-            if rival or at_once:
-                who = f"steps {rival!r} and {name!r}" if rival else f"several tasks of step {name!r}"
-                (kind, which), (why, fix) = target, _ADVICE[target[0]]
+            overlapping = (
+                each for each in writers[target] if each not in earlier[name] and not {each, name} <= conditional
+            )
+            other_step = next(overlapping, None)
+            if other_step or at_once:
+                who = f"steps {other_step!r} and {name!r}" if other_step else f"several tasks of step {name!r}"
+                kind, which = target
+                why, fix = _ADVICE[kind]
                 verb = "use the write" if kind == "tool" else "write"
                 yield Mistake((*path, "steps", name), f"{who} can {verb} {kind} {which!r} at once: {why}", fix)
             writers[target].append(name)
@@ -45,12 +47,12 @@ def overlapping_writers(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterat
 
 
 def _writes(mesh: Mesh, workflow: Workflow, step: Step) -> dict[_Target, bool]:
-    """What the step may write, and whether several of its own tasks may do so at once."""
+    """Return the targets that the step may write to. True marks one that several of its tasks may write to at once."""
     if step.when is False:
         return {}
-    roles = with_called_roles(mesh, (role for at, role in named_roles(step) if at[0] != "undo"))
+    roles = with_called_roles(mesh, forward_roles(step))
     targets = _targets(mesh, workflow, roles)
-    if step.workflow:  # a child run has a board of its own
+    if step.workflow:  # A child run has its own blackboard, so only its tools count.
         targets |= _tools(mesh, reachable_roles(mesh, step.workflow))
     team = step.vote or step.debate
     shared = Counter(
@@ -76,5 +78,6 @@ def _tools(mesh: Mesh, roles: set[str]) -> set[_Target]:
     }
 
 
-def _locked(mesh: Mesh, user: LimitedSection) -> bool:
-    return any(use.name in mesh.limits and mesh.limits[use.name].concurrency == 1 for use in user.limit_uses)
+def _locked(mesh: Mesh, section: LimitedSection) -> bool:
+    """Tell whether the role or tool names a limit that lets only one task in at a time."""
+    return any(use.name in mesh.limits and mesh.limits[use.name].concurrency == 1 for use in section.limit_uses)

@@ -1,23 +1,24 @@
-"""Designs that are valid, but tend to go badly."""
-
-from __future__ import annotations
+"""These checks warn of designs that are valid but tend to work badly."""
 
 import re
 from collections.abc import Iterator
-from graphlib import TopologicalSorter
-from typing import TYPE_CHECKING
 
 from rolemesh_protocol.duration import format_duration
 from rolemesh_protocol.key_paths import KeyPath, Mistake, format_path
 from rolemesh_protocol.mesh.checks.concurrent_writes import overlapping_writers
-from rolemesh_protocol.mesh.graph import dependencies, named_roles, with_called_roles, with_child_workflows
+from rolemesh_protocol.mesh.document import MeshDocument, line_of
+from rolemesh_protocol.mesh.graph import (
+    dependencies,
+    forward_roles,
+    named_roles,
+    steps_in_order,
+    with_called_roles,
+    with_child_workflows,
+)
 from rolemesh_protocol.mesh.model import Mesh, Step, Workflow
 
-if TYPE_CHECKING:
-    from rolemesh_protocol.mesh.parsing.parser import MeshDocument
-
 MAX_ROLES = 7
-MAX_FEEDERS = 3
+MAX_INPUT_STEPS = 3
 MAX_INSTRUCTION_BYTES = 2000
 TIME_FOR_A_PERSON = 3600
 
@@ -25,14 +26,21 @@ _EXPRESSION = re.compile(r"\{\{\s*(input|steps|board|item)\b")
 
 
 def design_warnings(document: MeshDocument) -> list[str]:
-    """Each like "mesh.yaml:12: what, and why it goes badly. What to do", in line order."""
+    """Return the warnings in line order. Each reads like "mesh.yaml:12: what is wrong and why. What to do"."""
     mesh = document.mesh
     found = [*_long_instructions(mesh), *_prompt_expressions(mesh)]
     for name, workflow in mesh.workflows.items():
-        for rule in (_many_roles, _many_feeders, _timeouts, _people, _pinned_expressions, overlapping_writers):
+        for rule in (
+            _many_roles,
+            _many_input_steps,
+            _timeouts_past_deadline,
+            _deadline_too_short_for_people,
+            _pinned_expressions,
+            overlapping_writers,
+        ):
             found += rule(mesh, workflow, ("workflows", name))
-    lines = {f"{document.locate(*each.path)}: {each.problem}. {each.fix}": each.path for each in found}
-    return sorted(lines, key=lambda text: int(document.locate(*lines[text]).rpartition(":")[2]))
+    found.sort(key=lambda each: line_of(document.lines, each.path))
+    return list(dict.fromkeys(f"{document.locate(*each.path)}: {each.problem}. {each.fix}" for each in found))
 
 
 def _long_instructions(mesh: Mesh) -> Iterator[Mistake]:
@@ -51,24 +59,27 @@ def _prompt_expressions(mesh: Mesh) -> Iterator[Mistake]:
 
 
 def _many_roles(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[Mistake]:
-    roles = {role for step in workflow.steps.values() for at, role in named_roles(step) if at[0] != "undo"}
+    roles = {role for step in workflow.steps.values() for role in forward_roles(step)}
     if len(roles) > MAX_ROLES:
         problem = f"workflow {path[-1]!r} has {len(roles)} roles: each hand-over loses context, and errors compound"
         yield Mistake(path, problem, f"Combine roles, or split it into workflows of at most {MAX_ROLES}")
 
 
-def _many_feeders(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[Mistake]:
-    """A value step is the remedy, and `needs` carries no data."""
+def _many_input_steps(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[Mistake]:
+    """Warn of a step that reads many others.
+
+    `needs` passes no data, and a `value` step is the fix, so neither counts.
+    """
     for name, step in workflow.steps.items():
-        feeders = dependencies(Step(input=step.input, for_each=step.for_each), name)
-        if len(feeders) > MAX_FEEDERS and not step.has("value"):
-            problem = f"step {name!r} is fed by {len(feeders)} steps: it must reconcile them all, and misses details"
+        sources = dependencies(Step(input=step.input, for_each=step.for_each), name)
+        if len(sources) > MAX_INPUT_STEPS and not step.has("value"):
+            problem = f"step {name!r} is fed by {len(sources)} steps: it must reconcile them all, and misses details"
             fix = "Join them first in a `value` step with `merge`, or pass on less"
             yield Mistake((*path, "steps", name), problem, fix)
 
 
-def _written_time(mesh: Mesh, step: Step) -> float:
-    """The longest that one attempt at the step is allowed, going only by what was written."""
+def _written_timeout(mesh: Mesh, step: Step) -> float:
+    """Return the longest time that one attempt at the step may take. Default timeouts do not count."""
     roles = [mesh.roles[role] for at, role in named_roles(step) if at[0] not in ("undo", "on_error")]
     times = [step.timeout] if step.timeout else [role.timeout for role in roles if role.has("timeout")]
     if step.debate and step.debate.has("time"):
@@ -76,14 +87,13 @@ def _written_time(mesh: Mesh, step: Step) -> float:
     return max(times, default=0)
 
 
-def _timeouts(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[Mistake]:
+def _timeouts_past_deadline(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[Mistake]:
     if workflow.deadline is None:
         return
-    waits_for = {name: sorted(dependencies(step, name)) for name, step in workflow.steps.items()}
     ends: dict[str, float] = {}
-    for name in TopologicalSorter(waits_for).static_order():
-        start = max((ends[other] for other in waits_for[name]), default=0)
-        ends[name] = round(start + _written_time(mesh, workflow.steps[name]), 6)
+    for name, waits_for in steps_in_order(workflow):
+        start = max((ends[other] for other in waits_for), default=0)
+        ends[name] = round(start + _written_timeout(mesh, workflow.steps[name]), 6)
         if start <= workflow.deadline < ends[name]:
             problem = (
                 f"timeouts allow {format_duration(ends[name])} up to the end of step {name!r}, and the deadline is "
@@ -92,13 +102,13 @@ def _timeouts(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[Mistake
             yield Mistake((*path, "steps", name, "timeout"), problem, "Shorten the timeouts, or extend the deadline")
 
 
-def _wait_for_person(mesh: Mesh, step: Step) -> Iterator[tuple[str, float | None]]:
-    """What the step may wait for, and when that expires."""
+def _waits_for_people(mesh: Mesh, step: Step) -> Iterator[tuple[str, float | None]]:
+    """Yield each thing that the step may need from a person, and the seconds after which that request expires."""
     if step.human:
         yield "an answer", step.human.expires
     if step.on_error == "human":
         yield "a decision on its failure", None
-    for name in sorted(with_called_roles(mesh, (role for at, role in named_roles(step) if at[0] != "undo"))):
+    for name in sorted(with_called_roles(mesh, forward_roles(step))):
         role = mesh.roles[name]
         if any(guard.action == "human" for guard in role.guards.all):
             yield f"a decision on what a guard of {name!r} finds", None
@@ -107,14 +117,14 @@ def _wait_for_person(mesh: Mesh, step: Step) -> Iterator[tuple[str, float | None
                 yield f"approval of {tool!r}", rule.expires
 
 
-def _people(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[Mistake]:
+def _deadline_too_short_for_people(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[Mistake]:
     deadline = workflow.deadline
     if deadline is None or deadline >= TIME_FOR_A_PERSON:
         return
     for name, step in workflow.steps.items():
         children = sorted(with_child_workflows(mesh, step.workflow))
         steps = [step, *(inner for child in children for inner in mesh.workflows[child].steps.values())]
-        waits = (wait for each in steps for wait in _wait_for_person(mesh, each))
+        waits = (wait for each in steps for wait in _waits_for_people(mesh, each))
         if what := next((what for what, expires in waits if expires is None or expires >= deadline), None):
             problem = (
                 f"step {name!r} may wait for a person ({what}), and the deadline is {format_duration(deadline)}: "

@@ -1,4 +1,4 @@
-"""Checks that expressions compile, and mention only what they will be able to see."""
+"""These checks make sure that expressions compile, and mention only the names that will be defined for them."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
@@ -6,8 +6,8 @@ from typing import Any
 
 from rolemesh_protocol.errors import ExpressionError
 from rolemesh_protocol.expressions import Template
-from rolemesh_protocol.key_paths import KeyPath, Mistake, choose, format_path, walk
-from rolemesh_protocol.wording import listing, suggestion
+from rolemesh_protocol.key_paths import KeyPath, Mistake, format_path, walk
+from rolemesh_protocol.wording import choose, listing, suggestion
 
 STEP_FIELDS = (
     *("output", "status", "confidence", "summary", "evidence", "errors", "stale"),
@@ -15,7 +15,7 @@ STEP_FIELDS = (
 )
 
 _PER_ITEM = "It exists only in the input, value, human.question, on_error.use and undo.input of a step with for_each"
-_WHERE_VISIBLE = {
+_WHERE_DEFINED = {
     "item": _PER_ITEM,
     "index": _PER_ITEM,
     "board": "It exists only in a workflow that has a `board`",
@@ -27,7 +27,7 @@ _WHERE_VISIBLE = {
 
 @dataclass(frozen=True)
 class ExpressionScope:
-    """What the expressions at some place can see."""
+    """A scope lists the variables, steps and blackboard keys that the expressions at one place can use."""
 
     names: tuple[str, ...]
     steps: Collection[str] = ()
@@ -37,7 +37,8 @@ class ExpressionScope:
         return replace(self, names=(*self.names, *names))
 
 
-def check_template(value: Any, path: KeyPath, visible: ExpressionScope) -> Iterator[Mistake]:
+def check_template(value: Any, path: KeyPath, scope: ExpressionScope) -> Iterator[Mistake]:
+    """Check every expression anywhere inside the value."""
     for place, text in walk(value, path):
         if not isinstance(text, str):
             continue
@@ -48,37 +49,35 @@ def check_template(value: Any, path: KeyPath, visible: ExpressionScope) -> Itera
             problem, _, fix = cause.partition(". ")
             yield Mistake(place, f"{format_path(place)}, {quoted}`: {problem}", fix or "Rewrite it")
         else:
-            yield from _check_mentions(template, place, visible)
+            yield from _check_mentions(template, place, scope)
 
 
-def check_one_expression(value: Any, path: KeyPath, visible: ExpressionScope, example: str) -> Iterator[Mistake]:
-    """For a place that needs a boolean, number or list, which text around {{ }} would turn into text."""
-    mistakes = list(check_template(value, path, visible))
+def check_one_expression(value: Any, path: KeyPath, scope: ExpressionScope, example: str) -> Iterator[Mistake]:
+    """Check a value that must give a boolean, number or list. Any text around its {{ }} would make it give text."""
+    mistakes = list(check_template(value, path, scope))
     yield from mistakes
     if isinstance(value, str) and not mistakes and not Template(value).keeps_type:
         problem = "has text around its {{ }}, so it always gives text" if "{{" in value else "is plain text"
         yield Mistake(path, f"{format_path(path)} {problem}", f'Write exactly one expression, like "{example}"')
 
 
-def _check_mentions(template: Template, path: KeyPath, visible: ExpressionScope) -> Iterator[Mistake]:
-    for name in sorted(template.names.difference(visible.names)):
-        if name in visible.steps:
+def _check_mentions(template: Template, path: KeyPath, scope: ExpressionScope) -> Iterator[Mistake]:
+    for name in sorted(template.names.difference(scope.names)):
+        if name in scope.steps:
             fix = f"Did you mean steps.{name}.output?"
-        elif "steps" in visible.names and name in _WHERE_VISIBLE:
-            fix = _WHERE_VISIBLE[name]
+        elif "steps" in scope.names and name in _WHERE_DEFINED:
+            fix = _WHERE_DEFINED[name]
         else:
-            fix = suggestion(name, visible.names) or f"Expressions here see only {listing(visible.names)}"
+            fix = suggestion(name, scope.names) or f"Expressions here see only {listing(scope.names)}"
         yield Mistake(path, f"{format_path(path)} uses {name!r}, which is not defined there", fix)
-    if "board" in visible.names:
-        for key in sorted(template.board_keys.difference(visible.board)):
-            yield Mistake(
-                path, f"{format_path(path)} mentions an unknown board key {key!r}", choose(key, visible.board)
-            )
-    if "steps" not in visible.names:
+    if "board" in scope.names:
+        for key in sorted(template.board_keys.difference(scope.board)):
+            yield Mistake(path, f"{format_path(path)} mentions an unknown board key {key!r}", choose(key, scope.board))
+    if "steps" not in scope.names:
         return
     for step in sorted(template.steps):
-        if step not in visible.steps:
-            yield Mistake(path, f"{format_path(path)} mentions an unknown step {step!r}", choose(step, visible.steps))
+        if step not in scope.steps:
+            yield Mistake(path, f"{format_path(path)} mentions an unknown step {step!r}", choose(step, scope.steps))
     for step, field in sorted(template.step_fields):
         if field not in STEP_FIELDS:
             fix = suggestion(field, STEP_FIELDS) or (

@@ -1,9 +1,10 @@
-"""Memory and embeddings, and that no cache carries what one run knew into another."""
+"""These checks cover memory and embeddings, and refuse a cache that could carry one run's knowledge into another."""
 
 from collections.abc import Iterator
 
-from rolemesh_protocol.key_paths import KeyPath, Mistake, choose, format_path
-from rolemesh_protocol.mesh.checks.common import PartialMesh, check_name, check_names, check_only_with
+from rolemesh_protocol.key_paths import KeyPath, Mistake, format_path
+from rolemesh_protocol.mesh.checks.blackboard import keys_seen_by
+from rolemesh_protocol.mesh.checks.common import PartialMesh, cache_settings, check_name, check_names, check_only_with
 from rolemesh_protocol.mesh.checks.expressions import ExpressionScope, check_template
 from rolemesh_protocol.mesh.graph import with_called_roles
 from rolemesh_protocol.mesh.model import Guards, Mesh, Namespace, Role, Step, Workflow
@@ -12,21 +13,21 @@ from rolemesh_protocol.mesh.model.memory import REMEMBER
 _EMBEDDING_PROVIDERS = ("openai-compatible", "openai", "onnx")
 
 
-def check_memory(draft: PartialMesh) -> Iterator[Mistake]:
-    mesh = draft.mesh
+def check_memory(partial: PartialMesh) -> Iterator[Mistake]:
+    mesh = partial.mesh
     for name, namespace in mesh.memories.items():
         yield from _check_namespace(mesh, namespace, ("memories", name))
     for name, model in mesh.models.items():
         for index, fallback in enumerate(model.fallback):
-            yield from _check_chats(mesh, fallback, ("models", name, "fallback", index))
+            yield from _check_chat_model(mesh, fallback, ("models", name, "fallback", index))
         for key in ("base_url", "api_key_env", "limits", "fallback") if model.provider == "onnx" else ():
             if getattr(model, key):
                 fix = "Remove it: an onnx model runs inside the worker"
                 yield Mistake(("models", name, key), f"models.{name} is an onnx model with `{key}`", fix)
     for name, role in mesh.roles.items():
-        yield from _check_chats(mesh, role.model, ("roles", name, "model"))
+        yield from _check_chat_model(mesh, role.model, ("roles", name, "model"))
         yield from _check_role(mesh, role, ("roles", name, "memory"))
-        yield from _check_relevance(draft, role.guards, ("roles", name, "guards"))
+        yield from _check_relevance(partial, role.guards, ("roles", name, "guards"))
     for name, workflow in mesh.workflows.items():
         for step_name, step in workflow.steps.items():
             yield from _check_cache(mesh, workflow, step, ("workflows", name, "steps", step_name))
@@ -39,18 +40,18 @@ def _check_namespace(mesh: Mesh, namespace: Namespace, path: KeyPath) -> Iterato
     elif namespace.scope not in ("thread", "shared"):
         fix = 'Write thread, shared, or an expression like "{{ metadata.customer }}"'
         yield Mistake(at, f"{format_path(at)} is plain text, so all runs would share their memories", fix)
-    yield from _check_embeds(mesh, namespace.embeddings, (*path, "embeddings"))
+    yield from _check_embedding_model(mesh, namespace.embeddings, (*path, "embeddings"))
     yield from check_only_with(namespace, "embeddings", ("min_similarity",), path)
 
 
-def _check_embeds(mesh: Mesh, name: str | None, path: KeyPath) -> Iterator[Mistake]:
+def _check_embedding_model(mesh: Mesh, name: str | None, path: KeyPath) -> Iterator[Mistake]:
     yield from check_name("model", name, mesh.models, path)
     if name in mesh.models and (provider := mesh.models[name].provider) not in _EMBEDDING_PROVIDERS:
         fix = f"Name a model whose provider is {' or '.join(_EMBEDDING_PROVIDERS)}"
         yield Mistake(path, f"{format_path(path)} needs embeddings, and provider {provider} gives none", fix)
 
 
-def _check_chats(mesh: Mesh, name: str | None, path: KeyPath) -> Iterator[Mistake]:
+def _check_chat_model(mesh: Mesh, name: str | None, path: KeyPath) -> Iterator[Mistake]:
     if name in mesh.models and mesh.models[name].provider == "onnx":
         yield Mistake(path, f"{format_path(path)} names {name!r}, which gives only embeddings", "Name a chat model")
 
@@ -63,20 +64,15 @@ def _check_role(mesh: Mesh, role: Role, path: KeyPath) -> Iterator[Mistake]:
     yield from check_only_with(memory, "turns", ("summary_model", "summary_tokens"), path)
     yield from check_only_with(memory, "read", ("recall_tokens",), path)
     yield from check_name("model", memory.summary_model, mesh.models, (*path, "summary_model"))
-    yield from _check_chats(mesh, memory.summary_model, (*path, "summary_model"))
-    for key, names in (("read", memory.read), ("write", memory.write)):
-        if unknown := [name for name in names if name not in mesh.memories]:
-            at = (*path, key, names.index(unknown[0]))
-            fix = choose(unknown[0], mesh.memories, "Define it under `memories`")
-            yield Mistake(at, f"{format_path(at)} names an unknown namespace {unknown[0]!r}", fix)
-        else:
-            yield from check_names("namespace", names, mesh.memories, (*path, key))
+    yield from _check_chat_model(mesh, memory.summary_model, (*path, "summary_model"))
+    yield from check_names("namespace", memory.read, mesh.memories, (*path, "read"))
+    yield from check_names("namespace", memory.write, mesh.memories, (*path, "write"))
     if memory.write and REMEMBER in (*role.tools, *role.delegates):
         problem = f"{format_path(path[:-1])} has a tool or delegate called {REMEMBER!r}, and `write` gives it one too"
         yield Mistake((*path, "write"), problem, "Rename yours")
 
 
-def _check_relevance(draft: PartialMesh, guards: Guards, path: KeyPath) -> Iterator[Mistake]:
+def _check_relevance(partial: PartialMesh, guards: Guards, path: KeyPath) -> Iterator[Mistake]:
     for place in Guards.model_fields:
         for index, guard in enumerate(guards.on(place)):
             at = (*path, place, index)
@@ -87,8 +83,8 @@ def _check_relevance(draft: PartialMesh, guards: Guards, path: KeyPath) -> Itera
                     at, f"{format_path(at)} has no `embeddings`", "Name the entry of `models` that gives them"
                 )
             elif guard.check == "relevance":
-                yield from _check_embeds(draft.mesh, guard.embeddings, (*at, "embeddings"))
-            elif draft.knows(*at, "check") and (guard.embeddings or guard.has("min_similarity")):
+                yield from _check_embedding_model(partial.mesh, guard.embeddings, (*at, "embeddings"))
+            elif partial.knows(*at, "check") and (guard.embeddings or guard.has("min_similarity")):
                 fix = "Remove it: it goes only with `check: relevance`"
                 yield Mistake(
                     at, f"{format_path(at)} has `{'embeddings' if guard.embeddings else 'min_similarity'}`", fix
@@ -96,9 +92,7 @@ def _check_relevance(draft: PartialMesh, guards: Guards, path: KeyPath) -> Itera
 
 
 def _check_cache(mesh: Mesh, workflow: Workflow, step: Step, path: KeyPath) -> Iterator[Mistake]:
-    uses = {"cache": "`cache`"} if step.cache else {}
-    if step.on_error == "cached":
-        uses["on_error"] = "`on_error: cached`"
+    uses = cache_settings(step)
     if not uses:
         return
     if remembering := sorted(name for name in with_called_roles(mesh, step.roles) if mesh.roles[name].memory):
@@ -106,8 +100,8 @@ def _check_cache(mesh: Mesh, workflow: Workflow, step: Step, path: KeyPath) -> I
             problem = f"{format_path(path)} has {what}, but role {remembering[0]!r} has `memory`"
             yield Mistake((*path, key), problem, f"A cached result could be another thread's answer: remove {what}")
     elif "on_error" in uses:
-        for name in filter(mesh.roles.__contains__, step.roles):
-            if any(spec.owner == name or key in mesh.roles[name].reads for key, spec in workflow.board.items()):
+        for name in step.roles:
+            if name in mesh.roles and keys_seen_by(mesh, workflow, name):
                 problem = f"{format_path(path)} has `on_error: cached`, but role {name!r} uses the board"
                 fix = "A cached result knows nothing of this run's board: choose another `on_error`"
                 yield Mistake((*path, "on_error"), problem, fix)

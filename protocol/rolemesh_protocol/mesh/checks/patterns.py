@@ -1,12 +1,14 @@
-"""Lists of roles, votes and plans."""
+"""These checks cover the steps that name several roles: a list of roles, a vote or a plan."""
 
 import re
 from collections.abc import Iterator, Sequence
 
-from rolemesh_protocol.key_paths import KeyPath, Mistake, choose, format_path
+from rolemesh_protocol.key_paths import KeyPath, Mistake, format_path
+from rolemesh_protocol.mesh.checks.common import check_names
 from rolemesh_protocol.mesh.checks.expressions import ExpressionScope, check_template
 from rolemesh_protocol.mesh.checks.roles import check_output_field
 from rolemesh_protocol.mesh.model import Mesh, Step, Vote
+from rolemesh_protocol.wording import choose
 
 
 def check_patterns(mesh: Mesh, step: Step, path: KeyPath) -> Iterator[Mistake]:
@@ -18,9 +20,8 @@ def check_patterns(mesh: Mesh, step: Step, path: KeyPath) -> Iterator[Mistake]:
 
 
 def _check_distinct(roles: Sequence[str], path: KeyPath) -> Iterator[Mistake]:
-    for index, role in enumerate(roles):
-        if roles.index(role) < index:
-            yield Mistake((*path, index), f"{format_path((*path, index))} repeats {role!r}", "Name each once")
+    """Report only repeats. The workflow checks report unknown roles."""
+    return check_names("role", roles, known=roles, path=path)
 
 
 def _check_vote(mesh: Mesh, vote: Vote, path: KeyPath) -> Iterator[Mistake]:

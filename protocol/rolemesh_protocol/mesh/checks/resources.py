@@ -1,4 +1,4 @@
-"""Models, tools, MCP servers and webhooks. No message here quotes an address or what may be a key."""
+"""These checks cover models, tools, MCP servers and webhooks. No message quotes an address or a possible key."""
 
 import re
 from collections.abc import Iterator
@@ -20,24 +20,24 @@ from rolemesh_protocol.mesh.secret_values import looks_like_key, not_a_variable
 _LOCAL_MODEL = "http://localhost:11434/v1"
 
 
-def check_resources(draft: PartialMesh) -> Iterator[Mistake]:
-    for name, model in draft.mesh.models.items():
-        yield from _check_model(draft, model, ("models", name))
-    for name, tool in draft.mesh.tools.items():
-        yield from _check_tool(draft, tool, ("tools", name))
-    for name, server in draft.mesh.mcp_servers.items():
+def check_resources(partial: PartialMesh) -> Iterator[Mistake]:
+    for name, model in partial.mesh.models.items():
+        yield from _check_model(partial, model, ("models", name))
+    for name, tool in partial.mesh.tools.items():
+        yield from _check_tool(partial, tool, ("tools", name))
+    for name, server in partial.mesh.mcp_servers.items():
         yield from _check_server(server, ("mcp_servers", name))
-    for name, webhook in draft.mesh.webhooks.items():
-        yield from _check_webhook(draft, webhook, ("webhooks", name))
+    for name, webhook in partial.mesh.webhooks.items():
+        yield from _check_webhook(partial, webhook, ("webhooks", name))
 
 
-def _check_model(draft: PartialMesh, model: Model, path: KeyPath) -> Iterator[Mistake]:
-    if model.base_url is None and model.provider == "openai-compatible" and draft.knows(*path, "provider"):
+def _check_model(partial: PartialMesh, model: Model, path: KeyPath) -> Iterator[Mistake]:
+    if model.base_url is None and model.provider == "openai-compatible" and partial.knows(*path, "provider"):
         fix = f"Add one, like {_LOCAL_MODEL}, or name a hosted `provider`"
         yield Mistake((*path, "base_url"), f"{format_path(path)} is openai-compatible but has no base_url", fix)
     yield from _check_url(model.base_url, (*path, "base_url"), _LOCAL_MODEL)
     yield from _check_variable(model.api_key_env, (*path, "api_key_env"))
-    yield from check_names("model", model.fallback, draft.mesh.models, (*path, "fallback"))
+    yield from check_names("model", model.fallback, partial.mesh.models, (*path, "fallback"))
     if path[-1] in model.fallback:
         at = (*path, "fallback", model.fallback.index(path[-1]))
         yield Mistake(at, f"{format_path(path)} falls back to itself", "Name another model, or remove it")
@@ -49,10 +49,10 @@ def _check_model(draft: PartialMesh, model: Model, path: KeyPath) -> Iterator[Mi
         yield Mistake(at, problem, "Set max_output_tokens well below context_window")
 
 
-def _check_tool(draft: PartialMesh, tool: Tool, path: KeyPath) -> Iterator[Mistake]:
+def _check_tool(partial: PartialMesh, tool: Tool, path: KeyPath) -> Iterator[Mistake]:
     yield from check_one_of(tool, ("handler", "mcp"), path)
     yield from check_import(tool.handler, (*path, "handler"), "refund")
-    yield from check_name("MCP server", tool.mcp, draft.mesh.mcp_servers, (*path, "mcp"))
+    yield from check_name("MCP server", tool.mcp, partial.mesh.mcp_servers, (*path, "mcp"))
     yield from check_only_with(tool, "mcp", ("name",), path)
     at = (*path, "approval", "when")
     yield from check_one_expression(tool.approval_rule.when, at, ExpressionScope(("args",)), "{{ args.amount > 50 }}")
@@ -66,10 +66,10 @@ def _check_server(server: McpServer, path: KeyPath) -> Iterator[Mistake]:
     yield from _check_variable(server.api_key_env, (*path, "api_key_env"))
 
 
-def _check_webhook(draft: PartialMesh, webhook: Webhook, path: KeyPath) -> Iterator[Mistake]:
+def _check_webhook(partial: PartialMesh, webhook: Webhook, path: KeyPath) -> Iterator[Mistake]:
     yield from _check_url(webhook.url, (*path, "url"), "https://example.com/hook")
     yield from _check_variable(webhook.secret_env, (*path, "secret_env"))
-    if webhook.format == "json" and webhook.secret_env is None and draft.knows(*path, "format"):
+    if webhook.format == "json" and webhook.secret_env is None and partial.knows(*path, "format"):
         fix = "Name the variable that holds its signing secret, or set `format` to slack or wecom"
         yield Mistake((*path, "secret_env"), f"{format_path(path)} is a json webhook with no secret_env", fix)
 

@@ -1,4 +1,4 @@
-"""Roles and their guards."""
+"""These checks cover roles and their guards."""
 
 from collections.abc import Iterator
 
@@ -17,16 +17,16 @@ from rolemesh_protocol.mesh.model import Guards, Mesh, Role
 
 _MODEL_KEYS = ("prompt", "prompt_file", "input", "output")
 # A schema with one of these may get its properties from elsewhere.
-_COMPOSED = {"$ref", "$dynamicRef", "allOf", "anyOf", "oneOf"}
+_COMPOSING_KEYWORDS = {"$ref", "$dynamicRef", "allOf", "anyOf", "oneOf"}
 
 
-def check_roles(draft: PartialMesh) -> Iterator[Mistake]:
-    mesh = draft.mesh
+def check_roles(partial: PartialMesh) -> Iterator[Mistake]:
+    mesh = partial.mesh
     for name, role in mesh.roles.items():
         path = ("roles", name)
         yield from _check_kind(mesh, role, path)
         yield from _check_permissions(mesh, role, path)
-        yield from _check_guards(draft, role.guards, (*path, "guards"))
+        yield from _check_guards(partial, role.guards, (*path, "guards"))
         if role.evidence == "required":
             yield from check_output_field(mesh, name, "evidence", (*path, "evidence"))
         if role.min_confidence is not None:
@@ -38,16 +38,18 @@ def check_roles(draft: PartialMesh) -> Iterator[Mistake]:
 
 
 def check_output_field(mesh: Mesh, name: str, field: str, path: KeyPath) -> Iterator[Mistake]:
-    """The setting at `path` reads this field of a model role's output. A Python type's fields are not known here."""
+    """Check that a model role's output has the field that the setting at `path` reads.
+
+    An output that is a Python type is not checked, because its fields are not known here.
+    """
     role = mesh.roles.get(name)
     if role is None or role.model is None or isinstance(role.output, str):
         return
     needs = f"{format_path(path)} needs `{field}` in the output of role {name!r}"
     if role.output is None:
-        yield Mistake(
-            path, f"{needs}, which is text", f"Give the role an `output` with that field, or remove `{path[-1]}`"
-        )
-    elif not _COMPOSED.intersection(role.output):
+        fix = f"Give the role an `output` with that field, or remove `{path[-1]}`"
+        yield Mistake(path, f"{needs}, which is text", fix)
+    elif not _COMPOSING_KEYWORDS.intersection(role.output):
         properties = role.output.get("properties")
         if not isinstance(properties, dict) or field not in properties:
             yield Mistake(path, f"{needs}, whose schema lacks it", f"Add `{field}` under the schema's `properties`")
@@ -78,12 +80,12 @@ def _check_permissions(mesh: Mesh, role: Role, path: KeyPath) -> Iterator[Mistak
             yield Mistake((*path, "delegates", index), problem, "A model calls both by name: rename one")
 
 
-def _check_guards(draft: PartialMesh, guards: Guards, path: KeyPath) -> Iterator[Mistake]:
+def _check_guards(partial: PartialMesh, guards: Guards, path: KeyPath) -> Iterator[Mistake]:
     for place in Guards.model_fields:
         for index, guard in enumerate(guards.on(place)):
             at = (*path, place, index)
-            if draft.knows(*at, "check"):
+            if partial.knows(*at, "check"):
                 yield from check_one_of(guard, ("check", "handler", "role"), at)
                 yield from check_only_with(guard, "check", ("action",), at)
             yield from check_import(guard.handler, (*at, "handler"), "screen")
-            yield from check_name("role", guard.role, draft.mesh.roles, (*at, "role"))
+            yield from check_name("role", guard.role, partial.mesh.roles, (*at, "role"))

@@ -1,4 +1,4 @@
-"""The shape of mesh.yaml."""
+"""These Pydantic models define the sections and keys of mesh.yaml."""
 
 from rolemesh_protocol.mesh.model.base import Name, Section
 from rolemesh_protocol.mesh.model.limits import Budget, Limit, LimitedSection, LimitUse

@@ -1,4 +1,4 @@
-"""Where ended runs go when they leave Redis."""
+"""The `archive` section of mesh.yaml says where ended runs go when they leave Redis."""
 
 from typing import Annotated
 
@@ -11,7 +11,7 @@ FieldName = Annotated[str, StringConstraints(min_length=1, max_length=200)]
 
 
 class Archive(Section):
-    """A folder or an S3 bucket that keeps ended runs until their retention is over."""
+    """The archive is a folder or an S3 bucket that keeps ended runs until their retention is over."""
 
     url: str
     """A folder's absolute path, or `s3://BUCKET/PREFIX`. Credentials come from the AWS variables."""

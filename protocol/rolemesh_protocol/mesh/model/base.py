@@ -1,4 +1,4 @@
-"""What all sections of mesh.yaml share. Field docstrings become the JSON Schema's descriptions."""
+"""This module holds what all sections of mesh.yaml share. The docstrings of fields become hints in users' editors."""
 
 from typing import Annotated
 
@@ -13,10 +13,12 @@ Retries = Annotated[int, Field(ge=0, le=100)]
 
 
 class Section(BaseModel):
+    """This is the base class of every object in mesh.yaml. It is immutable, and refuses unknown keys."""
+
     model_config = ConfigDict(
         frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
     )
 
     def has(self, key: str) -> bool:
-        """Whether the key was written. `value: null` is a value; no `value` is not."""
+        """Tell whether the key was written. This distinguishes `value: null` from a missing `value`."""
         return key in self.model_fields_set

@@ -1,4 +1,4 @@
-"""Limits and budgets."""
+"""These sections of mesh.yaml define limits, their use by roles, models and tools, and budgets."""
 
 from typing import Annotated
 
@@ -9,7 +9,7 @@ from rolemesh_protocol.mesh.model.base import Count, Name, Section
 
 
 class Limit(Section):
-    """A cap that holds across all workers."""
+    """A limit caps the rate, daily amount or concurrency of work across all workers."""
 
     requests_per_minute: Annotated[float, Field(gt=0, le=10**12)] | None = None
     """The sustained rate of attempts and calls."""
@@ -24,23 +24,25 @@ class Limit(Section):
     usd_per_day: Annotated[float, Field(gt=0)] | None = None
     """Cost in one UTC day."""
     concurrency: Count | None = None
-    """Attempts and calls at once. A lock is a limit of one."""
+    """The most attempts and calls at once. A limit of one is a lock."""
 
 
 class LimitUse(Section):
-    """A use of a limit. Its expressions see a role's or model's task `input`, or a tool's `args`."""
+    """This says how a limit is used. Expressions see the task's `input` in a role or model, and `args` in a tool."""
 
     name: Name
     """An entry of `limits`."""
     key: str | None = None
     """An expression. Each distinct value gets the whole limit to itself."""
     tokens: Annotated[int, Field(ge=0)] | str = 0
-    """Tokens to reserve for an attempt: a number or an expression. Settled on the reported usage."""
+    """The tokens to reserve for an attempt, as a number or an expression. The reported usage then replaces them."""
 
 
 class LimitedSection(Section):
+    """This is the base class of the sections that can name limits: roles, models and tools."""
+
     limits: tuple[Name | LimitUse, ...] = ()
-    """The limits that each attempt or call takes, all or none."""
+    """The limits that each attempt or call takes. It takes all of them at once, or waits."""
 
     @property
     def limit_uses(self) -> list[LimitUse]:
@@ -48,9 +50,9 @@ class LimitedSection(Section):
 
 
 class Budget(Section):
-    """The most that a run and its children may use."""
+    """A budget is the most that a run and its child runs may use."""
 
     tokens: Count | None = None
     """Input and output tokens together."""
     usd: Annotated[float, Field(gt=0, le=10**9)] | None = None
-    """Money. Every model that the run calls needs a known price."""
+    """US dollars. Every model that the run calls needs a known price."""

@@ -1,4 +1,4 @@
-"""Memory across runs."""
+"""These sections of mesh.yaml define what agents remember across runs."""
 
 from typing import Annotated
 
@@ -8,13 +8,13 @@ from rolemesh_protocol.duration import Duration
 from rolemesh_protocol.mesh.model.base import Name, Section
 
 REMEMBER = "remember"
-"""The built-in tool of roles that may write."""
+"""This is the name of the built-in tool that roles get if they may write memory."""
 
 Similarity = Annotated[float, Field(ge=-1, le=1)]
 
 
 class Namespace(Section):
-    """Long-term memory of one kind."""
+    """A namespace holds long-term memory of one kind."""
 
     description: str = ""
     """What belongs in it. A model that may write to it reads this."""
@@ -23,7 +23,7 @@ class Namespace(Section):
     expires: Annotated[Duration, Field(le=3650 * 86400)] = 90 * 86400
     """How long an item is kept after it was last written."""
     max_items: Annotated[int, Field(ge=1, le=10_000)] = 1000
-    """Items in one scope. Beyond it the oldest is dropped."""
+    """The most items in one scope. Beyond it the oldest is dropped."""
     embeddings: Name | None = None
     """An entry of `models` to search by meaning with. Default: search by words, with BM25."""
     min_similarity: Similarity = 0.2
@@ -31,10 +31,10 @@ class Namespace(Section):
 
 
 class RoleMemory(Section):
-    """What a role knows of earlier runs."""
+    """This says what a role knows of earlier runs."""
 
     turns: Annotated[int, Field(ge=1, le=100)] | None = None
-    """The last turns of the run's thread that it gets, with a summary of those before."""
+    """How many of the thread's latest turns the role gets. It also gets a summary of the earlier ones."""
     summary_model: Name | None = None
     """The model that writes the summary. Default: the opening words of each turn."""
     summary_tokens: Annotated[int, Field(ge=50, le=10_000)] = 500

@@ -1,4 +1,4 @@
-"""The whole of mesh.yaml."""
+"""This module defines the top level of mesh.yaml."""
 
 from typing import Annotated
 
@@ -16,7 +16,7 @@ from rolemesh_protocol.mesh.model.workflows import Workflow
 
 
 class Mesh(Section):
-    """A Rolemesh mesh: roles, limits and workflows."""
+    """A mesh is a set of roles, and the workflows, models, tools and limits that they use."""
 
     name: Name
     """The prefix of every key and queue."""
@@ -47,7 +47,7 @@ class Mesh(Section):
     redact_after: Duration = 900
     """How long an ended run keeps those values, for its client to read and for a resume."""
     max_chain: Annotated[int, Field(ge=1, le=100)] = 5
-    """Runs in a row that events may set off."""
+    """The longest chain of runs that trigger one another through events."""
     max_backlog: Count = DEFAULT_BACKLOG
     """`submit` refuses new runs while this many are unfinished."""
 

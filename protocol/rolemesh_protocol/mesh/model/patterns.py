@@ -1,4 +1,4 @@
-"""The ways in which roles work together."""
+"""These sections of mesh.yaml define how roles work together: reviews, votes, debates, plans and shared state."""
 
 from typing import Annotated, Any, Literal
 
@@ -16,12 +16,14 @@ class ReviewRule(Section):
     role: Name
     """The reviewer. It returns a `Review`."""
     max_rounds: Rounds = 3
-    """Reviews at most."""
+    """The most reviews of one task's drafts."""
     editor: Name | None = None
     """The role that revises when a suggestion is really a rewrite. Default: such a suggestion is set aside."""
 
 
 class Arbiter(Section):
+    """An arbiter decides a vote by picking one of the answers."""
+
     role: Name
     """The role that picks one of the candidates."""
 
@@ -47,9 +49,9 @@ class Debate(Section):
     roles: Annotated[tuple[Name, ...], Field(min_length=2, max_length=10)]
     """The debaters."""
     judge: Name
-    """It returns a `Judgement`."""
+    """The role that decides. It returns a `Judgement`."""
     rounds: Rounds = 3
-    """Rounds at most. The debate ends early when all take the same position."""
+    """The most rounds. The debate ends early when all debaters take the same position."""
     time: Duration = 600
     """After this long the judge decides on what has been said."""
 
@@ -62,13 +64,13 @@ class PlanRule(Section):
     allow: Annotated[tuple[Name, ...], Field(min_length=1)]
     """The roles that the plan may use."""
     max_steps: Annotated[int, Field(ge=1, le=1000)] = 10
-    """Steps in the plan."""
+    """The most steps in the plan."""
     replans: Annotated[int, Field(ge=0, le=10)] = 2
     """How often a faulty plan is sent back with the reasons."""
 
 
 class BoardKey(Section):
-    """A value that the tasks of one run share."""
+    """A blackboard key holds a value that the tasks of one run share."""
 
     owner: Name
     """The only role that may write it."""
@@ -80,7 +82,7 @@ EventName = Annotated[str, Field(min_length=1, max_length=100)]
 
 
 class Trigger(Section):
-    """Start a run of this workflow when a task emits an event."""
+    """A trigger starts a run of its workflow when a task emits an event."""
 
     event: EventName
     """The event's name."""

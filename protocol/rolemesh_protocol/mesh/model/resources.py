@@ -1,4 +1,4 @@
-"""What roles reach out to: models, tools, MCP servers; and the webhooks that the orchestrator calls."""
+"""These sections of mesh.yaml define outside services: models, tools, MCP servers and webhooks."""
 
 from typing import Annotated, Literal
 
@@ -10,7 +10,7 @@ from rolemesh_protocol.mesh.model.limits import LimitedSection
 
 
 class Price(Section):
-    """US dollars for a million tokens."""
+    """A price is given in US dollars for a million tokens."""
 
     input: Annotated[float, Field(ge=0)]
     """For a million input tokens."""
@@ -19,7 +19,7 @@ class Price(Section):
 
 
 class Model(LimitedSection):
-    """A language model, or one that gives embeddings."""
+    """This describes a language model or an embedding model, and how to reach it."""
 
     provider: Literal["openai-compatible", "openai", "anthropic", "google", "onnx"] = "openai-compatible"
     """`openai-compatible` is any server that speaks Chat Completions. `onnx` gives embeddings in the worker."""
@@ -38,7 +38,7 @@ class Model(LimitedSection):
     price: Price | None = None
     """Default: the known one for a hosted model."""
     timeout: Duration = 120
-    """One call, from its start to its last byte."""
+    """The time allowed for one call, from its start to its last byte."""
     schema_mode: bool | None = None
     """Whether the server can hold a reply to a JSON Schema. Default: try it, and stop if it refuses."""
     fallback: tuple[Name, ...] = ()
@@ -46,7 +46,7 @@ class Model(LimitedSection):
 
 
 class ApprovalRule(Section):
-    """When a person must agree to a call."""
+    """This rule says when a person must approve a call of a tool."""
 
     when: str | bool = True
     """An expression that sees `args`."""
@@ -55,7 +55,7 @@ class ApprovalRule(Section):
 
 
 class Tool(LimitedSection):
-    """A function that roles may call: exactly one of `handler` and `mcp`."""
+    """A tool is a function that roles may call. It has exactly one of `handler` and `mcp`."""
 
     handler: str | None = None
     """`module:name` of a function. Its type hints are its schema, and its docstring is its description."""
@@ -66,26 +66,28 @@ class Tool(LimitedSection):
     description: str | None = None
     """What the model is told. Default: the function's or the server's."""
     effect: Literal["write", "idempotent", "read"] = "write"
-    """A `write` that was cut off is not tried again without a person."""
+    """What a call does. A `write` that was interrupted is not tried again without a person."""
     approval: Literal["required", "none"] | ApprovalRule | None = None
     """Default: `none` for a read, otherwise `required`."""
     timeout: Duration = 60
-    """One call."""
+    """The time allowed for one call."""
 
     @property
     def approval_rule(self) -> ApprovalRule:
         if isinstance(self.approval, ApprovalRule):
             return self.approval
-        return ApprovalRule(when=self.approval == "required" if self.approval else self.effect != "read")
+        if self.approval is None:
+            return ApprovalRule(when=self.effect != "read")
+        return ApprovalRule(when=self.approval == "required")
 
 
 class McpServer(Section):
-    """A Model Context Protocol server: exactly one of `command` and `url`."""
+    """This describes a Model Context Protocol server. It has exactly one of `command` and `url`."""
 
     command: tuple[str, ...] = ()
     """A program and its arguments, started beside mesh.yaml and spoken to over stdio."""
     env: dict[Variable, str] = Field(default_factory=dict)
-    """The command's variables. Of the worker's own it gets only a few, such as PATH."""
+    """The command's environment variables. It inherits only a few of the worker's, such as PATH."""
     url: str | None = None
     """A Streamable HTTP endpoint."""
     api_key_env: Variable | None = None
@@ -93,10 +95,10 @@ class McpServer(Section):
 
 
 class Webhook(Section):
-    """An address that the orchestrator tells of what needs a person."""
+    """A webhook is an address that the orchestrator notifies of approvals, dead letters and ended runs."""
 
     url: str
-    """Write a secret one as `${NAME}`."""
+    """The address. Write a secret one as `${NAME}`."""
     format: Literal["json", "slack", "wecom"] = "json"
     """The shape of the body."""
     secret_env: Variable | None = None

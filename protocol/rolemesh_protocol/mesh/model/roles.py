@@ -1,4 +1,4 @@
-"""Roles."""
+"""These sections of mesh.yaml define roles, with their guards and circuit breakers."""
 
 from typing import Annotated, Any, Literal
 
@@ -11,7 +11,7 @@ from rolemesh_protocol.mesh.model.memory import RoleMemory, Similarity
 
 
 class BreakerPolicy(Section):
-    """When to hold a role's tasks instead of using up their retries."""
+    """This says when a role's circuit breaker holds its tasks back, so that they do not use up their retries."""
 
     failures: Count = 10
     """Open after this many different tasks fail retryably in a row."""
@@ -24,7 +24,7 @@ class BreakerPolicy(Section):
 
 
 class Guard(Section):
-    """One check: exactly one of `check`, `handler` and `role`."""
+    """A guard checks a value that goes into or out of a task. It has exactly one of `check`, `handler` and `role`."""
 
     check: Literal["injection", "relevance"] | None = None
     """A built-in check."""
@@ -41,14 +41,14 @@ class Guard(Section):
 
 
 class Guards(Section):
-    """Each list runs in order. `injection` is short for `{check: injection}`."""
+    """These are a role's guards. Each list runs in order, and `injection` is short for `{check: injection}`."""
 
     input: tuple[Literal["injection"] | Guard, ...] = ()
-    """On the task's input."""
+    """The guards that check the task's input."""
     tool_results: tuple[Literal["injection"] | Guard, ...] = ()
-    """On what each tool returns."""
+    """The guards that check what each tool returns."""
     output: tuple[Literal["injection"] | Guard, ...] = ()
-    """On the task's output."""
+    """The guards that check the task's output."""
 
     def on(self, place: str) -> list[Guard]:
         return [Guard(check="injection") if isinstance(guard, str) else guard for guard in getattr(self, place)]
@@ -59,7 +59,7 @@ class Guards(Section):
 
 
 class RolePolicy(LimitedSection):
-    """What the orchestrator knows of a role. It is pinned to each run."""
+    """A role's policy is the part of it that the orchestrator needs. A run keeps the policy that it started with."""
 
     description: str = ""
     """What the role does, for people and for the models that delegate to it or plan with it."""
@@ -80,7 +80,7 @@ class RolePolicy(LimitedSection):
     max_depth: Annotated[int, Field(ge=1, le=10)] = 3
     """How far below a task of this role delegation may go."""
     max_delegations: Annotated[int, Field(ge=1, le=500)] = 20
-    """Delegations in one task."""
+    """The most delegations in one task."""
     guards: Guards = Guards()
     """Checks on what goes in and out."""
 
@@ -90,7 +90,7 @@ class RolePolicy(LimitedSection):
 
 
 class Role(RolePolicy):
-    """One job with a typed input and output, one queue and any number of workers."""
+    """A role is one job with a typed input and output. It has one queue and any number of workers."""
 
     handler: str | None = None
     """`module:name` of a function or class, beside mesh.yaml."""
@@ -107,7 +107,7 @@ class Role(RolePolicy):
     tools: tuple[Name, ...] = ()
     """The only tools that it can call."""
     max_tool_calls: Annotated[int, Field(ge=1, le=500)] = 20
-    """Tool calls in one task."""
+    """The most tool calls in one task."""
     delegation_reason: Literal["optional", "required"] = "optional"
     """`required`: a model must say that the work is multi-step, separately deliverable or needs isolation."""
     reasks: Annotated[int, Field(ge=0, le=10)] = 2
@@ -117,7 +117,7 @@ class Role(RolePolicy):
     memory: RoleMemory | None = None
     """What it knows of earlier runs."""
     concurrency: Annotated[int, Field(ge=1, le=10_000)] = 32
-    """Tasks at once in each worker."""
+    """The most tasks at once in each worker."""
     isolation: Literal["none", "process"] = "none"
     """`process` runs each attempt in a child process that can be killed."""
     breaker: BreakerPolicy | Literal[False] = BreakerPolicy()

@@ -1,4 +1,4 @@
-"""Workflows and their steps."""
+"""These sections of mesh.yaml define workflows and their steps."""
 
 from typing import Annotated, Any, Literal
 
@@ -12,17 +12,21 @@ from rolemesh_protocol.mesh.model.patterns import BoardKey, Debate, EventName, P
 
 
 class UseValue(Section):
+    """This `on_error` gives a failed step a fallback value."""
+
     use: Any
     """The step's output when it fails. It may hold expressions, which also see `error`."""
 
 
 class UseRole(Section):
+    """This `on_error` gives a failed step's work to another role."""
+
     role: Name
     """The role that gets the same input when the step fails."""
 
 
 class Undo(Section):
-    """What reverses a step when its run fails or is cancelled."""
+    """An undo reverses a step when its run fails or is cancelled."""
 
     role: Name
     """The role that reverses the step."""
@@ -31,10 +35,10 @@ class Undo(Section):
 
 
 class Human(Section):
-    """A question for a person, who also sees the step's input."""
+    """A human step asks a person a question. The person also sees the step's input."""
 
     question: str
-    """It may hold expressions."""
+    """The question, which may hold expressions."""
     output: dict[str, Any] | None = None
     """A JSON Schema that the answer must match. Default: any JSON."""
     expires: Duration | None = None
@@ -42,7 +46,10 @@ class Human(Section):
 
 
 class Step(Section):
-    """One entry of a workflow: exactly one of `role`, `value`, `workflow`, `human`, `vote`, `debate` and `plan`."""
+    """A step is one part of a workflow.
+
+    It has exactly one of `role`, `value`, `workflow`, `human`, `vote`, `debate` and `plan`.
+    """
 
     role: Name | Annotated[tuple[Name, ...], Field(min_length=1)] | None = None
     """Send one task to this role, or to whichever of these has most room."""
@@ -71,19 +78,19 @@ class Step(Section):
     for_each: str | list[Any] | None = None
     """A list, or an expression that gives one. The step runs once for each item."""
     max_parallel: Annotated[int, Field(ge=1, le=MAX_TASKS)] = 1000
-    """Items under way at once."""
+    """The most items that run at once."""
     batch_size: Count | None = None
     """Make each `item` a list of up to this many items."""
     max_failures: Annotated[int, Field(ge=0)] | None = None
     """Fail the step once more items than this have gone to `on_error`."""
     timeout: Duration | None = None
-    """Overrides the role's."""
+    """Overrides the role's `timeout`."""
     queue_timeout: Duration | None = None
-    """Overrides the role's."""
+    """Overrides the role's `queue_timeout`."""
     retries: Retries | None = None
-    """Overrides the role's."""
+    """Overrides the role's `retries`."""
     min_confidence: Share | None = None
-    """Overrides the role's."""
+    """Overrides the role's `min_confidence`."""
     cache: Duration | None = None
     """Reuse a result of the same role and input that is no older than this."""
     undo: Undo | None = None
@@ -93,12 +100,12 @@ class Step(Section):
 
     @property
     def roles(self) -> tuple[str, ...]:
-        """Those that `role` names."""
+        """The roles that the `role` key names."""
         return (self.role,) if isinstance(self.role, str) else self.role or ()
 
 
 class Workflow(Section):
-    """A graph of steps."""
+    """A workflow is a graph of steps."""
 
     description: str = ""
     """What the workflow does, for people."""

@@ -1,4 +1,4 @@
-"""The JSON Schema of mesh.yaml, for editors.
+"""This module generates the JSON Schema of mesh.yaml, which editors use for completion and hints.
 
 To regenerate it: python -m rolemesh_protocol.mesh.parsing.editor_schema > docs/mesh.schema.json
 """

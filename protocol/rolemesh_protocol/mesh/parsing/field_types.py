@@ -1,4 +1,4 @@
-"""What the model expects at each place in mesh.yaml, read from its annotations."""
+"""This module reads from the model's annotations which types each place in mesh.yaml accepts."""
 
 from dataclasses import dataclass
 from types import NoneType, UnionType
@@ -6,20 +6,22 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from rolemesh_protocol.key_paths import KeyPath
 from rolemesh_protocol.mesh.model import Mesh, Section
-from rolemesh_protocol.wording import suggestion
+from rolemesh_protocol.wording import alternatives, suggestion
 
 _WORDS = {str: "text", int: "a whole number", float: "a number", bool: "true, false", dict: "an object"}
 
 
 @dataclass(frozen=True)
 class FieldType:
+    """A field type describes the values that one place in mesh.yaml accepts."""
+
     options: tuple[Any, ...]
-    """The types allowed here, null aside. None at all under a key that the model does not know."""
+    """The accepted types, apart from null. It is empty under a key that the model does not know."""
     has_default: bool = False
     default: Any = None
 
     def section(self, value: Any) -> type[Section] | None:
-        """The section that this value was most likely meant to be."""
+        """Return the section that this value was most likely meant to be."""
         sections = [each for each in self.options if _is_section(each)]
         if not sections or not isinstance(value, dict):
             return None
@@ -29,7 +31,7 @@ class FieldType:
         return max(sections, key=likeness.__getitem__) if any(likeness.values()) else None
 
     def child(self, value: Any, key: str | int) -> "FieldType":
-        """The slot of value[key]."""
+        """Return the field type of `value[key]`."""
         if Any in self.options:
             return self
         if section := self.section(value):
@@ -70,17 +72,17 @@ class FieldType:
                 words.append("{" + ", ".join(keys) + "}" if keys else "an object")
             elif get_origin(option) is not Literal:
                 words.append(_WORDS.get(get_origin(option) or option, "a list"))
-        return " or ".join(", ".join(words).rsplit(", ", 1)) if len(words) > 1 else words[0]
+        return alternatives(words) if len(words) > 1 else words[0]
 
 
 ROOT = FieldType((Mesh,))
 
 
 def field_type_at(data: Any, path: KeyPath) -> FieldType:
-    slot = ROOT
+    expected = ROOT
     for key in path:
-        slot, data = slot.child(data, key), data[key]
-    return slot
+        expected, data = expected.child(data, key), data[key]
+    return expected
 
 
 def _is_section(option: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Validates data against the model, and says what pydantic found in the file's own terms."""
+"""This module validates mesh.yaml against its Pydantic model, and rewrites the errors in the file's own terms."""
 
 import json
 import re
@@ -21,7 +21,7 @@ _BOUNDS = {
     "less_than": "less than",
     "less_than_equal": "at most",
 }
-# What other tools call our keys.
+# Users often write the key that another tool has for the same setting.
 _SYNONYMS = {
     **dict.fromkeys(["depends_on", "dependencies", "after", "requires"], "needs"),
     **dict.fromkeys(["if", "condition"], "when"),
@@ -39,7 +39,7 @@ _SECRET_KEYS = ("api_key", "apikey", "apiKey", "key", "token", "secret", "passwo
 
 
 def validate(data: Any) -> tuple[Mesh | None, list[Mistake]]:
-    """The mesh, or else the mistakes in its shape."""
+    """Return the mesh, or else the mistakes in its shape."""
     found = {mistake.path: mistake for mistake in _booleans_for_numbers(data)}
     try:
         mesh = Mesh.model_validate(data)
@@ -47,7 +47,7 @@ def validate(data: Any) -> tuple[Mesh | None, list[Mistake]]:
         details = error.errors(include_url=False)
     else:
         return (None if found else mesh), list(found.values())
-    # Each member of a union complains. The one that got past the value's type knows most.
+    # Each member of a union reports an error. One that accepted the value's type is the most specific, so it wins.
     details.sort(key=lambda detail: detail["type"].endswith(("_type", "_parsing", "literal_error")))
     for detail in details:
         if mistake := _explain(detail, data):
@@ -56,30 +56,27 @@ def validate(data: Any) -> tuple[Mesh | None, list[Mistake]]:
 
 
 def _booleans_for_numbers(data: Any) -> Iterator[Mistake]:
-    """Pydantic would read true as 1."""
+    """Report each boolean that stands where a number should, because Pydantic would read true as 1."""
     for path, value in walk(data):
         if isinstance(value, bool):
-            slot = field_type_at(data, path)
-            if int in slot.options or float in slot.options:
-                yield _wrong_type(path, slot, value)
+            expected = field_type_at(data, path)
+            if int in expected.options or float in expected.options:
+                yield _wrong_type(path, expected, value)
 
 
 def _explain(detail: ErrorDetails, data: Any) -> Mistake | None:
-    """None for a complaint that is beside the point."""
+    """Turn one Pydantic error into a mistake. Return None if it is about a union member that the user did not mean."""
     kind = detail["type"]
     path: KeyPath = ()
-    slot, value = ROOT, data
+    expected, value = ROOT, data
     parts = iter(detail["loc"])
     for key in parts:
-        section = slot.section(value)
+        section = expected.section(value)
         if key == "[key]" and path[-1:] == (detail["input"],):
-            name = str(path[-1])
-            valid = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_")
-            example = f". Try {valid!r}" if valid.isidentifier() and len(valid) <= 64 else ""
-            return Mistake(path, f"{shorten(name)!r} in {format_path(path[:-1])} is not a name", _NAME_RULE + example)
-        if len(slot.options) > 1:  # then this part names the member of the union
+            return _invalid_name(path)
+        if len(expected.options) > 1:  # In a union, this part of the location names a member and not a key.
             inner = next(parts, None)
-            if isinstance(value, list) and slot.takes_list:
+            if isinstance(value, list) and expected.takes_list:
                 if inner is None and kind.endswith("_type"):
                     return None
             elif section is None:
@@ -93,16 +90,23 @@ def _explain(detail: ErrorDetails, data: Any) -> Mistake | None:
         if section and kind in ("missing", "extra_forbidden"):
             keys = list(section.model_fields)
             if key not in value:
-                misspelt = any(_meant(each, keys) == suggestion(str(key), keys) for each in value.keys() - keys)
+                misspelt = any(_suggest_key(each, keys) == suggestion(str(key), keys) for each in value.keys() - keys)
                 return None if misspelt else Mistake((*path, key), f"{format_path(path)} has no {key!r}", "Add it")
             if key not in keys:
-                fix = _secret_advice(str(key), keys) or _meant(str(key), keys)
+                fix = _secret_advice(str(key), keys) or _suggest_key(str(key), keys)
                 fix = fix or f"The keys here are {listing(keys, most=30)}"
                 return Mistake((*path, key), f"unknown key {shorten(str(key))!r} in {format_path(path)}", fix)
         if not isinstance(value, dict | list) or (isinstance(value, dict) and key not in value):
             break
-        slot, value, path = slot.child(value, key), value_at(value, (key,)), (*path, key)
-    return _wrong_value(path, slot, value_at(data, path), kind, detail)
+        expected, value, path = expected.child(value, key), value_at(value, (key,)), (*path, key)
+    return _wrong_value(path, expected, value_at(data, path), kind, detail)
+
+
+def _invalid_name(path: KeyPath) -> Mistake:
+    name = str(path[-1])
+    valid = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_")
+    example = f". Try {valid!r}" if valid.isidentifier() and len(valid) <= 64 else ""
+    return Mistake(path, f"{shorten(name)!r} in {format_path(path[:-1])} is not a name", _NAME_RULE + example)
 
 
 def _secret_advice(key: str, keys: list[str]) -> str:
@@ -112,12 +116,12 @@ def _secret_advice(key: str, keys: list[str]) -> str:
     return f"{advice} a model's `api_key_env`" if key == "api_key" else ""
 
 
-def _meant(key: str, keys: list[str]) -> str:
+def _suggest_key(key: str, keys: list[str]) -> str:
     return suggestion(_SYNONYMS.get(key, key), keys) or suggestion(key, keys)
 
 
-def _wrong_value(path: KeyPath, slot: FieldType, value: Any, kind: str, detail: ErrorDetails) -> Mistake | None:
-    problem = _is(path, value)
+def _wrong_value(path: KeyPath, expected: FieldType, value: Any, kind: str, detail: ErrorDetails) -> Mistake | None:
+    problem = _describe_value(path, value)
     if kind in _BOUNDS:
         (bound,) = detail["ctx"].values()
         return Mistake(path, problem, f"It must be {_BOUNDS[kind]} {float(bound):,.12g}".replace("1e+12", "10^12"))
@@ -135,7 +139,7 @@ def _wrong_value(path: KeyPath, slot: FieldType, value: Any, kind: str, detail: 
         return Mistake(path, f"{format_path(path)} holds half of a surrogate pair", "Write the character itself")
     if kind == "too_short":
         least = detail["ctx"]["min_length"]
-        if len(value) >= least:  # pydantic counts only the valid entries
+        if len(value) >= least:  # Pydantic counts only the valid entries.
             return None
         problem = f"{format_path(path)} has only {len(value)}" if value else f"{format_path(path)} is empty"
         return Mistake(path, problem, "Add at least one entry" if least == 1 else f"Give it at least {least} entries")
@@ -146,28 +150,28 @@ def _wrong_value(path: KeyPath, slot: FieldType, value: Any, kind: str, detail: 
     if kind == "value_error":
         # The model's validators say what is wrong with the value, and then how to write it.
         return Mistake(path, problem, str(detail["ctx"]["error"]).rpartition(". ")[2])
-    return _wrong_type(path, slot, value)
+    return _wrong_type(path, expected, value)
 
 
-def _wrong_type(path: KeyPath, slot: FieldType, value: Any) -> Mistake:
-    fix = f"It must be {slot.describe()}"
+def _wrong_type(path: KeyPath, expected: FieldType, value: Any) -> Mistake:
+    fix = f"It must be {expected.describe()}"
     if isinstance(value, str):
-        if meant := suggestion(value, [each for each in slot.literals if isinstance(each, str)]):
+        if meant := suggestion(value, [each for each in expected.literals if isinstance(each, str)]):
             fix = meant
-        elif slot.takes_list and str not in slot.options:
+        elif expected.takes_list and str not in expected.options:
             fix += ": put it in [ ]"
         elif "{{" in value or "${" in value:
             fix += ", not an expression or a variable"
-    elif value is None and slot.has_default:
+    elif value is None and expected.has_default:
         fix += ". Fill it in, or remove the key"
-    elif isinstance(value, int | float) and slot.options == (str,):
+    elif isinstance(value, int | float) and expected.options == (str,):
         fix += ": put it in quotes"
     elif isinstance(value, list) and fix.endswith("an object"):
         fix += ": write `name:` before each entry, with no dash"
-    return Mistake(path, _is(path, value), fix)
+    return Mistake(path, _describe_value(path, value), fix)
 
 
-def _is(path: KeyPath, value: Any) -> str:
+def _describe_value(path: KeyPath, value: Any) -> str:
     if value is None:
         return f"{format_path(path)} is empty"
     hidden = isinstance(value, dict | list) or may_hold_secret(path)

@@ -1,4 +1,7 @@
-"""${NAME} and ${NAME:-default}, substituted after parsing so that a value cannot change the file's shape."""
+"""This module substitutes ${NAME} and ${NAME:-default} in mesh.yaml.
+
+It runs after the YAML is parsed, so that a variable's value cannot change the structure of the file.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -12,46 +15,50 @@ from rolemesh_protocol.mesh.secret_values import VARIABLE_KEYS, may_hold_secret
 from rolemesh_protocol.wording import shorten
 
 LITERAL_SECTIONS = ("workflows",)
-"""Top-level keys under which nothing is substituted."""
+"""Nothing is substituted under these top-level keys."""
 
-_PROSE = (("instructions",), ("roles", "prompt"))
-"""Nor is anything in these, which a model reads as written. Entries' names are left out."""
+_PROMPT_KEYS = (("instructions",), ("roles", "prompt"))
+"""Nothing is substituted in these keys either, as a model reads them as written. The paths omit entries' names."""
 
 _VARIABLE = re.compile(
     r"(?P<escaped>\$\$\{)"
     r"|\$\{(?P<name>[A-Za-z_][A-Za-z0-9_]*)(?::-(?P<default>(?:(?!\$\{)[^}])*))?\}"
     r"|(?P<malformed>\$\{(?!\{))"
 )
-_ANY_NAME = "_"
+_PLACEHOLDER = "_"
 
 
 @dataclass
 class Substitution:
+    """This records what substitution did at each key path, and the mistakes that it found."""
+
     from_environment: dict[KeyPath, str] = field(default_factory=dict)
-    """What was written wherever the value now holds something from the environment."""
+    """The text as written, for each value that now holds something from the environment."""
     unresolved: set[KeyPath] = field(default_factory=set)
-    """Where a variable had no value."""
+    """The paths at which a variable had no value."""
     as_written: dict[KeyPath, str] = field(default_factory=dict)
-    """The unresolved values that have no default to go by. The data holds a stand-in that passes validation."""
+    """The text of each unresolved value that has no default. The data holds a placeholder that passes validation."""
     mistakes: list[Mistake] = field(default_factory=list)
     tolerated: list[Mistake] = field(default_factory=list)
-    """The unset variables that this process was said not to need."""
+    """The unset variables that this process does not need."""
 
     def restore(self, mesh: Mesh) -> Mesh:
+        """Put the text as written back in the place of each placeholder."""
         for path, written in self.as_written.items():
             mesh = _replaced(mesh, path, written)
         return mesh
 
 
 def substitute(data: Any, environ: Mapping[str, str], needs: Callable[[KeyPath], bool]) -> Substitution:
-    """Changes `data` in place."""
+    """Substitute variables in `data`, in place."""
     result = Substitution()
     dropped: set[KeyPath] = set()
     for path, written in list(walk(data)):
         if not (isinstance(written, str) and "${" in written and path) or _is_literal(path):
             continue
-        slot, holder = field_type_at(data, path), value_at(data, path[:-1])
-        if not slot.takes_scalar:
+        expected = field_type_at(data, path)
+        holder = value_at(data, path[:-1])
+        if not expected.takes_scalar:
             continue
         matches = list(_VARIABLE.finditer(written))
         unset = [m["name"] for m in matches if m["name"] and m["default"] is None and m["name"] not in environ]
@@ -71,18 +78,19 @@ def substitute(data: Any, environ: Mapping[str, str], needs: Callable[[KeyPath],
 
         if malformed or unset:
             result.unresolved.add(path)
-            if str in slot.options and (slot.default is None or not slot.has_default):
-                result.as_written[path], holder[path[-1]] = written, _ANY_NAME
+            if str in expected.options and (expected.default is None or not expected.has_default):
+                result.as_written[path] = written
+                holder[path[-1]] = _PLACEHOLDER
             else:
                 dropped.add(_nearest_optional(data, path))
             continue
         if any(match["name"] and environ.get(match["name"]) for match in matches):
             result.from_environment[path] = written
         text = _VARIABLE.sub(lambda m: "${" if m["escaped"] else environ.get(m["name"]) or m["default"] or "", written)
-        if not text and slot.has_default:
+        if not text and expected.has_default:
             del holder[path[-1]]
         else:
-            holder[path[-1]] = _typed(text, slot)
+            holder[path[-1]] = _typed(text, expected)
     for path in sorted(dropped, key=len, reverse=True):
         del value_at(data, path[:-1])[path[-1]]
         result.as_written = {at: text for at, text in result.as_written.items() if at[: len(path)] != path}
@@ -91,19 +99,25 @@ def substitute(data: Any, environ: Mapping[str, str], needs: Callable[[KeyPath],
 
 
 def _is_literal(path: KeyPath) -> bool:
-    return path[0] in LITERAL_SECTIONS or path[::2] in _PROSE
+    return path[0] in LITERAL_SECTIONS or path[::2] in _PROMPT_KEYS
 
 
 def _nearest_optional(data: Any, path: KeyPath) -> KeyPath:
-    """The key to leave out when this value is missing: half a `price`, say, is no price."""
+    """Return the nearest optional key to leave out when this value is missing.
+
+    For example, half a `price` is no price.
+    """
     return next(path[:end] for end in range(len(path), 0, -1) if field_type_at(data, path[:end]).has_default)
 
 
-def _typed(text: str, slot: FieldType) -> Any:
-    """Pydantic reads numbers from text by itself, except where text is also allowed."""
-    if int in slot.options and re.fullmatch(r"[0-9]{1,20}", text):
+def _typed(text: str, expected: FieldType) -> Any:
+    """Convert the text to an integer or boolean if the field takes one.
+
+    Pydantic would not, where text is also allowed.
+    """
+    if int in expected.options and re.fullmatch(r"[0-9]{1,20}", text):
         return int(text)
-    if slot.takes_boolean and text.lower() in ("true", "false"):
+    if expected.takes_boolean and text.lower() in ("true", "false"):
         return text.lower() == "true"
     return text
 

@@ -1,4 +1,4 @@
-"""Unquoted values that YAML reads as a number with other digits, such as the zip code 02134 or the version 1.10."""
+"""This module reports unquoted values that lose digits when YAML reads them as numbers, such as 02134 or 1.10."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ _PLAIN_FRACTION = re.compile(r"-?(0|[1-9][0-9]*)?\.([0-9]*[1-9]|0)|-?[1-9](\.[0-
 
 
 def is_rewritten(written: str, number: float) -> bool:
-    """Whether text that is written like this would lose something by being read as this number."""
+    """Tell whether this text loses something when it is read as this number."""
     if isinstance(number, float) and _PLAIN_FRACTION.fullmatch(written):
         return Decimal(written) != Decimal(repr(number))
     # Python refuses to print an integer of thousands of digits, which hexadecimal can give.
@@ -21,7 +21,7 @@ def is_rewritten(written: str, number: float) -> bool:
 
 
 def check_numbers(data: Any, rewritten: Mapping[KeyPath, str]) -> Iterator[Mistake]:
-    """Only where text is allowed too. A setting such as `tokens_per_minute: 200_000` can only be a number."""
+    """Report such values only where text is allowed too. `tokens_per_minute: 200_000` can only be meant as a number."""
     for path, written in rewritten.items():
         if Any in field_type_at(data, path).options and (not _is_in_schema(path) or {"const", "enum"} & set(path[3:])):
             number = value_at(data, path)

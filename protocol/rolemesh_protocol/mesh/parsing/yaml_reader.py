@@ -1,4 +1,4 @@
-"""YAML text to plain JSON values, with the line of each."""
+"""This module reads YAML text into plain JSON values, and records the line of each."""
 
 import math
 import re
@@ -18,12 +18,12 @@ from rolemesh_protocol.wording import shorten
 
 MAX_FILE_BYTES = 1 * MIB
 MAX_VALUES = 200_000
-"""Values in the file once each alias is written out."""
+"""The most values in the file, counted with every alias expanded."""
 
 _TAG = "tag:yaml.org,2002:"
 _QUOTE_EXPRESSION = 'Put quotes around the whole value, like "{{ input.text }}"'
 _TOO_DEEP = f"values are nested more than {MAX_NESTING} levels deep"
-# Tried in order on the lines that a syntax error points at.
+# These patterns are tried in order on the lines that a syntax error points at.
 _LIKELY_FIXES = (
     (r"^```", "Remove the ``` lines that were copied with it"),
     (r"^ *\t|[:-]\t", "Indent and separate with spaces, not tabs"),
@@ -39,14 +39,18 @@ _LIKELY_FIXES = (
 
 @dataclass
 class YamlDocument:
+    """This holds the data of a YAML file, the line of each key, and the mistakes that were found in reading it."""
+
     data: Any = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
     mistakes: list[Mistake] = field(default_factory=list)
     rewritten: dict[KeyPath, str] = field(default_factory=dict)
-    """What was written wherever YAML has read a number with other digits."""
+    """The text as written, for each number that YAML has read with other digits."""
 
 
 class _Unreadable(Exception):
+    """The file has a mistake after which reading cannot continue."""
+
     def __init__(self, line: int, problem: str, fix: str) -> None:
         self.mistake = Mistake((), problem, fix, line)
 
@@ -57,10 +61,10 @@ def read_yaml(text: str) -> YamlDocument:
     yaml.composer.warn_double_anchors = False
     reader = _Reader(yaml)
     try:
-        reader.source.data = reader.value(_compose(yaml, text), ())
+        reader.document.data = reader.value(_compose(yaml, text), ())
     except _Unreadable as error:
-        reader.source.mistakes.append(error.mistake)
-    return reader.source
+        reader.document.mistakes.append(error.mistake)
+    return reader.document
 
 
 def _compose(yaml: YAML, text: str) -> Node:
@@ -106,20 +110,22 @@ def _syntax_error(error: MarkedYAMLError, text: str) -> _Unreadable:
 
 
 class _Reader:
+    """The reader converts YAML nodes to JSON values, within bounds on their number, size and depth."""
+
     def __init__(self, yaml: YAML) -> None:
-        self.source = YamlDocument()
+        self.document = YamlDocument()
         self._constructor = yaml.constructor
         self._values = 0
         self._characters = 0
 
     def value(self, node: Node, path: KeyPath) -> Any:
-        self.source.lines.setdefault(path, _line(node))
+        self.document.lines.setdefault(path, _line(node))
         self._count(node, len(path))
         tag = str(node.tag).removeprefix(_TAG)
         if isinstance(node, MappingNode) and tag == "map":
             result = {}
             for key, (key_node, item) in self._entries(node, len(path)).items():
-                self.source.lines[*path, key] = _line(key_node)
+                self.document.lines[*path, key] = _line(key_node)
                 result[key] = self.value(item, (*path, key))
             return result
         if isinstance(node, SequenceNode) and tag == "seq":
@@ -137,7 +143,7 @@ class _Reader:
             value = self._constructor.construct_object(node)
             if not isinstance(value, float) or math.isfinite(value):
                 if type(value) in (int, float) and is_rewritten(node.value, value):
-                    self.source.rewritten[path] = node.value
+                    self.document.rewritten[path] = node.value
                 return value
         except (ValueError, LookupError):
             pass
@@ -147,7 +153,7 @@ class _Reader:
         return None
 
     def _entries(self, node: MappingNode, depth: int) -> dict[str, tuple[Node, Node]]:
-        """The nodes of each key and its value, with merge keys applied."""
+        """Return the nodes of each key and its value, with `<<` merge keys applied."""
         own: dict[str, tuple[Node, Node]] = {}
         merged: dict[str, tuple[Node, Node]] = {}
         for key, item in node.value:
@@ -181,7 +187,7 @@ class _Reader:
             raise _Unreadable(_line(node), problem, "Repeat less, or pass data as a run's input")
 
     def _refuse(self, node: Node, problem: str, fix: str) -> None:
-        self.source.mistakes.append(Mistake((), problem, fix, _line(node)))
+        self.document.mistakes.append(Mistake((), problem, fix, _line(node)))
 
 
 def _line(node: Node) -> int:
