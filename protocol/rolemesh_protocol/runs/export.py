@@ -10,6 +10,7 @@ from rolemesh_protocol.messages.envelope import describe_errors
 from rolemesh_protocol.messages.waits import Approval
 from rolemesh_protocol.runs.calls import JournalEntry
 from rolemesh_protocol.runs.records import FORMAT, RunHead
+from rolemesh_protocol.runs.states import NodeState, decode_state
 
 
 class RunExport(BaseModel):
@@ -25,6 +26,14 @@ class RunExport(BaseModel):
 
     def value(self, digest: str | None) -> Any:
         return None if digest is None else self.values[digest]
+
+    def state(self, path: str) -> NodeState | None:
+        """Return the typed state of the node at this path, or None if the run has no such node."""
+        return decode_state(jsonvalue.dumps(self.nodes[path])) if path in self.nodes else None
+
+    def states(self) -> dict[str, NodeState]:
+        """Return the typed states of all nodes, by path."""
+        return {path: decode_state(jsonvalue.dumps(node)) for path, node in self.nodes.items()}
 
 
 class Export(BaseModel):
