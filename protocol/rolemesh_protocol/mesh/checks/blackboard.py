@@ -18,7 +18,9 @@ def check_blackboards(partial: PartialMesh) -> Iterator[Mistake]:
     for name, workflow in mesh.workflows.items():
         for key, spec in workflow.board.items():
             yield from check_name("role", spec.owner, mesh.roles, ("workflows", name, "board", key, "owner"))
-        for step_name, step in workflow.steps.items() if workflow.board else ():
+        if not workflow.board:
+            continue
+        for step_name, step in workflow.steps.items():
             path = ("workflows", name, "steps", step_name)
             yield from _check_cache(mesh, workflow, step, (*path, "cache"))
             with suppress(ExpressionError):  # The workflow checks report an invalid expression.

@@ -32,10 +32,8 @@ def overlapping_writers(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterat
         if step.when is not True or (step.run_if == "all_succeeded" and conditional.intersection(waits_for)):
             conditional.add(name)
         for target, at_once in sorted(_writes(mesh, workflow, step).items()):
-            overlapping = (
-                each for each in writers[target] if each not in earlier[name] and not {each, name} <= conditional
-            )
-            other_step = next(overlapping, None)
+            unordered = (each for each in writers[target] if each not in earlier[name])
+            other_step = next((each for each in unordered if not {each, name} <= conditional), None)
             if other_step or at_once:
                 who = f"steps {other_step!r} and {name!r}" if other_step else f"several tasks of step {name!r}"
                 kind, which = target

@@ -5,16 +5,9 @@ from collections.abc import Iterator
 
 from rolemesh_protocol.duration import format_duration
 from rolemesh_protocol.key_paths import KeyPath, Mistake, format_path
+from rolemesh_protocol.mesh import graph
 from rolemesh_protocol.mesh.checks.concurrent_writes import overlapping_writers
 from rolemesh_protocol.mesh.document import MeshDocument, line_of
-from rolemesh_protocol.mesh.graph import (
-    dependencies,
-    forward_roles,
-    named_roles,
-    steps_in_order,
-    with_called_roles,
-    with_child_workflows,
-)
 from rolemesh_protocol.mesh.model import Mesh, Step, Workflow
 
 MAX_ROLES = 7
@@ -59,7 +52,7 @@ def _prompt_expressions(mesh: Mesh) -> Iterator[Mistake]:
 
 
 def _many_roles(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[Mistake]:
-    roles = {role for step in workflow.steps.values() for role in forward_roles(step)}
+    roles = {role for step in workflow.steps.values() for role in graph.forward_roles(step)}
     if len(roles) > MAX_ROLES:
         problem = f"workflow {path[-1]!r} has {len(roles)} roles: each hand-over loses context, and errors compound"
         yield Mistake(path, problem, f"Combine roles, or split it into workflows of at most {MAX_ROLES}")
@@ -71,7 +64,7 @@ def _many_input_steps(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator
     `needs` passes no data, and a `value` step is the fix, so neither counts.
     """
     for name, step in workflow.steps.items():
-        sources = dependencies(Step(input=step.input, for_each=step.for_each), name)
+        sources = graph.dependencies(Step(input=step.input, for_each=step.for_each), name)
         if len(sources) > MAX_INPUT_STEPS and not step.has("value"):
             problem = f"step {name!r} is fed by {len(sources)} steps: it must reconcile them all, and misses details"
             fix = "Join them first in a `value` step with `merge`, or pass on less"
@@ -80,7 +73,7 @@ def _many_input_steps(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator
 
 def _written_timeout(mesh: Mesh, step: Step) -> float:
     """Return the longest time that one attempt at the step may take. Default timeouts do not count."""
-    roles = [mesh.roles[role] for at, role in named_roles(step) if at[0] not in ("undo", "on_error")]
+    roles = [mesh.roles[role] for at, role in graph.named_roles(step) if at[0] not in ("undo", "on_error")]
     times = [step.timeout] if step.timeout else [role.timeout for role in roles if role.has("timeout")]
     if step.debate and step.debate.has("time"):
         times.append(step.debate.time)
@@ -91,7 +84,7 @@ def _timeouts_past_deadline(mesh: Mesh, workflow: Workflow, path: KeyPath) -> It
     if workflow.deadline is None:
         return
     ends: dict[str, float] = {}
-    for name, waits_for in steps_in_order(workflow):
+    for name, waits_for in graph.steps_in_order(workflow):
         start = max((ends[other] for other in waits_for), default=0)
         ends[name] = round(start + _written_timeout(mesh, workflow.steps[name]), 6)
         if start <= workflow.deadline < ends[name]:
@@ -108,7 +101,7 @@ def _waits_for_people(mesh: Mesh, step: Step) -> Iterator[tuple[str, float | Non
         yield "an answer", step.human.expires
     if step.on_error == "human":
         yield "a decision on its failure", None
-    for name in sorted(with_called_roles(mesh, forward_roles(step))):
+    for name in sorted(graph.with_called_roles(mesh, graph.forward_roles(step))):
         role = mesh.roles[name]
         if any(guard.action == "human" for guard in role.guards.all):
             yield f"a decision on what a guard of {name!r} finds", None
@@ -122,7 +115,7 @@ def _deadline_too_short_for_people(mesh: Mesh, workflow: Workflow, path: KeyPath
     if deadline is None or deadline >= TIME_FOR_A_PERSON:
         return
     for name, step in workflow.steps.items():
-        children = sorted(with_child_workflows(mesh, step.workflow))
+        children = sorted(graph.with_child_workflows(mesh, step.workflow))
         steps = [step, *(inner for child in children for inner in mesh.workflows[child].steps.values())]
         waits = (wait for each in steps for wait in _waits_for_people(mesh, each))
         if what := next((what for what, expires in waits if expires is None or expires >= deadline), None):

@@ -1,7 +1,7 @@
 """These checks cover the steps that name several roles: a list of roles, a vote or a plan."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from rolemesh_protocol.key_paths import KeyPath, Mistake, format_path
 from rolemesh_protocol.mesh.checks.common import check_names
@@ -12,16 +12,12 @@ from rolemesh_protocol.wording import choose
 
 
 def check_patterns(mesh: Mesh, step: Step, path: KeyPath) -> Iterator[Mistake]:
-    yield from _check_distinct(step.roles, (*path, "role"))
+    # Each list is passed as its own known names, so only repeats are reported. The workflow checks find unknown roles.
+    yield from check_names("role", step.roles, step.roles, (*path, "role"))
     if step.plan:
-        yield from _check_distinct(step.plan.allow, (*path, "plan", "allow"))
+        yield from check_names("role", step.plan.allow, step.plan.allow, (*path, "plan", "allow"))
     if step.vote:
         yield from _check_vote(mesh, step.vote, (*path, "vote"))
-
-
-def _check_distinct(roles: Sequence[str], path: KeyPath) -> Iterator[Mistake]:
-    """Report only repeats. The workflow checks report unknown roles."""
-    return check_names("role", roles, known=roles, path=path)
 
 
 def _check_vote(mesh: Mesh, vote: Vote, path: KeyPath) -> Iterator[Mistake]:

@@ -61,10 +61,7 @@ def _check_workflow(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[M
         scope = scope.plus("board")
     waits_for = {}
     for name, step in workflow.steps.items():
-        site = _StepSite(mesh, step, name, (*path, "steps", name), scope)
-        for check in _STEP_CHECKS:
-            yield from check(site)
-        yield from check_patterns(mesh, step, site.path)
+        yield from _check_step(_StepSite(mesh, step, name, (*path, "steps", name), scope))
         with suppress(ExpressionError):  # _check_expressions reports an invalid expression.
             waits_for[name] = dependencies(step, name)
     yield from check_template(workflow.output, (*path, "output"), scope)
@@ -107,6 +104,13 @@ class _StepSite:
         return Mistake((*self.path, key), f"step {self.name!r} {problem}", fix)
 
 
+def _check_step(site: _StepSite) -> Iterator[Mistake]:
+    for check in (_check_kind, _check_references, _check_outputs, _check_input, _check_for_each, _check_caching):
+        yield from check(site)
+    yield from _check_expressions(site)
+    yield from check_patterns(site.mesh, site.step, site.path)
+
+
 def _check_kind(site: _StepSite) -> Iterator[Mistake]:
     kinds = [kind for kind in _KEYS_BY_KIND if site.uses(kind)]
     if len(kinds) != 1:
@@ -141,7 +145,7 @@ def _check_outputs(site: _StepSite) -> Iterator[Mistake]:
             yield from check_output_field(site.mesh, role, "confidence", (*path, "min_confidence"))
 
 
-def _check_input_is_stated(site: _StepSite) -> Iterator[Mistake]:
+def _check_input(site: _StepSite) -> Iterator[Mistake]:
     if site.step.needs and not any(map(site.uses, ("input", "value", "for_each"))):
         first = site.step.needs[0]
         fix = f'Say what it gets: input: "{{{{ steps.{first}.output }}}}" or input: "{{{{ input }}}}"'
@@ -186,14 +190,3 @@ def _check_expressions(site: _StepSite) -> Iterator[Mistake]:
         yield from check_template(step.on_error.use, (*path, "on_error", "use"), scope.plus("error"))
     if step.undo:
         yield from check_template(step.undo.input, (*path, "undo", "input"), scope.plus("output"))
-
-
-_STEP_CHECKS = (
-    _check_kind,
-    _check_references,
-    _check_outputs,
-    _check_input_is_stated,
-    _check_for_each,
-    _check_caching,
-    _check_expressions,
-)
