@@ -1,1 +1,1 @@
-"""The files that take a project to Compose and Kubernetes."""
+"""Writes the files that deploy a project with Docker Compose or Kubernetes."""

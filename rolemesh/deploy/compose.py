@@ -1,12 +1,12 @@
-"""A Compose file with one service for each role of a mesh."""
+"""Generates a Compose file with one service for each role of a mesh."""
 
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from hashlib import sha256
 from importlib.resources import files
 from pathlib import Path
+from typing import NamedTuple
 
 from jinja2 import Environment, StrictUndefined
 
@@ -16,15 +16,14 @@ from rolemesh_broker.process.mesh_file import read_mesh
 GENERATED_HEADER = "# Written by Rolemesh"
 
 
-@dataclass(frozen=True)
-class _Process:
+class _Process(NamedTuple):
     service: str
     words: list[str]
     variables: list[str]
 
 
 def service_name(role: str) -> str:
-    """A DNS label that no other role has. The chart's _names.tpl has the same rule."""
+    """Return a DNS label that is unique to the role. The chart's _names.tpl has the same rule."""
     label = role.lower().replace("_", "-")
     if re.fullmatch(r"[a-z0-9]+(_[a-z0-9]+)*", role) and len(role) <= 22:
         return f"worker-{label}"
@@ -32,8 +31,11 @@ def service_name(role: str) -> str:
 
 
 def compose_file(mesh_file: Path, *, build: Mapping[str, str], monitoring: str, refresh: str) -> str:
-    """`build` must give an image with the mesh file's folder at /app. `refresh` is the command that calls this."""
-    read_mesh(mesh_file, lambda _: False)  # for its account of a file that cannot be read
+    """Return the text of the Compose file.
+
+    `build` must give an image with the mesh file's folder at /app. `refresh` is the command that writes the file again.
+    """
+    read_mesh(mesh_file, lambda _: False)  # This gives the usual message for a file that cannot be read.
     variables = ProcessVariables.of(mesh_file.read_text("utf-8-sig"), str(mesh_file))
     processes = [_Process("orchestrator", ["orchestrator"], sorted(variables.orchestrator))]
     processes += [_Process("api", ["serve"], sorted(variables.api))]

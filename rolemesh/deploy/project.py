@@ -1,8 +1,7 @@
-"""Write the deployment files beside a mesh file. Only what Rolemesh generates is ever replaced."""
+"""Writes the deployment files beside a mesh file. It replaces only the files that Rolemesh generated."""
 
 import re
 import secrets
-from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
@@ -33,15 +32,50 @@ _IGNORED = {
 _PASSWORDS = ("ROLEMESH_REDIS_PASSWORD", "ROLEMESH_API_TOKEN", "GRAFANA_PASSWORD")
 
 
-@dataclass
 class DeploymentFiles:
-    written: list[str] = field(default_factory=list)
-    foreign: list[str] = field(default_factory=list)
-    """What was left alone because something else has its name."""
+    """Writes files into a project's folder, and lists the names that it wrote or skipped."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.written: list[str] = []
+        self.foreign: list[str] = []
+        """The names that were skipped because the user has a file or folder of that name."""
+
+    def generate(self, name: str, texts: dict[str, str], marked_file: str, mark: str) -> None:
+        """Write or update a file or folder. An existing one is skipped unless `marked_file` matches `mark`."""
+        if (self._path / name).exists() and not re.search(mark, self._read(marked_file), re.MULTILINE):
+            self.foreign.append(name)
+        elif outdated := {file: text for file, text in texts.items() if self._read(file) != text}:
+            for file, text in outdated.items():
+                (self._path / file).parent.mkdir(parents=True, exist_ok=True)
+                (self._path / file).write_text(text, "utf-8")
+            self.written.append(name)
+
+    def create_once(self, name: str, text: str, mode: int = 0o666) -> None:
+        """Write a file unless it exists. From then on it belongs to the user."""
+        if not (self._path / name).exists():
+            (self._path / name).touch(mode)
+            (self._path / name).write_text(text, "utf-8")
+            self.written.append(name)
+
+    def append_missing(self, name: str, lines: dict[str, str], mode: int = 0o666) -> None:
+        """Append each line whose pattern the file does not have."""
+        text = self._read(name)
+        if missing := [line for pattern, line in lines.items() if not re.search(pattern, text, re.MULTILINE)]:
+            (self._path / name).touch(mode)
+            with (self._path / name).open("a", encoding="utf-8") as file:
+                if text and not text.endswith("\n"):
+                    file.write("\n")
+                file.writelines(f"{line}\n" for line in missing)
+            self.written.append(name)
+
+    def _read(self, name: str) -> str:
+        file = self._path / name
+        return file.read_text("utf-8", "replace") if file.is_file() else ""
 
 
 def chart_folder() -> Path:
-    """A wheel carries the chart inside this package. A checkout has it at the top."""
+    """Find the Helm chart. A wheel has it inside this package, and a checkout has it in the root folder."""
     here = Path(__file__).parent
     return here / "helm" if (here / "helm").is_dir() else here.parents[1] / "helm"
 
@@ -50,63 +84,31 @@ def write_deployment(mesh_file: Path) -> DeploymentFiles:
     compose = compose_file(
         mesh_file, build={"context": "."}, monitoring="./helm/monitoring", refresh="rolemesh deployment"
     )
-    folder = _Folder(mesh_file.parent)
+    folder = DeploymentFiles(mesh_file.parent)
     try:
         folder.generate(
             "docker-compose.yml", {"docker-compose.yml": compose}, "docker-compose.yml", f"^{GENERATED_HEADER}"
         )
-        folder.generate("helm", _texts(chart_folder(), "helm"), "helm/Chart.yaml", "^name: rolemesh$")
-        folder.offer("Dockerfile", _DOCKERFILE.format(version=version("rolemesh")))
-        folder.offer("requirements.txt", "# What your handlers import, besides Rolemesh.\n")
-        folder.offer("values.yaml", _VALUES)
-        for name, patterns in _IGNORED.items():  # before there is a secret to leak
-            folder.complete(name, {f"^{re.escape(pattern)}$": pattern for pattern in patterns})
-        folder.offer("workers.env", "# Provider keys, and what else only workers may see: NAME=value\n", mode=0o600)
+        folder.generate("helm", _read_tree(chart_folder(), "helm"), "helm/Chart.yaml", "^name: rolemesh$")
+        folder.create_once("Dockerfile", _DOCKERFILE.format(version=version("rolemesh")))
+        folder.create_once("requirements.txt", "# What your handlers import, besides Rolemesh.\n")
+        folder.create_once("values.yaml", _VALUES)
+        for name, patterns in _IGNORED.items():  # The ignore files come before any file with a secret.
+            folder.append_missing(name, {f"^{re.escape(pattern)}$": pattern for pattern in patterns})
+        folder.create_once(
+            "workers.env", "# Provider keys, and what else only workers may see: NAME=value\n", mode=0o600
+        )
         lines = {rf"^(export )?{name}\s*=": f"{name}={secrets.token_hex(24)}" for name in _PASSWORDS}
-        folder.complete(".env", lines, mode=0o600)
+        folder.append_missing(".env", lines, mode=0o600)
     except OSError as error:
         raise InvalidInput(f"cannot write {error.filename or mesh_file.parent}: {error.strerror}") from None
-    return folder.outcome
+    return folder
 
 
-def _texts(path: Path, name: str) -> dict[str, str]:
-    """Follows links, as Helm does."""
+def _read_tree(path: Path, name: str) -> dict[str, str]:
+    """Return the text of every file under `path`, by its name. Links are followed, as Helm follows them."""
     if path.is_file():
         return {name: path.read_text("utf-8")}
-    return {key: text for inner in path.glob("[!.]*") for key, text in _texts(inner, f"{name}/{inner.name}").items()}
-
-
-class _Folder:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self.outcome = DeploymentFiles()
-
-    def generate(self, name: str, texts: dict[str, str], witness: str, mark: str) -> None:
-        """Bring a file or folder up to date, if it is new or its `witness` has the `mark`."""
-        if (self._path / name).exists() and not re.search(mark, self._read(witness), re.MULTILINE):
-            self.outcome.foreign.append(name)
-        elif stale := {file: text for file, text in texts.items() if self._read(file) != text}:
-            for file, text in stale.items():
-                (self._path / file).parent.mkdir(parents=True, exist_ok=True)
-                (self._path / file).write_text(text, "utf-8")
-            self.outcome.written.append(name)
-
-    def offer(self, name: str, text: str, mode: int = 0o666) -> None:
-        """A file that is the user's from then on."""
-        if not (self._path / name).exists():
-            (self._path / name).touch(mode)
-            (self._path / name).write_text(text, "utf-8")
-            self.outcome.written.append(name)
-
-    def complete(self, name: str, lines: dict[str, str], mode: int = 0o666) -> None:
-        """Append each line whose pattern the file does not have."""
-        text = self._read(name)
-        if missing := [line for pattern, line in lines.items() if not re.search(pattern, text, re.MULTILINE)]:
-            (self._path / name).touch(mode)
-            with (self._path / name).open("a", encoding="utf-8") as file:
-                file.write("\n" * bool(text and not text.endswith("\n")) + "\n".join(missing) + "\n")
-            self.outcome.written.append(name)
-
-    def _read(self, name: str) -> str:
-        file = self._path / name
-        return file.read_text("utf-8", "replace") if file.is_file() else ""
+    return {
+        key: text for inner in path.glob("[!.]*") for key, text in _read_tree(inner, f"{name}/{inner.name}").items()
+    }

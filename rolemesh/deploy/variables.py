@@ -1,4 +1,4 @@
-"""Which of the variables in mesh.yaml each process reads. Provider keys are not among them."""
+"""Finds which environment variables of mesh.yaml each process reads. Provider keys are not among them."""
 
 import re
 from dataclasses import dataclass
@@ -15,16 +15,18 @@ _MENTION = re.compile(r"(?<!\$)\$\{([A-Za-z_]\w*)", re.ASCII)
 
 @dataclass(frozen=True)
 class ProcessVariables:
+    """The names of the variables that the orchestrator, the API and the workers of each role need."""
+
     orchestrator: set[str]
     api: set[str]
     roles: dict[str, set[str]]
 
     @classmethod
     def of(cls, text: str, filename: str) -> Self:
-        """From the text of a mesh file alone, so that all machines get the same answer. Raises InvalidMesh."""
+        """Use only the text of the mesh file, so that all machines get the same answer. Raises InvalidMesh."""
         mesh = parse_mesh(text, filename=filename, environ={}, needs=lambda _: False).mesh
         orchestrator = {hook.secret_env for hook in mesh.webhooks.values() if hook.secret_env}
-        workers, api = set[str](), set[str]()
+        api = set[str]()
         roles = {role: set[str]() for role in mesh.roles}
         for path, value in walk(read_yaml(text).data):
             if isinstance(value, str) and path[0] not in LITERAL_SECTIONS and (names := _MENTION.findall(value)):
@@ -32,7 +34,8 @@ class ProcessVariables:
                     orchestrator.update(names)
                 if for_client(path):
                     api.update(names)
-                if path[0] != "webhooks":
-                    (roles[str(path[1])] if path[0] == "roles" else workers).update(names)
-        roles = {role: own | workers for role, own in roles.items()}
+                if path[0] == "roles":
+                    roles[str(path[1])].update(names)
+                elif path[0] != "webhooks":
+                    roles = {role: own.union(names) for role, own in roles.items()}
         return cls(set(filter(str.isidentifier, orchestrator)), api, roles)

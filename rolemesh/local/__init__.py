@@ -1,4 +1,4 @@
-"""A whole mesh on one machine: an embedded store and supervised processes."""
+"""The local stack runs a whole mesh on one machine, with an embedded store and supervised processes."""
 
 from rolemesh.local.stack import Stack, attach
 

@@ -1,9 +1,9 @@
-"""What a command and the supervisor say to each other: lines of JSON on a Unix socket.
+"""Defines the messages between a command and the supervisor, which are lines of JSON on a Unix socket.
 
-The command sends one `Request`, and shuts its side when it leaves. The supervisor answers `Welcome` once the
-store is up, and `Failure` if something that the command needs will not run. It sends `DiskState` when
-the store's disk fills, and when it has room again. To a command that leaves, it says `Goodbye` if the stack
-goes on, and otherwise nothing: the socket closes when it exits.
+The command sends one `AttachRequest`, and shuts down its side of the socket when it detaches. The supervisor answers
+`Attached` once the store is up, or `StartFailure` if a process that the command needs will not run. It sends
+`DiskState` when the store's disk fills, and when it has room again. A command that detaches gets `Goodbye` if the
+stack keeps running. Otherwise it gets no message, and the socket closes when the supervisor exits.
 """
 
 import json
@@ -15,7 +15,7 @@ from typing import Literal, get_args
 
 @dataclass(frozen=True)
 class Program:
-    """How to run one child. Its kind decides when it is stopped, and it logs "KIND ready" once it is up."""
+    """The command line of one process. Its kind decides when it is stopped, and it logs "KIND ready" once it is up."""
 
     kind: Literal["worker", "orchestrator"]
     argv: list[str]
@@ -23,6 +23,8 @@ class Program:
 
 @dataclass(frozen=True)
 class AttachRequest:
+    """A command asks the supervisor to run these programs for as long as the command stays attached."""
+
     mesh_file: str
     programs: dict[str, Program]
     cwd: str
@@ -35,26 +37,33 @@ class AttachRequest:
 
 @dataclass(frozen=True)
 class Attached:
+    """The supervisor has accepted the request, and the store is up."""
+
     url: str = field(repr=False)
-    supervisor: int
+    supervisor_pid: int
     stale: bool
+    """True if a running process has read an earlier version of the mesh file."""
 
 
 @dataclass(frozen=True)
 class StartFailure:
+    """The store or a requested process cannot start, and the supervisor has stopped trying."""
+
     code: str
     message: str
 
 
 @dataclass(frozen=True)
 class DiskState:
+    """The store's disk has filled up, or has room again."""
+
     full: str | None
     """What to tell the user, or None once the store runs again."""
 
 
 @dataclass(frozen=True)
 class Goodbye:
-    pass
+    """The supervisor has detached the command, and keeps running for others. Every version knows this message."""
 
 
 Message = AttachRequest | Attached | StartFailure | DiskState | Goodbye
@@ -62,21 +71,23 @@ _TYPES: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Mes
 
 
 class SupervisorChannel:
+    """One end of the connection between a command and the supervisor."""
+
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 18)
         self.ended = False
-        """The other side will say no more."""
+        """True once the other end will send nothing more."""
         self._unread = b""
 
     def send(self, message: Message, *, timeout: float | None = None) -> None:
-        """A peer that has gone is noticed by `receive`."""
+        """Send a message. Errors are ignored, because `receive` notices that the other end has gone."""
         with suppress(OSError):
             self.socket.settimeout(timeout)
             self.socket.sendall(json.dumps([type(message).__name__, asdict(message)]).encode() + b"\n")
 
     def receive(self, *, wait: bool) -> Message | None:
-        """The next message. None if the channel has ended, or if none has come and `wait` is false."""
+        """Return the next message. Return None if the channel has ended, or if none has come and `wait` is false."""
         while b"\n" not in self._unread:
             try:
                 self.socket.setblocking(wait)
@@ -92,7 +103,7 @@ class SupervisorChannel:
         line, _, self._unread = self._unread.partition(b"\n")
         try:
             return _decode(line)
-        except (ValueError, LookupError, TypeError):  # another version of Rolemesh
+        except (ValueError, LookupError, TypeError):  # The other end is another version of Rolemesh.
             self.ended = True
             return None
 

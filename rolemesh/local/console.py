@@ -1,4 +1,4 @@
-"""The API and console of `up`: on loopback, with a token that stays in the .rolemesh folder."""
+"""Serves the API and the console for `rolemesh up`, on loopback, with a token that is kept in the .rolemesh folder."""
 
 import os
 import secrets
@@ -6,48 +6,46 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from rolemesh.local.folder import StackFolder
+from rolemesh.local.folder import StackFolder, folder_beside
 from rolemesh.server.listener import listen, url_of
 from rolemesh.server.tokens import Tokens
 
 _HOST = "127.0.0.1"
 
 
-def _folder(mesh_file: Path) -> StackFolder:
-    return StackFolder(mesh_file.parent.resolve() / ".rolemesh")
-
-
 def _tokens(folder: StackFolder) -> Tokens:
     file = folder.path / "api-token"
-    with os.fdopen(os.open(file, os.O_RDWR | os.O_CREAT, 0o600), "r+") as kept:
-        if not (token := kept.read().strip()):
-            kept.write(token := secrets.token_hex(24))
-    return Tokens.from_environment(otherwise=token)
+    file.touch(0o600)
+    if not file.read_text().strip():
+        file.write_text(secrets.token_hex(24))
+    return Tokens.from_environment(otherwise=file.read_text().strip())
 
 
 def local_console_link(mesh_file: Path) -> str | None:
-    """None unless `up` is running here."""
-    folder = _folder(mesh_file)
+    """Return a link that signs in to the console, or None unless `up` is running beside the mesh file."""
+    folder = folder_beside(mesh_file)
     with suppress(OSError, ValueError):
-        pid, url = (folder.addresses / "console").read_text().split()
-        os.kill(int(pid), 0)
+        pid, url = folder.read_address("console")
+        os.kill(pid, 0)  # This raises an error if the process has gone.
         return _tokens(folder).link(url)
     return None
 
 
 class LocalConsole:
-    """Takes its port at once, so that a mistake shows before anything has started."""
+    """The API and console of `up`. It checks its tokens and binds its port first, to fail before the stack starts."""
 
     def __init__(self, mesh_file: Path, port: int | None) -> None:
         Tokens.from_environment(otherwise=secrets.token_hex())
-        self._folder, self._listener = _folder(mesh_file), listen(_HOST, port)
+        self._folder = folder_beside(mesh_file)
+        self._listener = listen(_HOST, port)
 
     @contextmanager
     def serving(self, mesh: str, redis_url: str) -> Iterator[str]:
-        """Gives a link that signs in."""
+        """Serve in a thread, and yield a link that signs in."""
         from rolemesh.server.main import ApiServer
 
-        tokens, url = _tokens(self._folder), url_of(_HOST, self._listener.getsockname()[1])
+        tokens = _tokens(self._folder)
+        url = url_of(_HOST, self._listener.getsockname()[1])
         self._folder.addresses.mkdir(exist_ok=True)
         (self._folder.addresses / "console").write_text(f"{os.getpid()} {url}\n")
         with ApiServer(mesh, redis_url, tokens).in_thread(self._listener):

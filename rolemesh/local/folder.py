@@ -1,13 +1,13 @@
-"""The .rolemesh folder beside mesh.yaml.
+"""Describes the .rolemesh folder beside mesh.yaml, where the local stack keeps its files.
 
-owner.lock     Held by the supervisor and inherited by Valkey, because two servers on one folder lose data.
-commands.lock  Shared by the commands. The supervisor takes it in order to stop, so newcomers wait.
-socket         Where commands tell the supervisor what they need.
+owner.lock     The supervisor holds it and Valkey inherits it, because two servers on one folder lose data.
+commands.lock  Attached commands share it. The supervisor takes it before it stops, so that new commands wait.
+socket         Commands connect to the supervisor here.
 stack.json     The store's URL, which is kept between stacks, and the pid of each process.
 api-token      The token of the API and console that `up` serves.
 store/         Valkey's data.
 logs/          Each process's output.
-addresses/     Where each process that `up` started serves its metrics, and where its console is.
+addresses/     A file with a pid and a URL for the console, and for each process that serves metrics.
 """
 
 import json
@@ -17,24 +17,36 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
-_LONGEST_ADDRESS = 100  # bytes; macOS allows 103 and Linux 107
+_MAX_SOCKET_PATH_BYTES = 100  # macOS allows 103 and Linux 107.
+
+
+def open_private(path: Path) -> BinaryIO:
+    """Open a log or a lock file for appending, without a buffer. Only this user can read a new one."""
+    return open(path, "a+b", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
 @dataclass(frozen=True)
 class StackRecord:
+    """The contents of stack.json."""
+
     url: str | None = None
     pids: dict[str, int] = field(default_factory=dict)
 
 
 class StackFolder:
+    """The paths inside one .rolemesh folder."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.store = path / "store"
         self.logs = path / "logs"
         self.addresses = path / "addresses"
         self.socket = path / "socket"
-        self._record = path / "stack.json"
+        self.record = path / "stack.json"
+        self.owner_lock = path / "owner.lock"
+        self.commands_lock = path / "commands.lock"
 
     def prepare(self) -> None:
         self.path.mkdir(mode=0o700, exist_ok=True)
@@ -43,31 +55,34 @@ class StackFolder:
         if not (ignore := self.path / ".gitignore").exists():
             ignore.write_text("*\n")
 
-    def open_owner_lock(self) -> int:
-        return os.open(self.path / "owner.lock", os.O_RDWR | os.O_CREAT, 0o600)
-
-    def open_commands_lock(self) -> int:
-        return os.open(self.path / "commands.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    def read_address(self, name: str) -> tuple[int, str]:
+        """Return the pid and the URL that a process has published. Raises OSError or ValueError if it has not."""
+        pid, url = (self.addresses / name).read_text().split()
+        return int(pid), url
 
     @contextmanager
-    def address(self) -> Iterator[str]:
-        """A name for the socket that is short enough to bind or connect to."""
-        if len(os.fsencode(self.socket)) <= _LONGEST_ADDRESS:
+    def socket_address(self) -> Iterator[str]:
+        """Yield a path to the socket that is short enough to bind or connect to."""
+        if len(os.fsencode(self.socket)) <= _MAX_SOCKET_PATH_BYTES:
             yield str(self.socket)
             return
-        with tempfile.TemporaryDirectory(prefix="rolemesh-", dir="/tmp") as near:  # TMPDIR may be long too
-            link = Path(near, "link")
+        with tempfile.TemporaryDirectory(prefix="rolemesh-", dir="/tmp") as temporary:  # TMPDIR may be long too.
+            link = Path(temporary, "link")
             link.symlink_to(self.path)
             yield str(link / self.socket.name)
 
     def read_record(self) -> StackRecord:
         try:
-            return StackRecord(**json.loads(self._record.read_bytes()))
+            return StackRecord(**json.loads(self.record.read_bytes()))
         except (FileNotFoundError, ValueError, TypeError):
             return StackRecord()
 
     def write_record(self, record: StackRecord) -> None:
-        draft = self._record.with_suffix(".draft")
-        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-            json.dump(asdict(record), file, indent=2)
-        draft.replace(self._record)
+        unfinished = self.record.with_suffix(".draft")
+        unfinished.touch(0o600)
+        unfinished.write_text(json.dumps(asdict(record), indent=2))
+        unfinished.replace(self.record)
+
+
+def folder_beside(mesh_file: Path) -> StackFolder:
+    return StackFolder(mesh_file.parent.resolve() / ".rolemesh")

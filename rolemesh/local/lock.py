@@ -1,21 +1,23 @@
-"""File locks, which the kernel releases however their holder ends.
+"""Takes and releases file locks. The kernel releases such a lock however the process that holds it ends.
 
-fcntl is imported late, so that a platform without it is told so instead of failing on an import.
+`fcntl` is imported inside the functions, so that a platform without it gets a clear message and not an ImportError.
 """
 
+from typing import BinaryIO
 
-def try_lock(fd: int, *, shared: bool = False) -> bool:
+
+def try_lock(file: BinaryIO, *, shared: bool = False) -> bool:
     import fcntl
 
     try:
-        fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
 
 
-def unlock(fd: int) -> None:
-    """Unlike closing, this also takes the lock from any fork that shares the descriptor."""
+def unlock(file: BinaryIO) -> None:
+    """Release the lock. Closing the descriptor is not enough, because a forked process may share it."""
     import fcntl
 
-    fcntl.flock(fd, fcntl.LOCK_UN)
+    fcntl.flock(file, fcntl.LOCK_UN)

@@ -1,8 +1,7 @@
-"""The processes' log files: NAME.log for stderr and NAME.out for stdout.
+"""Opens, rotates and follows the processes' log files: NAME.log for stderr and NAME.out for stdout.
 
 Processes append straight to their files, so logging costs the supervisor nothing and never waits for it.
-The price is that rotation must copy a file to FILE.1 and then empty it, and loses a line that is written
-in the instant between the two.
+As a result, rotation must copy a file to FILE.1 and then empty it. A line written between those two steps is lost.
 """
 
 import os
@@ -13,17 +12,15 @@ from typing import NamedTuple
 from rolemesh.local.lock import try_lock
 
 ROTATE_BYTES = 8 << 20
-_LONGEST_LINE = 1 << 20
-_LAST_WORDS = 20_000  # characters
+_MAX_LINE_BYTES = 1 << 20
+_MAX_EXIT_MESSAGE_CHARS = 20_000
 
 
 class LogLine(NamedTuple):
+    """One line of a log, with the name of the process that wrote it."""
+
     process: str
     text: str
-
-
-def open_log(path: Path) -> int:
-    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
 
 
 def write_log(text: str) -> None:
@@ -32,26 +29,26 @@ def write_log(text: str) -> None:
         os.write(2, os.fsencode(f"{text}\n"))
 
 
-def rotate_logs(folder: Path) -> None:
-    with suppress(OSError):  # a full disk is for the store to report
+def rotate_logs(folder: Path, max_bytes: int = ROTATE_BYTES) -> None:
+    with suppress(OSError):  # The store reports a full disk.
         for path in _live_files(folder):
-            if path.stat().st_size > ROTATE_BYTES:
+            if path.stat().st_size > max_bytes:
                 _rotate(path)
 
 
 def _rotate(path: Path) -> None:
-    draft = path.with_name("rotating")
+    unfinished_copy = path.with_name("rotating")
     with path.open("r+b", buffering=0) as live:
-        if not try_lock(live.fileno()):
+        if not try_lock(live):
             return
-        draft.touch(0o600)
-        with draft.open("wb") as older:
-            for _ in range(3):  # each round has less to catch up with
+        unfinished_copy.touch(0o600)
+        with unfinished_copy.open("wb") as older:
+            for _ in range(3):  # Each round copies the few lines that were written during the last one.
                 older.write(live.read(path.stat().st_size - live.tell()))
             last = live.read(1 << 16)
             live.truncate(0)
             older.write(last)
-        draft.replace(_older(path))
+        unfinished_copy.replace(_older(path))
 
 
 def _live_files(folder: Path) -> list[Path]:
@@ -63,7 +60,7 @@ def _older(path: Path) -> Path:
 
 
 class LogReader:
-    """Reads what is added to one log from now on. One that falls two rotations behind misses lines."""
+    """Reads what is added to one log from now on. A reader that falls two rotations behind misses lines."""
 
     def __init__(self, path: Path, *, from_start: bool = False) -> None:
         self._path = path
@@ -76,44 +73,45 @@ class LogReader:
                 self._offset = path.stat().st_size
 
     def read(self) -> list[str]:
-        """The new whole lines."""
+        """Return the whole lines that were added since the last call."""
         *lines, self._unfinished = (self._unfinished + self._new_bytes()).split(b"\n")
-        if len(self._unfinished) > _LONGEST_LINE:
+        if len(self._unfinished) > _MAX_LINE_BYTES:
             lines.append(self._unfinished)
             self._unfinished = b""
         return [line.decode(errors="replace") for line in lines]
 
-    def last_words(self) -> str:
-        """The last unread stretch of plain text, as opposed to JSON events: why a process exited."""
+    def exit_message(self) -> str:
+        """Return the last unread block of lines that are not JSON events. It usually says why the process exited."""
         lines = [*self.read(), self._unfinished.decode(errors="replace")]
-        words: list[str] = []
+        message: list[str] = []
         for line in reversed(lines):
             if line.startswith('{"') and line.endswith("}"):
-                if words:
+                if message:
                     break
-            elif words or line.strip():
-                words.append(line)
-        return "\n".join(reversed(words)).strip()[-_LAST_WORDS:]
+            elif message or line.strip():
+                message.append(line)
+        return "\n".join(reversed(message)).strip()[-_MAX_EXIT_MESSAGE_CHARS:]
 
     def _new_bytes(self) -> bytes:
         data = b""
         with suppress(FileNotFoundError), self._path.open("rb") as live:
-            if not try_lock(live.fileno(), shared=True):
+            if not try_lock(live, shared=True):
                 return data
             if (rotation := self._last_rotation()) != self._rotation and rotation is not None:
                 data = _older(self._path).read_bytes()[self._offset :]
-                self._rotation, self._offset = rotation, 0
+                self._rotation = rotation
+                self._offset = 0
             live.seek(min(self._offset, os.fstat(live.fileno()).st_size))
             data += live.read()
             self._offset = live.tell()
         return data
 
     def _last_rotation(self) -> tuple[int, int] | None:
-        try:
+        """Identify the current FILE.1, so that a new rotation can be noticed."""
+        with suppress(FileNotFoundError):
             older = _older(self._path).stat()
-        except FileNotFoundError:
-            return None
-        return older.st_ino, older.st_mtime_ns
+            return older.st_ino, older.st_mtime_ns
+        return None
 
 
 class LogFollower:

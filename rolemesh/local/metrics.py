@@ -1,11 +1,10 @@
-"""The metrics of all the stack's processes at one address. Each series gets the name of its process as a label."""
+"""Serves the metrics and health checks of all the local stack's processes at one address."""
 
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from http.client import HTTPException
-from urllib.error import HTTPError
-from urllib.request import ProxyHandler, build_opener
+from contextlib import suppress
 
+import httpx2
 from prometheus_client import Metric
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
@@ -15,59 +14,56 @@ from rolemesh_broker.process.monitoring_server import MonitoringServer, PortInUs
 
 DEFAULT_PORT = 9464
 _PORTS_TO_TRY = 100
-_SECONDS = 3
+_TIMEOUT_SECONDS = 3
 
 
 def listen(host: str, port: int | None) -> MonitoringServer:
-    """Unless a port is asked for, on the first free one from the default up."""
+    """Listen on `port`, or else on the first free port from the default up."""
     if port is None:
         for candidate in range(DEFAULT_PORT, DEFAULT_PORT + _PORTS_TO_TRY):
-            try:
+            with suppress(PortInUse):
                 return MonitoringServer(ListenAddress(host, candidate))
-            except PortInUse:
-                continue
     return MonitoringServer(ListenAddress(host, port or 0))
 
 
 class StackMetrics(Collector):
+    """Scrapes each process, and adds the name of the process to its series as the label `process`."""
+
     def __init__(self, urls: Callable[[], Mapping[str, str | None]]) -> None:
         """`urls` gives each process's own endpoint, or None while it has none."""
         self._urls = urls
-        self._opener = build_opener(ProxyHandler({}))
+        self._http = httpx2.Client(timeout=_TIMEOUT_SECONDS, trust_env=False)  # A proxy cannot reach loopback.
 
     def serve_on(self, endpoint: MonitoringServer) -> None:
         endpoint.registry.register(self)
-        endpoint.unhealthy = lambda: self._complaints("/healthz", silence=None)
-        endpoint.unready = lambda: self._complaints("/readyz", silence="no answer")
+        endpoint.unhealthy = lambda: self._problems("/healthz", if_unreachable=None)
+        endpoint.unready = lambda: self._problems("/readyz", if_unreachable="no answer")
 
     def collect(self) -> Iterator[Metric]:
         families: dict[str, Metric] = {}
-        for process, (status, text) in self._ask_all("/metrics").items():
+        for process, (status, text) in self._get_all("/metrics").items():
             for found in text_string_to_metric_families(text) if status == 200 else ():
                 family = families.setdefault(found.name, Metric(found.name, found.documentation, found.type))
                 for sample in found.samples:
                     family.add_sample(sample.name, sample.labels | {"process": process}, sample.value)
         yield from families.values()
 
-    def _complaints(self, path: str, *, silence: str | None) -> str | None:
-        said = {name: text.strip() or silence for name, (status, text) in self._ask_all(path).items() if status != 200}
-        return "; ".join(f"{name}: {text}" for name, text in said.items() if text) or None
+    def _problems(self, path: str, *, if_unreachable: str | None) -> str | None:
+        problems = []
+        for process, (status, text) in self._get_all(path).items():
+            if status != 200 and (problem := text.strip() or if_unreachable):
+                problems.append(f"{process}: {problem}")
+        return "; ".join(problems) or None
 
-    def _ask_all(self, path: str) -> dict[str, tuple[int, str]]:
+    def _get_all(self, path: str) -> dict[str, tuple[int, str]]:
         urls = self._urls()
         with ThreadPoolExecutor(16) as threads:
-            return dict(zip(urls, threads.map(lambda url: self._ask(url, path), urls.values()), strict=True))
+            return dict(zip(urls, threads.map(lambda url: self._get(url, path), urls.values()), strict=True))
 
-    def _ask(self, url: str | None, path: str) -> tuple[int, str]:
-        """A process that is being restarted is left out, and fails no scrape."""
-        if url is None:
-            return 0, ""
-        try:
-            try:
-                response = self._opener.open(url + path, timeout=_SECONDS)
-            except HTTPError as refusal:
-                response = refusal
-            with response:
-                return response.status, response.read().decode()
-        except (OSError, HTTPException):
-            return 0, ""
+    def _get(self, url: str | None, path: str) -> tuple[int, str]:
+        """Return the status and the body. The status is 0 if the process is unreachable, as during a restart."""
+        if url is not None:
+            with suppress(httpx2.HTTPError):
+                response = self._http.get(url + path)
+                return response.status_code, response.text
+        return 0, ""

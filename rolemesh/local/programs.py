@@ -1,4 +1,4 @@
-"""What a command asks of the supervisor: which programs, and in what environment."""
+"""Builds a command's request to the supervisor: which programs to run, and in what environment."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ from rolemesh.local.channel import AttachRequest, Program
 
 _DRAIN_SECONDS = 3
 _EXIT_SECONDS = 2
-_ELSEWHERE = (
+_EXTERNAL_STORE_VARIABLES = (
     "ROLEMESH_REDIS_URL",
     "ROLEMESH_REDIS_PASSWORD",
     "ROLEMESH_REDIS_SENTINEL_PASSWORD",
@@ -18,9 +18,9 @@ _ELSEWHERE = (
 
 
 def mesh_programs(mesh_file: Path, *, orchestrator: bool, workers: Mapping[str, int]) -> dict[str, Program]:
-    """Named `orchestrator`, `ROLE.1`, `ROLE.2` and so on; `FILE:NAME` unless the file is mesh.yaml.
+    """Return the programs of a mesh, named `orchestrator`, `ROLE.1`, `ROLE.2` and so on.
 
-    Meshes in one folder share its store, and must not be given each other's processes.
+    Meshes in one folder share a supervisor, so each name starts with `FILE:` unless the file is mesh.yaml.
     """
     prefix = "" if mesh_file.name == "mesh.yaml" else f"{mesh_file.name}:"
 
@@ -39,10 +39,10 @@ def request_for(mesh_file: Path, programs: Mapping[str, Program], *, embedded: b
 
     Unless `embedded`, they use the store that the environment names.
     """
-    dropped = _ELSEWHERE if embedded else ()
+    dropped = _EXTERNAL_STORE_VARIABLES if embedded else ()
     env = {name: value for name, value in os.environ.items() if name not in dropped}
     env["ROLEMESH_LOG_FORMAT"] = "json"
-    env.setdefault("PYTHONUNBUFFERED", "1")  # or a handler's print() shows only when its worker exits
+    env.setdefault("PYTHONUNBUFFERED", "1")  # Otherwise a handler's print() shows only when its worker exits.
     drain = env.get("ROLEMESH_DRAIN")
     env["ROLEMESH_DRAIN"] = drain or f"{_DRAIN_SECONDS}s"
     grace = (_seconds(drain) if drain else _DRAIN_SECONDS) + _EXIT_SECONDS
@@ -50,9 +50,9 @@ def request_for(mesh_file: Path, programs: Mapping[str, Program], *, embedded: b
 
 
 def _seconds(drain: str) -> float:
-    from rolemesh_protocol.duration import parse_duration  # loads Pydantic, so only when needed
+    from rolemesh_protocol.duration import parse_duration  # This loads Pydantic, which is slow.
 
     try:
         return parse_duration(drain)
-    except ValueError:  # the children will say what is wrong with it
+    except ValueError:  # The processes will report the invalid value when they start.
         return _DRAIN_SECONDS

@@ -1,20 +1,18 @@
-"""A command's hold on the local stack.
+"""Attaches a command to the local stack.
 
 Commands in one folder share one stack, which runs for as long as any of them is attached. When the last
-one has left, no process remains.
+one has detached, no process remains.
 """
 
-import os
 import socket
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 
 from rolemesh.local.channel import Attached, AttachRequest, DiskState, Goodbye, Program, StartFailure, SupervisorChannel
 from rolemesh.local.connect import connect
-from rolemesh.local.folder import StackFolder
+from rolemesh.local.folder import StackFolder, folder_beside, open_private
 from rolemesh.local.lock import try_lock, unlock
 from rolemesh.local.logs import LogFollower, LogLine, LogReader
 from rolemesh.local.programs import mesh_programs, request_for
@@ -28,21 +26,23 @@ _DIAGNOSIS_SECONDS = 0.3
 
 
 class Stack:
+    """A command's handle on the local stack. `attach` creates it."""
+
     url: str
     """The embedded store's URL, password included. Empty for a command that uses another store."""
     joined: bool
-    """The stack was already running."""
+    """True if the stack was already running."""
     stale: bool
-    """At the time of attaching, a running process had read an earlier version of the mesh file."""
+    """True if, at the time of attaching, a running process had read an earlier version of the mesh file."""
 
     def __init__(self, folder: StackFolder) -> None:
         self._folder = folder
-        self._lock = folder.open_commands_lock()
+        self._lock = open_private(folder.commands_lock)
         self._channel: SupervisorChannel | None = None
-        self._supervisor: int | None = None
+        self._supervisor_pid: int | None = None
         self._error: RolemeshError | None = None
         self._programs: list[str] = []
-        self._notices: list[LogLine] = []
+        self._disk_notices: list[LogLine] = []
         self.disk_full: str | None = None
         """What to tell the user while the store waits for room on its disk. `check` updates it."""
 
@@ -53,17 +53,18 @@ class Stack:
                 self._error = _as_error(message)
             elif isinstance(message, DiskState):
                 self.disk_full = message.full
-                self._notices.append(LogLine("supervisor", message.full or "The disk has room again"))
+                self._disk_notices.append(LogLine("supervisor", message.full or "The disk has room again"))
             elif self._channel.ended:
-                unlock(self._lock)  # or this command would keep the next stack alive
+                unlock(self._lock)  # Otherwise this command would keep the next stack alive.
                 self._error = self._supervisor_gone()
         if self._error is not None:
             raise self._error.with_traceback(None)
 
     def follow(self) -> list[LogLine]:
         """The lines that the stack's processes have written since the last call, or since attaching."""
-        notices, self._notices = self._notices, []  # A full disk keeps these out of the logs.
-        return self._follower.read() + notices
+        lines = self._follower.read() + self._disk_notices  # A full disk keeps its notices out of the logs.
+        self._disk_notices = []
+        return lines
 
     def pids(self) -> dict[str, int]:
         """The running processes by name: `supervisor`, `store`, `orchestrator`, `ROLE.1` and so on."""
@@ -71,25 +72,28 @@ class Stack:
 
     def endpoints(self) -> dict[str, str | None]:
         """Where each process that this command needs serves its metrics. None if it does not, or not yet."""
-        pids, found = self.pids(), dict[str, str | None]((name, None) for name in self._programs)
-        for name in found:
+        pids = self.pids()
+        urls: dict[str, str | None] = dict.fromkeys(self._programs)
+        for name in urls:
             with suppress(OSError, ValueError):
-                pid, url = (self._folder.addresses / name).read_text().split()
-                found[name] = url if int(pid) == pids.get(name) else None
-        return found
+                pid, url = self._folder.read_address(name)
+                urls[name] = url if pid == pids.get(name) else None
+        return urls
 
-    def _join(self, request: AttachRequest) -> None:
+    def _attach(self, request: AttachRequest) -> None:
         self._programs = list(request.programs)
         while not try_lock(self._lock, shared=True):
-            time.sleep(0.01)  # a stack is stopping
+            time.sleep(0.01)  # The previous stack is still stopping.
         self._follower = LogFollower(self._folder.logs)
         self._supervisor_log = LogReader(self._folder.logs / "supervisor.log")
         while True:
             self._channel, self.joined = connect(self._folder)
             self._channel.send(request)
             match self._channel.receive(wait=True):
-                case Attached(url, supervisor, stale):
-                    self.url, self._supervisor, self.stale = url, supervisor, stale
+                case Attached() as attached:
+                    self.url = attached.url
+                    self.stale = attached.stale
+                    self._supervisor_pid = attached.supervisor_pid
                     return
                 case StartFailure() as failure:
                     raise _as_error(failure)
@@ -99,10 +103,10 @@ class Stack:
                     raise Unavailable(f"Another version of Rolemesh is running in {self._folder.path}. Stop it first")
                 case _ if not self.joined:
                     raise self._supervisor_gone()
-            self._channel.socket.close()  # that supervisor was on its way out
+            self._channel.socket.close()  # That supervisor was exiting, so try again.
 
-    def _explain(self, error: Unavailable) -> None:
-        """Give an error the full disk as its message, if that is why the store cannot be reached."""
+    def _report_full_disk(self, error: Unavailable) -> None:
+        """If the store is unreachable because its disk is full, make the error's message say so."""
         deadline = time.monotonic() + _DIAGNOSIS_SECONDS
         with suppress(RolemeshError):
             while not self.disk_full and time.monotonic() < deadline:
@@ -111,9 +115,9 @@ class Stack:
         if self.disk_full:
             error.args = (self.disk_full,)
 
-    def _leave(self) -> None:
+    def _detach(self) -> None:
         unlock(self._lock)
-        os.close(self._lock)
+        self._lock.close()
         if (channel := self._channel) is None:
             return
         self._channel = None
@@ -123,12 +127,12 @@ class Stack:
             while not channel.ended:
                 if isinstance(channel.receive(wait=True), Goodbye):
                     return
-        if self._supervisor is not None:
-            wait_until_gone(self._supervisor)
+        if self._supervisor_pid is not None:
+            wait_until_gone(self._supervisor_pid)
 
     def _supervisor_gone(self) -> Unavailable:
-        said = self._supervisor_log.last_words()
-        cause = f"Its log ends:\n{said}" if said else "It logged nothing, so it was probably killed"
+        message = self._supervisor_log.exit_message()
+        cause = f"Its log ends:\n{message}" if message else "It logged nothing, so it was probably killed"
         return Unavailable(f"The local stack in {self._folder.path} has lost its supervisor. {cause}")
 
 
@@ -148,25 +152,25 @@ def attach(
     programs = mesh_programs(mesh_file, orchestrator=orchestrator, workers=workers)
     if not embedded:
         programs = {f"external:{name}": program for name, program in programs.items()}
-    for name, program in programs.items() if metrics else ():
-        file = StackFolder(mesh_file.parent / ".rolemesh").addresses / name
-        programs[name] = replace(program, argv=[*program.argv, "--port", "0", "--address-file", str(file)])
+    if metrics:
+        for name, program in programs.items():
+            program.argv.extend(["--port", "0", "--address-file", str(folder_beside(mesh_file).addresses / name)])
     return attach_programs(mesh_file, programs, embedded=embedded)
 
 
 @contextmanager
 def attach_programs(mesh_file: Path, programs: Mapping[str, Program], *, embedded: bool = True) -> Iterator[Stack]:
-    """`attach`, given an absolute path and the children's command lines by name."""
-    folder = StackFolder(mesh_file.parent / ".rolemesh")
+    """Do what `attach` does, given the absolute path of the mesh file and the programs by name."""
+    folder = folder_beside(mesh_file)
     if embedded:
         find_binary()
         require_free_space(folder.path)
-    with ExitStack() as leaving:
+    with ExitStack() as cleanup:
         try:
             folder.prepare()
             stack = Stack(folder)
-            leaving.callback(stack._leave)
-            stack._join(request_for(mesh_file, programs, embedded=embedded))
+            cleanup.callback(stack._detach)
+            stack._attach(request_for(mesh_file, programs, embedded=embedded))
         except OSError as error:
             raise Misconfigured(
                 f"The local stack cannot run in {folder.path}: {error.strerror or error}. "
@@ -175,12 +179,10 @@ def attach_programs(mesh_file: Path, programs: Mapping[str, Program], *, embedde
         try:
             yield stack
         except Unavailable as error:
-            stack._explain(error)
+            stack._report_full_disk(error)
             raise
 
 
 def _as_error(failure: StartFailure) -> RolemeshError:
-    for kind in (InvalidMesh, Misconfigured):
-        if kind.code == failure.code:
-            return kind(failure.message)
-    return Unavailable(failure.message)
+    error_types = {InvalidMesh.code: InvalidMesh, Misconfigured.code: Misconfigured}
+    return error_types.get(failure.code, Unavailable)(failure.message)

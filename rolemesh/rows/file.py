@@ -1,4 +1,4 @@
-"""From a path to rows: the bounds on a file, its text, and which format it holds."""
+"""Reads an input file: checks its size, decodes its text, and chooses the parser for its format."""
 
 import codecs
 import re
@@ -31,7 +31,7 @@ _ZIP_SIGNATURE = b"PK\x03\x04"
 _XLS_SIGNATURE = b"\xd0\xcf\x11\xe0"
 """An .xlsx file with a password starts with this too."""
 _ENCODING_FIX = "Name its encoding, as in --encoding windows-1252, or save the file as UTF-8"
-_LINES = {".jsonl", ".ndjson"}
+_JSON_LINES_SUFFIXES = {".jsonl", ".ndjson"}
 _FENCED = re.compile(r"```\w*(\n.*\n)```\s*", re.DOTALL)
 
 T = TypeVar("T")
@@ -47,8 +47,8 @@ def read_rows(
     workbook. Raises InvalidInput when the file as a whole is unusable.
     """
     try:
-        entries = _entries(_bytes(path), path.suffix.lower(), RowSchema.of(schema), encoding, sheet)
-        rows = [_row(number, line, value) for number, (line, value) in enumerate(entries, 1)]
+        parsed = _parse(_read_bytes(path), path.suffix.lower(), RowSchema.of(schema), encoding, sheet)
+        rows = [_row(number, line, value) for number, (line, value) in enumerate(parsed, 1)]
         if not rows:
             raise UnusableFile("the file has no rows. Add at least one")
     except UnusableFile as error:
@@ -58,26 +58,26 @@ def read_rows(
     return rows
 
 
-def _entries(data: bytes, suffix: str, shape: RowSchema, encoding: str, sheet: str | None) -> Iterable[ParsedRow]:
+def _parse(data: bytes, suffix: str, schema: RowSchema, encoding: str, sheet: str | None) -> Iterable[ParsedRow]:
     if suffix in _OTHER_WORKBOOKS or data.startswith(_XLS_SIGNATURE):
-        raise UnusableFile(
-            "this spreadsheet is not .xlsx, or has a password. Save it as .xlsx or CSV, with no password"
-        )
+        fix = "Save it as .xlsx or CSV, with no password"
+        raise UnusableFile(f"this spreadsheet is not .xlsx, or has a password. {fix}")
     if data.startswith(_ZIP_SIGNATURE):
-        header, sheet_records = read_workbook(data, shape, sheet, max_bytes=MAX_FILE_BYTES, max_rows=MAX_ROWS)
-        return table_rows(header, sheet_records, shape)
+        header, sheet_records = read_workbook(data, schema, sheet, max_bytes=MAX_FILE_BYTES, max_rows=MAX_ROWS)
+        return table_rows(header, sheet_records, schema)
     if sheet is not None:
         raise UnusableFile("this is not a workbook, so it has no sheets. Leave out --sheet")
-    text = _text(data, encoding)
+    text = _decode(data, encoding)
     if not text or text.isspace():
         raise UnusableFile("the file is empty. Give JSON Lines, a JSON array, or CSV with a header line")
-    if _holds_json(text, suffix, shape):
-        return convert_properties(_within_limit(json_rows(text, shape, named_lines=suffix in _LINES)), shape)
-    header, records = read_delimited(text, shape)
-    return table_rows(header, _within_limit(records), shape)
+    if _holds_json(text, suffix, schema):
+        rows = json_rows(text, schema, named_jsonl=suffix in _JSON_LINES_SUFFIXES)
+        return convert_properties(within_row_limit(rows), schema)
+    header, records = read_delimited(text, schema)
+    return table_rows(header, within_row_limit(records), schema)
 
 
-def _text(data: bytes, encoding: str) -> str:
+def _decode(data: bytes, encoding: str) -> str:
     """The file's text, with every line ending as a line feed."""
     try:
         text: str = webencodings.decode(data, _encoding_named(encoding), errors="strict")[0]
@@ -87,12 +87,12 @@ def _text(data: bytes, encoding: str) -> str:
     if "\0" in text[:2]:
         raise UnusableFile(f"the text starts with NUL bytes. {_ENCODING_FIX}", 1)
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-    fenced = _FENCED.fullmatch(text)  # as copied from a model's answer
+    fenced = _FENCED.fullmatch(text)  # Text copied from a model's answer may be in a Markdown code block.
     return fenced[1] if fenced else text
 
 
 def _encoding_named(name: str) -> Any:
-    """Both the web's names and Python's are known, as only Python has some, such as `cp850`."""
+    """Look up the name among the web's encodings, and then among Python's, which has more, such as `cp850`."""
     try:
         known = webencodings.lookup(name)
         if known is None:
@@ -102,7 +102,7 @@ def _encoding_named(name: str) -> Any:
         raise InvalidInput(f"--encoding {name}: no such encoding. Give one such as windows-1252 or gb18030") from None
 
 
-def _bytes(path: Path) -> bytes:
+def _read_bytes(path: Path) -> bytes:
     try:
         if path == _STDIN:
             data = sys.stdin.buffer.read(MAX_FILE_BYTES + 1)
@@ -112,18 +112,17 @@ def _bytes(path: Path) -> bytes:
                 data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise UnusableFile(f"cannot read the file ({error.strerror}). Check the path") from None
-    _check_size(len(data))  # a pipe has no size until it is read
+    _check_size(len(data))  # A pipe has no size until it is read.
     return data
 
 
 def _check_size(size: int) -> None:
     if size > MAX_FILE_BYTES:
-        raise UnusableFile(
-            f"the file is larger than the limit of {MAX_FILE_BYTES // MIB} MiB. Split it", code=Code.TOO_LARGE
-        )
+        message = f"the file is larger than the limit of {MAX_FILE_BYTES // MIB} MiB. Split it"
+        raise UnusableFile(message, code=Code.TOO_LARGE)
 
 
-def _within_limit(rows: Iterable[T]) -> list[T]:
+def within_row_limit(rows: Iterable[T]) -> list[T]:
     """Rows are counted before any cell is converted, so that a file with too many is refused quickly."""
     taken = list(islice(rows, MAX_ROWS + 1))
     if len(taken) > MAX_ROWS:
@@ -131,15 +130,15 @@ def _within_limit(rows: Iterable[T]) -> list[T]:
     return taken
 
 
-def _holds_json(text: str, suffix: str, shape: RowSchema) -> bool:
-    if suffix == ".json" or suffix in _LINES:
+def _holds_json(text: str, suffix: str, schema: RowSchema) -> bool:
+    if suffix == ".json" or suffix in _JSON_LINES_SUFFIXES:
         return True
     first = text.lstrip().partition("\n")[0]
     opens = first.startswith(("{", "["))
     if suffix in (".csv", ".tsv"):
         return opens and (is_json(first) or is_json(text))
     # A lone quoted word is both a JSON string and the header of one column.
-    return opens or (is_json(first) and not shape.columns and "object" not in shape.types)
+    return opens or (is_json(first) and not schema.columns and "object" not in schema.types)
 
 
 def _row(number: int, line: int, value: Any) -> Row:

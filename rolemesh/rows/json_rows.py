@@ -1,6 +1,6 @@
-"""Rows from JSON: one value a line, one array, or values that each span several lines.
+"""Reads rows from JSON: one value on each line, one array, or several values that each span lines.
 
-The content decides which, since files are often named for the other.
+The content decides which it is, because files often have the wrong suffix.
 """
 
 import io
@@ -30,26 +30,26 @@ def is_json(text: str) -> bool:
     return not isinstance(_parse_line(text), InvalidInput)
 
 
-def json_rows(text: str, shape: RowSchema, *, named_lines: bool) -> Iterator[ParsedRow]:
-    """`named_lines` says that the file's name promises JSON Lines."""
-    text = _without_extras(text)
+def json_rows(text: str, schema: RowSchema, *, named_jsonl: bool) -> Iterator[ParsedRow]:
+    """`named_jsonl` says that the file's name promises JSON Lines."""
+    text = _strict_json(text)
     if text.isspace():
         return iter(())
     if _one_value_a_line(text):
         return ((number, _parse_line(line)) for number, line in _lines(text))
-    return _document(text, shape, named_lines)
+    return _document(text, schema, named_jsonl)
 
 
-def convert_properties(entries: list[ParsedRow], shape: RowSchema) -> Iterator[ParsedRow]:
-    """Read text as a table's cell is read, where the schema wants a number, a boolean, a date or one of a list."""
+def convert_properties(rows: list[ParsedRow], schema: RowSchema) -> Iterator[ParsedRow]:
+    """Convert a text as in a table's cell, where the schema wants a number, a boolean, a date or an enum's value."""
 
     def texts(name: str) -> Iterator[str]:
-        values = (row.get(name) for _, row in entries if isinstance(row, dict))
+        values = (row.get(name) for _, row in rows if isinstance(row, dict))
         return (value for value in values if isinstance(value, str))
 
-    reader = CellReader(texts, shape.columns, ",")
-    columns = {name: column for name, column in shape.columns.items() if not column.is_open}
-    for line, row in entries:
+    reader = CellReader(texts, schema.columns, ",")
+    columns = {name: column for name, column in schema.columns.items() if not column.is_open}
+    for line, row in rows:
         if isinstance(row, dict):
             try:
                 row = row | {name: _convert(name, columns[name], row[name], reader) for name in row if name in columns}
@@ -71,8 +71,8 @@ def _convert(name: str, column: Column, value: Any, reader: CellReader) -> Any:
     return value
 
 
-def _without_extras(text: str) -> str:
-    """Blank what people add to JSON by hand: lines of `//` comments, and a comma before a closing bracket."""
+def _strict_json(text: str) -> str:
+    """Blank out what people add to JSON by hand: lines of `//` comments, and a comma before a closing bracket."""
     if not re.search(_EXTRA, text, re.MULTILINE):
         return text
     return _STRING_OR_EXTRA.sub(lambda found: found[1] or " ", text)
@@ -115,28 +115,28 @@ def _one_value_a_line(text: str) -> bool:
     return any(line.startswith(first[0]) and is_json(line) for line in rest) and not is_json(text)
 
 
-def _document(text: str, shape: RowSchema, named_lines: bool) -> Iterator[ParsedRow]:
+def _document(text: str, schema: RowSchema, named_jsonl: bool) -> Iterator[ParsedRow]:
     cursor = _Cursor(text)
     if text.startswith("[", cursor.position):
         line = cursor.line
-        entries = list(cursor.array())
-        values = [value for _, value in entries]
+        rows = list(cursor.array())
+        values = [value for _, value in rows]
         if cursor.at_end():
-            is_line = named_lines and "\n" not in text.strip()
-            yield from [(line, values)] if _is_one_row(values, shape, is_line) else entries
+            is_line = named_jsonl and "\n" not in text.strip()
+            yield from [(line, values)] if _is_one_row(values, schema, is_line) else rows
             return
-        if "array" not in shape.types:
+        if "array" not in schema.types:
             raise cursor.broken("more follows the end of the array")
         yield line, values
     while not cursor.at_end():
         yield cursor.line, cursor.value()
 
 
-def _is_one_row(values: list[Any], shape: RowSchema, is_line: bool) -> bool:
+def _is_one_row(values: list[Any], schema: RowSchema, is_line: bool) -> bool:
     """Whether a file's only array is one row, rather than the list of rows."""
-    if not shape.types and not shape.columns:
+    if not schema.types and not schema.columns:
         return is_line and not all(isinstance(value, dict) for value in values)
-    if shape.types == {"array"}:
+    if schema.types == {"array"}:
         return is_line or (bool(values) and not any(isinstance(value, list) for value in values))
     return False
 

@@ -1,4 +1,4 @@
-"""One row of an input file, and the two ways in which reading can fail."""
+"""Defines a row of an input file, and the error that refuses a whole file."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,11 +6,13 @@ from typing import Any
 from rolemesh_protocol.errors import InvalidInput, RolemeshError
 
 ParsedRow = tuple[int, Any]
-"""What a format yields for a row: its first line, and its value or the InvalidInput that spoils it."""
+"""What a format's parser yields for a row: the row's first line, and its value or an InvalidInput."""
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """One row of an input file, with either its value or the reason that it could not be read."""
+
     number: int
     """The position among the rows, from 1."""
     line: int | None

@@ -1,4 +1,4 @@
-"""What a JSON Schema says about a row: its type, and the names and types of its columns."""
+"""Extracts from a JSON Schema the type of a row, and the names and types of its columns."""
 
 import re
 from collections.abc import Iterator
@@ -32,14 +32,14 @@ class Column:
 
     @classmethod
     def of(cls, schemas: list[Any], root: dict[str, Any]) -> Self:
-        parts = [part for schema in schemas for part in _parts(schema, root)]
+        parts = [part for schema in schemas for part in _subschemas(schema, root)]
         types = frozenset[str]().union(*(_types(schema, root) for schema in schemas))
         leaves = [part for part in parts if not part.keys() & {*_COMBINATIONS, "$ref"}]
         untyped = [part for part in leaves if not part.keys() & {"type", "enum", "const"}]
         textual = untyped + [part for part in leaves if "string" in _types(part, root)]
         formats = {part.get("format") for part in textual}
         format = formats.pop() if len(formats) == 1 and formats <= _FORMATS else None
-        listed = [_listed(part) for part in textual]
+        listed = [_allowed_values(part) for part in textual]
         choices = {value for values in listed for value in values if isinstance(value, str)} if all(listed) else ()
         return cls(types, format, tuple(choices), bool(types and untyped))
 
@@ -58,6 +58,8 @@ class Column:
 
 @dataclass(frozen=True)
 class RowSchema:
+    """What the schema says about a whole row."""
+
     types: frozenset[str]
     """The types that a row may have. Empty when the schema does not say."""
     columns: dict[str, Column]
@@ -67,17 +69,17 @@ class RowSchema:
     @classmethod
     def of(cls, schema: dict[str, Any] | None) -> Self:
         root = schema or {}
-        always = _parts(root, root, ("allOf",))
+        always = _subschemas(root, root, ("allOf",))
         required = tuple(dict.fromkeys(name for part in always for name in part.get("required", ())))
         schemas: dict[str, list[Any]] = {name: [] for name in required}
-        for part in _parts(root, root):
+        for part in _subschemas(root, root):
             for name, inner in part.get("properties", {}).items():
                 schemas.setdefault(name, []).append(inner)
         columns = {name: Column.of(inner, root) for name, inner in schemas.items()}
         return cls(_types(root, root), columns, required)
 
     def column_name(self, heading: str) -> str:
-        """The property that a heading means: ` Order ID` is `order_id`. Others are only trimmed."""
+        """The property that a heading means: ` Order ID` is `order_id`. Any other heading is only trimmed."""
         heading = heading.strip()
         if heading in self.columns:
             return heading
@@ -91,30 +93,31 @@ def _fold(name: str) -> str:
 
 def _types(schema: Any, root: dict[str, Any]) -> frozenset[str]:
     found: set[str] = set()
-    for part in _parts(schema, root):
+    for part in _subschemas(schema, root):
         declared = part.get("type", ())
         found.update([declared] if isinstance(declared, str) else declared)
-        found.update(_TYPE_NAMES.get(type(value), "null") for value in _listed(part))
+        found.update(_TYPE_NAMES.get(type(value), "null") for value in _allowed_values(part))
     return frozenset(found - {"null"})
 
 
-def _listed(schema: dict[str, Any]) -> list[Any]:
+def _allowed_values(schema: dict[str, Any]) -> list[Any]:
     return [schema["const"]] if "const" in schema else list(schema.get("enum", ()))
 
 
-def _parts(schema: Any, root: dict[str, Any], through: tuple[str, ...] = _COMBINATIONS) -> Iterator[dict[str, Any]]:
-    """The schema and those that it combines or refers to, each once."""
-    pending, seen = [schema], set[int]()
+def _subschemas(schema: Any, root: dict[str, Any], keys: tuple[str, ...] = _COMBINATIONS) -> Iterator[dict[str, Any]]:
+    """Yield the schema and all that it combines or refers to, each once."""
+    pending = [schema]
+    seen = set[int]()
     while pending:
         part = pending.pop()
         if isinstance(part, dict) and id(part) not in seen:
             seen.add(id(part))
             yield part
-            pending += [inner for key in through for inner in part.get(key, ())]
-            pending.append(_referred(part.get("$ref", ""), root))
+            pending += [inner for key in keys for inner in part.get(key, ())]
+            pending.append(_resolve(part.get("$ref", ""), root))
 
 
-def _referred(reference: str, root: dict[str, Any]) -> Any:
+def _resolve(reference: str, root: dict[str, Any]) -> Any:
     if not reference.startswith("#/"):
         return None
     target: Any = root

@@ -1,7 +1,7 @@
-"""Valkey's append-only file after a power cut.
+"""Repairs Valkey's append-only file (AOF) after a power cut.
 
-Valkey answers a command only once it is synced, so nobody was told of a write that is unfinished at the file's end,
-and it can be cut off. Any other damage may be in what was acknowledged, so only a person may cut there.
+Valkey answers a command only after it has synced it. So an unfinished write at the end of the file was never
+acknowledged, and it is safe to cut off. Damage anywhere else may affect acknowledged writes, so the user must decide.
 """
 
 import mmap
@@ -19,7 +19,7 @@ _COMMAND = re.compile(rb"\*[1-9]\d*\r\n\$\d+\r\n([A-Za-z]+)\r\n")
 
 
 def ends_cleanly(folder: Path) -> bool:
-    """Valkey has no checksum here, so it could take zeros at the end for the rest of the last value."""
+    """Whether the file ends as a command does. With no checksum, Valkey could read zeros there as part of a value."""
     if (path := _newest_file(folder)) is None:
         return True
     with path.open("rb") as file:
@@ -28,7 +28,7 @@ def ends_cleanly(folder: Path) -> bool:
 
 
 def cut_unfinished_write(folder: Path) -> int:
-    """Return how many bytes were cut from the end. If the damage is elsewhere, change nothing and raise Unavailable."""
+    """Cut an unfinished write from the end, and return its size. Other damage raises Unavailable, and is left alone."""
     path = _newest_file(folder)
     if path is None or not (size := path.stat().st_size):
         return 0
@@ -38,7 +38,8 @@ def cut_unfinished_write(folder: Path) -> int:
             unfinished = _is_unfinished_write(data, readable)
         if not unfinished:
             raise Unavailable(
-                f"The embedded store's file {path} is damaged at byte {readable:,} of {size:,}. {recovery_advice(folder)}. "
+                f"The embedded store's file {path} is damaged at byte {readable:,} of {size:,}. "
+                f"{recovery_advice(folder)}. "
                 "To keep only what was stored before the damage, copy that folder and then run: "
                 f"truncate -s {committed} {shlex.quote(str(path))}\n"
                 "That loses the later runs, and steps that had ended after that point run again"
@@ -53,7 +54,7 @@ def recovery_advice(folder: Path) -> str:
 
 
 def _newest_file(folder: Path) -> Path | None:
-    """The one that Valkey appends to: the last incremental file in its manifest."""
+    """The file that Valkey appends to, which is the last incremental file in its manifest."""
     manifest = folder / "appendonlydir" / "appendonly.aof.manifest"
     listed = manifest.read_text(errors="replace") if manifest.exists() else ""
     names = re.findall(r"^file ([\w.]+) seq \d+ type i\b", listed, re.MULTILINE)
@@ -61,7 +62,7 @@ def _newest_file(folder: Path) -> Path | None:
 
 
 def _scan(data: mmap.mmap) -> tuple[int, int]:
-    """Where the last whole transaction ends, and where the last whole command does."""
+    """Return the offsets at which the last whole transaction and the last whole command end."""
     committed = position = 0
     in_transaction = False
     while command := _COMMAND.match(data, position):
@@ -77,7 +78,7 @@ def _scan(data: mmap.mmap) -> tuple[int, int]:
 
 
 def _is_unfinished_write(data: mmap.mmap, start: int) -> bool:
-    """Whether the command there is in order until zeros or the file's end cut it short, and no command follows."""
+    """Whether the command at `start` is the last one, and is valid up to the first zero byte or the end of the file."""
     zeros = data.find(b"\0", start)
     written = len(data) if zeros < 0 else zeros
     reached, _ = _read_command(data, start)
@@ -86,7 +87,7 @@ def _is_unfinished_write(data: mmap.mmap, start: int) -> bool:
 
 
 def _read_command(data: mmap.mmap, start: int) -> tuple[int, bool]:
-    """How far the command's headers lead, and whether it is whole."""
+    """Return the offset that the command's length headers lead to, and whether the command is whole."""
     if not (count := _WORD_COUNT.match(data, start)):
         return start, False
     position = count.end()

@@ -1,4 +1,4 @@
-"""Whether the disk under the embedded store has room."""
+"""Checks that the disk under the embedded store has free space."""
 
 import errno
 import tempfile
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rolemesh_protocol.errors import Unavailable
 
-MIN_FREE_BYTES = 256 << 10  # bytes
+MIN_FREE_BYTES = 256 << 10
 
 
 class DiskFull(Unavailable):
@@ -21,10 +21,10 @@ class DiskFull(Unavailable):
 
 
 def require_free_space(folder: Path, size: int = MIN_FREE_BYTES) -> None:
-    """Raise DiskFull unless `size` bytes can be written. Unlike the disk's free space, a write also meets quotas."""
+    """Raise DiskFull unless `size` bytes can be written. A real write also detects an exhausted quota."""
     try:
         with tempfile.TemporaryFile(dir=folder if folder.exists() else folder.parent) as probe:
             probe.write(bytes(size))
-    except OSError as error:  # The store reports any other error when it meets it.
+    except OSError as error:  # Any other error is reported when the store starts.
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise DiskFull(folder) from None

@@ -1,21 +1,21 @@
-"""What a running Valkey prints. It is read from a pipe, because a full disk would keep it out of a log file."""
+"""Captures what Valkey prints. The output goes through a pipe, because a full disk would keep it out of a log file."""
 
 import os
 import threading
 from contextlib import suppress
 from pathlib import Path
 
-from rolemesh.local.logs import open_log
+from rolemesh.local.folder import open_private
 
 _KEPT_BYTES = 1 << 16
 _END_SECONDS = 1
 
 
 class OutputCapture:
-    """Copies what is written to `pipe` into the log, as far as the disk has room. The caller closes `pipe`."""
+    """Keeps the latest output written to `pipe`, and logs it if the disk has room. The caller closes `pipe`."""
 
     def __init__(self, log: Path) -> None:
-        self._log = open_log(log)
+        self._log = open_private(log)
         self._source, self.pipe = os.pipe()
         self._latest = b""
         self._copier = threading.Thread(target=self._copy, name="valkey-output", daemon=True)
@@ -23,7 +23,6 @@ class OutputCapture:
 
     @property
     def text(self) -> str:
-        """The latest output."""
         return self._latest.decode(errors="replace")
 
     def wait_for_end(self) -> None:
@@ -32,7 +31,7 @@ class OutputCapture:
     def _copy(self) -> None:
         while data := os.read(self._source, _KEPT_BYTES):
             with suppress(OSError):
-                os.write(self._log, data)
+                self._log.write(data)
             self._latest = (self._latest + data)[-_KEPT_BYTES:]
         os.close(self._source)
-        os.close(self._log)
+        self._log.close()

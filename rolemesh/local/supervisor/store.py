@@ -1,4 +1,4 @@
-"""The stack's Valkey, restarted when it dies and kept at one URL."""
+"""Supervises the embedded store: restarts Valkey when it exits, keeps its URL the same, and compacts its file."""
 
 import threading
 import time
@@ -13,11 +13,13 @@ from rolemesh.local.store.valkey import PortTaken, Valkey
 from rolemesh.local.supervisor.process import restart_delay
 from rolemesh_protocol.errors import RolemeshError
 
-_RESTARTS = 4
+_MAX_FAILED_STARTS = 4
 _COMPACT_SECONDS = 600
 
 
 class SupervisedStore:
+    """The local stack's Valkey server, with the state of its restarts."""
+
     def __init__(self, folder: StackFolder, owner_lock: int) -> None:
         self.url = folder.read_record().url
         self.failure: StartFailure | None = None
@@ -51,11 +53,12 @@ class SupervisedStore:
         except RolemeshError as error:
             self.disk_full = None
             self._failed_starts += 1
-            if self._valkey is None or self._failed_starts >= _RESTARTS:
+            if self._valkey is None or self._failed_starts >= _MAX_FAILED_STARTS:
                 self.failure = StartFailure(error.code, str(error))
         else:
-            self.url, self.failure, self._failed_starts = self._valkey.url, None, 0
-            self.disk_full = None
+            self.url = self._valkey.url
+            self.failure = self.disk_full = None
+            self._failed_starts = 0
         self._start_at = time.monotonic() + restart_delay(self._failed_starts + 1)
 
     def stop(self) -> None:
@@ -65,7 +68,7 @@ class SupervisedStore:
             self._valkey.stop()
 
     def _compact(self) -> None:
-        """Take deleted and redacted runs out of the store's file: at intervals, and once more before it stops."""
+        """Remove deleted and redacted runs from the store's file, at intervals and once more before the store stops."""
         # This import is slow, and here it delays neither the start nor the stop.
         from rolemesh_broker.store.archive.compaction import compact_if_erased
 
@@ -79,13 +82,13 @@ class SupervisedStore:
                 write_log(f"Any deleted or redacted run stays in the store's file for now: {error}")
 
     def _first_start(self) -> Valkey:
-        """Use the last stack's URL if its port is free. If not, whoever has it may know the password too."""
+        """Reuse the last stack's URL if its port is free. If not, change the password too, as it may have leaked."""
         with suppress(PortTaken, ValueError):
             last = urlsplit(self.url or "")
-            return self._started(last.port, last.password)
-        return self._started(None, None)
+            return self._start_valkey(last.port, last.password)
+        return self._start_valkey(None, None)
 
-    def _started(self, port: int | None, password: str | None) -> Valkey:
+    def _start_valkey(self, port: int | None, password: str | None) -> Valkey:
         log = self._folder.logs / "store.log"
         valkey = Valkey(self._folder.store, port=port, password=password, log=log, inherit=[self._owner_lock])
         valkey.start()

@@ -1,4 +1,4 @@
-"""Converts a cell's text to the type that the schema gives its column. Text with two readings is refused."""
+"""Converts a cell's text to the type that the schema gives its column. Ambiguous text is refused."""
 
 import math
 import re
@@ -37,8 +37,8 @@ class AmbiguousCell(InvalidInput):
 class CellReader:
     """Converts the cells of one file.
 
-    `1,234` and `01/02/2026` have two readings each. Other cells settle which is meant, when those that have only one
-    reading all agree. They are looked at only once such a cell is met.
+    `1,234` and `01/02/2026` can each be read in two ways. If the unambiguous cells of the file all use one convention,
+    that convention decides. Those cells are examined only when an ambiguous cell is found.
     """
 
     def __init__(self, texts: Callable[[str], Iterable[str]], columns: Mapping[str, Column], delimiter: str) -> None:
@@ -103,7 +103,7 @@ class CellReader:
         marks = self._decimal_marks(name) or self._decimal_marks(None)
         has_point = POINT in text
         if has_point and marks == {COMMA} and self._delimiter == ",":
-            marks = {POINT, COMMA}  # A table with commas points to a decimal point, and its cells do not.
+            marks = {POINT, COMMA}  # The delimiter suggests a decimal point, and the other cells a decimal comma.
         # Semicolons separate cells in the countries that have a decimal comma, and a worksheet may come from anywhere.
         if not marks and self._delimiter not in (";", ""):
             fits_the_type = has_point == ("number" in types)

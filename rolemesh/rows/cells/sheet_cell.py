@@ -18,7 +18,7 @@ _AS_TEXT = "Format the column as text, and enter the value again"
 
 @dataclass(frozen=True, slots=True)
 class SheetCell:
-    """A cell that holds something other than text or a date."""
+    """A worksheet's cell that holds something other than text or a date."""
 
     value: bool | float | timedelta | None
     padding: str = ""

@@ -1,0 +1,1 @@
+"""Reads the table in a CSV, TSV or .xlsx file."""

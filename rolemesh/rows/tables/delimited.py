@@ -14,10 +14,10 @@ from rolemesh_protocol.errors import InvalidInput
 _QUOTE_FIX = 'Put quotes around the whole cell, and write a quote inside it as ""'
 
 
-def read_delimited(text: str, shape: RowSchema) -> tuple[Header, Iterator[TableRecord]]:
-    # The limit is one for the whole process, so it is only ever raised.
+def read_delimited(text: str, schema: RowSchema) -> tuple[Header, Iterator[TableRecord]]:
+    # This limit applies to the whole process, so it is never lowered.
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    header = find_header(text, shape)
+    header = find_header(text, schema)
     return header, (record for record in _records(text, header) if not record.is_blank)
 
 

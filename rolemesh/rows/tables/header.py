@@ -1,4 +1,4 @@
-"""Finds a table's header line. It alone decides the delimiter, whatever the cells below it hold."""
+"""Finds a table's header line. The header alone decides the delimiter, whatever the cells below it hold."""
 
 import csv
 import io
@@ -21,9 +21,11 @@ LINES_SEARCHED = 30
 
 @dataclass(frozen=True)
 class Header:
+    """The line of a table that names its columns."""
+
     line: int
     last_line: int
-    """Later than `line` when a quoted heading holds a line break."""
+    """This is later than `line` when a quoted heading holds a line break."""
     delimiter: str
     """Empty for a worksheet."""
     names: list[str]
@@ -31,14 +33,14 @@ class Header:
     padded: bool
     """Whether a space follows the delimiter, as in `id, text`."""
     cell_count: int
-    """With the empty cells at the end."""
+    """The number of cells, including the empty ones at the end."""
 
     @property
     def width(self) -> int:
         return sum(map(bool, self.names))
 
 
-def find_header(text: str, shape: RowSchema) -> Header:
+def find_header(text: str, schema: RowSchema) -> Header:
     hint = _EXCEL_HINT.match(text)
     delimiters = hint[1] if hint else _DELIMITERS
     skipped = hint[0].count("\n") if hint else 0
@@ -51,37 +53,38 @@ def find_header(text: str, shape: RowSchema) -> Header:
     if not numbers:
         raise UnusableFile("the file has only empty cells. Add a header line and rows")
     lines = list(islice(io.StringIO(text), numbers[-1] + LINES_SEARCHED))
-    readings = [_readings(lines, number, delimiters, shape) for number in numbers]
-    header = _choose(readings, shape)
+    readings = [_readings(lines, number, delimiters, schema) for number in numbers]
+    header = _choose(readings, schema)
     _check_quotes(header, lines)
     _check_names(header)
     return header
 
 
-def find_sheet_header(rows: list[tuple[int, list[str]]], shape: RowSchema) -> Header:
+def find_sheet_header(rows: list[tuple[int, list[str]]], schema: RowSchema) -> Header:
     """`rows` are the first of a worksheet that are not blank, each with its number."""
     if not rows:
         raise UnusableFile("the sheet has only empty cells. Add a header line and rows")
-    header = _choose([[Header(line, line, "", _names(cells, shape), False, len(cells))] for line, cells in rows], shape)
+    readings = [[Header(line, line, "", _names(cells, schema), False, len(cells))] for line, cells in rows]
+    header = _choose(readings, schema)
     _check_names(header)
     return header
 
 
-def _choose(readings: list[list[Header]], shape: RowSchema) -> Header:
+def _choose(readings: list[list[Header]], schema: RowSchema) -> Header:
     """`readings` has, for each of the first lines, the ways to read it as a header."""
     best = [ways[0] for ways in readings]
-    header = _named_by_schema(best, shape)
+    header = _named_by_schema(best, schema)
     if header is None:
         start = _count_titles(best)
         header = best[start]
-        _check_required(header, shape)
+        _check_required(header, schema)
         _check_delimiter(readings[start])
         _check_not_title(header, best[start + 1 :])
     return header
 
 
-def _names(cells: list[str], shape: RowSchema) -> list[str]:
-    names = [shape.column_name(cell) for cell in cells]
+def _names(cells: list[str], schema: RowSchema) -> list[str]:
+    names = [schema.column_name(cell) for cell in cells]
     while names and not names[-1]:
         names.pop()
     return names
@@ -95,7 +98,8 @@ def _count_titles(lines: list[Header]) -> int:
     """
     widest = max(line.width for line in lines)
     for count in range(len(lines) - 2, 0, -1):
-        above, header = lines[:count], lines[count]
+        above = lines[:count]
+        header = lines[count]
         if header.width < widest or any(line.width >= widest for line in above):
             continue
         are_comments = all(line.names and line.names[0].startswith("# ") for line in above)
@@ -105,8 +109,8 @@ def _count_titles(lines: list[Header]) -> int:
     return 0
 
 
-def _readings(lines: list[str], number: int, delimiters: str, shape: RowSchema) -> list[Header]:
-    """A line read as a header with each delimiter, the likeliest first."""
+def _readings(lines: list[str], number: int, delimiters: str, schema: RowSchema) -> list[Header]:
+    """Read one line as a header with each delimiter. The most likely reading comes first."""
     found = []
     for delimiter in NO_DELIMITER + delimiters:
         reader = csv.reader(lines[number - 1 :], delimiter=delimiter, skipinitialspace=True)
@@ -114,28 +118,28 @@ def _readings(lines: list[str], number: int, delimiters: str, shape: RowSchema) 
         if len(cells) > 1 or delimiter == NO_DELIMITER:
             padded = f"{delimiter} " in lines[number - 1]
             last_line = number + reader.line_num - 1
-            found.append(Header(number, last_line, delimiter, _names(cells, shape), padded, len(cells)))
-    return sorted(found, key=lambda h: (-_known(h, shape), -h.width, h.delimiter == NO_DELIMITER))
+            found.append(Header(number, last_line, delimiter, _names(cells, schema), padded, len(cells)))
+    return sorted(found, key=lambda h: (-_known_count(h, schema), -h.width, h.delimiter == NO_DELIMITER))
 
 
-def _known(header: Header, shape: RowSchema) -> int:
-    return len(shape.columns.keys() & header.names)
+def _known_count(header: Header, schema: RowSchema) -> int:
+    return len(schema.columns.keys() & header.names)
 
 
-def _named_by_schema(lines: list[Header], shape: RowSchema) -> Header | None:
-    """The line that names most of the schema's columns, provided that only titles are above it."""
-    for index, header in sorted(enumerate(lines), key=lambda pair: -_known(pair[1], shape)):
-        if _known(header, shape) and set(shape.required) <= set(header.names):
+def _named_by_schema(lines: list[Header], schema: RowSchema) -> Header | None:
+    """Find the line that names the most of the schema's columns, provided that only titles are above it."""
+    for index, header in sorted(enumerate(lines), key=lambda pair: -_known_count(pair[1], schema)):
+        if _known_count(header, schema) and set(schema.required) <= set(header.names):
             above = lines[:index]
             narrower = all(title.width < max(header.width, 2) for title in above)
             # Otherwise this could be a row of data with a cell that happens to be a column's name.
-            if narrower or header.line > above[-1].last_line + 1 or _known(header, shape) > 1:
+            if narrower or header.line > above[-1].last_line + 1 or _known_count(header, schema) > 1:
                 return header
     return None
 
 
-def _check_required(header: Header, shape: RowSchema) -> None:
-    if missing := [name for name in shape.required if name not in header.names]:
+def _check_required(header: Header, schema: RowSchema) -> None:
+    if missing := [name for name in schema.required if name not in header.names]:
         found = ", ".join(map(excerpt, header.names[:20]))
         raise UnusableFile(
             f"no column is named {' or '.join(map(repr, missing))}; this line has {found}. "
@@ -155,7 +159,7 @@ def _check_delimiter(readings: list[Header]) -> None:
 
 
 def _check_not_title(header: Header, below: list[Header]) -> None:
-    """With no known name to go by, a title over a table looks like the header of too few columns."""
+    """Refuse a header with fewer columns than most lines below it, because it is probably a title."""
     layouts = [(line.delimiter, len(line.names)) for line in below if line.width > 1]
     if not layouts:
         return

@@ -1,4 +1,4 @@
-"""Rows from a table, whether CSV or a worksheet: one object for each record under the header."""
+"""Turns the records of a CSV file or a worksheet into rows: one object for each record under the header."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -30,8 +30,8 @@ class TableRecord:
         return not (self.error or self.typed or any(map(str.strip, self.cells)))
 
 
-def table_rows(header: Header, records: list[TableRecord], shape: RowSchema) -> Iterator[ParsedRow]:
-    records = [record for record in records if not _repeats_header(record.cells, header, shape)]
+def table_rows(header: Header, records: list[TableRecord], schema: RowSchema) -> Iterator[ParsedRow]:
+    records = [record for record in records if not _repeats_header(record.cells, header, schema)]
     _check_unnamed_columns(header, records)
     rows = [record.cells for record in records]
     refused = {}
@@ -45,21 +45,21 @@ def table_rows(header: Header, records: list[TableRecord], shape: RowSchema) -> 
             at = header.names.index(name)
             yield from (each.cells[at] for each in records if at < len(each.cells) and at not in (each.typed or ()))
 
-    reader = CellReader(texts, shape.columns, header.delimiter)
+    reader = CellReader(texts, schema.columns, header.delimiter)
     for record in records:
         if record.line in refused:
             yield record.line, InvalidInput(refused[record.line])
             continue
         try:
-            yield record.line, record.error or _value(record, header, shape, reader)
+            yield record.line, record.error or _value(record, header, schema, reader)
         except InvalidInput as error:
             yield record.line, error
 
 
-def _repeats_header(cells: list[str], header: Header, shape: RowSchema) -> bool:
+def _repeats_header(cells: list[str], header: Header, schema: RowSchema) -> bool:
     """Files that were joined end to end each bring their header."""
     return len(cells) >= len(header.names) > 1 and all(
-        shape.column_name(cell.lstrip("\ufeff")) == name for cell, name in zip(cells, header.names, strict=False)
+        schema.column_name(cell.lstrip("\ufeff")) == name for cell, name in zip(cells, header.names, strict=False)
     )
 
 
@@ -70,7 +70,7 @@ def _check_unnamed_columns(header: Header, records: list[TableRecord]) -> None:
             raise UnusableFile(f"column {at + 1} has no name in the header. Name it or remove it", header.line)
 
 
-def _value(record: TableRecord, header: Header, shape: RowSchema, reader: CellReader) -> dict[str, Any]:
+def _value(record: TableRecord, header: Header, schema: RowSchema, reader: CellReader) -> dict[str, Any]:
     cells = record.cells
     width = len(header.names)
     if any(map(str.strip, cells[width:])):
@@ -78,7 +78,7 @@ def _value(record: TableRecord, header: Header, shape: RowSchema, reader: CellRe
         fix = quote if header.delimiter else "Name the other columns or clear them"
         raise InvalidInput(f"the row has {len(cells)} cells, and the header names {width}. {fix}")
     absent = header.names[len(cells) :]
-    if header.delimiter and (missing := [name for name in absent if name in shape.required]):
+    if header.delimiter and (missing := [name for name in absent if name in schema.required]):
         raise InvalidInput(
             f"the row ends before the column {missing[0]!r}. Separate its cells with {header.delimiter!r}"
         )
@@ -86,7 +86,7 @@ def _value(record: TableRecord, header: Header, shape: RowSchema, reader: CellRe
     for at, (name, text) in enumerate(zip(header.names, cells + [""] * len(absent), strict=False)):
         if not name:
             continue
-        column = shape.columns.get(name, _ANY)
+        column = schema.columns.get(name, _ANY)
         if record.typed and at in record.typed:
             value[name] = record.typed[at].read(name, column, reader)
         elif text.strip():

@@ -18,6 +18,8 @@ _REFERENCE = re.compile(r"([A-Z]{1,3})[0-9]+")
 
 @dataclass(frozen=True, slots=True)
 class CellDetails:
+    """What the XML says about one cell beyond its value."""
+
     padding: str = ""
     """The cell's number format, if that shows leading zeros."""
     is_uncalculated: bool = False

@@ -29,14 +29,14 @@ _FIRST_RELIABLE_DAY = date(1900, 3, 1)
 
 _DAMAGED = (CalamineError, BadZipFile, zlib.error, EOFError, ParseError, KeyError, ValueError, RuntimeError)
 _NO_DETAILS = CellDetails()
-_STRAY_CELLS = "Clear the cells that lie far outside the table"
+_FAR_CELLS_FIX = "Clear the cells that lie far outside the table"
 _UNCALCULATED = SheetCell(None, problem="holds a formula with no saved result. Open the file and save it again")
 _MERGED = SheetCell(None, problem="is merged with another cell. Unmerge them, and give each its own value")
 _TOO_EARLY = SheetCell(None, problem="holds a negative time, or a date before March 1900. Enter it as text")
 
 
 def read_workbook(
-    data: bytes, shape: RowSchema, sheet_name: str | None, *, max_bytes: int, max_rows: int
+    data: bytes, schema: RowSchema, sheet_name: str | None, *, max_bytes: int, max_rows: int, max_cells: int = MAX_CELLS
 ) -> tuple[Header, list[TableRecord]]:
     """Read the named sheet, or else the only one that holds a table with the schema's columns."""
     try:
@@ -47,10 +47,10 @@ def read_workbook(
         if broken := archive.testzip():
             raise BadZipFile(f"{broken} is damaged")
         book = CalamineWorkbook.from_filelike(io.BytesIO(data))
-        sheet = _choose_sheet(book, shape, sheet_name)
-        header = _header(sheet, shape)
+        sheet = _choose_sheet(book, schema, sheet_name, max_cells)
+        header = find_sheet_header(_first_rows(sheet), schema)
         if sheet.end and sheet.end[0] + 1 - header.line > max_rows:
-            message = f"the sheet has more than the limit of {max_rows:,} rows. Split it. {_STRAY_CELLS}"
+            message = f"the sheet has more than the limit of {max_rows:,} rows. Split it. {_FAR_CELLS_FIX}"
             raise UnusableFile(message, code=Code.TOO_LARGE)
         return header, list(_records(sheet, header, read_details(archive, sheet.name)))
     except UnusableFile:
@@ -59,48 +59,44 @@ def read_workbook(
         raise UnusableFile(f"this cannot be read as .xlsx ({error}). Save it again as .xlsx or CSV") from None
 
 
-def _choose_sheet(book: CalamineWorkbook, shape: RowSchema, name: str | None) -> CalamineSheet:
+def _choose_sheet(book: CalamineWorkbook, schema: RowSchema, name: str | None, max_cells: int) -> CalamineSheet:
     if name is not None:
         if name not in book.sheet_names:
             raise UnusableFile(f"there is no sheet {name!r}. Give --sheet one of {listing(book.sheet_names)}")
-        return _load(book, name)
+        return _load(book, name, max_cells)
     visible = [
         each.name
         for each in book.sheets_metadata
         if each.typ == SheetTypeEnum.WorkSheet and each.visible == SheetVisibleEnum.Visible
     ]
-    filled = [sheet for name in visible if (sheet := _load(book, name)).start is not None]
+    filled = [sheet for name in visible if (sheet := _load(book, name, max_cells)).start is not None]
     if not filled:
         raise UnusableFile("the workbook has no visible sheet with values. Add a header line and rows")
     if len(filled) > 1:
-        filled = [sheet for sheet in filled if _names_a_column(sheet, shape)] or filled
+        filled = [sheet for sheet in filled if _names_a_column(sheet, schema)] or filled
     if len(filled) > 1:
         names = listing([sheet.name for sheet in filled])
         raise UnusableFile(f"the rows could be on any of the sheets {names}. Choose one with --sheet")
     return filled[0]
 
 
-def _load(book: CalamineWorkbook, name: str) -> CalamineSheet:
-    too_large = f"sheet {name!r} spans more than the limit of {MAX_CELLS:,} cells. {_STRAY_CELLS}"
+def _load(book: CalamineWorkbook, name: str, max_cells: int) -> CalamineSheet:
+    too_large = f"sheet {name!r} spans more than the limit of {max_cells:,} cells. {_FAR_CELLS_FIX}"
     try:
         sheet = book.get_sheet_by_name(name, load_merged_cells=True)
     except CalamineError as error:
         if "limit exceeded" in str(error):
             raise UnusableFile(too_large, code=Code.TOO_LARGE) from None
         raise
-    if sheet.end and (sheet.end[0] + 1) * (sheet.end[1] + 1) > MAX_CELLS:
+    if sheet.end and (sheet.end[0] + 1) * (sheet.end[1] + 1) > max_cells:
         raise UnusableFile(too_large, code=Code.TOO_LARGE)
     return sheet
 
 
-def _names_a_column(sheet: CalamineSheet, shape: RowSchema) -> bool:
+def _names_a_column(sheet: CalamineSheet, schema: RowSchema) -> bool:
     """A sheet counts even if its header is faulty, so that its rows are never passed over in silence."""
-    wanted = set(shape.required or shape.columns)
-    return any(shape.column_name(cell) in wanted for _, cells in _first_rows(sheet) for cell in cells)
-
-
-def _header(sheet: CalamineSheet, shape: RowSchema) -> Header:
-    return find_sheet_header(_first_rows(sheet), shape)
+    wanted = set(schema.required or schema.columns)
+    return any(schema.column_name(cell) in wanted for _, cells in _first_rows(sheet) for cell in cells)
 
 
 def _first_rows(sheet: CalamineSheet) -> list[tuple[int, list[str]]]:
@@ -130,13 +126,14 @@ def _records(sheet: CalamineSheet, header: Header, details: dict[int, dict[int, 
 
 
 def _mark_merged_cells(sheet: CalamineSheet, rows: dict[int, list[Any]]) -> None:
-    """Only the first of merged cells has the value. The others may share it, as a name, or not, as an amount."""
+    """Mark all but the first of merged cells as errors. Repeating the value would suit a name, but not an amount."""
     for (top, left), (bottom, right) in sheet.merged_cell_ranges:
         first = rows.get(top, [])
         if left >= len(first) or first[left] == "":
             continue
         for row in filter(rows.__contains__, range(top, bottom + 1)):
-            for column in range(left + (row == top), min(right + 1, len(rows[row]))):
+            start = left + 1 if row == top else left
+            for column in range(start, min(right + 1, len(rows[row]))):
                 rows[row][column] = _MERGED
 
 

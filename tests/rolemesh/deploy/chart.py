@@ -1,12 +1,12 @@
-"""Running Helm on the chart, and reading what it gives."""
+"""Runs Helm on the chart, and reads the objects that it renders."""
 
 import json
 import subprocess
 
 from ruamel.yaml import YAML
 
-from tests.rolemesh.deploy.root_compose import ROOT
 from tests.support.external import program
+from tests.support.paths import ROOT
 
 CHART = ROOT / "helm"
 LONG = "a" * 63

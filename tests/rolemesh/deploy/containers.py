@@ -1,7 +1,6 @@
-"""Containers' commands as local processes. Only addresses and paths are changed."""
+"""Runs the commands of containers as local processes. Only addresses and paths are changed."""
 
 import re
-import socket
 import sys
 import urllib.request
 from contextlib import ExitStack
@@ -10,14 +9,10 @@ from rolemesh.local.store.valkey import find_binary
 from rolemesh_broker.process.process_group import ProcessGroup
 from tests.support.cluster import clean_environment
 from tests.support.processes import until
+from tests.support.servers import free_port
 
 _PROGRAMS = {"rolemesh": [f"{sys.prefix}/bin/rolemesh"], "valkey-server": [str(find_binary())]}
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 class Containers(ExitStack):

@@ -1,10 +1,8 @@
-"""The Compose file at the top of the repository. Run this module to write it again."""
-
-from pathlib import Path
+"""Generates the Compose file in the repository's root. Run this module to write that file again."""
 
 from rolemesh.deploy.compose import compose_file
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 SUPPORT = ROOT / "examples" / "support"
 REFRESH = "python -m tests.rolemesh.deploy.root_compose"
 

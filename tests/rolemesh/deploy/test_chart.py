@@ -13,10 +13,11 @@ from rolemesh_broker.process.settings import Settings
 from rolemesh_protocol.mesh.model import Role
 from tests.docs.pages import Page
 from tests.rolemesh.deploy.chart import AWKWARD, CHART, ROLES, container, helm, pod, render, variables
-from tests.rolemesh.deploy.containers import Containers, free_port
-from tests.rolemesh.deploy.root_compose import ROOT
+from tests.rolemesh.deploy.containers import Containers
 from tests.support.cluster import rolemesh
+from tests.support.paths import ROOT
 from tests.support.processes import until
+from tests.support.servers import free_port
 
 pytestmark = pytest.mark.external("helm")
 SCALED = {"workers": {"autoscaling": {"enabled": True}}}

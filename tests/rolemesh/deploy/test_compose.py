@@ -9,11 +9,13 @@ import pytest
 from ruamel.yaml import YAML
 
 from tests.rolemesh.deploy.chart import AWKWARD, ROLES
-from tests.rolemesh.deploy.containers import Containers, free_port
-from tests.rolemesh.deploy.root_compose import ROOT, SUPPORT
+from tests.rolemesh.deploy.containers import Containers
+from tests.rolemesh.deploy.root_compose import SUPPORT
 from tests.support.cluster import json_lines, rolemesh
 from tests.support.external import program
+from tests.support.paths import ROOT
 from tests.support.processes import until
+from tests.support.servers import free_port
 
 pytestmark = pytest.mark.external("docker-compose")
 PASSWORDS = {"ROLEMESH_REDIS_PASSWORD": "for-this/test", "GRAFANA_PASSWORD": "likewise"}

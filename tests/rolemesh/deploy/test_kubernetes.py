@@ -11,9 +11,9 @@ import pytest
 
 from rolemesh_broker.process.process_group import ProcessGroup
 from tests.rolemesh.deploy.chart import AWKWARD, CHART, ROLES, helm
-from tests.rolemesh.deploy.containers import free_port
 from tests.support.external import program
 from tests.support.processes import until
+from tests.support.servers import free_port
 
 pytestmark = pytest.mark.external("helm, etcd and kube-apiserver")
 CUSTOM = {

@@ -8,8 +8,9 @@ from ruamel.yaml import YAML
 from rolemesh.deploy.project import write_deployment
 from rolemesh.deploy.variables import ProcessVariables
 from rolemesh_protocol.errors import InvalidMesh
-from tests.rolemesh.deploy.root_compose import REFRESH, ROOT, support_compose
+from tests.rolemesh.deploy.root_compose import REFRESH, support_compose
 from tests.support.cluster import write_project
+from tests.support.paths import ROOT
 
 MESH = "name: shop\nroles:\n  first: {handler: 'roles:work'}\n"
 

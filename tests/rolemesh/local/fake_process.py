@@ -1,4 +1,4 @@
-"""Stands in for a worker or an orchestrator: `actor.py KIND BEHAVIOUR`."""
+"""Stands in for a worker or an orchestrator: `fake_process.py KIND BEHAVIOUR`."""
 
 import json
 import os

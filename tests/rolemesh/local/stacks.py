@@ -1,4 +1,4 @@
-"""Stacks whose children are actor.py. Run as a script, this is a command that attaches until stdin ends."""
+"""Starts local stacks that run fake_process.py. As a script, it is a command that stays attached until stdin ends."""
 
 import json
 import signal
@@ -11,14 +11,14 @@ from rolemesh.local import Stack
 from rolemesh.local.channel import Program
 from rolemesh.local.stack import attach_programs
 
-ACTOR = str(Path(__file__).with_name("actor.py"))
+FAKE_PROCESS = str(Path(__file__).with_name("fake_process.py"))
 
 
 def attached(folder: Path, **behaviours: str) -> AbstractContextManager[Stack]:
     programs = {}
     for name, behaviour in behaviours.items():
         kind = "orchestrator" if name == "orchestrator" else "worker"
-        programs[name] = Program(kind, [sys.executable, "-S", ACTOR, kind, behaviour])
+        programs[name] = Program(kind, [sys.executable, "-S", FAKE_PROCESS, kind, behaviour])
     return attach_programs(folder / "mesh.yaml", programs)
 
 
@@ -29,7 +29,7 @@ def events(folder: Path, name: str, event: str) -> list[dict[str, Any]]:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits these as ignored
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits these as ignored.
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     print("waiting", flush=True)
     sys.stdin.readline()

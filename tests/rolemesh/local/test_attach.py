@@ -1,3 +1,5 @@
+"""Commands start, share and leave the local stack."""
+
 import errno
 import os
 import socket
@@ -108,8 +110,8 @@ def test_each_mesh_in_a_folder_has_its_own_processes():
 
 
 def test_a_deleted_run_is_in_no_file_of_the_store_once_the_stack_has_stopped(tmp_path):
-    mesh_file = write_project(tmp_path, "{name: shop, workflows: {echo: {steps: {s: {value: '{{ input }}'}}}}}")
-    with attach(mesh_file, orchestrator=True) as stack, Client("shop", stack.url) as client:
+    mesh_file = write_project(tmp_path, "{name: demo, workflows: {echo: {steps: {s: {value: '{{ input }}'}}}}}")
+    with attach(mesh_file, orchestrator=True) as stack, Client("demo", stack.url) as client:
         kept, deleted = client.submit_many("echo", ["to keep", "to erase"])
         assert (kept.result(60), deleted.result(60)) == ({"s": "to keep"}, {"s": "to erase"})
         with redis.from_url(stack.url) as store:

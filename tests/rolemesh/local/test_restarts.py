@@ -1,3 +1,5 @@
+"""The supervisor restarts processes that exit, and gives up on those that cannot start."""
+
 import os
 import signal
 
@@ -11,17 +13,17 @@ from tests.rolemesh.local.stacks import attached, events
 from tests.support.processes import alive, process_tree, until
 
 
-def start_number(project, count):
+def pid_after_starts(project, count):
     """The pid of the writer, once it has been ready that many times."""
     return until(lambda: events(project, "writer", "ready")[count - 1 :])[0]["pid"]
 
 
 def test_a_killed_worker_is_replaced_and_its_children_are_ended(project):
     with attached(project, writer="parent") as stack:
-        processes = process_tree(start_number(project, 1))
+        processes = process_tree(pid_after_starts(project, 1))
         assert len(processes) == 2
         processes[0].kill()
-        replacement = start_number(project, 2)
+        replacement = pid_after_starts(project, 2)
         until(lambda: stack.pids().get("writer") == replacement)
         until(lambda: not alive(*processes))
         stack.check()
@@ -60,7 +62,7 @@ def test_a_process_that_never_gets_ready_is_given_up_on(project):
 def test_a_flood_of_logs_does_not_wait_for_the_supervisor_and_is_rotated(project):
     log = project / ".rolemesh/logs/writer.log"
     with attached(project, writer="plain") as stack:
-        writer, supervisor = start_number(project, 1), psutil.Process(stack.pids()["supervisor"])
+        writer, supervisor = pid_after_starts(project, 1), psutil.Process(stack.pids()["supervisor"])
         supervisor.suspend()
         try:
             os.kill(writer, signal.SIGUSR2)

@@ -1,3 +1,5 @@
+"""The local stack stops in order and leaves no process, however its commands end."""
+
 import json
 import os
 import signal
@@ -35,7 +37,7 @@ def start_commands(project):
         yield start
 
 
-def everything(project, pids):
+def all_processes(project, pids):
     until(lambda: events(project, "writer", "ready") and events(project, "orchestrator", "ready"))
     processes = process_tree(pids["supervisor"])
     until(lambda: "sleep" in [process.name() for process in processes])
@@ -52,7 +54,7 @@ def test_workers_stop_first_and_by_force_if_need_be_while_a_new_command_waits(pr
 
     with ThreadPoolExecutor() as pool:
         with attached(project, orchestrator="parent", writer="stubborn") as stack:
-            processes = everything(project, stack.pids())
+            processes = all_processes(project, stack.pids())
             arrival = pool.submit(arrive_during_the_stop)
         assert not alive(*processes)
         assert arrival.result() == (False, [])
@@ -62,7 +64,7 @@ def test_workers_stop_first_and_by_force_if_need_be_while_a_new_command_waits(pr
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL], ids=lambda s: s.name)
 def test_however_the_command_ends_nothing_is_left(project, start_commands, ending):
     [(command, report)] = start_commands(1)
-    processes = everything(project, report["pids"])
+    processes = all_processes(project, report["pids"])
     os.killpg(command.pid, ending)
     until(lambda: not alive(*processes))
     assert (project / "stops").read_text().splitlines() == [
@@ -75,7 +77,7 @@ def test_however_the_command_ends_nothing_is_left(project, start_commands, endin
 def test_the_supervisor_takes_everything_with_it_and_another_can_start(project, ending, cause):
     with attached(project, orchestrator="plain", writer="parent") as stack:
         redis.from_url(stack.url).set("kept", "yes")
-        processes = everything(project, stack.pids())
+        processes = all_processes(project, stack.pids())
         processes[0].send_signal(ending)
         with pytest.raises(Unavailable, match=cause):
             until(stack.check)
@@ -90,7 +92,7 @@ def test_simultaneous_commands_share_one_stack_that_outlasts_the_one_that_starte
     started = start_commands(5)
     [(founder, first)] = [(command, report) for command, report in started if not report["joined"]]
     assert all((report["url"], report["pids"]) == (first["url"], first["pids"]) for _, report in started)
-    processes = everything(project, first["pids"])
+    processes = all_processes(project, first["pids"])
 
     os.killpg(founder.pid, signal.SIGINT)
     founder.wait()

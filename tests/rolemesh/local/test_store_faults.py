@@ -4,7 +4,6 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import redis
@@ -12,6 +11,7 @@ import redis
 from rolemesh.local.store import aof
 from rolemesh.local.store.valkey import Valkey
 from rolemesh_protocol.errors import Unavailable
+from tests.support.paths import ROOT
 
 KEYS = 200
 SINGLE = b"*3\r\n$3\r\nSET\r\n$4\r\nlate\r\n$10\r\n0123456789\r\n"
@@ -100,4 +100,4 @@ def test_a_full_disk_is_named_and_all_goes_on_once_there_is_room(tmp_path):
     if not shutil.which("unshare") or subprocess.run([*private, "true"]).returncode:
         pytest.skip("needs Linux user namespaces, to mount a small file system")
     script = 'mount -t tmpfs -o size=32m none "$1" && exec "$0" -m tests.rolemesh.local.full_disk "$1"'
-    subprocess.run([*private, "sh", "-c", script, sys.executable, tmp_path], cwd=Path(__file__).parents[2], check=True)
+    subprocess.run([*private, "sh", "-c", script, sys.executable, tmp_path], cwd=ROOT, check=True)

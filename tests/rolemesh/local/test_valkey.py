@@ -1,3 +1,5 @@
+"""The embedded Valkey server is durable and private, and ends with the process that started it."""
+
 import secrets
 import socket
 import subprocess

@@ -8,7 +8,8 @@ from typing import Any
 
 import pytest
 
-from rolemesh.rows import MAX_FILE_BYTES, Row, read_rows
+from rolemesh.rows import MAX_FILE_BYTES, MAX_ROWS, Row, read_rows
+from rolemesh.rows.file import within_row_limit
 from rolemesh_protocol.bounds import MAX_PAYLOAD_BYTES
 from rolemesh_protocol.errors import InvalidInput
 
@@ -284,11 +285,10 @@ def test_a_file_past_the_size_limit_is_refused(tmp_path: Path) -> None:
     assert caught.value.code == "too_large"
 
 
-def test_a_file_past_the_row_limit_is_refused(read: Read, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr("rolemesh.rows.file.MAX_ROWS", 2)
-    assert len(read("a.jsonl", "1\n2\n", None)) == 2
-    with pytest.raises(InvalidInput, match="limit of 2 rows"):
-        read("a.jsonl", "1\n2\n3\n", None)
+def test_a_file_past_the_row_limit_is_refused(read: Read) -> None:
+    assert len(within_row_limit(range(MAX_ROWS))) == MAX_ROWS
+    with pytest.raises(InvalidInput, match="limit of 1,000,000 rows"):
+        read("a.jsonl", "1\n" * (MAX_ROWS + 1), None)
 
 
 @pytest.mark.parametrize("content", [f"{A}\n{B}\n", "text;order_id\nlost card;1\n我的卡丢了;2\n"])

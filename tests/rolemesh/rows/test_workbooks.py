@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from rolemesh.rows import read_rows
+from rolemesh.rows import MAX_FILE_BYTES, MAX_ROWS, read_rows
+from rolemesh.rows.schema import RowSchema
+from rolemesh.rows.tables.workbook import read_workbook
 from rolemesh_protocol.errors import InvalidInput
 from tests.support.workbooks import Cell, Sheet, workbook
 
@@ -135,24 +137,23 @@ def test_one_of_several_sheets_with_rows_must_be_chosen(read):
     assert [row.value for row in read(data, sheet="June")] == CLEAN
 
 
-@pytest.mark.parametrize(
-    ("rows", "limit"),
-    [
-        ({1: ["text"], 1_000_002: ["a"]}, "1,000,000 rows"),
-        ({1: ["text"], 100_000: [*[None] * 25, "a"]}, "2,000,000 cells"),
-    ],
-)
-def test_a_sheet_past_a_limit_is_refused(read, rows, limit, monkeypatch):
-    monkeypatch.setattr("rolemesh.rows.tables.workbook.MAX_CELLS", 2_000_000)
-    with pytest.raises(InvalidInput, match=limit) as caught:
-        read(workbook(Data=rows))
+def test_a_sheet_past_the_row_limit_is_refused(read):
+    with pytest.raises(InvalidInput, match="1,000,000 rows") as caught:
+        read(workbook(Data={1: ["text"], 1_000_002: ["a"]}))
     assert caught.value.code == "too_large"
 
 
-def test_a_small_file_that_unpacks_past_the_size_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr("rolemesh.rows.file.MAX_FILE_BYTES", 2**20)
+def test_a_sheet_past_the_cell_limit_is_refused():
+    data = workbook(Data={1: ["text"], 100_000: [*[None] * 25, "a"]})
+    with pytest.raises(InvalidInput, match="2,000,000 cells") as caught:
+        read_workbook(data, RowSchema.of(None), None, max_bytes=MAX_FILE_BYTES, max_rows=MAX_ROWS, max_cells=2_000_000)
+    assert caught.value.code == "too_large"
+
+
+def test_a_small_file_that_unpacks_past_the_size_limit_is_refused():
+    data = workbook(Data=[["text"], ["x" * 2**20]])
     with pytest.raises(InvalidInput, match="unpacks to more than the limit of 1 MiB"):
-        read(workbook(Data=[["text"], ["x" * 2**20]]))
+        read_workbook(data, RowSchema.of(None), None, max_bytes=2**20, max_rows=MAX_ROWS)
 
 
 def test_a_damaged_workbook_is_refused(read):
