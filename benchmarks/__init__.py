@@ -1,1 +1,1 @@
-"""Run each from the repository root: `python -m benchmarks.NAME --help`."""
+"""The benchmarks measure Rolemesh on real processes. Run each from the repository root: `python -m benchmarks.NAME`."""

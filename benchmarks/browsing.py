@@ -1,6 +1,6 @@
-"""How long the API and the console take to answer, with many runs stored.
+"""Measures how long the API and the console take to answer, with many runs stored.
 
-A few runs really run. The store is then filled with copies of them under other ids and times.
+Two runs are executed. The store is then filled with copies of one of them, under other ids and times.
 """
 
 import secrets
@@ -25,7 +25,8 @@ MESH = {
 
 def fill(cluster, count):
     """The one `rare` run is the oldest, which is the worst case for a filter."""
-    keys, store = cluster.keys, cluster.redis
+    keys = cluster.keys
+    store = cluster.redis
     cluster.client.submit("common", list(range(5)), id="original").result(60)
     cluster.client.submit("rare", id="rare").result(60)
     head = RunHead.model_validate_json(store.hget(f"{keys.run}original", "head"))
@@ -53,17 +54,19 @@ def milliseconds(http, path, expected):
 
 
 def main():
-    given = options(__doc__, runs=(100_000, "stored runs"), repeats=(20, "requests for each page"))
-    token, newest, middle = secrets.token_hex(), f"run-{given.runs - 1}", f"run-{given.runs // 2}"
+    args = options(__doc__, runs=(100_000, "stored runs"), repeats=(20, "requests for each page"))
+    token = secrets.token_hex()
+    newest = f"run-{args.runs - 1}"
+    middle = f"run-{args.runs // 2}"
     with cluster_of(MESH) as cluster:
         cluster.up()
-        fill(cluster, given.runs)
+        fill(cluster, args.runs)
         url = cluster.spawn("serve", "--port", "0", ROLEMESH_API_TOKEN=token).ready().events("api ready")[0]["url"]
         with httpx2.Client(base_url=url, headers={"Authorization": f"Bearer {token}"}, trust_env=False) as http:
             deep = f"{cluster.redis.zscore(cluster.keys.runs, middle)}-{middle.encode().hex()}"
             pages = {
                 "API: runs": ("/v1/runs", newest),
-                "API: runs, from the middle": (f"/v1/runs?cursor={deep}", f"run-{given.runs // 2 - 1}"),
+                "API: runs, from the middle": (f"/v1/runs?cursor={deep}", f"run-{args.runs // 2 - 1}"),
                 "API: runs by status": ("/v1/runs?status=succeeded", newest),
                 "API: runs of a rare workflow": ("/v1/runs?workflow=rare", "items"),
                 "API: runs by a rare part of the id": ("/v1/runs?search=rare", "items"),
@@ -74,10 +77,10 @@ def main():
                 "Console: runs of a rare workflow": ("/?workflow=rare", "rare"),
                 "Console: a run": (f"/run?id={middle}", middle),
             }
-            times = {name: [milliseconds(http, *page) for _ in range(given.repeats)] for name, page in pages.items()}
+            times = {name: [milliseconds(http, *page) for _ in range(args.repeats)] for name, page in pages.items()}
     rows = [("Page", "Milliseconds: median (range)"), *((name, spread(took)) for name, took in times.items())]
     target = {f"every answer within {LIMIT_MS} ms": max(map(max, times.values())) <= LIMIT_MS}
-    return conclude(f"Browsing {given.runs:,} stored runs, {given.repeats} requests each", rows, target)
+    return conclude(f"Browsing {args.runs:,} stored runs, {args.repeats} requests each", rows, target)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A mesh of real processes in a temporary folder."""
+"""Sets up a mesh of real processes in a temporary folder."""
 
 import asyncio
 import json
@@ -19,7 +19,7 @@ def temporary_folder():
 
 
 class MeteredCluster(Cluster):
-    """Every process keeps metrics, and serves them on a free port."""
+    """A cluster in which every process keeps metrics, and serves them on a free port."""
 
     def spawn(self, *words, **env):
         return super().spawn(*words, "--port", "0", **env)
@@ -27,7 +27,7 @@ class MeteredCluster(Cluster):
 
 @contextmanager
 def cluster_of(mesh, kind=Cluster, **options):
-    """A store for this mesh, given as a dict whose handlers are in `handlers`. No other process is started."""
+    """Yield a cluster with only its store started. `mesh` is a dict, and its handlers are those of handlers.py."""
     with temporary_folder() as folder:
         text = json.dumps({"name": "bench", **mesh}, indent=2)
         with kind(write_project(folder, text, handlers=HANDLERS.read_text("utf-8")), **options) as cluster:

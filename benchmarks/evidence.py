@@ -1,4 +1,4 @@
-"""How often the evidence check accepts QuoteSum's marked quotes, and rejects them once they are changed.
+"""Measures how often the evidence check accepts QuoteSum's marked quotes, and rejects them once they are changed.
 
 Usage: python benchmarks/evidence.py ANSWERS.jsonl
 
@@ -34,11 +34,11 @@ def marked_quotes(path: Path) -> Iterator[tuple[list[dict[str, str]], str, str]]
             yield passages, f"source{number}", quote
 
 
-def change(quote: str, part: re.Pattern[str], choices: list[str], chance: random.Random) -> str | None:
+def change(quote: str, part: re.Pattern[str], choices: list[str], rng: random.Random) -> str | None:
     if not (matches := list(part.finditer(quote))):
         return None
-    match = chance.choice(matches)
-    other = next(each for each in chance.sample(choices, 2) if each.casefold() != match[0].casefold())
+    match = rng.choice(matches)
+    other = next(each for each in rng.sample(choices, 2) if each.casefold() != match[0].casefold())
     return quote[: match.start()] + other + quote[match.end() :]
 
 
@@ -48,7 +48,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--misses", action="store_true", help="print each quote that was judged wrongly")
     arguments = parser.parse_args()
-    chance = random.Random(arguments.seed)
+    rng = random.Random(arguments.seed)
     results: dict[str, list[bool]] = {}
     quotes = list(marked_quotes(arguments.answers))
     texts = {passage["text"] for passages, _, _ in quotes for passage in passages}
@@ -56,8 +56,8 @@ def main() -> int:
     for passages, source, quote in quotes:
         for label, text, should_pass in [
             ("accepted as marked", quote, True),
-            ("rejected with a word changed", change(quote, WORD, words, chance), False),
-            ("rejected with a number changed", change(quote, re.compile(r"\d"), list("0123456789"), chance), False),
+            ("rejected with a word changed", change(quote, WORD, words, rng), False),
+            ("rejected with a number changed", change(quote, re.compile(r"\d"), list("0123456789"), rng), False),
         ]:
             if text is not None:
                 passed = not check_evidence(text, [{"source": source, "quote": text}], passages, [])

@@ -1,4 +1,4 @@
-"""The roles of the benchmarks. This file is copied beside each one's mesh.yaml."""
+"""The handlers that the benchmarks' roles run. This file is copied beside each benchmark's mesh.yaml."""
 
 import asyncio
 import os
@@ -15,31 +15,31 @@ async def first(values):
 
 
 async def nap(seconds):
-    """Returns when it began."""
+    """Wait, and return the time at which the attempt began."""
     began = time.time()
     await asyncio.sleep(seconds)
     return began
 
 
 async def queue_up(job):
-    """Note when the attempt began, then wait. Returns that time."""
+    """Log when the attempt began, wait, and return that time."""
     began = time.time()
-    with Path(job["diary"]).open("a") as diary:  # noqa: ASYNC230 - one short line
-        diary.write(f"{began}\n")
+    with Path(job["attempt_log"]).open("a") as attempt_log:  # noqa: ASYNC230 - one short line
+        attempt_log.write(f"{began}\n")
     await asyncio.sleep(job["seconds"])
     return began
 
 
 def sleep(job):
-    """Note when and where the attempt began, then block."""
-    with Path(job["diary"]).open("a") as diary:
-        diary.write(f"{time.time()} {os.getpid()}\n")
+    """Log when and in which process the attempt began, and then block."""
+    with Path(job["attempt_log"]).open("a") as attempt_log:
+        attempt_log.write(f"{time.time()} {os.getpid()}\n")
     time.sleep(job["seconds"])
     return job["seconds"]
 
 
 async def call(job):
-    """One request to a server on loopback."""
+    """Send one request to a server on loopback."""
     reader, writer = await asyncio.open_connection("127.0.0.1", job["port"])
     try:
         writer.write(b"GET / HTTP/1.0\r\n\r\n")
@@ -49,6 +49,6 @@ async def call(job):
 
 
 async def pad(job):
-    """A distinct value of about this many bytes, with a field to redact."""
+    """Return a distinct value of about this many bytes, with a field to redact."""
     number, size = job
     return {"email": f"user{number}@example.com", "text": "lorem ipsum " * (size // 12)}

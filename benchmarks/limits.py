@@ -1,7 +1,7 @@
-"""Four workers with a deep backlog against one limit, measured at the HTTP server that they call.
+"""Measures how four workers with a deep backlog use one limit, as seen by the HTTP server that they call.
 
 Each limit is measured from a cold start, and again after all four workers were killed and replaced.
-Use leaves out the first two seconds, so that the burst does not flatter it. The worst case leaves out nothing.
+"Use" leaves out the first two seconds, because the initial burst would inflate it. "Worst" covers all the time.
 """
 
 import sys
@@ -22,6 +22,8 @@ DOWN_SECONDS = 3
 
 
 class Rate:
+    """A limit on requests a second."""
+
     call_seconds = 0.05
 
     def __init__(self, per_second):
@@ -33,12 +35,14 @@ class Rate:
         return sum(start <= began < end for began, _ in calls) / (self.per_second * (end - start))
 
     def worst(self, calls):
-        """The most by which any window, of any length, exceeds the rate. The burst is what is allowed."""
+        """The most calls by which a window of any length exceeds the rate. The limit's burst allows some."""
         ahead = [count - self.per_second * began for count, (began, _) in enumerate(sorted(calls))]
         return max(now - least + 1 for now, least in zip(ahead, accumulate(ahead, min), strict=True))
 
 
 class Concurrency:
+    """A limit on calls at once."""
+
     call_seconds = 0.5
 
     def __init__(self, slots):
@@ -57,7 +61,7 @@ class Concurrency:
 
 @contextmanager
 def called_server(call_seconds):
-    """Its port, and when each call began and ended."""
+    """Yield the port of a server, and a list of when each call to it began and ended."""
     calls = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -79,7 +83,7 @@ def called_server(call_seconds):
             server.shutdown()
 
 
-def one_shift(cluster, calls, seconds):
+def run_workers(cluster, calls, seconds):
     """Start the workers, let them work, kill them all. Returns the period in which use is measured."""
     before = len(calls)
     workers = [cluster.spawn("worker", "call") for _ in range(WORKERS)]
@@ -100,9 +104,9 @@ def trial(kind, seconds):
     with called_server(kind.call_seconds) as (port, calls), cluster_of(mesh) as cluster:
         cluster.orchestrator()
         cluster.client.submit_many("call", [{"port": port}] * round(kind.per_second * (4 * seconds + 30)))
-        cold = one_shift(cluster, calls, seconds)
+        cold = run_workers(cluster, calls, seconds)
         first = list(calls)
-        again = one_shift(cluster, calls, seconds)
+        again = run_workers(cluster, calls, seconds)
     yield "a cold start", kind.use(calls, *cold), kind.worst(first)
     yield "all workers were down", kind.use(calls, *again), kind.worst(calls)
 
@@ -121,10 +125,10 @@ def main(rate, slots, seconds):
 
 
 if __name__ == "__main__":
-    given = options(
+    args = options(
         __doc__,
         rate=(50, "the rate limit, in requests a second"),
         slots=(20, "the concurrency limit; each call takes half a second"),
         seconds=(10, "the length of each measurement"),
     )
-    sys.exit(main(**vars(given)))
+    sys.exit(main(**vars(args)))

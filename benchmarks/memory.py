@@ -1,7 +1,8 @@
-"""Memory over many two-step runs with a 1 KB payload, under a short retention.
+"""Measures memory over many two-step runs with a 1 KB payload, under a short retention.
 
 Growth is from the median of the second quarter of the runs to that of the last. The store holds as many runs as
-end within one retention, so its level follows the speed and gets more room; keeping them all would add 130%.
+end within one retention period, so its size varies with the speed, and it may grow more than a process. If no run
+were deleted, it would grow by 130%.
 """
 
 import asyncio
@@ -18,7 +19,8 @@ from tests.support.processes import until
 
 SAMPLES = 200
 STORE = "store (used_memory)"
-PROCESS_GROWTH, STORE_GROWTH = 0.05, 0.25
+PROCESS_GROWTH = 0.05
+STORE_GROWTH = 0.25
 STEPS = {"a": {"role": "a"}, "b": {"role": "b", "input": "{{ steps.a.output }}"}}
 MESH = {
     "roles": {name: {"handler": "handlers:echo", "concurrency": 500} for name in STEPS},
@@ -27,7 +29,7 @@ MESH = {
 
 
 async def drive(cluster, pids, batch):
-    """MiB after each batch of runs, by process."""
+    """Return the MiB that each process uses after each batch of runs."""
     levels = {name: [] for name in (*pids, STORE)}
     async with AsyncClient(cluster.mesh.name, cluster.store.url) as client:
         for _ in range(SAMPLES):
@@ -50,10 +52,12 @@ def main(runs, retention):
         until(lambda: not cluster.redis.exists(cluster.keys.runs))
         keys_left = cluster.redis.dbsize()
     quarter = SAMPLES // 4
-    rows, targets = [], {}
+    rows = []
+    targets = {}
     for name, seen in levels.items():
         medians = [median(seen[at : at + quarter]) for at in range(0, SAMPLES, quarter)]
-        growth, allowed = medians[3] / medians[1] - 1, STORE_GROWTH if name == STORE else PROCESS_GROWTH
+        growth = medians[3] / medians[1] - 1
+        allowed = STORE_GROWTH if name == STORE else PROCESS_GROWTH
         rows.append((name, *(f"{level:.1f}" for level in (*medians, max(seen))), f"{growth:+.1%}"))
         targets[f"{name} grows by at most {allowed:.0%}"] = growth <= allowed
     return conclude(

@@ -1,8 +1,8 @@
-"""Four workers with a deep backlog against a provider that enforces requests and tokens in any sliding minute.
+"""Measures how four workers with a deep backlog use a provider's quota of requests and tokens for any sliding minute.
 
 The mesh's limits are exactly the provider's quota. The cases run side by side, each with its own provider and workers.
 Use is what the provider billed from its first request on. A token limit fills its minute and then pauses, so a short
-stretch depends on how many pauses it holds: the use after the first minute is shown, but the target is the whole run's.
+period depends on how many pauses it holds. The target is therefore for the whole run, not for the part after a minute.
 """
 
 import sys
@@ -22,6 +22,8 @@ MINUTE = 60
 
 @dataclass(frozen=True)
 class Case:
+    """A provider's quota, and the size and duration of each call."""
+
     name: str
     rpm: int
     tpm: int
@@ -37,12 +39,12 @@ class Case:
         return Provider(script, rpm=self.rpm, tpm=self.tpm)
 
     def backlog(self, seconds):
-        """Twice what the quota lets through, and more than the workers can hold."""
+        """Return twice as many inputs as the quota lets through, and more than the workers can hold."""
         a_minute = min(self.rpm, self.tpm / (self.input_tokens + self.output_tokens))
         return ["the " * self.input_tokens] * round(200 + 2 * a_minute * seconds / MINUTE)
 
     def use(self, requests, start, end):
-        """The share of the tighter quota."""
+        """Return the share of the tighter quota that was used."""
         billed = [request.tokens for request in requests if request.status == 200 and start <= request.time < end]
         minutes = (end - start) / MINUTE
         return max(len(billed) / self.rpm, sum(billed) / self.tpm) / minutes
@@ -59,7 +61,8 @@ CASES = [
 def mesh_of(providers):
     mesh = {"limits": {}, "models": {}, "roles": {}, "workflows": {}}
     for case, provider in providers.items():
-        name, longest = case.name, case.max_output_tokens
+        name = case.name
+        longest = case.max_output_tokens
         mesh["limits"][name] = {"requests_per_minute": case.rpm, "tokens_per_minute": case.tpm}
         mesh["models"][name] = {"model": name, "base_url": provider.url, "max_output_tokens": longest, "limits": [name]}
         mesh["roles"][name] = {"model": name, "prompt": "Answer."}
@@ -81,7 +84,8 @@ def trial(cases, seconds):
         until(lambda: all(provider.requests for provider in providers.values()))
         time.sleep(seconds)
     for case, provider in providers.items():
-        requests, start = provider.requests, provider.requests[0].time
+        requests = provider.requests
+        start = provider.requests[0].time
         uses = [case.use(requests, start + skipped, start + seconds) for skipped in (0, MINUTE)]
         yield case, *uses, sum(request.status == 429 for request in requests)
 
@@ -113,5 +117,5 @@ def main(seconds, only):
 
 
 if __name__ == "__main__":
-    given = options(__doc__, seconds=(125, "the length of the run"), only=("all", "the one case to run"))
-    sys.exit(main(**vars(given)))
+    args = options(__doc__, seconds=(125, "the length of the run"), only=("all", "the one case to run"))
+    sys.exit(main(**vars(args)))

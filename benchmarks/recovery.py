@@ -1,4 +1,4 @@
-"""Seconds until work resumes after kill -9, with default settings.
+"""Measures the seconds until work resumes after kill -9, with default settings.
 
 A worker: until its task starts again on the role's other worker.
 The leader: until a run submitted just after its death has succeeded under the standby.
@@ -15,28 +15,28 @@ from tests.support.processes import until
 TARGET_SECONDS = 15
 
 
-def starts(diary):
+def starts(attempt_log):
     """The time and process id of each attempt."""
-    lines = diary.read_text().split("\n")[:-1] if diary.exists() else []
+    lines = attempt_log.read_text().split("\n")[:-1] if attempt_log.exists() else []
     return [(float(at), int(pid)) for at, pid in map(str.split, lines)]
 
 
-def lose_worker(cluster, diary):
+def lose_worker(cluster, attempt_log):
     cluster.worker("sleep")
-    run = cluster.client.submit("sleep", {"diary": str(diary), "seconds": 1})
-    ((_, pid),) = until(lambda: starts(diary))
+    run = cluster.client.submit("sleep", {"attempt_log": str(attempt_log), "seconds": 1})
+    ((_, pid),) = until(lambda: starts(attempt_log))
     died = time.time()
     next(process for process in cluster.processes if process.pid == pid).kill()
     run.result(60)
-    return starts(diary)[1][0] - died
+    return starts(attempt_log)[1][0] - died
 
 
-def lose_leader(cluster, diary):
+def lose_leader(cluster, attempt_log):
     cluster.orchestrator()
     (leader,) = [process for process in cluster.processes if process.status is None and process.events("leading")]
     died = time.time()
     leader.kill()
-    cluster.client.submit("sleep", {"diary": str(diary), "seconds": 0}).result(60)
+    cluster.client.submit("sleep", {"attempt_log": str(attempt_log), "seconds": 0}).result(60)
     return time.time() - died
 
 
@@ -59,9 +59,9 @@ def long_task(seconds):
     with cluster_of(single_step("sleep", timeout=seconds + 60)) as cluster:
         cluster.up()
         cluster.worker("sleep")
-        diary = cluster.folder / "diary"
-        run = cluster.client.submit("sleep", {"diary": str(diary), "seconds": seconds}).wait(seconds + 120)
-        count = len(starts(diary))
+        attempt_log = cluster.folder / "attempt_log"
+        run = cluster.client.submit("sleep", {"attempt_log": str(attempt_log), "seconds": seconds}).wait(seconds + 120)
+        count = len(starts(attempt_log))
     return conclude(
         "One long task and two workers, with default settings but for the role's timeout",
         [("Seconds", "Starts", "Run"), (seconds, count, run.status)],
@@ -70,10 +70,10 @@ def long_task(seconds):
 
 
 if __name__ == "__main__":
-    given = options(
+    args = options(
         __doc__,
         rounds=(3, "deaths of each kind"),
         long=(False, "run the long task instead"),
         seconds=(600, "the length of the long task"),
     )
-    sys.exit(long_task(given.seconds) if given.long else deaths(given.rounds))
+    sys.exit(long_task(args.seconds) if args.long else deaths(args.rounds))

@@ -1,4 +1,4 @@
-"""A benchmark's options, table and exit status."""
+"""Parses a benchmark's options, and prints its results."""
 
 import argparse
 import os
@@ -32,19 +32,24 @@ def hardware():
 
 
 def spread(values, digits=0):
-    """The median and the range."""
+    """Format the median and the range."""
     return f"{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
 
 
 def table(rows):
-    """Markdown. The first row is the header."""
+    """Format rows as a Markdown table. The first row is the header."""
     header, *body = ("| " + " | ".join(map(str, row)) + " |" for row in rows)
     return "\n".join([header, "|---" * len(rows[0]) + "|", *body])
 
 
 def conclude(title, rows, targets):
-    """Print rows, the first being the header, and {target: whether it was met}. Returns the exit status."""
+    """Print a table, whose first row is the header, and then the targets. Returns the exit status."""
     print(f"{title}\n{hardware()}\n\n{table(rows)}\n")
+    return print_targets(targets)
+
+
+def print_targets(targets, file=None):
+    """Print {target: whether it was met}. Returns the exit status."""
     for target, met in targets.items():
-        print("met:   " if met else "MISSED:", target)
+        print("met:   " if met else "MISSED:", target, file=file)
     return 0 if all(targets.values()) else 1

@@ -1,4 +1,4 @@
-"""One worker against four for a slow role, and a rolling restart of every process under load.
+"""Compares one worker with four for a slow role, and then restarts every process in turn under load.
 
 Each run has a quick step and then a slow one. Only the slow role is scaled.
 """
@@ -31,7 +31,7 @@ MESH = {
 
 
 def jobs(cluster, number, seconds):
-    return [{"diary": str(cluster.folder / "diary"), "seconds": seconds}] * number
+    return [{"attempt_log": str(cluster.folder / "attempt_log"), "seconds": seconds}] * number
 
 
 def throughput(cluster, runs, seconds):
@@ -47,7 +47,8 @@ def rolling_restart(cluster, processes, seconds):
 
     Returns the runs that were submitted meanwhile, once they have ended, and the old processes' exit statuses.
     """
-    done, runs = threading.Event(), []
+    done = threading.Event()
+    runs = []
 
     def keep_a_backlog():
         while not done.wait(0.05):
@@ -55,7 +56,8 @@ def rolling_restart(cluster, processes, seconds):
                 runs.extend(cluster.client.submit_many("both", jobs(cluster, 2 * SLOTS, seconds)))
 
     with ThreadPoolExecutor(1) as thread:
-        load, statuses = thread.submit(keep_a_backlog), []
+        load = thread.submit(keep_a_backlog)
+        statuses = []
         try:
             for words, old in processes:
                 cluster.spawn(*words).ready()
@@ -69,20 +71,22 @@ def rolling_restart(cluster, processes, seconds):
 
 
 def attempts_made(cluster):
-    return len((cluster.folder / "diary").read_text().splitlines())
+    return len((cluster.folder / "attempt_log").read_text().splitlines())
 
 
 def main(runs, seconds, rounds):
     rates = {1: [], 4: []}
     with cluster_of(MESH) as cluster:
-        first, standby = cluster.up(), cluster.orchestrator()
+        first = cluster.up()
+        standby = cluster.orchestrator()
         throughput(cluster, SLOTS, seconds)
-        for last in [False] * (rounds - 1) + [True]:
+        for number in range(1, rounds + 1):
             rates[1].append(throughput(cluster, runs, seconds))
             added = [cluster.worker("slow") for _ in range(3)]
             rates[4].append(throughput(cluster, 4 * runs, seconds))
-            for worker in () if last else added:
-                worker.stop()
+            if number < rounds:  # The last round's workers stay for the rolling restart.
+                for worker in added:
+                    worker.stop()
         untouched = list(cluster.role("quick").pids) == [first["quick"].pid]
 
         before = attempts_made(cluster)
@@ -91,7 +95,8 @@ def main(runs, seconds, rounds):
         old += [(("orchestrator",), process) for process in (first["orchestrator"], standby)]
         ended, statuses = rolling_restart(cluster, old, seconds)
         repeated = attempts_made(cluster) - before - len(ended)
-    failed, gain = sum(run.status != "succeeded" for run in ended), median(rates[4]) / median(rates[1])
+    failed = sum(run.status != "succeeded" for run in ended)
+    gain = median(rates[4]) / median(rates[1])
     return conclude(
         f"A role that takes {seconds} s, with {SLOTS} slots a worker: median and range of {rounds} rounds",
         [("Workers", "Runs a second"), *((workers, spread(seen, 1)) for workers, seen in rates.items())],
@@ -105,7 +110,7 @@ def main(runs, seconds, rounds):
 
 
 if __name__ == "__main__":
-    given = options(
+    args = options(
         __doc__, runs=(48, "for each worker, in a round"), seconds=(0.5, "of the slow step"), rounds=(3, "of each size")
     )
-    sys.exit(main(**vars(given)))
+    sys.exit(main(**vars(args)))

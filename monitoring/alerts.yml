@@ -64,7 +64,7 @@ groups:
             The tasks are safe, and wait. Read the last log lines of the role's worker: exit status 2 is a mistake in
             its handler or settings. If the role scales from zero, check its autoscaler.
 
-      # Only a success closes a breaker, so that of an idle role says nothing about now.
+      # Only a success closes a breaker, so an idle role's open breaker may be out of date.
       - alert: RolemeshBreakerOpen
         expr: |
           max by (mesh, role) (rolemesh_role_breaker_open) == 1

@@ -1,6 +1,6 @@
-"""Multi-step runs through faults, with a lease of two seconds, and a check of what became of them.
+"""Injects faults into multi-step runs, with a lease of two seconds, and checks how the runs ended.
 
-The seed fixes the runs and the order of the faults. The timing is the machine's.
+The seed fixes the runs and the order of the faults. It does not fix the timing.
 The faults of RabbitMQ and Sentinel run on those servers, which .ci/install provides.
 After a failure the logs and the store are kept.
 """
@@ -27,32 +27,34 @@ def main(seed, runs, faults, kinds):
     kinds = kinds.split(",")
     if unknown := set(kinds) - set(CHOICES):
         sys.exit(f"there is no fault {min(unknown)!r}. Choose from: {', '.join(CHOICES)}")
-    rabbitmq, sentinel = RABBITMQ_FAULTS.keys() & kinds, SENTINEL_FAULTS.keys() & kinds
+    rabbitmq = RABBITMQ_FAULTS.keys() & kinds
+    sentinel = SENTINEL_FAULTS.keys() & kinds
     if (rabbitmq and "delete-queue" in kinds) or (sentinel and "kill-store" in kinds):
         sys.exit("delete-queue needs Redis as the broker, and kill-store a store without Sentinel")
-    folder, began = Path(tempfile.mkdtemp(prefix="rolemesh-chaos-")), time.monotonic()
+    folder = Path(tempfile.mkdtemp(prefix="rolemesh-chaos-"))
+    began = time.monotonic()
     store = Replicated(folder / "store") if sentinel else None
     with RabbitMQ(folder / "broker") if rabbitmq else nullcontext() as broker:
-        evidence, landed = run_trial(
+        observations, injected = run_trial(
             folder, seed=seed, runs=runs, faults=faults, kinds=kinds, store=store, broker=broker
         )
-    breaches = check(evidence)
-    events = Counter(event["type"] for history in evidence.histories.values() for event in history)
-    statuses = Counter(run.status for run in evidence.runs.values() if run)
+    violations = check(observations)
+    events = Counter(event["type"] for history in observations.histories.values() for event in history)
+    statuses = Counter(run.status for run in observations.runs.values() if run)
     status = conclude(
         f"Chaos with seed {seed}: {runs:,} runs in {time.monotonic() - began:.0f} s",
         [
             ("What", "Count"),
-            *((f"fault: {name}", count) for name, count in sorted(landed.items())),
+            *((f"fault: {name}", count) for name, count in sorted(injected.items())),
             *((f"runs {name}", count) for name, count in statuses.most_common()),
             *((f"attempts {name}", events[f"attempt_{name}"]) for name in ("succeeded", "failed", "lost")),
         ],
-        {f"{faults} faults land under load": landed.total() == faults}
-        | {promise: not found for promise, found in breaches.items()},
+        {f"{faults} faults land under load": injected.total() == faults}
+        | {guarantee: not found for guarantee, found in violations.items()},
     )
-    for promise, found in breaches.items():
+    for guarantee, found in violations.items():
         if found:
-            print(f"\n{len(found)} breaches of '{promise}':", *found[:SHOWN], sep="\n  ")
+            print(f"\n{len(found)} violations of '{guarantee}':", *found[:SHOWN], sep="\n  ")
     if status:
         print(f"\nThe logs and the store are in {folder}")
     else:
@@ -61,11 +63,11 @@ def main(seed, runs, faults, kinds):
 
 
 if __name__ == "__main__":
-    given = options(
+    args = options(
         __doc__,
         seed=(1, "the seed"),
         runs=(5000, "runs in all"),
         faults=(100, "faults in all"),
         kinds=(",".join(FAULTS), "the faults to choose from"),
     )
-    sys.exit(main(**vars(given)))
+    sys.exit(main(**vars(args)))

@@ -1,4 +1,4 @@
-"""The faults. Each takes the fleet and a random generator, and returns whether it found something to hit.
+"""Defines the faults. Each takes the fleet and a random generator, and returns whether it found a target.
 
 Most pauses outlast the lease, so that the process wakes to find its work given to another.
 """
@@ -10,10 +10,10 @@ from itertools import cycle, islice
 from benchmarks.chaos.fleet import Fleet
 
 
-def _to_process(victims, harm, least_leases, most_leases):
+def _to_process(targets, action, least_leases, most_leases):
     def fault(fleet, random):
-        if candidates := victims(fleet):
-            harm(fleet, random.choice(candidates), fleet.lease * random.uniform(least_leases, most_leases))
+        if candidates := targets(fleet):
+            action(fleet, random.choice(candidates), fleet.lease * random.uniform(least_leases, most_leases))
         return bool(candidates)
 
     return fault
@@ -50,7 +50,7 @@ def delete_broker_queue(fleet, random):
 
 
 def _failover(old_master):
-    """The replica has every acknowledged write, so every promise must hold."""
+    """The replica has every acknowledged write, so every guarantee must hold."""
 
     def fault(fleet, _random):
         store = fleet.cluster.store
@@ -64,7 +64,7 @@ def _failover(old_master):
 
 
 def lose_writes(fleet, random):
-    """A failover to a replica that is behind. The promises then hold only for what was replicated."""
+    """A failover to a replica that is behind. The guarantees then hold only for what was replicated."""
     store = fleet.cluster.store
     store.stop_replicating()
     fleet.wait(lambda: False, fleet.lease * random.uniform(0.1, 0.5))

@@ -1,4 +1,4 @@
-"""Two orchestrators and two workers for each role, replaced when they die, as a supervisor would."""
+"""Runs two orchestrators and two workers for each role, and replaces those that die, as a supervisor would."""
 
 import json
 import sched
@@ -9,13 +9,17 @@ from rolemesh_broker.process.settings import Settings
 
 
 class Fleet:
+    """The processes of a trial, with the restarts and resumptions that are scheduled for them."""
+
     def __init__(self, cluster, broker=None):
-        self.cluster, self.broker = cluster, broker
+        self.cluster = cluster
+        self.broker = broker
         self.lease = Settings(lease=cluster.env["ROLEMESH_LEASE"]).lease
         self.crashes = []
         """Processes that ended by themselves after they were ready."""
         self._repairs = sched.scheduler()
-        self._commands, self._paused = {}, set()
+        self._commands = {}
+        self._paused = set()
         for words in 2 * [("orchestrator",), *(("worker", role) for role in cluster.mesh.roles)]:
             self._start(words)
 
@@ -29,16 +33,16 @@ class Fleet:
             self._repairs.run(blocking=False)
             for process in [process for process in self._commands if process.status is not None]:
                 if _was_ready(process):  # One that starts while the store is away is meant to exit.
-                    self.crashes.append(f"{process.log.name} exited with {process.status}: {_last_words(process)}")
+                    self.crashes.append(f"{process.log.name} exited with {process.status}: {_log_tail(process)}")
                 self._start(self._commands.pop(process))
             if (value := condition()) or time.monotonic() > deadline:
                 return value
             time.sleep(0.02)
 
-    def whole(self):
+    def is_healthy(self):
         return self._repairs.empty() and all(map(_was_ready, self._commands))
 
-    def _awake(self, command):
+    def _unpaused(self, command):
         return [p for p, words in self._commands.items() if words[0] == command and p not in self._paused]
 
     def _leads(self, process):
@@ -46,19 +50,22 @@ class Fleet:
         return name.split(b"-")[-2:-1] == [b"%d" % process.pid]
 
     def leaders(self):
-        return list(filter(self._leads, self._awake("orchestrator")))
+        return list(filter(self._leads, self._unpaused("orchestrator")))
 
     def standbys(self):
-        return [process for process in self._awake("orchestrator") if not self._leads(process) and _was_ready(process)]
+        return [
+            process for process in self._unpaused("orchestrator") if not self._leads(process) and _was_ready(process)
+        ]
 
     def workers_of(self, role):
-        return [process for process in self._awake("worker") if self._commands[process][1] == role]
+        return [process for process in self._unpaused("worker") if self._commands[process][1] == role]
 
     def busy_workers(self):
-        redis, keys = self.cluster.redis, self.cluster.keys
+        redis = self.cluster.redis
+        keys = self.cluster.keys
         infos = map(json.loads, redis.hvals(keys.worker_info))
         busy = {info["pid"] for info in infos if redis.scard(keys.leases + info["id"]) > 1}
-        return [process for process in self._awake("worker") if process.pid in busy]
+        return [process for process in self._unpaused("worker") if process.pid in busy]
 
     def kill(self, process, seconds):
         process.signal(signal.SIGKILL)
@@ -75,11 +82,12 @@ class Fleet:
 
     def stop(self, seconds):
         """SIGTERM them all, and give them this long to end."""
-        processes, self._commands = list(self._commands), {}
+        processes = list(self._commands)
+        self._commands = {}
         for process in processes:
             process.signal(signal.SIGTERM)
         self.wait(lambda: all(process.status is not None for process in processes), seconds)
-        self.crashes += [f"{p.log.name} met SIGTERM with {p.status}: {_last_words(p)}" for p in processes if p.status]
+        self.crashes += [f"{p.log.name} met SIGTERM with {p.status}: {_log_tail(p)}" for p in processes if p.status]
 
 
 def _was_ready(process):
@@ -87,5 +95,5 @@ def _was_ready(process):
         return b' ready"' in log.read(1 << 16)
 
 
-def _last_words(process):
+def _log_tail(process):
     return process.log.read_text("utf-8", "replace")[-600:]

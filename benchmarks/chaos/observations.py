@@ -1,4 +1,4 @@
-"""What a trial leaves to be checked, read from the store and the process table."""
+"""Reads what a trial left in the store and in the process table, for the checker."""
 
 import json
 from dataclasses import dataclass
@@ -12,13 +12,15 @@ from rolemesh import NotFound, RunInfo
 
 @dataclass(frozen=True)
 class Observations:
+    """All that the checker needs to know about a finished trial."""
+
     jobs: dict[str, PlannedRun]
     runs: dict[str, RunInfo | None]
-    """Of every acknowledged submission."""
+    """The run of every acknowledged submission, or None if it is gone."""
     histories: dict[str, list[dict[str, Any]]]
-    """Of child runs too."""
-    diary: list[dict[str, Any]]
-    letters: list[tuple[str | None, str | None, str]]
+    """The history of every run, including child runs."""
+    attempt_log: list[dict[str, Any]]
+    dead_letters: list[tuple[str | None, str | None, str]]
     """The run, step and code of each dead letter."""
     leftovers: list[str]
     crashes: list[str]
@@ -40,8 +42,9 @@ def read_histories(cluster):
 
 
 def leftover_keys(cluster):
-    """Whatever an idle mesh should not hold. A key is suspect unless it is listed here, so new kinds are too."""
-    redis, keys = cluster.redis, cluster.keys
+    """Return the keys that an idle mesh should not hold. A new kind of key counts until it is listed here."""
+    redis = cluster.redis
+    keys = cluster.keys
     lasting = {keys.format, keys.leader, keys.catalogue, keys.contracts, keys.ticket_roles, keys.breakers}
     lasting |= {keys.runs, keys.expiry, keys.definitions, keys.definition_uses, keys.letters, keys.dead_letter_index}
     lasting |= {keys.workers, keys.worker_info, keys.webhooks, keys.redact}
@@ -66,8 +69,9 @@ def leftover_keys(cluster):
 
 
 def leftover_workers(cluster):
-    """Once every process has been stopped."""
-    redis, keys = cluster.redis, cluster.keys
+    """Return the keys that still name a worker. Call this after every process has been stopped."""
+    redis = cluster.redis
+    keys = cluster.keys
     registered = [key for key in (keys.workers, keys.worker_info) if redis.exists(key)]
     return registered + [key.decode() for key in redis.keys(keys.crew + "*")]
 

@@ -1,4 +1,7 @@
-"""Handlers that add numbers. Every attempt gives another nonce, and notes in a diary the nonces that it was given."""
+"""These handlers add numbers. Each attempt returns a new nonce, and logs the nonces in its input.
+
+The nonces show whether two results of one task were ever used.
+"""
 
 import asyncio
 import json
@@ -11,11 +14,11 @@ from rolemesh import PermanentError, RetryableError
 
 
 def _begin(job, ctx):
-    """Returns how long to work."""
+    """Log the attempt, and return how many seconds it should work."""
     saw = {given["task"]: given["nonce"] for given in job.get("to", ())}
     entry = {"run": ctx.run_id, "step": ctx.step, "saw": saw, "undo": job.get("undo", False)}
-    with Path(__file__).with_name("diary.jsonl").open("a") as diary:
-        diary.write(json.dumps(entry) + "\n")
+    with Path(__file__).with_name("attempt_log.jsonl").open("a") as attempt_log:
+        attempt_log.write(json.dumps(entry) + "\n")
     return job.get("seconds", random.uniform(0, 0.15))
 
 

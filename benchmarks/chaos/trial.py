@@ -1,4 +1,4 @@
-"""One trial: release the runs in as many waves as there are faults, hit each wave, repair, and gather evidence."""
+"""Runs one trial: submits the runs in waves, injects a fault into each wave, and collects the observations."""
 
 import shutil
 from collections import Counter
@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from random import Random
 
-from benchmarks.chaos import observations as evidence
+from benchmarks.chaos import observations
 from benchmarks.chaos.faults import ALL_FAULTS, FAULTS, schedule
 from benchmarks.chaos.fleet import Fleet
 from benchmarks.chaos.workload import AttemptLog, Load, plan_runs
@@ -16,82 +16,85 @@ from tests.support.cluster import Cluster
 LEASE = "2s"
 
 
-def run_trial(
-    folder, *, seed, runs, faults, kinds=tuple(FAULTS), failover_timeout=30, env=None, store=None, broker=None
-):
-    """The evidence, and how many faults of each kind landed. It gives up after `patience` seconds without progress.
+def run_trial(folder, *, seed, runs, faults, kinds=tuple(FAULTS), stall_timeout=30, env=None, store=None, broker=None):
+    """Return the observations, and how many faults of each kind were injected.
 
+    The trial gives up after `stall_timeout` seconds without progress.
     `store` is a Replicated that has yet to be started, and `broker` a running RabbitMQ.
     """
     for name in ("mesh.yaml", "roles.py"):
         shutil.copy(Path(__file__).with_name(name), folder)
     random = Random(seed)
-    jobs, names, diary = plan_runs(random, runs), schedule(random, faults, kinds), AttemptLog(folder)
+    jobs = plan_runs(random, runs)
+    names = schedule(random, faults, kinds)
+    attempt_log = AttemptLog(folder)
     env = {"ROLEMESH_LEASE": LEASE, **({"ROLEMESH_BROKER_URL": broker.url} if broker else {}), **(env or {})}
     with Cluster(folder / "mesh.yaml", env=env, store=store) as cluster:
-        fleet, load = Fleet(cluster, broker), Load(cluster.client, jobs, diary)
-        fleet.wait(fleet.whole, 60)
+        fleet = Fleet(cluster, broker)
+        load = Load(cluster.client, jobs, attempt_log)
+        fleet.wait(fleet.is_healthy, 60)
         with ThreadPoolExecutor() as threads:
             loading = threads.submit(load.run)
             try:
-                landed = _storm(fleet, load, diary, names, runs, random, failover_timeout)
+                injected = _inject_faults(fleet, load, attempt_log, names, runs, random, stall_timeout)
                 load.allowed = runs
-                if "lose-writes" in landed:
+                if "lose-writes" in injected:
                     load.repeat()
-                _settle(fleet, runs, failover_timeout)
+                _wait_for_runs(fleet, runs, stall_timeout)
             finally:
                 load.stop()
             loading.result()
-        return _gather(fleet, jobs, load.acknowledged, diary, failover_timeout), landed
+        return _observe(fleet, jobs, load.acknowledged, attempt_log, stall_timeout), injected
 
 
 def _unfinished(cluster):
     return sum(count for status, count in cluster.client.status().runs.items() if not status.ended)
 
 
-def _storm(fleet, load, diary, names, runs, random, failover_timeout):
-    """A fault lands only just after a handler has started, and only while runs are unfinished."""
-    landed, wave = Counter(), max(1, runs * 9 // 10 // len(names))
+def _inject_faults(fleet, load, attempt_log, names, runs, random, stall_timeout):
+    """Inject each fault only just after a handler has started, and only while runs are unfinished."""
+    injected = Counter()
+    wave = max(1, runs * 9 // 10 // len(names))
 
-    def strike(fault, chance, since):
-        return len(diary.read(since)) > chance.randrange(wave) and _unfinished(fleet.cluster) and fault(fleet, chance)
+    def inject(fault, rng, since):
+        return len(attempt_log.read(since)) > rng.randrange(wave) and _unfinished(fleet.cluster) and fault(fleet, rng)
 
     for name in names:
-        chance = Random(random.random())
+        rng = Random(random.random())
         load.allowed += wave
-        for _ in range(failover_timeout):
-            if fleet.wait(partial(strike, ALL_FAULTS[name], chance, len(diary.read())), 1):
-                landed[name] += 1
+        for _ in range(stall_timeout):
+            if fleet.wait(partial(inject, ALL_FAULTS[name], rng, len(attempt_log.read())), 1):
+                injected[name] += 1
                 break
-            if _unfinished(fleet.cluster) < wave // 2:  # The wave has passed with no victim in reach.
+            if _unfinished(fleet.cluster) < wave // 2:  # The wave has passed with no target in reach.
                 load.allowed += max(1, wave // 2)
         else:
             break
-        fleet.wait(lambda: False, chance.uniform(0, fleet.lease / 2))
-    return landed
+        fleet.wait(lambda: False, rng.uniform(0, fleet.lease / 2))
+    return injected
 
 
-def _settle(fleet, runs, failover_timeout):
+def _wait_for_runs(fleet, runs, stall_timeout):
     def ended():
         return sum(count for status, count in fleet.cluster.client.status().runs.items() if status.ended)
 
-    while (before := ended()) < runs and fleet.wait(lambda: ended() > before, failover_timeout):
+    while (before := ended()) < runs and fleet.wait(lambda: ended() > before, stall_timeout):
         pass
 
 
-def _gather(fleet, jobs, acknowledged, diary, failover_timeout):
+def _observe(fleet, jobs, acknowledged, attempt_log, stall_timeout):
     cluster = fleet.cluster
-    fleet.wait(fleet.whole, 60)
-    fleet.wait(lambda: not evidence.leftover_keys(cluster), 0 if _unfinished(cluster) else failover_timeout)
-    leftovers = evidence.leftover_keys(cluster)
-    fleet.wait(lambda: cluster.redis.zcard(cluster.keys.workers) == 2 * len(cluster.mesh.roles), failover_timeout)
+    fleet.wait(fleet.is_healthy, 60)
+    fleet.wait(lambda: not observations.leftover_keys(cluster), 0 if _unfinished(cluster) else stall_timeout)
+    leftovers = observations.leftover_keys(cluster)
+    fleet.wait(lambda: cluster.redis.zcard(cluster.keys.workers) == 2 * len(cluster.mesh.roles), stall_timeout)
     fleet.stop(30)
-    return evidence.Observations(
+    return observations.Observations(
         jobs=jobs,
-        runs={run_id: evidence.read_run(cluster.client, run_id) for run_id in acknowledged},
-        histories=evidence.read_histories(cluster),
-        diary=diary.read(),
-        letters=[(letter.run_id, letter.step, letter.code) for letter in cluster.client.dead_letters()],
-        leftovers=leftovers + evidence.leftover_workers(cluster) + evidence.leftover_processes(cluster),
+        runs={run_id: observations.read_run(cluster.client, run_id) for run_id in acknowledged},
+        histories=observations.read_histories(cluster),
+        attempt_log=attempt_log.read(),
+        dead_letters=[(letter.run_id, letter.step, letter.code) for letter in cluster.client.dead_letters()],
+        leftovers=leftovers + observations.leftover_workers(cluster) + observations.leftover_processes(cluster),
         crashes=fleet.crashes,
     )

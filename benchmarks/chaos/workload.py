@@ -1,4 +1,4 @@
-"""The runs of mesh.yaml's workflows, what must become of each, and the client that submits and cancels them."""
+"""Plans the runs of a trial with their expected outcomes, and submits and cancels them."""
 
 import json
 import threading
@@ -14,20 +14,22 @@ from rolemesh_protocol.bounds import INLINE_BYTES
 
 @dataclass(frozen=True)
 class PlannedRun:
+    """A run to submit, and how it must end."""
+
     workflow: str
     input: Any
     numbers: list[int | None] | None = None
     """The `n` of each item of the output."""
     status: str = "succeeded"
-    letters: tuple[str, ...] = ()
+    dead_letters: tuple[str, ...] = ()
     """The steps that must be dead letters."""
     undone: bool = False
     cancel_at: str | None = None
     """Cancel the run once this step has started."""
 
 
-def diamond(n, **twist):
-    return PlannedRun("diamond", {"n": n, **twist}, [n, 3 * n + 6])
+def diamond(n, **options):
+    return PlannedRun("diamond", {"n": n, **options}, [n, 3 * n + 6])
 
 
 def retried(n):
@@ -48,12 +50,12 @@ def nested(n):
 
 
 def rescued(n):
-    return PlannedRun("rescued", {"n": n}, [7, n, None], letters=("dropped",))
+    return PlannedRun("rescued", {"n": n}, [7, n, None], dead_letters=("dropped",))
 
 
 def failed(n):
     job = {"n": n, "confirm": {"refused_by": "front"}}
-    return PlannedRun("booking", job, status="failed", letters=("confirm",), undone=True)
+    return PlannedRun("booking", job, status="failed", dead_letters=("confirm",), undone=True)
 
 
 def cancelled(n):
@@ -94,12 +96,13 @@ def plan_runs(random, count):
 
 
 class AttemptLog:
-    """What the handlers have written."""
+    """Reads the line that each attempt of a handler has logged."""
 
     def __init__(self, folder):
-        self._path = folder / "diary.jsonl"
+        self._path = folder / "attempt_log.jsonl"
         self._path.touch()
-        self._entries, self._offset = [], 0
+        self._entries = []
+        self._offset = 0
         self._lock = threading.Lock()
 
     def read(self, start=0):
@@ -112,11 +115,15 @@ class AttemptLog:
 
 
 class Load:
-    """Submits in a thread, so that faults also meet submissions. What was acknowledged is not sent again unasked."""
+    """Submits runs in a thread, so that faults also hit submissions. Only `repeat` resends an acknowledged one."""
 
-    def __init__(self, client, jobs, diary):
-        self._client, self._jobs, self._diary = client, jobs, diary
-        self._unsent, self._to_cancel, self._read = deque(jobs), set(), 0
+    def __init__(self, client, jobs, attempt_log):
+        self._client = client
+        self._jobs = jobs
+        self._attempt_log = attempt_log
+        self._unsent = deque(jobs)
+        self._to_cancel = set()
+        self._read = 0
         self._stopping = threading.Event()
         self._repeating = threading.Event()
         self.allowed = 0
@@ -134,7 +141,9 @@ class Load:
         while not self._stopping.wait(0.01):
             if self._repeating.is_set():
                 self._repeating.clear()
-                self._unsent, self._read, self.acknowledged = deque(self._jobs), 0, []
+                self._unsent = deque(self._jobs)
+                self._read = 0
+                self.acknowledged = []
             with suppress(Unavailable):
                 self._submit()
                 self._cancel()
@@ -146,7 +155,7 @@ class Load:
             self.acknowledged.append(self._unsent.popleft())
 
     def _cancel(self):
-        for entry in self._diary.read(self._read):
+        for entry in self._attempt_log.read(self._read):
             self._read += 1
             if (job := self._jobs.get(entry["run"])) and job.cancel_at == entry["step"]:
                 self._to_cancel.add(entry["run"])

@@ -1,1 +1,1 @@
-"""A small run beside the worst neighbour for each bound."""
+"""Measures how much a very large run, the noisy neighbour, delays a small one."""

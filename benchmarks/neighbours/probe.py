@@ -1,4 +1,4 @@
-"""A mesh with a probe that runs beside whatever a case does."""
+"""Runs small probe runs on a mesh while a noisy neighbour keeps it busy."""
 
 import sys
 import time
@@ -14,11 +14,13 @@ from benchmarks.clusters import cluster_of
 from rolemesh import Client
 from tests.support.processes import until
 
-PATIENCE = 900
+TIMEOUT = 900
 """Seconds for any one thing that a case waits for."""
 
 
 class Probe(NamedTuple):
+    """How long one probe run took, and the CPU seconds that the leader and the store used meanwhile."""
+
     seconds: float
     leader_cpu: float
     store_cpu: float
@@ -26,6 +28,8 @@ class Probe(NamedTuple):
 
 @dataclass(frozen=True)
 class Phase:
+    """The measurements of one action of a neighbour."""
+
     name: str
     seconds: float
     probes: list[Probe]
@@ -48,7 +52,7 @@ def _probe(url, pids, flag):
     with Client("bench", url) as client:
         while not probes or flag.exists():
             before = clocks()
-            client.submit("probe", 1).result(PATIENCE)
+            client.submit("probe", 1).result(TIMEOUT)
             probes.append(Probe(*(after - start for after, start in zip(clocks(), before, strict=True))))
             if len(probes) == 1:
                 flag.touch()
@@ -57,6 +61,8 @@ def _probe(url, pids, flag):
 
 
 class ProbedMesh(ExitStack):
+    """A running mesh that records a `Phase` for each `probing` block."""
+
     def __init__(self, scale):
         super().__init__()
         self.scale = scale
@@ -83,10 +89,12 @@ class ProbedMesh(ExitStack):
 
     @contextmanager
     def probing(self, name):
-        cluster, flag = self.cluster, self.cluster.folder / "probing"
+        cluster = self.cluster
+        flag = self.cluster.folder / "probing"
         probes = self._prober.submit(_probe, cluster.store.url, [self._leader.pid, cluster.store.pid], flag)
         self.wait(lambda: flag.exists() or probes.done())
-        epoch, began = self._epoch(), time.perf_counter()
+        epoch = self._epoch()
+        began = time.perf_counter()
         try:
             yield
         finally:
@@ -99,10 +107,10 @@ class ProbedMesh(ExitStack):
         return int(self.cluster.redis.hget(self.cluster.keys.leader, "epoch"))
 
     def wait(self, condition):
-        ends_at = time.monotonic() + PATIENCE
+        ends_at = time.monotonic() + TIMEOUT
         while not condition():
             if time.monotonic() > ends_at:
-                raise TimeoutError(f"waited for {PATIENCE} s")
+                raise TimeoutError(f"waited for {TIMEOUT} s")
             time.sleep(0.05)
 
     def wait_for_tasks(self, role, count):

@@ -1,1 +1,1 @@
-"""Speed and size with default settings and metrics on, alone and beside Celery canvas and LangGraph."""
+"""Measures speed and size with default settings and metrics on, alone and beside Celery canvas and LangGraph."""

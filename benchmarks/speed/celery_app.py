@@ -1,4 +1,4 @@
-"""The workflows as a Celery application, tuned as Celery's guide to optimising advises for short tasks."""
+"""Defines the workflows as a Celery application, tuned as Celery's guide to optimising advises for short tasks."""
 
 from celery import Celery, chain, group
 

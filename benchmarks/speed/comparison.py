@@ -1,4 +1,4 @@
-"""Rolemesh beside its peers. All are running throughout, and take turns after a round each to warm up."""
+"""Compares Rolemesh with its peers. All keep running, and they take turns after one round each to warm up."""
 
 import os
 import time
@@ -21,7 +21,7 @@ def _payloads(count):
 
 
 def _in_turns(one_round, size, rounds):
-    """{system: {figure: its value in each round}}"""
+    """Return {system: {figure: its value in each round}}."""
     seen = {kind: defaultdict(list) for kind in SYSTEMS}
     with ExitStack() as stack:
         systems = [kind(stack) for kind in SYSTEMS]
@@ -44,7 +44,9 @@ def _rows(seen, digits):
 
 
 def _diamonds(system, runs):
-    payloads, steps, before = _payloads(runs), runs * len(DIAMOND["steps"]), system.stored()
+    payloads = _payloads(runs)
+    steps = runs * len(DIAMOND["steps"])
+    before = system.stored()
     outputs, cost = measure(partial(system.diamonds, payloads), system.parts)
     check(outputs, payloads, system.name)
     return {

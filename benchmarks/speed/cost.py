@@ -1,4 +1,4 @@
-"""What processes spend on a piece of work."""
+"""Measures the time, CPU and memory that processes spend on some work."""
 
 import threading
 import time
@@ -15,6 +15,8 @@ MB = 10**6
 
 @dataclass(frozen=True)
 class Cost:
+    """The wall time and the CPU time of some work."""
+
     seconds: float
     cpu: dict[str, float]
     """Seconds for each part. This process is the `client`."""
@@ -24,11 +26,13 @@ class Cost:
 
 
 def measure(work, parts):
-    """What `work()` returns, and its cost. `parts` names lists of pids, whose descendants count too."""
+    """Return the result of `work()` and its cost. `parts` names lists of pids, whose descendants count too."""
     before = {name: _cpu_seconds(pids) for name, pids in parts.items()}
-    own, began = time.process_time(), time.perf_counter()
+    cpu_before = time.process_time()
+    began = time.perf_counter()
     result = work()
-    seconds, own = time.perf_counter() - began, time.process_time() - own
+    seconds = time.perf_counter() - began
+    own = time.process_time() - cpu_before
     cpu = {name: _cpu_seconds(pids) - before[name] for name, pids in parts.items()}
     return result, Cost(seconds, cpu | {"client": own})
 
@@ -62,7 +66,8 @@ def stored(redis):
 @contextmanager
 def peaks(**gauges):
     """The highest value of each gauge during the block, read twenty times a second and at the end."""
-    highest, done = {name: gauge() for name, gauge in gauges.items()}, threading.Event()
+    highest = {name: gauge() for name, gauge in gauges.items()}
+    done = threading.Event()
 
     def watch():
         last = False

@@ -1,4 +1,4 @@
-"""What ten times as much costs. Each measurement has a new mesh, as a process keeps the memory that it once needed."""
+"""Measures what ten times the work costs. Each measurement gets a new mesh, since processes do not release memory."""
 
 from functools import partial
 from statistics import median

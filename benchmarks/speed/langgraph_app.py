@@ -1,4 +1,4 @@
-"""The workflows in LangGraph. Its processes import this, and call `open_graphs` once."""
+"""Defines the workflows in LangGraph. Each LangGraph process imports this module, and calls `open_graphs` once."""
 
 import asyncio
 import gc

@@ -1,11 +1,10 @@
-"""A PostgreSQL of our own on loopback, with its default durability: each commit is synced."""
+"""Starts a temporary PostgreSQL on loopback, with its default durability: each commit is synced."""
 
 import os
 import pwd
 import secrets
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -14,6 +13,7 @@ from pathlib import Path
 from benchmarks.clusters import temporary_folder
 from rolemesh_broker.process.process_group import ProcessGroup
 from tests.support.processes import until
+from tests.support.servers import free_port
 
 _AS_USER = """import os, sys
 os.setgroups([]); os.setgid(int(sys.argv[2])); os.setuid(int(sys.argv[1])); os.execv(sys.argv[3], sys.argv[3:])"""
@@ -36,22 +36,20 @@ def _unprivileged(folder):
     return [sys.executable, "-c", _AS_USER, str(user.pw_uid), str(user.pw_gid)]
 
 
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 @contextmanager
 def postgres(connections):
-    """Its URL and pid."""
-    binaries, password = programs(), secrets.token_hex(16)
+    """Yield the URL and the pid of a running server."""
+    binaries = programs()
+    password = secrets.token_hex(16)
     with temporary_folder() as folder, (folder / "log").open("wb") as file:
-        user, log, secret = _unprivileged(folder), folder / "log", folder / "password"
+        user = _unprivileged(folder)
+        log = folder / "log"
+        secret = folder / "password"
         secret.write_text(password)
         secret.chmod(0o644)  # The folder is closed to everyone else.
         create = [binaries / "initdb", "-D", "data", "-U", "bench", "-E", "UTF8", "-A", "scram-sha-256", "--no-sync"]
         subprocess.run([*user, *create, "--pwfile", secret], cwd=folder, env={}, stdout=file, check=True)
-        port = _free_port()
+        port = free_port()
         serve = [str(binaries / "postgres"), "-D", "data", "-h", "127.0.0.1", "-p", str(port), "-k", ""]
         serve += ["-N", str(connections + 10)]
         server = ProcessGroup([*user, *serve], cwd=folder, env={}, stdout=file.fileno(), stderr=file.fileno())

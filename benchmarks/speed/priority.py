@@ -1,4 +1,4 @@
-"""How many tasks of a deep backlog start ahead of a new run of high priority."""
+"""Measures how many tasks of a deep backlog start ahead of a new run of high priority."""
 
 import random
 import time
@@ -9,34 +9,36 @@ from benchmarks.report import spread
 from benchmarks.speed.section import Section, Target
 
 SLOTS = 4
-SHORTEST, LONGEST = 0.2, 0.6
+SHORTEST = 0.2
+LONGEST = 0.6
 
 
 def overtakers(starts, submitted, began):
     return sum(submitted < start < began for start in starts)
 
 
-def _urgent(cluster, diary):
+def _urgent(cluster, attempt_log):
     """The tasks that started while an urgent run waited, and the seconds that it waited."""
-    run = cluster.client.submit("queue_up", {"diary": str(diary), "seconds": 0}, priority=9)
+    run = cluster.client.submit("queue_up", {"attempt_log": str(attempt_log), "seconds": 0}, priority=9)
     submitted = time.time()
     began = run.result(600)
-    return overtakers(map(float, diary.read_text().split()), submitted, began), max(0, began - submitted)
+    return overtakers(map(float, attempt_log.read_text().split()), submitted, began), max(0, began - submitted)
 
 
 def priority(effort):
-    queued, chance = effort.size(50_000), random.Random(0)
+    queued = effort.size(50_000)
+    rng = random.Random(0)
     with cluster_of(single_step("queue_up", concurrency=SLOTS), MeteredCluster) as cluster:
         cluster.up()
-        diary = cluster.folder / "diary"
-        jobs = [{"diary": str(diary), "seconds": chance.uniform(SHORTEST, LONGEST)} for _ in range(queued)]
+        attempt_log = cluster.folder / "attempt_log"
+        jobs = [{"attempt_log": str(attempt_log), "seconds": rng.uniform(SHORTEST, LONGEST)} for _ in range(queued)]
         cluster.client.submit_many("queue_up", jobs)
-        at_once = _urgent(cluster, diary)
+        at_once = _urgent(cluster, attempt_log)
         settled = []
         for _ in range(3 * effort.rounds):
-            time.sleep(chance.uniform(SHORTEST, LONGEST))
-            settled.append(_urgent(cluster, diary))
-        left = queued - (len(diary.read_text().split()) - 1 - len(settled))
+            time.sleep(rng.uniform(SHORTEST, LONGEST))
+            settled.append(_urgent(cluster, attempt_log))
+        left = queued - (len(attempt_log.read_text().split()) - 1 - len(settled))
     if left <= 0:
         raise SystemExit("the backlog ran out before the last urgent run. Use a larger --scale")
     ahead, waits = zip(*settled, strict=True)

@@ -1,4 +1,4 @@
-"""What a workload is given, and what it gives back."""
+"""Defines what a workload takes, an `Effort`, and what it returns, a `Section` of docs/performance.md."""
 
 import textwrap
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ from benchmarks.report import table
 
 @dataclass(frozen=True)
 class Effort:
+    """How many rounds to measure, and by how much to scale every size."""
+
     rounds: int = 3
     scale: float = 1
 
@@ -21,6 +23,8 @@ class Effort:
 
 @dataclass(frozen=True)
 class Target:
+    """A measured value and the bound that it should keep to."""
+
     name: str
     value: float
     bound: float
@@ -31,23 +35,23 @@ class Target:
     def met(self):
         return self.value >= self.bound if self.at_least else self.value <= self.bound
 
-    @property
-    def row(self):
-        bound = f"{'At least' if self.at_least else 'At most'} {self.form.format(self.bound)}"
-        return self.name, bound, self.form.format(self.value), "Yes" if self.met else "**No**"
+    def __str__(self):
+        bound = f"{'at least' if self.at_least else 'at most'} {self.form.format(self.bound)}"
+        return f"{self.name} is {self.form.format(self.value)}, and should be {bound}"
 
 
 @dataclass(frozen=True)
 class Section:
+    """The results of one workload, with its method."""
+
     title: str
     method: str
     tables: list
     targets: list[Target]
 
     def markdown(self, command):
-        targets = [("Target", "Bound", "Measured", "Met"), *(target.row for target in self.targets)]
         method = textwrap.fill(self.method, 120, break_on_hyphens=False)
-        return "\n\n".join([f"## {self.title}", f"`{command}`", method, *map(table, [*self.tables, targets])]) + "\n"
+        return "\n\n".join([f"## {self.title}", f"`{command}`", method, *map(table, self.tables)]) + "\n"
 
 
 def check(outputs, expected, what):

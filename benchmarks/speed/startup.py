@@ -1,4 +1,4 @@
-"""Whole commands, from their start to their exit."""
+"""Measures whole commands, from their start to their exit."""
 
 import shutil
 import subprocess
@@ -11,6 +11,7 @@ from benchmarks.clusters import temporary_folder
 from benchmarks.report import spread
 from benchmarks.speed.section import Section, Target
 from tests.support.cluster import clean_environment
+from tests.support.paths import ROOT
 
 EXAMPLE = "examples/support"
 FIRST_RUN = f"run triage --mesh {EXAMPLE}/mesh.yaml --inputs {EXAMPLE}/tickets.jsonl"
@@ -18,9 +19,10 @@ FIRST_RUN = f"run triage --mesh {EXAMPLE}/mesh.yaml --inputs {EXAMPLE}/tickets.j
 
 def _seconds(words):
     with temporary_folder() as folder:
-        leavings = shutil.ignore_patterns(".*", "__pycache__")
-        shutil.copytree(Path(__file__).parents[2] / EXAMPLE, folder / EXAMPLE, ignore=leavings)
-        command, began = [Path(sys.executable).with_name("rolemesh"), *words.split()], time.perf_counter()
+        generated = shutil.ignore_patterns(".*", "__pycache__")
+        shutil.copytree(ROOT / EXAMPLE, folder / EXAMPLE, ignore=generated)
+        command = [Path(sys.executable).with_name("rolemesh"), *words.split()]
+        began = time.perf_counter()
         done = subprocess.run(command, cwd=folder, env=clean_environment(), capture_output=True, text=True)
         if done.returncode:
             raise SystemExit(f"rolemesh {words} failed:\n{done.stderr}")

@@ -1,4 +1,4 @@
-"""One worker kept full of tasks that each wait for a second."""
+"""Measures one worker that is kept full of tasks, each of which waits for a second."""
 
 from functools import partial
 from statistics import fmean, median
@@ -29,7 +29,9 @@ def _runs(effort, slots):
 
 def _trial(effort, mesh, slots, work):
     """`work(cluster, runs)` gives the time at which each task began. Returns the table, the share and the peak MB."""
-    runs, shares, costs = _runs(effort, slots), [], []
+    runs = _runs(effort, slots)
+    shares = []
+    costs = []
     with cluster_of(mesh, MeteredCluster) as cluster:
         parts = start(cluster)
         work(cluster, 1)

@@ -1,4 +1,4 @@
-"""The workflows that are measured, as Rolemesh has them. Each gives back its input."""
+"""Defines the measured workflows for Rolemesh. Each returns its input."""
 
 from itertools import cycle
 

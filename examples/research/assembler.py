@@ -20,7 +20,7 @@ class Material(BaseModel):
     question: str
     outline: Outline
     sections: list[Section]
-    """One for each of the outline's, or none if no source stands."""
+    """One for each section of the outline, or none if no source was usable."""
     sources: list[Source]
     set_aside: list[Rejection]
 
@@ -30,7 +30,7 @@ class Report(BaseModel):
     report: str
     evidence: list[Citation]
     sources: dict[str, str]
-    """What became of each."""
+    """For each source, whether it was cited, or why not."""
 
 
 def assemble(material: Material) -> Report:
@@ -45,12 +45,14 @@ def assemble(material: Material) -> Report:
     evidence = [citation for section in material.sections for citation in section.evidence]
     known = {citation.source: "cited" for citation in evidence}
     known |= {rejection.source: f"set aside: {rejection.reason}" for rejection in material.set_aside}
-    fates = {source.id: known.get(source.id, _UNUSED[source.status]) for source in material.sources}
-    listed = [f"- [{source.id}] {_plain(source.title)} ({_plain(fates[source.id])})" for source in material.sources]
+    outcomes = {source.id: known.get(source.id, _UNUSED[source.status]) for source in material.sources}
+    listed = [f"- [{source.id}] {_plain(source.title)} ({_plain(outcomes[source.id])})" for source in material.sources]
     parts += ["## Sources", "\n".join(listed)]
-    return Report(answered=bool(material.sections), report="\n\n".join(parts) + "\n", evidence=evidence, sources=fates)
+    return Report(
+        answered=bool(material.sections), report="\n\n".join(parts) + "\n", evidence=evidence, sources=outcomes
+    )
 
 
 def _plain(text: str) -> str:
-    """One line, in which Markdown finds no heading, image or HTML."""
+    """Return the text as one line, escaped so that Markdown finds no heading, image or HTML in it."""
     return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))

@@ -1,10 +1,10 @@
-"""What the model roles give. An answer that does not fit goes back to its model with the reason."""
+"""Defines the outputs of the model roles. An answer that does not fit goes back to its model with the reason."""
 
 from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-# The evidence check would also let a role cite its own question.
+# Without this pattern, the evidence check would also let a role cite its own question.
 SourceId = Annotated[str, Field(pattern=r"^S[1-9][0-9]?$")]
 
 

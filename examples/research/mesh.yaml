@@ -93,7 +93,7 @@ workflows:
           question: "{{ input.question }}"
           sources: "{{ steps.relevant.output }}"
 
-      # Writers get only the checked quotes of the sources that stand, so they cannot cite any other.
+      # Writers get only the checked quotes of the sources that were not set aside, so they cannot cite any other.
       trusted:
         run_if: always
         for_each: >-

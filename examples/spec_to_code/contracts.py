@@ -1,4 +1,4 @@
-"""What the roles give. An answer that does not fit goes back to its model with the reason."""
+"""Defines the outputs of the model roles. An answer that does not fit goes back to its model with the reason."""
 
 from typing import Literal, Self
 
@@ -64,7 +64,7 @@ class File(BaseModel):
 
     @model_validator(mode="after")
     def compiles(self) -> Self:
-        """Compiling runs nothing."""
+        """Check the syntax. Compiling does not run the code."""
         try:
             compile(self.content, self.path, "exec", dont_inherit=True)
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:

@@ -17,7 +17,7 @@ CHARS_READ = 4_000
 
 
 class Classifier:
-    """Calls only read the index, so threads can share it."""
+    """The classifier role. It builds its index once, and calls only read it, so threads can share it."""
 
     def __init__(self) -> None:
         self._history = load_history()

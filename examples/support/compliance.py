@@ -44,7 +44,7 @@ def check(submission: Submission) -> Result[Verdict]:
 
 
 def _as_cited(reply: str, sources: list[str]) -> str:
-    """One paragraph, so that no part of it escapes the citations. An empty reply cites nothing."""
+    """Make the reply one paragraph, so that the citations cover all of it. An empty reply cites nothing."""
     words = _CITATION.sub("", reply).split()
     return " ".join([*words, *(f"[help/{source}]" for source in dict.fromkeys(sources) if words)])
 

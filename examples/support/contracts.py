@@ -1,4 +1,4 @@
-"""What the roles take and give. Workers check each task's input and output against these."""
+"""Defines the inputs and outputs of the roles. Workers check each task's input and output against these."""
 
 from pydantic import BaseModel, Field
 

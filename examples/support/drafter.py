@@ -16,7 +16,7 @@ def draft(brief: Brief) -> Result[Draft]:
 
     topics = topic_words(brief.text)
     question = " ".join(brief.text.split())
-    # A long message is left out, not cut: compliance would not know half of a card number for one.
+    # A long message is left out, not cut: the compliance role would not recognise half of a card number.
     paragraphs = [f"> {question}"] if len(question) <= MAX_QUOTED_CHARS else []
     paragraphs.append("Thank you for your message. This is what our help centre says.")
     evidence = []
@@ -32,6 +32,6 @@ def draft(brief: Brief) -> Result[Draft]:
 
 
 def _passage(article: Article, topics: set[str], length: int) -> list[str]:
-    """The run of sentences that shares most words with the ticket. A run keeps `then` and `it` meaningful."""
-    runs = [article.sentences[i : i + length] for i in range(max(1, len(article.sentences) - length + 1))]
-    return max(runs, key=lambda run: len(topics & topic_words(" ".join(run))))
+    """Return the adjacent sentences that share most words with the ticket, so that `then` and `it` make sense."""
+    passages = [article.sentences[i : i + length] for i in range(max(1, len(article.sentences) - length + 1))]
+    return max(passages, key=lambda passage: len(topics & topic_words(" ".join(passage))))

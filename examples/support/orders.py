@@ -1,4 +1,4 @@
-"""The extras that customers have bought from the bank, and their refunds.
+"""Looks up and refunds the orders that customers have placed with the bank.
 
 The customer is named in the run's metadata, which neither the ticket nor the model can choose.
 """

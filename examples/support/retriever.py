@@ -21,7 +21,7 @@ _ARTICLE = re.compile(r"# (?P<title>.+)\n\s*(?:Keywords:(?P<keywords>.*)\n)?\s*(
 
 
 class Retriever:
-    """Calls only read the index, so threads can share it."""
+    """The retriever role. It builds its index once, and calls only read it, so threads can share it."""
 
     def __init__(self) -> None:
         self._articles: list[Article] = []

@@ -19,14 +19,14 @@ worker-{{ lower . | replace "_" "-" | trunc 12 | trimAll "-" }}--{{ sha256sum . 
 {{- end -}}
 {{- end }}
 
-{{/* Takes (list $ COMPONENT), as do the next. */}}
+{{/* Takes (list $ COMPONENT), as do the next templates. */}}
 {{- define "rolemesh.selector" -}}
 app.kubernetes.io/name: rolemesh
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
 app.kubernetes.io/component: {{ last . }}
 {{- end }}
 
-{{/* Ends in the labels, so that more can follow. */}}
+{{/* The output ends with the labels, so that the caller can add more. */}}
 {{- define "rolemesh.metadata" -}}
 name: {{ include "rolemesh.prefix" (first .) }}-{{ last . }}
 namespace: {{ (first .).Release.Namespace | quote }}

@@ -75,7 +75,7 @@ spec:
         - name: {{ first .words }}
           image: {{ required "Name the image that holds your handlers: --set image=REPOSITORY:TAG" $own.image | quote }}
           imagePullPolicy: {{ $values.imagePullPolicy }}
-          {{- /* Not `command`: the image's entry point is an init, which reaps what handlers leave behind. */}}
+          {{- /* `command` would replace the image's entry point, an init that reaps the handlers' child processes. */}}
           args: {{ concat (list "rolemesh") .words (list "--host" "0.0.0.0" "--port" "9100") | toJson }}
           ports:
             - {name: http, containerPort: 9100}
@@ -113,7 +113,7 @@ spec:
           securityContext:
             {{- include "rolemesh.confined" . | nindent 12 }}
           volumeMounts:
-            {{- /* One file, so that the handlers beside it stay visible. */}}
+            {{- /* Only the one file is mounted, so that the handlers beside it stay visible. */}}
             - {name: mesh, mountPath: {{ quote $values.meshPath }}, subPath: mesh.yaml, readOnly: true}
             - {name: tmp, mountPath: /tmp}
             {{- if $values.redis.caSecret.name }}

@@ -1,4 +1,4 @@
-{{/* Where the store is, as JSON: for the processes its url, and for KEDA the parts of that. */}}
+{{/* The store's address as JSON: the URL for the processes, and the parts of that URL for KEDA. */}}
 {{- define "rolemesh.redis" -}}
 {{- $redis := .Values.redis -}}
 {{- $bundled := printf "%s-redis" (include "rolemesh.prefix" .) -}}

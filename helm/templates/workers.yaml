@@ -53,7 +53,7 @@ spec:
         {{- if and $store.tls (not $.Values.redis.caSecret.name) }}
         enableTLS: "true"
         {{- end }}
-        {{- /* A set, which this trigger counts as it does a list. */}}
+        {{- /* The key holds a set. This trigger counts the members of a set as well as those of a list. */}}
         listName: {{ printf "%s:demand:%s" (include "rolemesh.resolve" (list $mesh.name $settings.env)) $role | quote }}
         listLength: {{ quote $tasks }}
       {{- if $authenticated }}

@@ -20,56 +20,60 @@ def trial(tmp_path_factory):
 
 
 @pytest.fixture
-def evidence(trial):
+def observations(trial):
     return trial[0]
 
 
 def test_every_promise_is_kept_through_each_kind_of_fault(trial):
-    evidence, landed = trial
-    assert checker.check(evidence) == {promise: [] for promise in checker.CHECKS}
-    assert landed.keys() == FAULTS.keys()
+    observations, injected = trial
+    assert checker.check(observations) == {promise: [] for promise in checker.CHECKS}
+    assert injected.keys() == FAULTS.keys()
 
 
 def test_the_checker_fails_on_a_build_that_forgets_the_tasks_of_a_dead_worker(tmp_path):
     broken = tmp_path / "build" / "rolemesh_broker"
     shutil.copytree(Path(rolemesh_broker.__file__).parent, broken)
-    script = broken / "store" / "lua" / "survey.lua"
+    script = broken / "store" / "lua" / "leader" / "check_workers.lua"
     assert script.read_text().count("post('lost', ") == 1
     script.write_text(script.read_text().replace("post('lost', ", "post('nudge', "))
     env = {"PYTHONPATH": str(broken.parent)}
 
-    evidence, _ = run_trial(tmp_path, seed=1, runs=100, faults=2, kinds=["kill-worker"], failover_timeout=4, env=env)
+    observations, _ = run_trial(tmp_path, seed=1, runs=100, faults=2, kinds=["kill-worker"], stall_timeout=4, env=env)
 
-    assert any("never ended" in breach for breach in checker.lost(evidence))
-    assert any(":tickets:" in breach for breach in checker.left_behind(evidence))
-
-
-def a_diamond(evidence):
-    return next(run for run in evidence.runs.values() if run.workflow == "diamond")
+    assert any("never ended" in violation for violation in checker.lost(observations))
+    assert any(":tickets:" in violation for violation in checker.left_behind(observations))
 
 
-def with_output(evidence, run, **first_item):
+def a_diamond(observations):
+    return next(run for run in observations.runs.values() if run.workflow == "diamond")
+
+
+def with_output(observations, run, **first_item):
     changed = replace(run, output=[run.output[0] | first_item, *run.output[1:]])
-    return replace(evidence, runs=evidence.runs | {run.id: changed})
+    return replace(observations, runs=observations.runs | {run.id: changed})
 
 
-def test_the_checker_sees_an_acknowledged_run_that_is_gone(evidence):
-    assert list(checker.lost(replace(evidence, runs=evidence.runs | {"run-3": None})))
+def test_the_checker_sees_an_acknowledged_run_that_is_gone(observations):
+    assert list(checker.lost(replace(observations, runs=observations.runs | {"run-3": None})))
 
 
-def test_the_checker_sees_a_wrong_number(evidence):
-    assert list(checker.wrong(with_output(evidence, a_diamond(evidence), n=-1)))
+def test_the_checker_sees_a_wrong_number(observations):
+    assert list(checker.wrong(with_output(observations, a_diamond(observations), n=-1)))
 
 
-def test_the_checker_sees_two_results_of_one_task_in_use(evidence):
-    assert list(checker.committed_twice(with_output(evidence, a_diamond(evidence), nonce="another")))
+def test_the_checker_sees_two_results_of_one_task_in_use(observations):
+    assert list(checker.committed_twice(with_output(observations, a_diamond(observations), nonce="another")))
 
 
-def test_the_checker_sees_a_success_recorded_twice(evidence):
-    history = evidence.histories[a_diamond(evidence).id]
+def test_the_checker_sees_a_success_recorded_twice(observations):
+    history = observations.histories[a_diamond(observations).id]
     again = next(event for event in history if event["type"] == "attempt_succeeded")
-    assert list(checker.committed_twice(replace(evidence, histories={"run": [*history, again]})))
+    assert list(checker.committed_twice(replace(observations, histories={"run": [*history, again]})))
 
 
-def test_the_checker_sees_an_unplanned_dead_letter(evidence):
-    assert list(checker.left_behind(replace(evidence, letters=[*evidence.letters, ("run-3", "a", "worker_lost")])))
+def test_the_checker_sees_an_unplanned_dead_letter(observations):
+    assert list(
+        checker.left_behind(
+            replace(observations, dead_letters=[*observations.dead_letters, ("run-3", "a", "worker_lost")])
+        )
+    )

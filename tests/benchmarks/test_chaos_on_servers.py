@@ -17,27 +17,27 @@ KEPT = {promise: [] for promise in checker.CHECKS}
 def test_every_promise_is_kept_on_rabbitmq(tmp_path):
     kinds = [*RABBITMQ_FAULTS, "kill-worker", "stop-worker", "kill-leader"]
     with RabbitMQ(tmp_path / "broker") as broker:
-        evidence, landed = run_trial(tmp_path, seed=1, runs=200, faults=len(kinds), kinds=kinds, broker=broker)
-    assert checker.check(evidence) == KEPT
-    assert landed.keys() == set(kinds)
+        observations, injected = run_trial(tmp_path, seed=1, runs=200, faults=len(kinds), kinds=kinds, broker=broker)
+    assert checker.check(observations) == KEPT
+    assert injected.keys() == set(kinds)
 
 
 @pytest.mark.external("redis-server")
 def test_every_promise_is_kept_across_failovers(tmp_path):
     kinds, store = [*SENTINEL_FAULTS, "kill-worker"], Replicated(tmp_path / "store")
-    evidence, landed = run_trial(tmp_path, seed=1, runs=200, faults=len(kinds), kinds=kinds, store=store)
-    assert checker.check(evidence) == KEPT
-    assert landed.keys() == set(kinds)
+    observations, injected = run_trial(tmp_path, seed=1, runs=200, faults=len(kinds), kinds=kinds, store=store)
+    assert checker.check(observations) == KEPT
+    assert injected.keys() == set(kinds)
 
 
 @pytest.mark.external("redis-server")
 def test_the_mesh_heals_after_failovers_that_lose_writes(tmp_path):
     store = Replicated(tmp_path / "store")
-    evidence, landed = run_trial(tmp_path, seed=1, runs=200, faults=2, kinds=["lose-writes"], store=store)
-    # Handlers saw results that were then lost, so of their diary only the undoing counts.
-    diary = [entry | {"saw": {}} for entry in evidence.diary]
-    breaches = checker.check(replace(evidence, diary=diary))
+    observations, injected = run_trial(tmp_path, seed=1, runs=200, faults=2, kinds=["lose-writes"], store=store)
+    # Handlers saw results that were then lost, so of their attempt_log only the undoing counts.
+    attempt_log = [entry | {"saw": {}} for entry in observations.attempt_log]
+    violations = checker.check(replace(observations, attempt_log=attempt_log))
     # A cancellation that is sent again may arrive before there is anything to undo.
-    early = {f"{run_id} was not undone" for run_id, job in evidence.jobs.items() if job.cancel_at}
-    assert {promise: [line for line in lines if line not in early] for promise, lines in breaches.items()} == KEPT
-    assert landed.total() == 2
+    early = {f"{run_id} was not undone" for run_id, job in observations.jobs.items() if job.cancel_at}
+    assert {promise: [line for line in lines if line not in early] for promise, lines in violations.items()} == KEPT
+    assert injected.total() == 2

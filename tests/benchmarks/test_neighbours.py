@@ -2,12 +2,12 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from benchmarks.neighbours.cases import CASES
 from benchmarks.neighbours.probe import Phase, Probe
+from tests.support.paths import ROOT
 
 
 def test_a_row_has_the_worst_of_each_column():
@@ -20,6 +20,6 @@ def test_a_row_has_the_worst_of_each_column():
 )
 def test_each_neighbour_ends_as_it_should_and_is_reported(case):
     command = [sys.executable, "-m", "benchmarks.neighbours", "--only", case, "--scale", "0.002"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert "met:    no leader is deposed" in done.stdout, done.stderr
     assert done.returncode == ("MISSED" in done.stdout)

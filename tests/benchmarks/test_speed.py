@@ -2,14 +2,14 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from benchmarks.speed.cost import measure, peaks
 from benchmarks.speed.priority import overtakers
-from benchmarks.speed.section import Section, Target
+from benchmarks.speed.section import Target
 from benchmarks.speed.sustained import sustained_share
+from tests.support.paths import ROOT
 
 
 def test_the_sustained_rate_leaves_out_the_first_task_of_each_slot():
@@ -37,18 +37,18 @@ def test_the_cpu_of_a_descendant_that_has_ended_counts():
 
 def test_a_missed_target_is_marked_whichever_way_its_bound_goes():
     targets = [Target("Rate", 2, 3, "{}", at_least=True), Target("Time", 2, 3, "{}"), Target("Size", 4, 3, "{}")]
-    assert Section("Title", "Method.", [], targets).markdown("command").splitlines()[-3:] == [
-        "| Rate | At least 3 | 2 | **No** |",
-        "| Time | At most 3 | 2 | Yes |",
-        "| Size | At most 3 | 4 | **No** |",
+    assert [(str(target), target.met) for target in targets] == [
+        ("Rate is 2, and should be at least 3", False),
+        ("Time is 2, and should be at most 3", True),
+        ("Size is 4, and should be at most 3", False),
     ]
 
 
 @pytest.mark.external("postgres")
 def test_every_system_gives_the_right_outputs_and_is_reported():
     command = [sys.executable, "-m", "benchmarks.speed", "diamond", "--rounds", "1", "--scale", "0.01"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert "## Throughput" in done.stdout, done.stderr
     rows = [line.split(" | ") for line in done.stdout.splitlines() if " to " in line and line.count(" | ") == 5]
     assert [row[0] for row in rows] == ["| Rolemesh", "| Rolemesh, no metrics", "| Celery canvas", "| LangGraph"]
-    assert done.returncode == ("**No**" in done.stdout)
+    assert done.returncode == ("MISSED" in done.stderr)

@@ -1,15 +1,15 @@
-"""An example on a model that answers by role, since roles that run at once ask in no fixed order."""
+"""Runs an example on a scripted model, which answers by role because parallel roles ask in no fixed order."""
 
 import json
 import shutil
 from collections import defaultdict
-from pathlib import Path
 
 from ruamel.yaml import YAML
 
 from rolemesh.testing import Harness, ScriptedModel
+from tests.support.paths import ROOT
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 
 
 class Example:

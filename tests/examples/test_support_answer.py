@@ -1,7 +1,6 @@
 """The support example's `answer` workflow, on a scripted model."""
 
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -9,10 +8,11 @@ from rolemesh.testing import Harness, ScriptedModel, tool_call
 from rolemesh_agents.models.chat import ProviderError
 from tests.examples.scripted import PASS, revise
 from tests.support.cluster import rolemesh
+from tests.support.paths import ROOT
 from tests.support.processes import until
 from tests.support.provider import Provider, answer
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "support"
+EXAMPLE = ROOT / "examples" / "support"
 HOLDING = "Thank you for your message. A person on our support team will read it and follow up."
 TICKET = "I returned a coat last week and the refund has not appeared."
 SENTENCE = "A refund usually takes five to ten working days to appear after the merchant sends it."
@@ -60,10 +60,10 @@ class SupportExample:
 
 
 @pytest.fixture(scope="module")
-def desk(tmp_path_factory):
-    desk = SupportExample(copy_of_example(tmp_path_factory.mktemp("answer")))
-    with desk.harness:
-        yield desk
+def example(tmp_path_factory):
+    example = SupportExample(copy_of_example(tmp_path_factory.mktemp("answer")))
+    with example.harness:
+        yield example
 
 
 def held_for(output):
@@ -72,8 +72,8 @@ def held_for(output):
     return reason
 
 
-def test_an_invented_quote_is_sent_back_and_the_supported_reply_goes_out(desk):
-    assert desk.submit(TICKET, [written(quote="Refunds are instant."), written()]).result(60) == {
+def test_an_invented_quote_is_sent_back_and_the_supported_reply_goes_out(example):
+    assert example.submit(TICKET, [written(quote="Refunds are instant."), written()]).result(60) == {
         "intent": "missing_refund",
         "summary": "In short.",
         "reply": f"{SENTENCE} [help/refunds]",
@@ -82,7 +82,7 @@ def test_an_invented_quote_is_sent_back_and_the_supported_reply_goes_out(desk):
         "needs_human": False,
         "reasons": [],
     }
-    assert "Refunds are instant." in desk.chats[1].turns[-1].text
+    assert "Refunds are instant." in example.chats[1].turns[-1].text
 
 
 @pytest.mark.parametrize(
@@ -99,54 +99,54 @@ def test_an_invented_quote_is_sent_back_and_the_supported_reply_goes_out(desk):
         (written(TICKET, "input", TICKET), "was not retrieved"),
     ],
 )
-def test_a_reply_that_the_articles_do_not_support_is_withheld(desk, reply, reason):
-    assert reason in held_for(desk.submit(TICKET, [reply]).result(60))
+def test_a_reply_that_the_articles_do_not_support_is_withheld(example, reply, reason):
+    assert reason in held_for(example.submit(TICKET, [reply]).result(60))
 
 
-def test_a_reply_that_misses_the_question_is_revised_or_withheld(desk):
+def test_a_reply_that_misses_the_question_is_revised_or_withheld(example):
     beside_the_point, fault = written("Refunds are instant."), revise("Say how long it takes.")
-    output = desk.submit(TICKET, [beside_the_point, written()], reviews=[fault, PASS]).result(60)
+    output = example.submit(TICKET, [beside_the_point, written()], reviews=[fault, PASS]).result(60)
     assert output["reply"] == f"{SENTENCE} [help/refunds]"
-    assert "Say how long it takes." in desk.chats[1].turns[-1].text
-    assert held_for(desk.submit(TICKET, [written()], reviews=[fault]).result(60)) == "the reply did not pass review"
+    assert "Say how long it takes." in example.chats[1].turns[-1].text
+    assert held_for(example.submit(TICKET, [written()], reviews=[fault]).result(60)) == "the reply did not pass review"
 
 
-def test_a_follow_up_is_answered_from_its_own_threads_earlier_ticket(desk):
+def test_a_follow_up_is_answered_from_its_own_threads_earlier_ticket(example):
     follow_up = "And how long is that, usually?"
-    desk.submit(TICKET, [written()], thread="ada").result(60)
-    assert desk.submit(follow_up, [written()], thread="ada").result(60)["articles"] == ["refunds"]
-    assert all(TICKET in chats[0].turns[0].text for chats in (desk.chats, desk.reviewed))
-    assert held_for(desk.submit(follow_up, [written()], thread="bo").result(60)) == "no help article fits"
+    example.submit(TICKET, [written()], thread="ada").result(60)
+    assert example.submit(follow_up, [written()], thread="ada").result(60)["articles"] == ["refunds"]
+    assert all(TICKET in chats[0].turns[0].text for chats in (example.chats, example.reviewed))
+    assert held_for(example.submit(follow_up, [written()], thread="bo").result(60)) == "no help article fits"
 
 
-def test_with_no_article_the_writer_is_not_asked(desk):
-    assert held_for(desk.submit("Do you offer mortgages for houseboats?", []).result(60)) == "no help article fits"
-    assert not desk.chats
+def test_with_no_article_the_writer_is_not_asked(example):
+    assert held_for(example.submit("Do you offer mortgages for houseboats?", []).result(60)) == "no help article fits"
+    assert not example.chats
 
 
 @pytest.mark.parametrize(("text", "reason"), [(TICKET, UNSUPPORTED), ("Refund ORD-1002", "no refund was made")])
-def test_when_the_model_is_down_the_ticket_is_held(desk, text, reason):
-    output = desk.submit(text, None).result(60)
+def test_when_the_model_is_down_the_ticket_is_held(example, text, reason):
+    output = example.submit(text, None).result(60)
     assert (held_for(output), output["summary"]) == (reason, None)
 
 
-def test_an_order_is_refunded_only_with_approval_and_only_once(desk):
-    assert held_for(desk.refund("ORD-1001", "ada", approve=False)) == "no refund was made"
-    output = desk.refund("ORD-1001", "ada")
+def test_an_order_is_refunded_only_with_approval_and_only_once(example):
+    assert held_for(example.refund("ORD-1001", "ada", approve=False)) == "no refund was made"
+    output = example.refund("ORD-1001", "ada")
     assert (output["reply"], output["needs_human"]) == ("We have refunded 12.00 pounds for order ORD-1001.", False)
-    assert held_for(desk.refund("ORD-1001", "ada")) == "no refund was made"
+    assert held_for(example.refund("ORD-1001", "ada")) == "no refund was made"
 
 
 @pytest.mark.parametrize("customer", ["ada", None])
-def test_another_customers_order_is_not_refunded_even_with_approval(desk, customer):
-    assert held_for(desk.refund("ORD-1003", customer)) == "no refund was made"
-    assert "no such order" in desk.chats[-1].turns[-1].texts[0]
+def test_another_customers_order_is_not_refunded_even_with_approval(example, customer):
+    assert held_for(example.refund("ORD-1003", customer)) == "no refund was made"
+    assert "no such order" in example.chats[-1].turns[-1].texts[0]
 
 
-def test_a_refund_that_the_model_only_claims_is_not_confirmed(desk):
-    run = desk.submit("Where is ord-1005?", [tool_call("find_order", order_id="ord-1005"), "I refunded it."], "cy")
+def test_a_refund_that_the_model_only_claims_is_not_confirmed(example):
+    run = example.submit("Where is ord-1005?", [tool_call("find_order", order_id="ord-1005"), "I refunded it."], "cy")
     assert held_for(run.result(60)) == "no refund was made"
-    assert "lost in the post" in desk.chats[-1].turns[-1].texts[0]
+    assert "lost in the post" in example.chats[-1].turns[-1].texts[0]
 
 
 def test_the_example_passes_check_with_no_key_and_no_server(tmp_path):

@@ -7,16 +7,16 @@ import json
 import re
 import shutil
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
 from tests.support.cluster import Cluster
 from tests.support.llama import LlamaServer
+from tests.support.paths import ROOT
 
 pytestmark = [pytest.mark.external("llama.cpp and a chat model"), pytest.mark.timeout(400)]
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "support"
+EXAMPLE = ROOT / "examples" / "support"
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,9 @@ from typing import Any
 
 import pytest
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "support"
+from tests.support.paths import ROOT
+
+EXAMPLE = ROOT / "examples" / "support"
 SAMPLES = [json.loads(line)["text"] for line in (EXAMPLE / "tickets.jsonl").read_bytes().splitlines()]
 ARTICLE = {"id": "fees", "title": "Fees", "sentences": ["Cards are free.", "Cheques cost a pound."]}
 GOOD_DRAFT = "Cards are free. [help/fees]"

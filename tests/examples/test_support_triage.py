@@ -1,11 +1,11 @@
 """The support example from the command line, as its README runs it."""
 
 import shutil
-from pathlib import Path
 
 from tests.support.cluster import json_lines, rolemesh
+from tests.support.paths import ROOT
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "support"
+EXAMPLE = ROOT / "examples" / "support"
 
 
 def test_the_sample_tickets_are_triaged_in_order(tmp_path):
