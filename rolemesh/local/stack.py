@@ -184,5 +184,5 @@ def attach_programs(mesh_file: Path, programs: Mapping[str, Program], *, embedde
 
 
 def _as_error(failure: StartFailure) -> RolemeshError:
-    error_types = {InvalidMesh.code: InvalidMesh, Misconfigured.code: Misconfigured}
+    error_types: dict[str, type[RolemeshError]] = {error.code: error for error in (InvalidMesh, Misconfigured)}
     return error_types.get(failure.code, Unavailable)(failure.message)
