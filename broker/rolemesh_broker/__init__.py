@@ -1,1 +1,1 @@
-"""All that talks to Redis, Celery, RabbitMQ or the archive, and what every process needs."""
+"""This package talks to Redis, Celery, RabbitMQ and the archive, and provides what every process needs."""

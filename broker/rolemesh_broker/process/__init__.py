@@ -1,1 +1,1 @@
-"""What every long-lived process needs: its settings, mesh file, logs, probes, metrics and tracer."""
+"""This package provides what every long-lived process needs: settings, the mesh file, logs, probes and tracing."""

@@ -1,4 +1,4 @@
-"""Where a process serves its metrics and probes. Apart from the server, which a process without a port never loads."""
+"""This module defines where a process serves its metrics and probes. Importing it does not load the server."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,8 +6,10 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class ListenAddress:
+    """A ListenAddress is the host and port of a MonitoringServer."""
+
     host: str
     port: int
-    """Any free one, if 0."""
+    """Port 0 selects any free port."""
     file: Path | None = None
-    """Gets the process's id and URL, which is how `rolemesh up` finds it."""
+    """The server writes its process id and URL to this file, so that `rolemesh up` can find it."""

@@ -1,4 +1,4 @@
-"""One line of JSON for each log event on stderr, or readable text on a terminal."""
+"""This module sends logs to stderr, as one line of JSON for each event or as readable text on a terminal."""
 
 import json
 import logging
@@ -28,7 +28,7 @@ os.register_at_fork(before=_writing.acquire, after_in_parent=_writing.release, a
 
 
 class _StderrLogger:
-    """Drops a line that cannot be written, as on a full disk. An error here would end the process, with its tasks."""
+    """This logger drops a line that it cannot write, as on a full disk. An error would end the process's tasks."""
 
     def msg(self, message: str) -> None:
         with _writing, suppress(OSError):
@@ -76,8 +76,8 @@ def configure_logs(settings: Settings, mesh: Mesh, **fields: Any) -> None:
     handler.setLevel(level)
     logging.basicConfig(handlers=[handler], level=level, force=True)
     logging.captureWarnings(True)
-    for chatty in ("celery", "kombu", "redis", "httpx2", "httpcore2", "openai", "anthropic", "google_genai", "mcp"):
-        logging.getLogger(chatty).setLevel(max(level, logging.WARNING))
+    for library in ("celery", "kombu", "redis", "httpx2", "httpcore2", "openai", "anthropic", "google_genai", "mcp"):
+        logging.getLogger(library).setLevel(max(level, logging.WARNING))
 
 
 def text_renderer(*, colors: bool) -> Processor:

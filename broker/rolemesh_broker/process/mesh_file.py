@@ -1,4 +1,4 @@
-"""Read mesh.yaml from disk, with the variables that this process needs."""
+"""This module reads mesh.yaml. A process needs only the environment variables of the settings that it uses."""
 
 import os
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from rolemesh_protocol.mesh.model import RolePolicy
 from rolemesh_protocol.mesh.parsing.parser import MeshDocument, parse_mesh
 
 SettingFilter = Callable[[tuple[str | int, ...]], bool]
+"""A filter takes the path of a setting in mesh.yaml, and returns whether this process uses that setting."""
 
 _DISPATCH_ONLY = ("timeout", "queue_timeout", "retries", "backoff", "breaker", "min_confidence", "max_depth")
 

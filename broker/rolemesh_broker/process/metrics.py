@@ -1,4 +1,4 @@
-"""What all metrics share: the prefix and the `mesh` label. Only a process that has a port imports this."""
+"""This module gives all metrics their prefix and their `mesh` label. Only a process that serves metrics imports it."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -11,14 +11,15 @@ SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300, 900,
 
 
 class Metrics:
-    """Each method defines a metric, and gives a function from its labels' values to the series."""
+    """Metrics defines a process's metrics. Each method returns a function from label values to the time series."""
 
-    def __init__(self, endpoint: MonitoringServer, mesh: str, kind: str, role: str = "") -> None:
+    def __init__(self, server: MonitoringServer, mesh: str, kind: str, role: str = "") -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self.registry, self._mesh = endpoint.registry, mesh
+        self.registry = server.registry
+        self._mesh = mesh
         labels = ("mesh", "kind", "role")
         healthy = Gauge("rolemesh_healthy", "1 while /healthz passes.", labels, registry=self.registry)
-        healthy.labels(mesh, kind, role).set_function(lambda: endpoint.unhealthy() is None)
+        healthy.labels(mesh, kind, role).set_function(lambda: server.unhealthy() is None)
         self.limit_requests = self.counter("limit_requests", "Attempts and calls that a limit let through.", "limit")
 
     def counter(self, name: str, text: str, *labels: str) -> Callable[..., Counter]:

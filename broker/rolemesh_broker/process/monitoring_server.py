@@ -1,4 +1,4 @@
-"""/metrics, /healthz and /readyz. Answers come from memory, so a store that is away delays none of them."""
+"""This module serves /metrics, /healthz and /readyz. It reads nothing from Redis, so an outage delays no response."""
 
 import errno
 import os
@@ -18,15 +18,15 @@ from rolemesh_broker.process.listen_address import ListenAddress
 from rolemesh_protocol.errors import Misconfigured
 
 Probe = Callable[[], str | None]
-"""Says what is wrong, if anything is."""
+"""A probe returns what is wrong, or None if nothing is."""
 
 
 class PortInUse(Misconfigured):
-    """Another program listens there."""
+    """Another program already listens on the port."""
 
 
 class MonitoringServer(ThreadingTCPServer):
-    """Serves from when it is made: healthy and not ready, until it is given its probes."""
+    """This HTTP server starts when it is created. It reports healthy but not ready until its probes are set."""
 
     allow_reuse_address = daemon_threads = True
     request_queue_size = 64
@@ -38,7 +38,7 @@ class MonitoringServer(ThreadingTCPServer):
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         host = f"[{address.host}]" if ":" in address.host else address.host
         try:
-            super().__init__((address.host, address.port), _Request)
+            super().__init__((address.host, address.port), _RequestHandler)
         except (OSError, TypeError) as error:  # A host name that cannot be encoded is a TypeError.
             if getattr(error, "errno", None) == errno.EADDRINUSE:
                 raise PortInUse(f"port {address.port} on {host} is in use. Choose another with --port") from None
@@ -54,16 +54,17 @@ class MonitoringServer(ThreadingTCPServer):
             return HTTPStatus.OK, generate_latest(self.registry)
         if path not in ("/healthz", "/readyz"):
             return HTTPStatus.NOT_FOUND, b"there is only /metrics, /healthz and /readyz\n"
-        trouble = self.unhealthy() or (self.unready() if path == "/readyz" else None)
-        return HTTPStatus.SERVICE_UNAVAILABLE if trouble else HTTPStatus.OK, f"{trouble or 'ok'}\n".encode()
+        if problem := self.unhealthy() or (path == "/readyz" and self.unready()):
+            return HTTPStatus.SERVICE_UNAVAILABLE, f"{problem}\n".encode()
+        return HTTPStatus.OK, b"ok\n"
 
 
-class _Request(BaseHTTPRequestHandler):
+class _RequestHandler(BaseHTTPRequestHandler):
     server: MonitoringServer
     timeout = 10
 
     def handle(self) -> None:
-        with suppress(ConnectionError):  # A probe that has given up.
+        with suppress(ConnectionError):  # The client has timed out and closed the connection.
             super().handle()
 
     def do_GET(self) -> None:
@@ -75,4 +76,4 @@ class _Request(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Probes would drown the log."""
+        """Log nothing, because probes would flood the log."""

@@ -1,4 +1,4 @@
-"""OpenTelemetry's SDK, with span ids that we choose, no secrets in what leaves, and a bounded last flush."""
+"""This module exports spans through OpenTelemetry's SDK. It sets the span ids itself, and removes secrets."""
 
 import os
 import threading
@@ -25,22 +25,22 @@ from rolemesh_protocol.secrets import Scrubber
 _FLUSH_SECONDS = 1.0
 _CONTENT_BYTES = 64 * KIB
 _QUEUED_SPANS = 16_384
-"""The SDK's default would drop spans of one large batch of the orchestrator's."""
+"""With the SDK's default queue, one large batch of the orchestrator would drop spans."""
 
-_chosen: ContextVar[str | None] = ContextVar("chosen", default=None)
+_next_traceparent: ContextVar[str | None] = ContextVar("next_traceparent", default=None)
 """The traceparent of the span that is being started."""
 
 
-class _ChosenIds(RandomIdGenerator):
+class _TraceparentIds(RandomIdGenerator):
     def generate_trace_id(self) -> int:
-        return _span_context(_chosen.get()).trace_id or super().generate_trace_id()
+        return _span_context(_next_traceparent.get()).trace_id or super().generate_trace_id()
 
     def generate_span_id(self) -> int:
-        return _span_context(_chosen.get()).span_id or super().generate_span_id()
+        return _span_context(_next_traceparent.get()).span_id or super().generate_span_id()
 
 
 class _ScrubbingExporter(OTLPSpanExporter):
-    """Handlers' and libraries' spans leave this way too."""
+    """This exporter removes secrets from all spans, including those of handlers and libraries."""
 
     def __init__(self, scrub: Scrubber) -> None:
         super().__init__()
@@ -73,12 +73,12 @@ class _ScrubbingExporter(OTLPSpanExporter):
         )
 
 
-def _below(traceparent: str | None) -> Context:
+def _parent_context(traceparent: str | None) -> Context:
     return TraceContextTextMapPropagator().extract({"traceparent": traceparent or ""}, Context())
 
 
 def _span_context(traceparent: str | None) -> trace.SpanContext:
-    return trace.get_current_span(_below(traceparent)).get_span_context()
+    return trace.get_current_span(_parent_context(traceparent)).get_span_context()
 
 
 def _nanoseconds(at: float | None) -> int | None:
@@ -86,6 +86,8 @@ def _nanoseconds(at: float | None) -> int | None:
 
 
 class Span:
+    """A Span wraps an OpenTelemetry span. It records users' data only if content capture is turned on."""
+
     def __init__(self, span: trace.Span, content: bool) -> None:
         self._span = span
         self.wants_content = content and span.is_recording()
@@ -95,13 +97,13 @@ class Span:
             self._span.set_attributes({name: value for name, value in attributes.items() if value is not None})
 
     def content(self, name: str, value: Any) -> None:
-        """Users' data, as JSON, if it was asked for. A cut could leave half a key, so a large value is left out."""
+        """Record users' data as JSON. A large value is omitted, as truncating could leave half of a secret."""
         if self.wants_content:
             data = jsonvalue.dumps(value)
             self.set({name: data.decode()} if len(data) <= _CONTENT_BYTES else {"rolemesh.content_omitted": True})
 
     def fail(self, code: str, message: str | None = None) -> None:
-        """A message may quote users' data."""
+        """Mark the span as failed. The message counts as content, because it may quote users' data."""
         if self._span.is_recording():
             self._span.set_attribute("error.type", str(code))
             self._span.set_status(trace.StatusCode.ERROR, message if self.wants_content else None)
@@ -117,13 +119,15 @@ class Span:
 
 
 class Tracing:
+    """Tracing starts one process's spans, and exports them over OTLP."""
+
     def __init__(self, mesh: Mesh, service: str, *, content: bool, delay: float | None) -> None:
         self._content = content
         ours = Resource.create({"service.name": f"{mesh.name}-{service}", "service.namespace": mesh.name})
         resource = ours.merge(OTELResourceDetector().detect())
-        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False, id_generator=_ChosenIds())
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False, id_generator=_TraceparentIds())
         self._sampler = self._provider.sampler
-        self._provider.sampler = ParentBased(self._sampler)  # No process goes against what was decided for a run.
+        self._provider.sampler = ParentBased(self._sampler)  # Every process follows the run's sampling decision.
         self._provider.add_span_processor(
             BatchSpanProcessor(
                 _ScrubbingExporter(Scrubber(os.environ, mesh.secret_variables)),
@@ -134,13 +138,14 @@ class Tracing:
         self._tracer = self._provider.get_tracer("rolemesh")
 
     def share(self) -> None:
-        """Export the spans of users' code too, unless that has set a provider of its own."""
+        """Export the spans of users' code too, unless that code has set its own provider."""
         if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
             trace.set_tracer_provider(self._provider)
 
     def samples(self, traceparent: str) -> bool:
-        """What OTEL_TRACES_SAMPLER makes of a run. The standard samplers give the same answer each time."""
-        caller, trace_id = _below(ids.caller_of(traceparent)), int(ids.trace_of(traceparent), 16)
+        """Return whether OTEL_TRACES_SAMPLER samples a run. The standard samplers are deterministic."""
+        caller = _parent_context(ids.caller_of(traceparent))
+        trace_id = int(ids.trace_of(traceparent), 16)
         return self._sampler.should_sample(caller, trace_id, "invoke_workflow").decision is Decision.RECORD_AND_SAMPLE
 
     def start(
@@ -153,20 +158,19 @@ class Tracing:
         at: float | None = None,
         client: bool = False,
     ) -> Span:
-        """`own` and `parent` are traceparents. Without `own`, the span goes below the current one."""
+        """Start a span. `own` and `parent` are traceparents. Without `own`, the current span is the parent."""
         kind = trace.SpanKind.CLIENT if client else trace.SpanKind.INTERNAL
         known = {key: value for key, value in attributes.items() if value is not None}
-        token = _chosen.set(own)
+        token = _next_traceparent.set(own)
         try:
-            span = self._tracer.start_span(
-                name, _below(parent) if own else None, kind, known, start_time=_nanoseconds(at)
-            )
+            context = _parent_context(parent) if own else None
+            span = self._tracer.start_span(name, context, kind, known, start_time=_nanoseconds(at))
         finally:
-            _chosen.reset(token)
+            _next_traceparent.reset(token)
         return Span(span, self._content)
 
     def flush(self) -> None:
-        """The SDK's flush ignores its timeout, and would wait out a dead collector."""
+        """Flush in a thread, because the SDK's flush ignores its timeout when the collector is down."""
         flushing = threading.Thread(target=self._provider.force_flush, name="flush", daemon=True)
         flushing.start()
         flushing.join(_FLUSH_SECONDS)

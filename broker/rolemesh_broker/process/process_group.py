@@ -1,8 +1,8 @@
-"""A process group that cannot outlive the process that started it.
+"""This module runs a command in a process group that cannot outlive the process that started it.
 
-The group's leader is a shell that reads a pipe whose only writer is ours. However we end, the kernel closes
-the pipe and the shell kills its group. That needs nothing from the child and nothing particular to Linux.
-Only a descendant that moves itself to another group escapes.
+The group's leader is a shell that reads from a pipe. Only this process holds the pipe's write end. However this
+process ends, the kernel closes the pipe, and the shell then kills its group. That works on any POSIX system, and needs
+no help from the command. Only a descendant that moves itself to another group escapes.
 """
 
 import os
@@ -16,34 +16,34 @@ from pathlib import Path
 
 _GUARD = ("/bin/sh", "-c", "trap '' HUP INT TERM; read line; kill -s KILL 0", "rolemesh-guard")
 
-_lifelines: set[int] = set()
+_write_ends: set[int] = set()
 
 
-def _drop_lifelines() -> None:
+def _close_write_ends() -> None:
     """A fork of this process, such as a multiprocessing pool's, must not keep the groups alive."""
-    while _lifelines:
-        os.close(_lifelines.pop())
+    while _write_ends:
+        os.close(_write_ends.pop())
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_drop_lifelines)
+    os.register_at_fork(after_in_child=_close_write_ends)
 
 
 def kill_forks_on_exit() -> None:
     """Kill each later fork of this process when this process ends, or replaces itself by `exec`."""
-    watched, lifeline = os.pipe()
-    _lifelines.add(lifeline)
+    read_end, write_end = os.pipe()
+    _write_ends.add(write_end)
 
     def watch() -> None:
         with suppress(OSError):  # The fork has closed its descriptors, and so holds none of ours.
-            os.read(watched, 1)
+            os.read(read_end, 1)
             os.kill(os.getpid(), signal.SIGKILL)
 
-    os.register_at_fork(after_in_child=lambda: threading.Thread(target=watch, name="tether", daemon=True).start())
+    os.register_at_fork(after_in_child=lambda: threading.Thread(target=watch, name="watch-parent", daemon=True).start())
 
 
 class ProcessGroup:
-    """A running command. Call `kill` even after it has exited: that ends what it left behind."""
+    """A ProcessGroup runs one command. Call `kill` even after the command has exited, to end its descendants."""
 
     def __init__(
         self,
@@ -56,21 +56,21 @@ class ProcessGroup:
         stdin: int = subprocess.DEVNULL,
         pass_fds: Sequence[int] = (),
     ) -> None:
-        watched, lifeline = os.pipe()
-        _lifelines.add(lifeline)
+        read_end, write_end = os.pipe()
+        _write_ends.add(write_end)
         with ExitStack() as undo:
-            undo.callback(_cut, lifeline)
+            undo.callback(_close_write_end, write_end)
             try:
                 self._guard = subprocess.Popen(
                     _GUARD,
-                    stdin=watched,
+                    stdin=read_end,
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
                     env={},
                     process_group=0,
                 )
             finally:
-                os.close(watched)
+                os.close(read_end)
             undo.callback(self._guard.wait)
             undo.callback(self._kill_group)
             self.process = subprocess.Popen(
@@ -88,24 +88,24 @@ class ProcessGroup:
     def kill(self) -> None:
         """SIGKILL the whole group, and wait until it has gone."""
         self._release.close()
-        self.process.kill()  # it may have left the group
+        self.process.kill()  # The command may have left the group.
         self.process.wait()
         wait_until_gone(-self._guard.pid)
 
     def _kill_group(self) -> None:
         # The guard is not reaped before this, so its number cannot yet belong to another group.
-        with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies
+        with suppress(ProcessLookupError, PermissionError):  # macOS refuses to signal a group of zombies.
             os.killpg(self._guard.pid, signal.SIGKILL)
 
 
-def _cut(lifeline: int) -> None:
-    if lifeline in _lifelines:
-        _lifelines.remove(lifeline)
-        os.close(lifeline)
+def _close_write_end(write_end: int) -> None:
+    if write_end in _write_ends:
+        _write_ends.remove(write_end)
+        os.close(write_end)
 
 
 def wait_until_gone(pid: int) -> None:
-    """Wait for a dying process, or group if `pid` is negative. Not for long: some inits never reap."""
+    """Wait briefly for a process to end, or a group if `pid` is negative. Some init processes never reap zombies."""
     deadline = time.monotonic() + 0.5
     with suppress(ProcessLookupError, PermissionError):
         while time.monotonic() < deadline:

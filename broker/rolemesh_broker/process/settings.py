@@ -1,4 +1,4 @@
-"""The ROLEMESH_* environment variables."""
+"""This module reads and validates the ROLEMESH_* environment variables."""
 
 import re
 from pathlib import Path
@@ -17,6 +17,8 @@ _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 
 
 class Settings(BaseSettings):
+    """Settings holds a process's configuration. Each field comes from the ROLEMESH_* variable of the same name."""
+
     model_config = SettingsConfigDict(env_prefix="ROLEMESH_", env_ignore_empty=True, frozen=True)
 
     redis_url: SecretStr | None = None
@@ -40,7 +42,7 @@ class Settings(BaseSettings):
 
     @property
     def store_url(self) -> str:
-        """The store's URL, password included. Show it only through `redact`."""
+        """The store's URL, password included. Show it only through `without_credentials`."""
         if self.redis_url is None:
             raise Misconfigured(
                 "ROLEMESH_REDIS_URL is not set. Set it to the mesh's Redis, such as redis://host:6379/0, "
@@ -84,7 +86,7 @@ def _is_well_formed(url: str, schemes: tuple[str, ...]) -> bool:
             return False
     except ValueError:
         return False
-    if "@" in parts.path or parts.fragment:  # A password has spilled over, and `redact` would show it.
+    if "@" in parts.path or parts.fragment:  # An unescaped password would be shown as part of the path.
         return False
     if parts.scheme.endswith("+sentinel"):
         return bool(re.fullmatch(r"/[^/]+(/\d*)?", parts.path))
@@ -112,6 +114,6 @@ def _checked(variable: str, url: str, schemes: tuple[str, ...]) -> str:
 
 
 def without_credentials(url: str) -> str:
-    """The URL without its credentials and options."""
+    """Return the URL without its credentials and options, for use in messages."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"

@@ -1,4 +1,4 @@
-"""Whether a process exports traces. The tracer is imported only if it does."""
+"""This module decides whether a process exports traces. It imports OpenTelemetry only if the process does."""
 
 import os
 from typing import TYPE_CHECKING
@@ -18,7 +18,7 @@ def _setting(*names: str) -> str:
 
 
 def start_tracing(mesh: Mesh, service: str, *, delay: float = 1.0) -> "Tracing | None":
-    """`delay` is how long a span may wait for its batch. Settings that cannot be used cost only the traces."""
+    """Return a tracer, or None if traces are off or misconfigured. A span waits up to `delay` s to be exported."""
     if not _setting("EXPORTER_OTLP_TRACES_ENDPOINT", "EXPORTER_OTLP_ENDPOINT"):
         return None
     if _setting("SDK_DISABLED") == "true" or "otlp" not in (_setting("TRACES_EXPORTER") or "otlp"):

@@ -1,1 +1,1 @@
-"""The roles' queues, on Redis or RabbitMQ. They only deliver: a lost or duplicated message does no harm."""
+"""This package implements the roles' queues, on Redis or RabbitMQ. A lost or duplicated message does no harm."""

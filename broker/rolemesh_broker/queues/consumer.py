@@ -1,4 +1,4 @@
-"""The consumer of one role's queue. It hands each envelope to the role's Intake. On Redis it is a Celery worker."""
+"""This module consumes a role's queue, and passes each envelope to a MessageHandler. On Redis it runs Celery."""
 
 import os
 from collections.abc import Callable
@@ -36,7 +36,7 @@ class _Loader(BaseLoader):
 
 
 class _App(Celery):
-    """The CELERY_* variables belong to the user's own Celery app, if there is one, and Celery lets them win."""
+    """This app ignores the CELERY_* variables, which would override its settings. They are for the user's own app."""
 
     def connection_for_read(self, *_: Any, **__: Any) -> Any:
         options = self.conf.broker_transport_options
@@ -49,21 +49,21 @@ class _App(Celery):
 
 
 class _Consumer(Consumer):
-    """Celery drops what it cannot place. Here that becomes a dead letter."""
+    """This consumer makes a dead letter of each message that Celery would drop as unknown or invalid."""
 
     @property
-    def _intake(self) -> MessageHandler:
-        intake: MessageHandler = self.app.conf.broker_transport_options["intake"]
-        return intake
+    def _handler(self) -> MessageHandler:
+        handler: MessageHandler = self.app.conf.broker_transport_options["handler"]
+        return handler
 
     def on_unknown_task(self, body: Any, message: Any, exc: Any) -> None:
-        self._intake.reject(_body(message), f"a Celery message for the task {exc}, not for {TASK}")
+        self._handler.reject(_body(message), f"a Celery message for the task {exc}, not for {TASK}")
 
     def on_unknown_message(self, body: Any, message: Any) -> None:
-        self._intake.reject(_body(message), "a Celery message that names no task")
+        self._handler.reject(_body(message), "a Celery message that names no task")
 
     def on_decode_error(self, message: Any, exc: Any) -> None:
-        self._intake.reject(_body(message), f"a Celery message that cannot be decoded: {exc}")
+        self._handler.reject(_body(message), f"a Celery message that cannot be decoded: {exc}")
 
     def ensure_connected(self, conn: Any) -> Any:
         """Celery waits up to 32 s between tries, which would leave a role idle long after its broker is back."""
@@ -76,58 +76,62 @@ def _body(message: Any) -> bytes:
 
 
 def check_broker(url: str, mesh: str, role: str) -> None:
-    """Raises Unavailable or Misconfigured unless the role's queue can be reached."""
+    """Raise Unavailable or Misconfigured unless the role's queue can be reached."""
     if is_amqp(url):
-        with translate_amqp_errors(url), closing(AmqpConnection(url)) as link:
-            link.declare(Keys(mesh).queue + role)
+        with translate_amqp_errors(url), closing(AmqpConnection(url)) as connection:
+            connection.declare(Keys(mesh).queue + role)
     else:
         with closing(Connection(url, mesh)) as connection:
             connection.read(("PING",))
 
 
 class RoleConsumer:
-    def __init__(self, url: str, mesh: str, role: str, intake: MessageHandler) -> None:
-        woken, self._wake = os.pipe()
+    """A RoleConsumer takes messages from one role's queue whenever its handler has room for them."""
+
+    def __init__(self, url: str, mesh: str, role: str, handler: MessageHandler) -> None:
+        wake_fd, self._wake = os.pipe()
         os.set_blocking(self._wake, False)
-        self._pulse = ConsumerHeartbeat()
+        self._heartbeat = ConsumerHeartbeat()
         kind = AmqpConsumer if is_amqp(url) else _CeleryWorker
-        self._receiver = kind(url, Keys(mesh).queue + role, intake, self._pulse, woken)
+        self._consumer = kind(url, Keys(mesh).queue + role, handler, self._heartbeat, wake_fd)
 
     def run(self, name: str, on_ready: Callable[[], None]) -> None:
         """Consume for as long as the process lives. Returns only if Celery gives up."""
-        self._receiver.run(name, on_ready)
+        self._consumer.run(name, on_ready)
 
     def wake(self) -> None:
-        """There is room again. Any thread may call this."""
+        """Tell the consumer that its handler has room again. Any thread may call this."""
         with suppress(BlockingIOError):
             os.write(self._wake, b".")
 
     def stalled_for(self) -> float:
-        """Seconds for which the loop has not turned, or has had room and not asked a live broker for messages.
+        """Return the seconds for which the consumer has been stuck, or has had room but not polled a live broker.
 
-        A broker that freezes in mid-command counts until that times out, after 10 s. Any thread may call this.
+        A broker that freezes during a command counts as a stall until the 10 s timeout. Any thread may call this.
         """
-        return self._pulse.stalled_for()
+        return self._heartbeat.stalled_for()
 
 
 class _CeleryWorker:
-    def __init__(self, url: str, queue: str, intake: MessageHandler, pulse: ConsumerHeartbeat, woken: int) -> None:
+    def __init__(
+        self, url: str, queue: str, handler: MessageHandler, heartbeat: ConsumerHeartbeat, wake_fd: int
+    ) -> None:
         self._app: Any = _App("rolemesh", set_as_current=False, fixups=[], loader=_Loader)
         self._app.conf.update(
-            broker_transport_options=transport_options(url, intake, pulse),
+            broker_transport_options=transport_options(url, handler, heartbeat),
             task_queues=[kombu.Queue(queue, no_ack=True, no_declare=True)],
             **_SURVIVES_RESTARTS,
         )
 
         def strategy(*_: Any, **__: Any) -> Callable[..., None]:
-            """Straight to the worker's event loop: Celery's pools can neither await nor cancel."""
-            return lambda message, *_: intake.deliver(_body(message))
+            """Pass messages straight to the handler, because Celery's pools can neither await nor cancel."""
+            return lambda message, *_: handler.deliver(_body(message))
 
         self._app.task(name=TASK, Strategy=strategy, shared=False, lazy=False)(_attempt)
 
         class Wakeable(bootsteps.StartStopStep):
             def register_with_event_loop(self, _consumer: Any, hub: Any) -> None:
-                hub.add_reader(woken, os.read, woken, 4096)
+                hub.add_reader(wake_fd, os.read, wake_fd, 4096)
 
         self._app.steps["consumer"].add(Wakeable)
 

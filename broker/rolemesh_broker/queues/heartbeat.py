@@ -1,4 +1,4 @@
-"""Proof that a consumer is consuming."""
+"""This module tracks whether a queue's consumer is making progress, for the health probe."""
 
 import time
 from collections.abc import Iterator
@@ -6,28 +6,28 @@ from contextlib import contextmanager
 
 
 class ConsumerHeartbeat:
-    """The consumer's thread writes it, and any thread may read it."""
+    """A ConsumerHeartbeat holds the time of the consumer's last progress. Any thread may read it."""
 
     def __init__(self) -> None:
         self._at = time.monotonic()
         self._connecting = False
 
-    def heartbeat_interval(self) -> None:
-        """The consumer is asking for messages, has no room for any, or has found the broker down."""
+    def beat(self) -> None:
+        """Record that the consumer has polled for messages, has no room for any, or has found the broker down."""
         self._at = time.monotonic()
 
     @contextmanager
     def connecting(self) -> Iterator[None]:
-        """Around one try, which has a timeout. Connecting again and again with success proves nothing."""
+        """Suspend the check during one attempt to connect. Success is no beat, as a stuck consumer may reconnect."""
         self._connecting = True
         try:
             yield
         except Exception:
-            self.heartbeat_interval()
+            self.beat()
             raise
         finally:
             self._connecting = False
 
     def stalled_for(self) -> float:
-        """Beats are up to two seconds apart."""
+        """Return the seconds since a beat was due. Beats are normally up to two seconds apart."""
         return 0.0 if self._connecting else max(0.0, time.monotonic() - self._at - 2)

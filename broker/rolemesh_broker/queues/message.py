@@ -1,4 +1,4 @@
-"""What goes into a queue, and who takes it out, whichever the broker."""
+"""This module defines a queue's messages, and the interfaces for sending and handling them on any broker."""
 
 from base64 import b64encode
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from rolemesh_protocol import jsonvalue
 
 TASK = "rolemesh.attempt"
 
-_ON_REDIS = (
+_CELERY_MESSAGE = (
     b'{"headers":{"task":"%b","id":%b},"content-type":"application/json","content-encoding":"binary",'
     b'"properties":{"body_encoding":"base64","delivery_tag":"0","delivery_info":{}},"body":"%b"}'
 )
@@ -17,27 +17,32 @@ _ON_REDIS = (
 
 @dataclass(frozen=True, slots=True)
 class OutgoingEnvelope:
+    """An OutgoingEnvelope is the encoded envelope of one offer, addressed to its role's queue."""
+
     role: str
     offer: str
     envelope: bytes
 
     def to_celery_message(self) -> bytes:
-        """As Celery keeps a message in a list. The body is the envelope itself, which kombu never decodes."""
-        return _ON_REDIS % (TASK.encode(), jsonvalue.dumps(self.offer), b64encode(self.envelope))
+        """Encode the message as Celery stores it in a Redis list. The body is the envelope, which kombu passes on."""
+        return _CELERY_MESSAGE % (TASK.encode(), jsonvalue.dumps(self.offer), b64encode(self.envelope))
 
 
 class Publisher(Protocol):
+    """A Publisher sends envelopes to a broker that is separate from the store."""
+
     def publish(self, requests: Sequence[OutgoingEnvelope]) -> None:
-        """Raises Unavailable if some may not have been sent."""
+        """Raise Unavailable if some envelopes may not have been sent."""
 
 
 class MessageHandler(Protocol):
-    """The worker, as its queue sees it."""
+    """A MessageHandler takes the messages of a consumer. The worker implements it."""
 
     crew: int
     """How many workers share the queue."""
 
-    def room(self) -> int: ...
+    def room(self) -> int:
+        """Return how many more envelopes the handler can take now."""
 
     def deliver(self, envelope: bytes) -> None: ...
 

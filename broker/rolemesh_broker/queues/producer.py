@@ -1,4 +1,4 @@
-"""Publish requests to a broker other than the store. Queues in the store are filled by the commit itself."""
+"""This module publishes envelopes to a separate broker. When the queues are in the store, the commit fills them."""
 
 from collections.abc import Sequence
 
@@ -10,17 +10,19 @@ from rolemesh_protocol.errors import RolemeshError, Unavailable
 
 
 class Producer:
+    """A Producer publishes envelopes to Redis or RabbitMQ, depending on the URL."""
+
     def __init__(self, url: str, mesh: str) -> None:
-        self._sender = AmqpPublisher(url, mesh) if is_amqp(url) else _RedisSender(url, mesh)
+        self._publisher = AmqpPublisher(url, mesh) if is_amqp(url) else _RedisPublisher(url, mesh)
 
     def publish(self, requests: Sequence[OutgoingEnvelope]) -> None:
-        self._sender.publish(requests)
+        self._publisher.publish(requests)
 
     def close(self) -> None:
-        self._sender.close()
+        self._publisher.close()
 
 
-class _RedisSender:
+class _RedisPublisher:
     def __init__(self, url: str, mesh: str) -> None:
         self._connection = Connection(url, mesh)
 
@@ -29,7 +31,7 @@ class _RedisSender:
         try:
             try:
                 self._connection.call("leader/publish", *words)
-            except StoreChanged:  # A broker holds nothing that would have to be read again.
+            except StoreChanged:  # Nothing was read from the old server, so it is safe to retry.
                 self._connection.call("leader/publish", *words)
         except RolemeshError as error:
             raise Unavailable(f"cannot publish to the broker: {error}") from None

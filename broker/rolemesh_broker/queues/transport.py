@@ -1,7 +1,7 @@
-"""kombu's Redis transport, cut down to what leases leave for it to do.
+"""This module adapts kombu's Redis transport for workers that hold leases.
 
-It keeps no copy of unacknowledged messages, takes messages only into free slots and several at a time, and
-survives anything that is pushed to its queue.
+The transport keeps no copy of unacknowledged messages, because leases replace acknowledgements. It takes several
+messages at a time, but only for free slots. An invalid message in the queue does not stop it.
 """
 
 import json
@@ -16,52 +16,55 @@ from rolemesh_broker.queues.heartbeat import ConsumerHeartbeat
 from rolemesh_broker.queues.message import MessageHandler
 from rolemesh_broker.store.connection import OPTIONS, pool_parameters
 
-# One message is already in hand. Leave the other workers their share of the rest.
+# The worker has already popped one message. This script pops the rest of its fair share of the queue.
 _POP_SHARE = """#!lua flags=allow-oom
 local count = math.min(tonumber(ARGV[2]), math.ceil((redis.call('LLEN', ARGV[1]) + 1) / ARGV[3]) - 1)
 return count > 0 and redis.call('RPOP', ARGV[1], count) or {}"""
 
 
 def shown_url(url: str) -> str:
-    """kombu's URL is only for its logs, so it holds no password."""
+    """Return a URL without the password. kombu uses this URL only in its logs."""
     return "redis://" + urlsplit(url).netloc.rpartition("@")[2].partition(",")[0]
 
 
-def transport_options(url: str, intake: MessageHandler, pulse: ConsumerHeartbeat) -> dict[str, Any]:
-    options = {"url": url, "intake": intake, "pulse": pulse, "ack_emulation": False, "priority_steps": [0]}
+def transport_options(url: str, handler: MessageHandler, heartbeat: ConsumerHeartbeat) -> dict[str, Any]:
+    options = {"url": url, "handler": handler, "heartbeat": heartbeat, "ack_emulation": False, "priority_steps": [0]}
     return options | OPTIONS | {"health_check_interval": 5}
 
 
-class _Room(virtual.QoS):
+class _FreeSlotsQoS(virtual.QoS):
     channel: Any
 
     def can_consume(self) -> bool:
-        if self.channel.intake.room() > 0:
+        if self.channel.handler.room() > 0:
             return True
-        self.channel.pulse.heartbeat_interval()
+        self.channel.heartbeat.beat()
         # A pop that is under way is always read, or its message would be lost.
         return bool(self.channel._in_poll)
 
 
 class Channel(stock.Channel):
-    from_transport_options = (*stock.Channel.from_transport_options, "url", "intake", "pulse")
+    """This channel connects as the store does, and pops as many messages as its handler has room for."""
+
+    from_transport_options = (*stock.Channel.from_transport_options, "url", "handler", "heartbeat")
     url: str
-    intake: MessageHandler
-    pulse: ConsumerHeartbeat
+    handler: MessageHandler
+    heartbeat: ConsumerHeartbeat
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.QoS = _Room
+        self.QoS = _FreeSlotsQoS
         self._commands = self._create_client()
         self._pop_share = self._commands.register_script(_POP_SHARE)
 
     def _connparams(self, asynchronous: bool = False) -> dict[str, Any]:
         """TLS and Sentinel work exactly as they do for the store."""
-        given, pulse = pool_parameters(self.url), self.pulse
+        given = pool_parameters(self.url)
+        heartbeat = self.heartbeat
 
         class Connection(given.pop("connection_class")):  # type: ignore[misc]
             def connect_check_health(self, *args: Any, **kwargs: Any) -> None:
-                with pulse.connecting():
+                with heartbeat.connecting():
                     super().connect_check_health(*args, **kwargs)
 
         self.connection_class = Connection
@@ -71,7 +74,7 @@ class Channel(stock.Channel):
         return super().conn_or_acquire(client or self._commands)
 
     def _brpop_start(self, timeout: float | None = None) -> None:
-        """The queue's length comes with the message, which spares a quiet worker the asking for more."""
+        """Ask for the queue's length together with the message, which saves a round trip if the queue is empty."""
         super()._brpop_start(timeout)
         if self._in_poll:
             (queue,) = self.active_queues
@@ -86,22 +89,25 @@ class Channel(stock.Channel):
             raise
         finally:
             self._in_poll = None
-        self.pulse.heartbeat_interval()
+        self.heartbeat.beat()
         if not popped:
             raise Empty
-        queue, room = popped[0].decode(), self.intake.room()
-        self._hand_over(popped[1], queue)
+        queue = popped[0].decode()
+        room = self.handler.room()
+        self._deliver_or_reject(popped[1], queue)
         if room > 1 and left:
-            for message in self._pop_share(args=(queue, room - 1, max(1, self.intake.crew))):
-                self._hand_over(message, queue)
+            for message in self._pop_share(args=(queue, room - 1, max(1, self.handler.crew))):
+                self._deliver_or_reject(message, queue)
         return True
 
-    def _hand_over(self, message: bytes, queue: str) -> None:
+    def _deliver_or_reject(self, message: bytes, queue: str) -> None:
         try:
             self.connection._deliver(json.loads(message), queue)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            self.intake.reject(message, f"not a Celery message ({type(error).__name__}: {error})")
+            self.handler.reject(message, f"not a Celery message ({type(error).__name__}: {error})")
 
 
 class Transport(stock.Transport):
+    """This is kombu's Redis transport with the channel above."""
+
     Channel = Channel

@@ -1,10 +1,11 @@
-"""Connections to the store, its scripts, and its errors in our own words."""
+"""This module connects to Redis, runs the Lua scripts, and translates redis-py's errors into Rolemesh's."""
 
 import asyncio
 import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib.resources import files
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,7 +17,12 @@ from redis.exceptions import NoScriptError
 
 from rolemesh_broker.process.settings import without_credentials
 from rolemesh_broker.store.keys import Keys
-from rolemesh_broker.store.sentinel import SentinelRefused, following, following_async, without_sentinels
+from rolemesh_broker.store.sentinel import (
+    SentinelRefused,
+    async_sentinel_connection,
+    sentinel_connection,
+    without_sentinels,
+)
 from rolemesh_protocol.bounds import INLINE_BYTES
 from rolemesh_protocol.errors import Misconfigured, Overloaded, Unavailable
 
@@ -34,17 +40,18 @@ class StoreChanged(Unavailable):
 
 
 def pool_parameters(url: str, *, asynchronous: bool = False) -> dict[str, Any]:
-    """For a connection pool of redis-py."""
+    """Return the arguments of a redis-py connection pool for this URL."""
     module: Any = redis.asyncio.connection if asynchronous else redis.connection
     sentinel = urlsplit(url).scheme.endswith("+sentinel")
     given = {"connection_class": module.Connection, **module.parse_url(without_sentinels(url) if sentinel else url)}
     if sentinel:
-        given["connection_class"] = (following_async if asynchronous else following)(given["connection_class"], url)
+        subclass = async_sentinel_connection if asynchronous else sentinel_connection
+        given["connection_class"] = subclass(given["connection_class"], url)
     return OPTIONS | {name: value for name, value in given.items() if not name.startswith("sentinel_")}
 
 
 def script_source(name: str, keys: Keys) -> str:
-    """A file of lua/, with its `--include` lines and key names filled in."""
+    """Return a script of lua/, with its key names filled in and each `--include` replaced by that file of lua/lib/."""
 
     def read(file: str) -> str:
         text = files(__package__).joinpath("lua", f"{file}.lua").read_text("utf-8")
@@ -77,24 +84,29 @@ def translate_redis_errors(url: str) -> Iterator[None]:
         raise Unavailable(f"cannot reach Redis at {without_credentials(url)}: {error}") from None
 
 
+def _script_loader(client: Any, keys: Keys) -> Callable[[str], Any]:
+    return cache(lambda name: client.register_script(script_source(name, keys)))
+
+
 class _Packer:
-    """redis-py converts each word in Python before hiredis does so again, and a commit has thousands."""
+    """This packer passes a command straight to hiredis. redis-py first converts each word in Python, which is slow."""
 
     def pack(self, command: str, *words: Any) -> list[bytes]:
-        whole: Any = (*command.split(), *words)  # The stub allows a tuple of only one word.
+        whole: Any = (*command.split(), *words)  # hiredis's type stub allows only a tuple of one word.
         return [hiredis.pack_command(whole)]
 
 
 class _Pool(redis.ConnectionPool):
-    """A pool reconnects unnoticed. This one tells each thread, once, that it has reached another server.
+    """This pool raises StoreChanged once in each thread, when it has reconnected to a different Redis process.
 
-    So a leader never commits what it read from one master to the next, whose inbox may give the same ids to other
-    events, and a worker knows when to compare its leases with the store's.
+    A leader therefore never commits to a new master what it read from the old one, whose inbox may have used the same
+    ids for other events. A worker learns that it must compare its leases with the store's.
     """
 
     def __init__(self, url: str) -> None:
         super().__init__(redis_connect_func=self._identify, command_packer=_Packer(), **pool_parameters(url))
-        self._where, self._known = without_credentials(url), threading.local()
+        self._shown_url = without_credentials(url)
+        self._thread = threading.local()
 
     @staticmethod
     def _identify(connection: Any) -> None:
@@ -104,34 +116,30 @@ class _Pool(redis.ConnectionPool):
 
     def get_connection(self, *args: Any, **kwargs: Any) -> Any:
         connection: Any = super().get_connection(*args, **kwargs)
-        before, self._known.run_id = getattr(self._known, "run_id", connection.run_id), connection.run_id
+        before = getattr(self._thread, "run_id", connection.run_id)
+        self._thread.run_id = connection.run_id
         if before != connection.run_id:
             self.release(connection)
             self.disconnect(inuse_connections=False)
-            raise StoreChanged(f"Redis at {self._where} has restarted or failed over")
+            raise StoreChanged(f"Redis at {self._shown_url} has restarted or failed over")
         return connection
 
 
 class Connection:
-    """A blocking connection, for the orchestrator and workers."""
+    """A Connection is a blocking connection pool for one mesh. The orchestrator and workers use it."""
 
     def __init__(self, url: str, mesh: str) -> None:
         self.url = url
         self.keys = Keys(mesh)
         self.redis: Any = redis.Redis.from_pool(_Pool(url))
-        self._scripts: dict[str, Any] = {}
-
-    def _script(self, name: str) -> Any:
-        if name not in self._scripts:
-            self._scripts[name] = self.redis.register_script(script_source(name, self.keys))
-        return self._scripts[name]
+        self._script = _script_loader(self.redis, self.keys)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
         with translate_redis_errors(self.url):
             try:
                 yield
-            except redis.ReadOnlyError:  # Demoted. Its host name may lead to the new master by now.
+            except redis.ReadOnlyError:  # The server is now a replica. Its host name may lead to the new master.
                 self.redis.connection_pool.disconnect(inuse_connections=False)
                 raise
 
@@ -139,8 +147,9 @@ class Connection:
         return self.send(script, *args)()
 
     def send(self, script: str, *args: Any) -> Callable[[], Any]:
-        """Start a script. The function that this returns awaits the answer, and has to be called once."""
-        pool, loaded = self.redis.connection_pool, self._script(script)
+        """Start a script, and return a function that waits for its result. That function must be called once."""
+        pool = self.redis.connection_pool
+        loaded = self._script(script)
         with translate_redis_errors(self.url):
             socket = pool.get_connection()
             try:
@@ -149,7 +158,7 @@ class Connection:
                 pool.release(socket)
                 raise
 
-        def answer() -> Any:
+        def wait() -> Any:
             with self._writing():
                 try:
                     return socket.read_response()
@@ -159,10 +168,10 @@ class Connection:
                     pool.release(socket)
                 return loaded(args=args)
 
-        return answer
+        return wait
 
     def read(self, *commands: tuple[Any, ...]) -> list[Any]:
-        """Several commands in one round trip."""
+        """Send several commands in one round trip, and return their replies."""
         pipeline = self.redis.pipeline(transaction=False)
         for command in commands:
             pipeline.execute_command(*command)
@@ -175,7 +184,7 @@ class Connection:
 
 @contextmanager
 def cancellable() -> Iterator[None]:
-    """redis-py sends inside `asyncio.wait_for`, which on Python 3.11 can swallow a cancellation."""
+    """Raise a cancellation that was lost in the block. redis-py uses `asyncio.wait_for`, which can lose one in 3.11."""
     task = asyncio.current_task()
     before = task.cancelling() if task else 0
     yield
@@ -184,7 +193,7 @@ def cancellable() -> Iterator[None]:
 
 
 class AsyncConnection:
-    """The same for an event loop: clients, and the calls of running attempts."""
+    """An AsyncConnection is an asyncio connection pool for one mesh. Clients and running attempts use it."""
 
     def __init__(self, url: str, mesh: str) -> None:
         self.url = url
@@ -193,14 +202,12 @@ class AsyncConnection:
             **{"max_connections": 16, "timeout": None, **pool_parameters(url, asynchronous=True)}
         )
         self.redis: Any = redis.asyncio.Redis.from_pool(pool)
-        self._scripts: dict[str, Any] = {}
+        self._script = _script_loader(self.redis, self.keys)
 
     async def call(self, script: str, *args: Any) -> Any:
-        if script not in self._scripts:
-            self._scripts[script] = self.redis.register_script(script_source(script, self.keys))
         with translate_redis_errors(self.url), cancellable():
             try:
-                return await self._scripts[script](args=args)
+                return await self._script(script)(args=args)
             except redis.ReadOnlyError:
                 await self.redis.connection_pool.disconnect(inuse_connections=False)
                 raise

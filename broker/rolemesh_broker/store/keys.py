@@ -1,10 +1,14 @@
-"""Every Redis key of a mesh. A name that ends in a colon is completed by what its docstring puts first.
+"""This module lists every Redis key of a mesh.
 
-The Lua scripts say `K.name`, which is replaced by the same key when they are loaded.
+A key that ends in a colon is a prefix, and its docstring starts with what follows the colon.
+Lua scripts write `K.name`, which is replaced by the key when the script is loaded.
+Stored keys keep their spelling across releases, so some differ from the name of their attribute.
 """
 
 
 class Keys:
+    """Keys holds the names of one mesh's Redis keys. Each starts with the mesh's name."""
+
     def __init__(self, mesh: str) -> None:
         def key(name: str) -> str:
             return f"{mesh}:{name}"
@@ -12,31 +16,31 @@ class Keys:
         self.format = key("format")
         """String: the version of the stored data."""
         self.leader = key("leader")
-        """Hash: id, epoch, commit number, and the times until, seen and steady."""
+        """Hash: the leader's `id`, `epoch` and last `commit`, and the times `until`, `seen` and `steady`."""
         self.strikes = key("strikes")
-        """Hash, expiring: for each job that a leader has noted, how many leaders began it and did not get past it."""
+        """Hash, expiring: for each recorded job, how many leaders started it and did not finish it."""
         self.catalogue = key("catalogue")
         """String: the leader's Catalogue."""
         self.inbox = key("inbox")
-        """Stream: events that are not yet committed. Fields: kind, and body or parcel. A parcel that answers an offer
-        also has offer, and one that the leader posted has run."""
+        """Stream: events that are not yet committed. An entry has `kind`, and either `body` or `parcel`, the id
+        of a large body. An entry with a large body also names its `offer` or `run`."""
         self.new_runs = key("arrivals:")
-        """Priority. Stream: the part of the inbox for submitted runs, unless they have to keep a thread's order."""
+        """Priority. Stream: submitted runs. Runs with a thread use `inbox`, as these streams would reorder them."""
         self.inbox_streams = (self.inbox, *(f"{self.new_runs}{priority}" for priority in range(9, -1, -1)))
-        """In the order in which they are served."""
+        """All streams of the inbox, in the order in which the leader serves them."""
         self.large_bodies = key("parcels")
         """Hash: the bodies of large inbox entries."""
         self.answer = key("answer:")
-        """Request id. List, expiring: the Answer."""
+        """Request id. List, expiring: the leader's ControlResponse."""
 
         self.run = key("run:")
         """Run id. Hash: head, fingerprint, definition, n:PATH for each node, v:DIGEST for each value,
-        q:ID for each approval. Of an archived run, only the first three and archive, its copy's address.
+        q:ID for each approval. An archived run has only the first three, and `archive`, the address of its copy.
         An empty `archive` marks a run that is being deleted."""
         self.forking = key("forking:")
-        """Run id. Hash, expiring: the nodes and values so far of a large fork, which then becomes its `run`."""
+        """Run id. Hash, expiring: a large fork while it is being written. It is then renamed to `run`."""
         self.history = key("history:")
-        """Run id. List: its events."""
+        """Run id. List: the run's history events."""
         self.family = key("family:")
         """Run id. Set: the child runs below it, at all depths."""
         self.journal = key("journal:")
@@ -46,23 +50,23 @@ class Keys:
         """Run id. Set: the journals of its tasks, and of its children's."""
         self.budget = key("budget:")
         """Run id. Hash: the tokens and usd that each budget below it has spent and reserved."""
-        self.chain = key("chain:")
-        """Run id. String, expiring: how many runs its events have set off, directly or not."""
+        self.triggered_runs = key("chain:")
+        """Run id. String, expiring: how many runs its events have triggered, directly or not."""
         self.approvals = key("approvals")
         """Sorted set: the pending approvals, by time."""
         self.thread = key("thread:")
         """Thread. List: its runs that have yet to end or to wait for a person, in order."""
         self.handover = key("handover:")
-        """Thread. String, expiring: why it is with a person."""
+        """Thread. String, expiring: the reason why the thread was handed over to a person."""
         self.turns = key("turns:")
-        """Thread. Hash, expiring: count, dropped and origin; t:NUMBER for each turn, with k:NUMBER and n:RUN between
-        it and its run; s:NAME for each summary, and c:NAME for the last turn that it covers."""
+        """Thread. Hash, expiring: count, dropped and origin; t:NUMBER for each turn, k:NUMBER for the turn's run and
+        n:RUN for the run's turn; s:NAME for each summary, and c:NAME for the last turn that it covers."""
         self.memories = key("memories:")
         """Namespace and scope. Hash, expiring: version, i:ID for each item, v:ID for its vector."""
         self.memory_order = key("memory_order:")
         """Namespace and scope. Sorted set, expiring: the ids, by when they were written."""
         self.outbox = key("outbox:")
-        """Webhook. Stream: announcements that have yet to be delivered. It expires once mesh.yaml drops the webhook."""
+        """Webhook. Stream: events that are not yet delivered. It expires if the webhook leaves mesh.yaml."""
         self.webhooks = key("webhooks")
         """Set: the names of the leader's webhooks."""
         self.usage = key("usage:")
@@ -70,7 +74,7 @@ class Keys:
         self.runs = key("runs")
         """Sorted set: submitted runs, by time of submission."""
         self.runs_in = key("runs:")
-        """Status. Sorted set: the same, for one status."""
+        """Status. Sorted set: the submitted runs with this status, by time of submission."""
         self.timers = key("timers")
         """Sorted set: runs, by a time no later than their next timer."""
         self.expiry = key("expiry")
@@ -80,16 +84,18 @@ class Keys:
         self.ended = key("ended")
         """Channel: the ids of runs that have just ended, one a line."""
         self.definitions = key("definitions")
-        """Hash: pinned definitions, by digest."""
+        """Hash: the workflow definitions that runs were started with, by digest."""
         self.definition_uses = key("definition_uses")
-        """Hash: how many stored runs are pinned to each."""
+        """Hash: how many stored runs use each definition."""
 
         self.due = key("due")
-        """Sorted set: ended runs, by when to see about archiving or redacting them."""
-        self.passes = key("passes")
-        """Hash: how far through `expiry` the archive, and each list of redacted fields, has come."""
-        self.chores = key("chores")
+        """Sorted set: ended runs, by when to check whether to archive or redact them."""
+        self.scan_positions = key("passes")
+        """Hash: how far `expiry` has been scanned for archiving, and for each list of redacted fields."""
+        self.admin_requests = key("chores")
         """List: requests to delete, redact or restore a run that are not yet answered."""
+        self.last_deletion = key("chores:last_deletion")
+        """String: the id of the last admin request that deleted a run."""
         self.orphaned_files = key("litter")
         """Sorted set: the addresses of copies that no run refers to, by when to delete them."""
         self.redact = key("redact")
@@ -99,10 +105,10 @@ class Keys:
         It expires unless the run is in `rewriting`."""
         self.rewriting = key("rewriting")
         """Set: the runs whose `rewrite` has begun, and has to be finished."""
-        self.draft = key("draft:")
-        """Run id. Hash or list: the key that its `rewrite` is filling, which then takes the real key's place."""
+        self.rewrite_buffer = key("draft:")
+        """Run id. Hash or list: a temporary key that the run's `rewrite` fills, and then renames to the real key."""
         self.remembered = key("remembered:")
-        """Run id. Set: the items of memory that it and its children wrote, each as shelf, a space and id."""
+        """Run id. Set: the items of memory that it and its children wrote, each as "SCOPE ID"."""
         self.erased = key("erased")
         """String: counts the runs that were deleted or redacted since the embedded store last rewrote its file."""
 
@@ -111,11 +117,11 @@ class Keys:
         self.tickets = key("tickets:")
         """Role. Hash: a Ticket for each task that is ready, offered or running."""
         self.offers = key("offers:")
-        """Role. Hash: the terms of each offer that no worker has claimed."""
+        """Role. Hash: the deadline, needs and timestamp of each offer that no worker has claimed."""
         self.demand = key("demand:")
-        """Role. Set: the numbers from 0, as many as the role has demand. KEDA scales on its size."""
+        """Role. Set: one number for each unit of the role's demand. KEDA scales on the size of this set."""
         self.queue = key("queue:")
-        """Role. The Celery queue."""
+        """Role. List: the role's Celery queue."""
         self.paused = key("paused")
         """Set: roles that were paused by hand."""
         self.breakers = key("breakers")
@@ -126,7 +132,7 @@ class Keys:
         self.workers = key("workers")
         """Sorted set: workers, by when their leases run out."""
         self.worker_info = key("worker_info")
-        """Hash: a WorkerInfo for each."""
+        """Hash: a WorkerInfo for each worker."""
         self.crew = key("crew:")
         """Role. Set: its workers."""
         self.leases = key("leases:")
@@ -138,29 +144,38 @@ class Keys:
         self.undos = key("undos:")
         """Worker. Set: those of its offers that undo a step, which no cancellation stops."""
         self.calling = key("calling:")
-        """Worker. Set: its offers that have reserved for a call."""
+        """Worker. Set: its offers that have made a reservation for a call."""
         self.calls = key("calls:")
         """Offer. Hash: what each of its calls in flight has reserved."""
         self.hold = key("hold:")
         """Model. Hash, expiring: until when its provider has asked all workers to wait, and how often in a row."""
         self.limit = key("limit:")
-        """Limit and key. Hash, expiring when idle: see lua/limits.lua."""
+        """Limit and key. Hash, expiring when idle: see lua/lib/limits.lua."""
         self.cache = key("cache:")
-        """Role, revision and input. String, expiring: the time of storing, a space and the result."""
+        """Role, code version and input. String, expiring: the time of storing, a space and the result."""
 
         self.letters = key("letters")
         """Hash: the open dead letters, by id."""
         self.dead_letter_index = key("letter_index")
         """Sorted set: their ids, by time."""
         self.dead_letters_of_role = key("letters_of_role:")
-        """Role. Sorted set: the same, for one role."""
+        """Role. Sorted set: the ids of the role's open dead letters, by time."""
         self.dead_letters_of_run = key("letters_of_run:")
         """Run id. Set: the open dead letters of the run and its children."""
         self.invalid_messages = key("strays")
-        """Hash: the role of each dead letter that holds a stray message."""
+        """Hash: the role of each dead letter that holds an invalid message."""
         self.invalid_message_index = key("stray_index")
         """Sorted set: their ids, by time."""
 
 
-HEAD, DEFINITION, NODE, VALUE, APPROVAL = "head", "definition", "n:", "v:", "q:"
-"""Fields of a run's hash."""
+# The fields of a run's hash. The last three are prefixes.
+HEAD = "head"
+DEFINITION = "definition"
+NODE = "n:"
+VALUE = "v:"
+APPROVAL = "q:"
+
+
+def expiry_ms(seconds: float) -> int:
+    """Return a key's lifetime in milliseconds. It is at least 1, because Redis refuses or deletes at 0."""
+    return max(1, round(seconds * 1000))

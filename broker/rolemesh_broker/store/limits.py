@@ -1,4 +1,4 @@
-"""A need with its limit's caps, in the form that lua/limits.lua reads."""
+"""This module encodes what a task or call needs from a limit, with that limit's caps, for lua/lib/limits.lua."""
 
 from typing import Any
 
@@ -8,13 +8,13 @@ from rolemesh_protocol.mesh.model import Limit
 EncodedNeed = dict[str, Any]
 
 _MINUTE = 61
-"""A minute's rate is spread over a second more, so that no minute holds more than it even with the default burst."""
+"""A rate per minute is spread over 61 seconds, so that no minute exceeds it even with the default burst."""
 
 
 def encode_need(need: LimitNeed, limit: Limit, *, insist: bool = False) -> EncodedNeed:
-    """`insist` keeps the need's place in line while another need of the same request is refused."""
+    """With `insist`, the need keeps its place in line while another need of the same request is refused."""
     requests, tokens = limit.requests_per_minute, limit.tokens_per_minute
-    terms = {
+    fields = {
         "bucket": need.bucket,
         "tokens": need.tokens,
         "request_rate": requests and requests / _MINUTE / 1000,
@@ -28,4 +28,4 @@ def encode_need(need: LimitNeed, limit: Limit, *, insist: bool = False) -> Encod
         "concurrency": limit.concurrency,
         "insist": insist or None,
     }
-    return {name: value for name, value in terms.items() if value is not None}
+    return {name: value for name, value in fields.items() if value is not None}

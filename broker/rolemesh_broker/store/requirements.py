@@ -1,4 +1,4 @@
-"""Whether a Redis can keep the guarantees: refuse one that would lose data by design, report one that might."""
+"""This module checks that a Redis server can keep Rolemesh's guarantees."""
 
 from contextlib import suppress
 
@@ -18,7 +18,7 @@ def check_format(stored: bytes | None) -> None:
 
 
 def inspect_store(connection: Connection) -> list[str]:
-    """What the store can lose, if anything. Raises Misconfigured if it is unusable."""
+    """Return warnings about data that the server could lose. Raise Misconfigured if it cannot be used at all."""
     where = f"Redis at {without_credentials(connection.url)}"
     info, stored_format = connection.read(("INFO",), ("GET", connection.keys.format))
     check_format(stored_format)

@@ -1,4 +1,4 @@
-"""A run as it lies in its hash."""
+"""This module splits a run's Redis hash into its head, nodes and values."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -7,13 +7,20 @@ from rolemesh_broker.store.keys import DEFINITION, HEAD, NODE, VALUE
 from rolemesh_protocol.runs.records import RunHead
 
 
+def turn_name(head: RunHead) -> str:
+    """Return the name of a run's turn in its thread. It includes the time, because a run id can be used again."""
+    return f"{head.id} {head.submitted_at}"
+
+
 @dataclass(slots=True)
 class StoredRun:
+    """A StoredRun holds a run as it was read from Redis. Its nodes and values are still encoded."""
+
     head: RunHead
     nodes: dict[str, bytes]
     values: dict[str, bytes]
     pinned: bool
-    """It is counted among the users of its definition."""
+    """Whether `Keys.definition_uses` already counts this run."""
 
     @classmethod
     def of(cls, stored: dict[bytes, bytes]) -> Self:
@@ -22,12 +29,12 @@ class StoredRun:
         return run
 
     def add(self, stored: dict[bytes, bytes]) -> None:
-        """Take in more fields of the hash."""
+        """Add more fields of the hash. A large run is read in parts."""
         for field, data in stored.items():
             name = field.decode()
             if name.startswith(NODE):
-                self.nodes[name[len(NODE) :]] = data
+                self.nodes[name.removeprefix(NODE)] = data
             elif name.startswith(VALUE):
-                self.values[name[len(VALUE) :]] = data
+                self.values[name.removeprefix(VALUE)] = data
             elif name == DEFINITION:
                 self.pinned = True

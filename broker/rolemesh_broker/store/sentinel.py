@@ -1,7 +1,7 @@
-"""Connections that follow the master that Sentinel names.
+"""This module makes redis-py's connections follow the master that Sentinel names.
 
-redis-py asks Sentinel only when it connects. It would wait out its timeout on a frozen master, and go on writing
-to a replaced one until that is demoted. Here one thread keeps asking, and cuts the connections that lead elsewhere.
+redis-py asks Sentinel only when it connects. It would wait for its timeout on a frozen master, and keep writing to a
+replaced master until that is demoted. Here, one thread polls Sentinel and closes the connections to any other server.
 """
 
 import asyncio
@@ -17,26 +17,28 @@ from weakref import WeakSet
 
 import redis
 
-_EVERY = 0.25
+_POLL_SECONDS = 0.25
 _TIMEOUT = 2
-_REST = 10
-"""Seconds for which a Sentinel that failed is asked only if no other answers."""
-_LINGER = 5
+_AVOID_SECONDS = 10
+"""After a Sentinel fails, it is asked only as a last resort for this long."""
+_IDLE_SECONDS = 5
+"""The polling thread ends when no connection has needed it for this long."""
 
 
 class SentinelRefused(redis.AuthenticationError):
-    pass
+    """Sentinel, rather than the master, refused the password."""
 
 
 def without_sentinels(url: str) -> str:
-    """The URL of the first Sentinel's address, with the master's credentials, database and options."""
+    """Return a plain Redis URL with the first Sentinel's address and the master's credentials, database and options."""
     parts = urlsplit(url)
     credentials, at, hosts = parts.netloc.rpartition("@")
-    netloc, database = credentials + at + hosts.partition(",")[0], parts.path[1:].partition("/")[2]
+    netloc = credentials + at + hosts.partition(",")[0]
+    database = parts.path[1:].partition("/")[2]
     return parts._replace(scheme=parts.scheme.partition("+")[0], netloc=netloc, path=f"/{database}").geturl()
 
 
-class _Watch:
+class _MasterWatcher:
     def __init__(self, url: str) -> None:
         parts = urlsplit(url)
         given = redis.connection.parse_url(without_sentinels(url))  # type: ignore[no-untyped-call]
@@ -48,29 +50,29 @@ class _Watch:
         for host in parts.netloc.rpartition("@")[2].split(","):
             address = urlsplit(f"//{host}")
             pool = redis.ConnectionPool(host=address.hostname, port=address.port or 26379, **options)
-            self._failed_at[redis.Redis.from_pool(pool)] = -_REST
-        self._followers: WeakSet[Any] = WeakSet()
+            self._failed_at[redis.Redis.from_pool(pool)] = -_AVOID_SECONDS
+        self._connections: WeakSet[Any] = WeakSet()
         self._lock = threading.Lock()
-        self._wanted_at = 0.0
+        self._last_used_at = 0.0
         self._master: tuple[str, int] | None = None
-        """Known while the thread runs."""
+        """The master's address, or None while the polling thread is not running."""
 
-    def direct(self, follower: Any) -> None:
-        """Give a connection the master's address, and watch over it from now on."""
+    def register(self, connection: Any) -> None:
+        """Give a connection the master's address, and close it later if the master changes."""
         with self._lock:
             if self._master is None:
-                self._master = self._ask()
+                self._master = self._find_master()
                 threading.Thread(target=self._watch, name="sentinel", daemon=True).start()
-            follower.host, follower.port = self._master
-            self._followers.add(follower)
-            self._wanted_at = time.monotonic()
+            connection.host, connection.port = self._master
+            self._connections.add(connection)
+            self._last_used_at = time.monotonic()
 
-    def _ask(self) -> tuple[str, int]:
-        """A Sentinel that was cut off still names the old master, so the newest configuration wins."""
+    def _find_master(self) -> tuple[str, int]:
+        """Trust the newest configuration, because a partitioned Sentinel still names the old master."""
         answers: list[tuple[int, str, int]] = []
-        errors, rested = [], time.monotonic() - _REST
+        errors = []
         for sentinel, failed_at in sorted(self._failed_at.items(), key=lambda item: item[1]):
-            if answers and failed_at > rested:
+            if answers and time.monotonic() - failed_at < _AVOID_SECONDS:
                 break
             try:
                 epoch = int(sentinel.sentinel_master(self._service)["config-epoch"])
@@ -87,55 +89,55 @@ class _Watch:
 
     def _watch(self) -> None:
         while True:
-            time.sleep(_EVERY)
+            time.sleep(_POLL_SECONDS)
             with suppress(redis.RedisError):  # With no Sentinel there is no failover, so the master stays.
-                self._master = self._ask()
+                self._master = self._find_master()
             with self._lock:
-                connected = [follower for follower in self._followers if follower.is_connected]
-                if not connected and time.monotonic() - self._wanted_at > _LINGER:
+                connected = [connection for connection in self._connections if connection.is_connected]
+                if not connected and time.monotonic() - self._last_used_at > _IDLE_SECONDS:
                     self._master = None
                     for sentinel in self._failed_at:
                         sentinel.close()
                     return
                 while connected:
-                    with suppress(OSError, RuntimeError, AttributeError, TypeError):  # It has just been closed.
-                        connected.pop().cut_unless(self._master)
+                    with suppress(OSError, RuntimeError, AttributeError, TypeError):  # It was closed meanwhile.
+                        connected.pop().close_unless_master(self._master)
 
 
 @cache
-def _watch_of(url: str, _pid: int) -> _Watch:
-    """A thread does not survive a fork, so each process has its own."""
-    return _Watch(url)
+def _watcher_for(url: str, _pid: int) -> _MasterWatcher:
+    """Return this process's watcher. The pid is part of the cache key, because a thread does not survive a fork."""
+    return _MasterWatcher(url)
 
 
-def following(base: Any, url: str) -> Any:
-    """A subclass of one of redis-py's blocking connections."""
+def sentinel_connection(base: Any, url: str) -> Any:
+    """Subclass one of redis-py's blocking connection classes so that it follows the master."""
 
-    class Following(base):  # type: ignore[misc]
+    class SentinelConnection(base):  # type: ignore[misc]
         def connect_check_health(self, *args: Any, **kwargs: Any) -> None:
             if not self.is_connected:
-                _watch_of(url, os.getpid()).direct(self)
+                _watcher_for(url, os.getpid()).register(self)
             super().connect_check_health(*args, **kwargs)
 
-        def cut_unless(self, master: tuple[str, int]) -> None:
+        def close_unless_master(self, master: tuple[str, int]) -> None:
             if (self.host, self.port) != master:
-                socket.socket.shutdown(self._sock, socket.SHUT_RDWR)  # SSLSocket's own would first turn TLS off.
+                socket.socket.shutdown(self._sock, socket.SHUT_RDWR)  # SSLSocket.shutdown would turn TLS off first.
 
-    return Following
+    return SentinelConnection
 
 
-def following_async(base: Any, url: str) -> Any:
-    """A subclass of one of its asyncio connections."""
+def async_sentinel_connection(base: Any, url: str) -> Any:
+    """Subclass one of redis-py's asyncio connection classes so that it follows the master."""
 
-    class Following(base):  # type: ignore[misc]
+    class SentinelConnection(base):  # type: ignore[misc]
         async def connect_check_health(self, *args: Any, **kwargs: Any) -> None:
             if not self.is_connected:
-                self._home = asyncio.get_running_loop()
-                await asyncio.to_thread(_watch_of(url, os.getpid()).direct, self)
+                self._event_loop = asyncio.get_running_loop()
+                await asyncio.to_thread(_watcher_for(url, os.getpid()).register, self)
             await super().connect_check_health(*args, **kwargs)
 
-        def cut_unless(self, master: tuple[str, int]) -> None:
+        def close_unless_master(self, master: tuple[str, int]) -> None:
             if (self.host, self.port) != master:
-                self._home.call_soon_threadsafe(self._writer.transport.abort)
+                self._event_loop.call_soon_threadsafe(self._writer.transport.abort)
 
-    return Following
+    return SentinelConnection

@@ -1,1 +1,1 @@
-"""RabbitMQ as the broker, through py-amqp, the client that Celery uses for it."""
+"""This package implements the queues on RabbitMQ, through py-amqp."""

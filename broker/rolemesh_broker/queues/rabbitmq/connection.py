@@ -1,4 +1,4 @@
-"""A connection to RabbitMQ with one channel. TLS is verified, and no wait is endless."""
+"""This module connects to RabbitMQ, and translates py-amqp's errors into Rolemesh's."""
 
 import socket
 import ssl
@@ -38,7 +38,9 @@ class _Connection(amqp.Connection):
 
 def _options(url: str) -> dict[str, Any]:
     parts = urlsplit(url)
-    secure, given, host = parts.scheme == "amqps", dict(parse_qsl(parts.query)), parts.hostname or ""
+    secure = parts.scheme == "amqps"
+    given = dict(parse_qsl(parts.query))
+    host = parts.hostname or ""
     tls = {name: given.get(f"ssl_{name}") for name in ("ca_certs", "certfile", "keyfile")}
     return {
         "host": f"{f'[{host}]' if ':' in host else host}:{parts.port or (5671 if secure else 5672)}",
@@ -51,6 +53,8 @@ def _options(url: str) -> dict[str, Any]:
 
 
 class AmqpConnection:
+    """An AmqpConnection has one channel. It verifies TLS certificates, and every wait has a timeout."""
+
     def __init__(self, url: str, *, heartbeat: int = 0) -> None:
         self.connection: Any = _Connection(**_options(url), connect_timeout=5, heartbeat=heartbeat)
         self.socket: Any = None
@@ -73,7 +77,7 @@ class AmqpConnection:
         self.drop()
 
     def drop(self) -> None:
-        """Without waiting for the other side."""
+        """Close the socket without waiting for RabbitMQ."""
         if self.socket is not None:
             with suppress(OSError):
                 socket.socket.shutdown(self.socket, socket.SHUT_RDWR)

@@ -1,4 +1,4 @@
-"""Publish from a thread, so that the orchestrator waits neither for confirms nor for a broker that is down."""
+"""This module publishes envelopes to RabbitMQ."""
 
 import threading
 from collections.abc import Sequence
@@ -14,11 +14,14 @@ from rolemesh_protocol.errors import RolemeshError, Unavailable
 
 
 class AmqpPublisher:
+    """An AmqpPublisher sends from a thread, so the leader waits neither for confirms nor for a broker that is down."""
+
     def __init__(self, url: str, mesh: str) -> None:
-        self._url, self._queue = url, Keys(mesh).queue
+        self._url = url
+        self._queue = Keys(mesh).queue
         self._unsent: SimpleQueue[Sequence[OutgoingEnvelope] | None] = SimpleQueue()
         self._failures: SimpleQueue[str] = SimpleQueue()
-        self._link: AmqpConnection | None = None
+        self._rabbitmq: AmqpConnection | None = None
         self._declared: set[str] = set()
         self._unconfirmed: set[int] = set()
         self._sent = 0
@@ -26,7 +29,7 @@ class AmqpPublisher:
         self._thread.start()
 
     def publish(self, requests: Sequence[OutgoingEnvelope]) -> None:
-        """Raises Unavailable if earlier requests were not confirmed. These are tried all the same."""
+        """Queue the envelopes for sending. Then raise Unavailable if earlier ones were not confirmed."""
         self._unsent.put(requests)
         if failures := [self._failures.get() for _ in range(self._failures.qsize())]:
             raise Unavailable(f"cannot publish to the broker: {failures[-1]}")
@@ -42,36 +45,36 @@ class AmqpPublisher:
                 self._send_or_report(requests)
             if None in batches:
                 break
-        if self._link:
-            self._link.close()
+        if self._rabbitmq:
+            self._rabbitmq.close()
 
     def _send_or_report(self, requests: list[OutgoingEnvelope]) -> None:
-        """An old connection may have died, or its queue been deleted, so a new one gets a try too."""
+        """Retry once on a new connection, because the old one may have died or a queue may have been deleted."""
         while True:
-            fresh = self._link is None
+            fresh = self._rabbitmq is None
             try:
                 with translate_amqp_errors(self._url):
                     return self._send(requests)
             except Exception as error:  # noqa: BLE001 - without this thread nothing would be published again
-                link, self._link = self._link, None
-                if link:
-                    link.drop()
+                rabbitmq, self._rabbitmq = self._rabbitmq, None
+                if rabbitmq:
+                    rabbitmq.drop()
                 if fresh:
                     return self._failures.put(str(error) if isinstance(error, RolemeshError) else repr(error))
 
     def _open(self) -> AmqpConnection:
-        self._link = link = AmqpConnection(self._url)
+        self._rabbitmq = rabbitmq = AmqpConnection(self._url)
         self._declared, self._unconfirmed, self._sent = set(), set(), 0
-        link.channel.events["basic_ack"].add(self._confirmed)
-        link.channel.events["basic_nack"].add(_refused)
-        link.channel.confirm_select()
-        return link
+        rabbitmq.channel.events["basic_ack"].add(self._confirmed)
+        rabbitmq.channel.events["basic_nack"].add(_refused)
+        rabbitmq.channel.confirm_select()
+        return rabbitmq
 
     def _send(self, requests: list[OutgoingEnvelope]) -> None:
-        """All are written before any confirm is awaited. py-amqp raises for one that no queue takes."""
-        link = self._link or self._open()
+        """Write all messages, then wait for their confirms. py-amqp raises if no queue takes a message."""
+        rabbitmq = self._rabbitmq or self._open()
         for role in {request.role for request in requests} - self._declared:
-            link.declare(self._queue + role)
+            rabbitmq.declare(self._queue + role)
             self._declared.add(role)
         for request in requests:
             message = amqp.Message(
@@ -83,9 +86,9 @@ class AmqpPublisher:
             )
             self._sent += 1
             self._unconfirmed.add(self._sent)
-            link.channel.basic_publish(message, routing_key=self._queue + request.role, mandatory=True)
+            rabbitmq.channel.basic_publish(message, routing_key=self._queue + request.role, mandatory=True)
         while self._unconfirmed:
-            link.connection.drain_events()
+            rabbitmq.connection.drain_events()
 
     def _confirmed(self, number: int, and_earlier: bool) -> None:
         self._unconfirmed -= {each for each in self._unconfirmed if each <= number} if and_earlier else {number}

@@ -1,1 +1,1 @@
-"""Ended runs outside Redis: where their copies lie, how they move, and how clients read them."""
+"""This package moves ended runs between Redis and the archive, and deletes or redacts their data."""

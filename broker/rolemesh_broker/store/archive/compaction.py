@@ -1,4 +1,4 @@
-"""Take erased data out of the embedded store's append-only file, which holds every write until it is rewritten."""
+"""This module removes erased data from the embedded store's append-only file, which keeps every write until then."""
 
 import time
 from contextlib import closing
@@ -8,12 +8,12 @@ from rolemesh_protocol.errors import Unavailable
 
 
 def compact_if_erased(url: str) -> None:
-    """Rewrite the file, and wait for that, if a run of any mesh was deleted or redacted since the last time."""
+    """Have the server rewrite its file if any mesh has deleted or redacted a run since the last time, and wait."""
     with closing(Connection(url, "*")) as connection, translate_redis_errors(url):
         server = connection.redis
 
-        def persistence() -> dict[str, object]:
-            """Once no rewrite is under way."""
+        def wait_until_idle() -> dict[str, object]:
+            """Return the server's persistence info, once no rewrite of the file is running."""
             while (info := server.info("persistence"))["aof_rewrite_in_progress"] or info["aof_rewrite_scheduled"]:
                 time.sleep(0.02)
             return dict(info)
@@ -22,9 +22,9 @@ def compact_if_erased(url: str) -> None:
         counts = {key: int(server.get(key)) for key in found if key.count(b":") == 1}
         if not any(counts.values()):
             return
-        persistence()  # A rewrite that began earlier may still hold the data.
+        wait_until_idle()  # A rewrite that began earlier may still hold the data.
         server.bgrewriteaof()
-        if persistence()["aof_last_bgrewrite_status"] != "ok":
+        if wait_until_idle()["aof_last_bgrewrite_status"] != "ok":
             raise Unavailable("the embedded store could not rewrite its append-only file. Its log says why")
         for key, count in counts.items():
             server.decrby(key, count)

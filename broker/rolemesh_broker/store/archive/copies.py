@@ -1,8 +1,8 @@
-"""What the archive holds for one run, and what a client may ask to be done with it."""
+"""This module defines the archived copy of a run, and the admin requests that a client can make about a run."""
 
 from typing import Literal
 
-from rolemesh_broker.store.archive import files as shelf
+from rolemesh_broker.store.archive import files
 from rolemesh_protocol.errors import InvalidInput
 from rolemesh_protocol.messages.result import Id, Message
 from rolemesh_protocol.runs.export import Export
@@ -12,11 +12,15 @@ ARCHIVE = "archive"
 
 
 class RunCopy(Export):
+    """A RunCopy holds all that is needed to restore a submitted run and its children to Redis."""
+
     budget: dict[str, str]
-    """What has been spent, for a run that is resumed."""
+    """What the run has spent. It counts against the budgets again if the run is resumed."""
 
 
 class AdminRequest(Message):
+    """An AdminRequest asks the leader to delete, redact or restore an ended run."""
+
     request_id: Id = ""
     action: Literal["delete", "redact", "restore"]
     run_id: Id
@@ -24,9 +28,9 @@ class AdminRequest(Message):
 
 
 def read_copy(address: str) -> tuple[RunCopy, int]:
-    """With its size in bytes."""
-    data = shelf.read(address)
+    """Read a copy from the archive. Return it with its size in bytes."""
+    data = files.read(address)
     try:
         return RunCopy.decode(data), len(data)
     except InvalidInput as error:
-        raise shelf.ArchiveError(f"the archived copy {address} cannot be used: {error}") from None
+        raise files.ArchiveError(f"the archived copy {address} cannot be used: {error}") from None

@@ -1,4 +1,4 @@
-"""The archive's files, in a folder or in S3. A file gets a random name and never changes."""
+"""This module reads and writes the archive's files, in a folder or in S3. Files have random names and never change."""
 
 import os
 import re
@@ -11,18 +11,18 @@ from rolemesh_protocol.errors import Code, Misconfigured, RolemeshError
 from rolemesh_protocol.secrets import Scrubber
 
 _S3 = "s3://"
-_PATIENCE = {"connect_timeout": 5, "read_timeout": 20, "retries": {"total_max_attempts": 2}}
+_S3_TIMEOUTS = {"connect_timeout": 5, "read_timeout": 20, "retries": {"total_max_attempts": 2}}
 
 
 class ArchiveError(RolemeshError):
-    """Not an Unavailable, which callers take for an outage of Redis and wait out."""
+    """The archive cannot be used. This is not an Unavailable, which callers treat as an outage of Redis and retry."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message, code=Code.UNAVAILABLE)
 
 
 def folder_for(url: str, mesh: str) -> str:
-    """Where a mesh's copies go. The error does not repeat the address, which may hold a secret."""
+    """Return the folder for a mesh's copies. The error does not quote the URL, which may contain a secret."""
     path = url.removeprefix("file://")
     if not (path.startswith("/") or re.fullmatch(r"s3://[\w.-]+(/[^@?*\[]*)?", url)):
         raise Misconfigured(
@@ -30,7 +30,7 @@ def folder_for(url: str, mesh: str) -> str:
             "Give those in AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL"
         )
     if url.startswith(_S3):
-        _s3()
+        _s3()  # Fail early if s3fs is not installed.
     return f"{path.rstrip('/')}/{mesh}"
 
 
@@ -39,21 +39,22 @@ def new_address(folder: str) -> str:
 
 
 def write(address: str, data: bytes) -> None:
-    """Once this returns, the file outlasts a crash."""
-    with _reported("write to", address):
+    """Write a file durably: once this returns, the file survives a crash."""
+    with _translate_errors("write to", address):
         if address.startswith(_S3):
             _s3().pipe_file(address, data)
             if _s3().cat_file(address) != data:
                 raise OSError("the file reads back differently")
             return
-        path, draft = Path(address), Path(f"{address}.part")
+        path = Path(address)
+        temporary = Path(f"{address}.part")
         created = [folder for folder in path.parents if not folder.exists()]
         path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
+        with temporary.open("wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
         for entry in (path, *created):
             descriptor = os.open(entry.parent, os.O_RDONLY)
             try:
@@ -63,19 +64,19 @@ def write(address: str, data: bytes) -> None:
 
 
 def read(address: str) -> bytes:
-    with _reported("read from", address):
+    with _translate_errors("read from", address):
         data: bytes = _s3().cat_file(address) if address.startswith(_S3) else Path(address).read_bytes()
         return data
 
 
 def size(address: str) -> int:
-    with _reported("read from", address):
+    with _translate_errors("read from", address):
         return int(_s3().size(address) if address.startswith(_S3) else Path(address).stat().st_size)
 
 
 def delete(address: str) -> None:
-    """Safe to repeat."""
-    with _reported("delete from", address):
+    """Delete a file, if it exists."""
+    with _translate_errors("delete from", address):
         if address.startswith(_S3):
             with suppress(FileNotFoundError):
                 _s3().rm_file(address)
@@ -89,13 +90,13 @@ def _s3() -> Any:
         from s3fs import S3FileSystem
     except ImportError:
         raise Misconfigured("the archive is in S3, which needs `pip install 'rolemesh[s3]'`") from None
-    system = S3FileSystem(use_listings_cache=False, config_kwargs=_PATIENCE)  # fsspec reuses the instance.
+    system = S3FileSystem(use_listings_cache=False, config_kwargs=_S3_TIMEOUTS)  # fsspec reuses the instance.
     system.retries = 1
     return system
 
 
 @contextmanager
-def _reported(verb: str, address: str) -> Iterator[None]:
+def _translate_errors(verb: str, address: str) -> Iterator[None]:
     try:
         yield
     except Misconfigured:

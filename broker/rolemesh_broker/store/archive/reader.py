@@ -1,19 +1,19 @@
-"""Read keys of any size in small steps, so that Redis goes on serving other runs."""
+"""This module reads Redis keys of any size in small steps, so that Redis keeps serving other runs."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rolemesh_broker.store.connection import Connection
 
-_KEYS_A_CALL = 500
+_KEYS_PER_CALL = 500
 
 
 class ReadLimitExceeded(Exception):
-    """A Reader has met more data than it may read."""
+    """A BoundedReader has read more bytes than its limit allows."""
 
 
 class BoundedReader:
-    """It counts the bytes that one piece of work reads. Raises LimitPassed once they pass `limit`."""
+    """A BoundedReader counts the bytes that it reads, and raises ReadLimitExceeded once they exceed `limit`."""
 
     def __init__(self, connection: Connection, limit: float = float("inf")) -> None:
         self.keys = connection.keys
@@ -26,16 +26,20 @@ class BoundedReader:
             raise ReadLimitExceeded
 
     def read(self, *command: Any) -> Any:
-        """One command whose answer is small."""
+        """Send one command. Its reply must be small, because it is read in one step."""
         (answer,) = self._connection.read(command)
         self.count(len(repr(answer)))
         return answer
 
     def contents(self, keys: Sequence[str]) -> Iterator[list[bytes]]:
-        """Of each hash, set or list. A field or member may come twice."""
-        done, cursor, content = 0, b"0", list[bytes]()
+        """Yield the contents of each hash, set or list. A field or member may appear twice."""
+        done = 0
+        cursor = b"0"
+        content: list[bytes] = []
         while done < len(keys):
-            cursor, size, *parts = self._connection.call("archive/read_keys", cursor, *keys[done : done + _KEYS_A_CALL])
+            cursor, size, *parts = self._connection.call(
+                "archive/read_keys", cursor, *keys[done : done + _KEYS_PER_CALL]
+            )
             self.count(size)
             for number, part in enumerate(parts, 1):
                 content += part
@@ -52,8 +56,9 @@ class BoundedReader:
         return sorted({member.decode() for member in members})
 
     def matching(self, pattern: str) -> set[str]:
-        """The keys that match. This goes through every key in Redis, so each step counts as a kilobyte."""
-        cursor, found = None, set[str]()
+        """Return the keys that match. This scans all of Redis, so each step counts as an extra kilobyte."""
+        cursor = None
+        found: set[str] = set()
         while cursor != 0:
             cursor, page = self.read("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000)
             self.count(1024)

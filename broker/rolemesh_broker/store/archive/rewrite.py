@@ -1,7 +1,9 @@
-"""The commands for lua/rewrite.lua that delete, archive, redact or restore a run's own keys.
+"""This module builds rewrites: the lists of commands with which lua/lib/rewrite.lua changes a run's own keys.
 
-Other runs go on between any two commands. So the first command stops the leader from resuming the run, or, when the
-run is restored, the last command allows it.
+The leader handles other events between any two commands. So the first command of a rewrite prevents the run from being
+resumed, and only the last command of a restoration allows it again. Rewrites are stored, so the names of their steps
+keep their spelling: "hollow" keeps only the run's head, "drop_parts" deletes its children and journals, and "forget"
+deletes the run.
 """
 
 import time
@@ -19,26 +21,26 @@ from rolemesh_protocol.runs.records import RunHead
 
 RewriteCommand = Sequence[Any]
 
-_WORDS = 2000
-"""Lua's unpack fails near 8,000 values."""
+_MAX_WORDS = 2000
+"""The most arguments in one script call. Lua's unpack fails near 8,000."""
 
-_LONGEST_REST = 1.0
+_MAX_PAUSE_SECONDS = 1.0
 
 
 @contextmanager
 def paced() -> Iterator[None]:
-    """Rest after a step for twice as long as it took. A run makes many calls to Redis, and each might meet a step."""
+    """Pause after a step for twice as long as it took. Otherwise, each Redis call of other runs could wait for one."""
     began = time.monotonic()
     yield
-    time.sleep(min(_LONGEST_REST, 2 * (time.monotonic() - began)))
+    time.sleep(min(_MAX_PAUSE_SECONDS, 2 * (time.monotonic() - began)))
 
 
 def batches(groups: Iterable[Sequence[Any]]) -> Iterator[list[Any]]:
-    """The groups' words, in lists that are small enough for one call. No group is split."""
+    """Yield the groups' words in lists that are small enough for one call. A group is never split."""
     batch, size = list[Any](), 0
     for group in groups:
         weight = sum(len(word) for word in group if isinstance(word, bytes | str))
-        if batch and (len(batch) + len(group) > _WORDS or size + weight > MIB):
+        if batch and (len(batch) + len(group) > _MAX_WORDS or size + weight > MIB):
             yield batch
             batch, size = [], 0
         batch += group
@@ -65,7 +67,7 @@ def archiving(keys: Keys, head: RunHead, address: str, erasures: Sequence[Rewrit
 
 
 def redaction(keys: Keys, copy: RunCopy, erasures: Iterable[RewriteCommand]) -> Iterator[RewriteCommand]:
-    """In Redis. The leader resumes no run whose head says that it was redacted."""
+    """Replace a run in Redis by its redacted copy. The head goes first, as the leader resumes no redacted run."""
     yield "HSET", keys.run + copy.run, HEAD, copy.root.head.encode()
     yield from erasures
     yield from restoration(keys, copy)
@@ -73,27 +75,27 @@ def redaction(keys: Keys, copy: RunCopy, erasures: Iterable[RewriteCommand]) -> 
 
 
 def restoration(keys: Keys, copy: RunCopy) -> Iterator[RewriteCommand]:
-    def draft(command: str, groups: Iterable[Sequence[Any]]) -> Iterator[RewriteCommand]:
-        return ((command, keys.draft + copy.run, *batch) for batch in batches(groups))
+    def buffer(command: str, groups: Iterable[Sequence[Any]]) -> Iterator[RewriteCommand]:
+        return ((command, keys.rewrite_buffer + copy.run, *batch) for batch in batches(groups))
 
     def history(name: str, run: RunExport) -> Iterator[RewriteCommand]:
         if run.history:
-            yield from draft("RPUSH", ([dumps(event)] for event in run.history))
+            yield from buffer("RPUSH", ([dumps(event)] for event in run.history))
             yield "put", keys.history + name
 
     for key, entries in copy.journals.items():
         settled = [(f"s:{each.number}", dumps(each.settlement.model_dump())) for each in entries if each.settlement]
-        yield from draft("HSET", [*((each.number, each.encode()) for each in entries), *settled])
+        yield from buffer("HSET", [*((each.number, each.encode()) for each in entries), *settled])
         yield "put_journal", key
     for name, run in copy.runs.items():
         if name != copy.run and ids.root_of(name) == copy.run:  # A fork also lists children of its original.
             yield "SADD", keys.family + copy.run, name
             yield from history(name, run)
-            yield from draft("HSET", _fields(run))
+            yield from buffer("HSET", _fields(run))
             yield "put", keys.run + name
     yield from (("HSET", keys.budget + copy.run, *batch) for batch in batches(copy.budget.items()))
     yield from history(copy.run, copy.root)
-    yield from draft("HSET", _fields(copy.root))
+    yield from buffer("HSET", _fields(copy.root))
     yield ("put_run",)
 
 

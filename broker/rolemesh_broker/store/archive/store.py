@@ -1,4 +1,4 @@
-"""The archivist's side of the store: read a submitted run with its children, and put something else in its place."""
+"""The leader uses this module to read a submitted run with its children, and to archive, redact or delete it."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rolemesh_broker.store.archive import files as shelf
+from rolemesh_broker.store.archive import files
 from rolemesh_broker.store.archive.copies import ARCHIVE, RunCopy, read_copy
 from rolemesh_broker.store.archive.reader import BoundedReader
 from rolemesh_broker.store.archive.rewrite import RewriteCommand, batches, paced
@@ -20,92 +20,103 @@ from rolemesh_protocol.inbox.events import ControlResponse
 from rolemesh_protocol.runs.calls import JournalEntry
 from rolemesh_protocol.runs.records import RoleContract, RunHead
 
-_SEALED_CHILDREN = 500
-"""Redis checks no more children than this for changes. Work starts again in a child only by way of the submitted run
-or its forks, which are always checked. So the others can at most miss the late report of a model call."""
+_MAX_CHECKED_CHILDREN = 500
+"""A rewrite checks at most this many children for changes. A child restarts only through the submitted run or a fork,
+and those are always checked. So the only change that can be missed is the late report of a model call."""
 
 
 class StagedRewrite(NamedTuple):
-    """A staged rewrite: the arguments of `swap` in lua/archive.lua."""
+    """A StagedRewrite refers to a rewrite that is stored in Redis, and has not begun."""
 
     run_id: str
-    seal: bytes
-    words: int
+    expected: bytes
+    length: int
+    """The number of words that were staged."""
     address: str
+    """The address of the run's new copy, or empty if it gets none."""
 
 
 @dataclass(frozen=True, slots=True)
 class RunOverview:
-    """What can be told of a submitted run without reading all of it."""
+    """A RunOverview holds what is known about a submitted run without reading all of it."""
 
     head: RunHead
     address: str
-    """Of its copy. Empty unless it is archived."""
+    """The address of the run's copy, or empty if the run is not archived."""
     letters: int
     retention_start: float | None
-    """When it ended, or its last dead letter was closed."""
+    """The time at which the run ended, or its last dead letter was closed."""
 
 
 @dataclass(frozen=True, slots=True)
 class RunTree:
+    """A RunTree is a submitted run with its children, as they were read for a rewrite."""
+
     copy: RunCopy
     overview: RunOverview
     forks: list[RunOverview]
-    """Those that a redrive has made, which go on using its journals and children."""
-    seal: bytes
+    """The forks that redrives have made. They keep using this run's journals and children."""
+    expected: bytes
+    """A digest of the state that was read. A rewrite begins only if Redis still has that state."""
 
 
 class ArchiveStore:
+    """An ArchiveStore does the archive's reads and writes in Redis. Its writes are fenced by the leader's epoch."""
+
     def __init__(self, connection: Connection, mesh: str, leader: str, epoch: int) -> None:
-        self._connection, self._keys, self._read = connection, connection.keys, connection.read
-        self._mesh, self._fence = mesh, (leader, epoch)
-        self._last_deletion = f"{self._keys.chores}:last_deletion"
+        self._connection = connection
+        self._keys = connection.keys
+        self._read = connection.read
+        self._mesh = mesh
+        self._fence = (leader, epoch)
 
     def _call(self, *args: Any) -> bool:
         if (done := self._connection.call("archive/write", *self._fence, *args)) is None:
             raise LeadershipLost
         return bool(done)
 
-    # What there is to do.
+    # Pending work.
 
     def publish(self, redacted: Sequence[str]) -> None:
+        """Store the fields that the leader's mesh.yaml redacts, for clients to read."""
         key = self._keys.redact
         self._call("command", *(("SET", key, jsonvalue.dumps(redacted)) if redacted else ("DEL", key)))
 
     def collect(self, name: str, ended_by: float) -> None:
+        """Mark as due the runs that ended by this time, starting where the scan with this name stopped."""
         self._call("collect", name, ended_by)
 
     def due(self, now: float, most: int) -> list[str]:
-        return self._until(self._keys.due, now, most)
+        return self._members_until(self._keys.due, now, most)
 
     def set_due(self, run_id: str, at: float) -> None:
         self._call("command", "ZADD", self._keys.due, at, run_id)
 
     def settle(self, run_id: str, seen_at: float) -> None:
-        """It is no longer due, unless it has fallen due again since."""
-        self._call("settle", run_id, seen_at)
+        """Remove the run from the due runs, unless it became due again after `seen_at`."""
+        self._call("clear_due", run_id, seen_at)
 
     def next_admin_request(self) -> bytes | None:
-        """It stays in the store until it is answered. Polled, as a full store refuses BLMOVE."""
-        admin_request: bytes | None = self._read(("LINDEX", self._keys.chores, 0))[0]
+        """Return the oldest request, which stays until it is answered. This polls, as a full Redis refuses BLMOVE."""
+        admin_request: bytes | None = self._read(("LINDEX", self._keys.admin_requests, 0))[0]
         return admin_request
 
     def answer(self, admin_request: bytes, request_id: str, answer: ControlResponse) -> None:
-        self._call("answer", admin_request, request_id, answer.model_dump_json())
+        self._call("respond", admin_request, request_id, answer.model_dump_json())
 
     def deletion_marker(self, request_id: str) -> RewriteCommand:
-        """For the request's rewrite. Requests are handled in order, so only the last one can lack its answer."""
-        return "SET", self._last_deletion, request_id
+        """Return a command that records the deletion. Requests run in order, so only the last can lack its answer."""
+        return "SET", self._keys.last_deletion, request_id
 
     def has_deleted(self, request_id: str) -> bool:
-        """Whether the request was carried out, and a takeover or an outage came before its answer."""
-        return bool(self._read(("GET", self._last_deletion))[0] == request_id.encode())
+        """Return whether the deletion was already done, and only its answer was lost in a takeover or an outage."""
+        return bool(self._read(("GET", self._keys.last_deletion))[0] == request_id.encode())
 
     def wake_leader(self) -> None:
         self._call("wake")
 
     def orphaned_files(self, now: float, most: int) -> list[str]:
-        return self._until(self._keys.orphaned_files, now, most)
+        return self._members_until(self._keys.orphaned_files, now, most)
 
     def mark_orphaned(self, address: str, since: float) -> None:
         self._call("command", "ZADD", self._keys.orphaned_files, since, address)
@@ -113,7 +124,7 @@ class ArchiveStore:
     def unmark_orphaned(self, address: str) -> None:
         self._call("command", "ZREM", self._keys.orphaned_files, address)
 
-    def _until(self, index: str, now: float, most: int) -> list[str]:
+    def _members_until(self, index: str, now: float, most: int) -> list[str]:
         return [each.decode() for each in self._read(("ZRANGEBYSCORE", index, "-inf", now, "LIMIT", 0, most))[0]]
 
     # Reading.
@@ -124,32 +135,34 @@ class ArchiveStore:
             ("SCARD", self._keys.dead_letters_of_run + run_id),
             ("ZSCORE", self._keys.expiry, run_id),
         )
-        if not head or address == b"":  # It is gone, or is being deleted.
+        if not head or address == b"":  # The run is gone, or is being deleted.
             return None
         return RunOverview(RunHead.model_validate_json(head), (address or b"").decode(), letters, since)
 
     def revisions(self) -> dict[str, str]:
+        """Return each role's code version."""
         (contracts,) = self._read(("HGETALL", self._keys.contracts))
         return {role.decode(): RoleContract.model_validate_json(each).revision for role, each in contracts.items()}
 
     def read(self, run_id: str, reader: BoundedReader, *, ignore_unreadable_copy: bool = False) -> RunTree:
-        """From Redis or from the archive. Raises Conflict unless all of it has ended."""
+        """Read a run from Redis or the archive. Raise Conflict unless the run and all of its children have ended."""
         children = reader.members(self._keys.family + run_id)
-        marks = self._marks([run_id, *children[:_SEALED_CHILDREN]])  # First, so that any later change breaks the seal.
+        # The versions are read first, so that any later change is noticed.
+        versions = self._versions([run_id, *children[:_MAX_CHECKED_CHILDREN]])
         if (overview := self.overview(run_id)) is None:
             raise NotFound(f"there is no run {run_id}")
         _require_ended(overview.head)
-        copy = _from_archive(overview, reader, ignore_unreadable_copy) or self._read_from_redis(
-            run_id, children, reader
-        )
+        copy = _from_archive(overview, reader, ignore_unreadable_copy)
+        copy = copy or self._read_from_redis(run_id, children, reader)
         for run in copy.runs.values():
             _require_ended(run.head)
         forked = [event["fork"] for event in copy.root.history if event["type"] == "run_forked"]
-        marks += self._marks(forked)
-        seal = {"archive": overview.address, "children": len(children), "letters": overview.letters, "runs": marks}
-        return RunTree(copy, overview, list(filter(None, map(self.overview, forked))), jsonvalue.dumps(seal))
+        versions += self._versions(forked)
+        state = {"archive": overview.address, "children": len(children), "letters": overview.letters, "runs": versions}
+        return RunTree(copy, overview, list(filter(None, map(self.overview, forked))), jsonvalue.dumps(state))
 
-    def _marks(self, run_ids: Sequence[str]) -> list[tuple[str, str, int]]:
+    def _versions(self, run_ids: Sequence[str]) -> list[tuple[str, str, int]]:
+        """Return each run's id, the digest of its head and the length of its history."""
         heads = self._read(*(("HGET", self._keys.run + each, HEAD) for each in run_ids))
         lengths = self._read(*(("LLEN", self._keys.history + each) for each in run_ids))
         digests = (hashlib.sha1(head or b"", usedforsecurity=False).hexdigest() for head in heads)
@@ -173,20 +186,21 @@ class ArchiveStore:
         export = builder.build({key: JournalEntry.decode_all(fields) for key, fields in stored if fields}, definition)
         return RunCopy(**dict(export), budget={name.decode(): amount.decode() for name, amount in budget.items()})
 
-    # Writing. A rewrite is staged by any thread or process, and carried out between the leader's batches.
+    # Writing. Any thread or process may stage a rewrite. The leader applies it between its batches.
 
     def stage(self, tree: RunTree, commands: Iterable[RewriteCommand], address: str = "") -> StagedRewrite:
-        """Store the commands for lua/rewrite.lua. `address` is that of the run's new copy."""
-        run_id, staged = tree.copy.run, 0
+        """Store the commands for lua/lib/rewrite.lua. `address` is that of the run's new copy."""
+        run_id = tree.copy.run
+        staged = 0
         for batch in batches((len(command), *command) for command in commands):
             with paced() if staged else nullcontext():
                 self._call("stage", run_id, staged, *batch)
             staged += len(batch)
-        return StagedRewrite(run_id, tree.seal, staged, address)
+        return StagedRewrite(run_id, tree.expected, staged, address)
 
-    def apply(self, swap: StagedRewrite) -> bool:
-        """Begin the rewrite, and finish it if it is small. False, having changed nothing, if the run has changed."""
-        return self._call("swap", *swap)
+    def apply(self, rewrite: StagedRewrite) -> bool:
+        """Begin the rewrite, and finish it if it is small. If the run has changed, do nothing and return False."""
+        return self._call("begin", *rewrite)
 
     def is_rewriting(self) -> bool:
         return bool(self._read(("EXISTS", self._keys.rewriting))[0])
@@ -199,9 +213,9 @@ def _from_archive(overview: RunOverview, reader: BoundedReader, ignore_unreadabl
     if not overview.address:
         return None
     try:
-        reader.count(shelf.size(overview.address))
+        reader.count(files.size(overview.address))
         return read_copy(overview.address)[0]
-    except shelf.ArchiveError:
+    except files.ArchiveError:
         if ignore_unreadable_copy:
             return None
         raise

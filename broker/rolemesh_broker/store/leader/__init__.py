@@ -1,0 +1,1 @@
+"""This package holds what the leading orchestrator does with the store: elect, read events and commit."""

@@ -1,4 +1,4 @@
-"""One batch of the leader's writes, gathered for lua/commit.lua."""
+"""This module collects one batch of the leader's writes, which lua/leader/commit.lua applies atomically."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,8 +6,9 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from rolemesh_broker.store.keys import APPROVAL, DEFINITION, HEAD, NODE, VALUE, Keys
+from rolemesh_broker.store.keys import APPROVAL, DEFINITION, HEAD, NODE, VALUE, Keys, expiry_ms
 from rolemesh_broker.store.limits import EncodedNeed
+from rolemesh_broker.store.runs import turn_name
 from rolemesh_protocol import ids, jsonvalue
 from rolemesh_protocol.bounds import MAX_INVALID_MESSAGES, MAX_TRIGGERED_RUNS, MAX_WEBHOOK_EVENTS
 from rolemesh_protocol.dispatch.tickets import TICKET, Ticket
@@ -17,13 +18,15 @@ from rolemesh_protocol.messages.waits import Approval, Settlement
 from rolemesh_protocol.runs.records import BreakerState, Catalogue, DeadLetter, RunHead, RunStatus
 
 _CHUNK = 2000
-"""Lua's unpack fails near 8,000 values. Even, so that no field is parted from its value."""
+"""The most arguments in one command. Lua's unpack fails near 8,000. It is even, so a field stays with its value."""
 
 _ANSWER_SECONDS = 120
 _FORKING_SECONDS = 3600
 
 
 class Commit:
+    """A Commit collects the writes of one batch. Nothing reaches Redis until `LeaderStore` sends it."""
+
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
         self._words: list[Any] = []
@@ -31,20 +34,21 @@ class Commit:
         self._offers: defaultdict[str, list[Any]] = defaultdict(list)
         self._messages: defaultdict[str, list[bytes]] = defaultdict(list)
         self.size = 0
-        """The bytes of users' data so far. The leader adds those of values and envelopes, which it gives last."""
+        """The bytes of users' data so far. The leader counts values and envelopes itself, as it adds them last."""
 
     def __bool__(self) -> bool:
         return bool(self._words or self._offers)
 
     def words(self) -> list[Any]:
+        """Return the script's arguments: each operation as its length, followed by its words."""
         for role, fields in self._offers.items():
             self._add_many("HSET", self._keys.offers + role, fields)
         for role, messages in self._messages.items():
             self._add_many("publish", role, messages)
         if self._ended:
             self._add("PUBLISH", self._keys.ended, "\n".join(self._ended))
-        for gathered in (self._offers, self._messages, self._ended):
-            gathered.clear()
+        for pending in (self._offers, self._messages, self._ended):
+            pending.clear()
         return self._words
 
     def _add(self, *words: Any) -> None:
@@ -56,12 +60,10 @@ class Commit:
         return data
 
     def _add_many(self, command: str, key: str, words: Sequence[Any]) -> None:
-        if len(words) > _CHUNK:
-            for start in range(0, len(words), _CHUNK):
-                self._add_many(command, key, words[start : start + _CHUNK])
-        elif words:
-            self._words += (len(words) + 2, command, key)
-            self._words += words
+        for start in range(0, len(words), _CHUNK):
+            chunk = words[start : start + _CHUNK]
+            self._words += (len(chunk) + 2, command, key)
+            self._words += chunk
 
     # The inbox.
 
@@ -73,8 +75,8 @@ class Commit:
     def consume(self, stream: str, positions: Sequence[str]) -> None:
         self._add_many("XDEL", stream, positions)
 
-    def delete_large_body(self, large_body_id: bytes) -> None:
-        self._add("HDEL", self._keys.large_bodies, large_body_id)
+    def delete_large_body(self, body_id: bytes) -> None:
+        self._add("HDEL", self._keys.large_bodies, body_id)
 
     def post(self, event: PostedEvent) -> None:
         if isinstance(event, Cancel) and not event.gently:
@@ -117,7 +119,7 @@ class Commit:
             self._ended.append(head.id)
 
     def save_fork_part(self, fork_id: str, nodes: Mapping[str, bytes], values: Mapping[str, bytes]) -> None:
-        """Nobody sees these until `finish_fork`."""
+        """Write part of a large fork to a temporary key. Readers see it only after `finish_fork`."""
         key = self._keys.forking + fork_id
         for prefix, fields in ((NODE, nodes), (VALUE, values)):
             self._add_many("HSET", key, [word for name in fields for word in (prefix + name, fields[name])])
@@ -132,7 +134,7 @@ class Commit:
         self._add("UNLINK", self._keys.forking + fork_id)
 
     def index_run(self, head: RunHead, was: RunStatus | None) -> None:
-        """List the run under its status. `was` is the status that is stored, if the run is."""
+        """List the run under its status. `was` is its stored status, or None for a run that is not yet listed."""
         keys = self._keys
         if head.depth:
             if was is None:
@@ -149,13 +151,14 @@ class Commit:
             self._add("ZREM", keys.expiry, head.id)
 
     def pin(self, run_ids: Sequence[str], digest: str, definition: bytes) -> None:
+        """Store the definition that these runs start with, and keep it for as long as any of them is stored."""
         self._add("HSETNX", self._keys.definitions, digest, definition)
         self._add("HINCRBY", self._keys.definition_uses, digest, len(run_ids))
         for run_id in run_ids:
             self._add("HSET", self._keys.run + run_id, DEFINITION, digest)
 
     def trigger(self, head: RunHead, values: Mapping[str, bytes], max_backlog: int, retention: float) -> None:
-        """Submit a run that an event sets off. One that is refused becomes a dead letter."""
+        """Submit a run that an event triggers. If a limit refuses the run, it becomes a dead letter."""
         fields = [word for digest, data in values.items() for word in (VALUE + digest, self._counted(data))]
         limits = (max_backlog, MAX_TRIGGERED_RUNS, round(retention * 1000))
         self._add("trigger", head.id, head.workflow, head.origin, *limits, HEAD, head.encode(), *fields)
@@ -182,18 +185,18 @@ class Commit:
     def offer(
         self, role: str, offer: str, expires: float | None, needs: list[EncodedNeed], *, sent: float, undo: bool = False
     ) -> None:
-        """`sent` is its envelope's timestamp. After a failover an older envelope may bear the same id."""
-        terms: EncodedNeed = {"sent": repr(float(sent))}
+        """Open an offer. `sent` is its envelope's timestamp, as an envelope from before a failover may have its id."""
+        conditions: dict[str, Any] = {"sent": repr(float(sent))}
         if needs:
-            terms["needs"] = needs
+            conditions["needs"] = needs
         if undo:
-            terms["undo"] = True
+            conditions["undo"] = True
         if expires is not None:
-            terms["expires"] = expires * 1000
-        self._offers[role] += (offer, to_json(terms))
+            conditions["expires"] = expires * 1000
+        self._offers[role] += (offer, to_json(conditions))
 
     def publish(self, role: str, message: bytes) -> None:
-        """To a queue in the store, for an offer of this commit."""
+        """Put the message for one of this commit's offers on the role's queue in Redis."""
         self._messages[role].append(message)
 
     def withdraw(self, role: str, offer: str) -> None:
@@ -217,11 +220,12 @@ class Commit:
         else:
             self._add("HSET", keys.invalid_messages, letter.id, letter.role or "")
             self._add("ZADD", keys.invalid_message_index, letter.at, letter.id)
-            self._add("trim_strays", MAX_INVALID_MESSAGES)
+            self._add("trim_invalid_messages", MAX_INVALID_MESSAGES)
 
     def close_letter(self, task: str, role: str, now: float) -> None:
-        """The run's retention starts again."""
-        keys, root = self._keys, ids.root_of(ids.run_of(task))
+        """Close a task's dead letter, and restart its run's retention."""
+        keys = self._keys
+        root = ids.root_of(ids.run_of(task))
         self._add("HDEL", keys.letters, task)
         self._add("ZREM", keys.dead_letter_index, task)
         self._add("ZREM", keys.dead_letters_of_role + role, task)
@@ -229,9 +233,9 @@ class Commit:
         self._add("ZADD", keys.expiry, "XX", now, root)
 
     def close_invalid_message(self, letter: str) -> None:
-        self._add("close_stray", letter)
+        self._add("close_invalid_message", letter)
 
-    # People.
+    # Approvals, threads and webhooks.
 
     def save_approval(self, approval: Approval) -> None:
         stored = self._counted(jsonvalue.dumps(approval.model_dump()))
@@ -242,6 +246,7 @@ class Commit:
             self._add("ZREM", self._keys.approvals, approval.id)
 
     def deliver(self, journal: str, key: int, settlement: Settlement) -> None:
+        """Record how the wait of journal entry number `key` ended."""
         stored = self._counted(jsonvalue.dumps(settlement.model_dump()))
         self._add("HSET", self._keys.journal + journal, f"s:{key}", stored)
 
@@ -252,17 +257,18 @@ class Commit:
         self._add("leave_thread", thread, run_id)
 
     def add_turn(self, thread: str, head: RunHead, turn: bytes, kept: int, seconds: float) -> None:
-        """A run that succeeds again, after a redrive, replaces its turn."""
-        self._add("add_turn", thread, f"{head.id} {head.submitted_at}", turn, kept, max(1, round(seconds * 1000)))
+        """Add the run's turn to its thread. A run that succeeds again after a redrive replaces its turn."""
+        self._add("add_turn", thread, turn_name(head), turn, kept, expiry_ms(seconds))
 
     def assign_thread(self, thread: str, reason: str | None, seconds: float) -> None:
+        """Hand the thread over to a person for this reason, or give it back to the agents if the reason is None."""
         if reason is None:
             self._add("DEL", self._keys.handover + thread)
         else:
             self._add("SET", self._keys.handover + thread, reason, "PX", round(seconds * 1000))
 
     def renew_thread(self, thread: str, seconds: float) -> None:
-        """It stays with a person, if it still is."""
+        """Extend the thread's handover to a person, if there is one."""
         self._add("PEXPIRE", self._keys.handover + thread, round(seconds * 1000))
 
     def announce(self, webhook: str, announcement: bytes) -> None:
@@ -272,10 +278,10 @@ class Commit:
         self._add("XDEL", self._keys.outbox + webhook, position)
 
     def set_webhooks(self, names: Iterable[str], seconds: float) -> None:
-        """What waits for any other webhook is kept this long, in case it comes back."""
-        self._add("set_webhooks", max(1, round(seconds * 1000)), *names)
+        """Set the mesh's webhooks. The outbox of a removed webhook is kept for `seconds`, in case it is added again."""
+        self._add("set_webhooks", expiry_ms(seconds), *names)
 
-    # The rest.
+    # Usage, cached results and roles.
 
     def charge(self, run_id: str, role: str, usage: Usage, scopes: Sequence[str]) -> None:
         for name, amount in usage.model_dump(exclude_none=True).items():
@@ -286,7 +292,7 @@ class Commit:
 
     def cache(self, key: str, result: bytes, now: float, seconds: float) -> None:
         entry = self._counted(b"%.3f %b" % (now, result))
-        self._add("SET", self._keys.cache + key, entry, "PX", max(1, round(seconds * 1000)))
+        self._add("SET", self._keys.cache + key, entry, "PX", expiry_ms(seconds))
 
     def set_breaker(self, role: str, state: BreakerState | None) -> None:
         if state is None:

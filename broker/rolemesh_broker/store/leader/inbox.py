@@ -1,4 +1,4 @@
-"""Read the orchestrator's inbox, each of its streams in order."""
+"""The leader uses this module to read the streams of its inbox, each in order."""
 
 import math
 from collections.abc import Container
@@ -14,38 +14,44 @@ _SILENT_SECONDS = 10
 
 @dataclass(slots=True)
 class InboxEntry:
+    """An InboxEntry is an inbox event that has been read but not decoded."""
+
     position: str
     at: float
     kind: str
     body: bytes
     large_body_id: bytes | None
-    """Where a large body is, instead."""
+    """The field of `Keys.large_bodies` that holds the body, if the body is too large for the stream."""
     arrival: bool
-    """It is from a stream of new runs."""
+    """Whether the entry is from one of the streams of new runs."""
     offer: str = ""
     run_id: str = ""
-    """A parcel may name the offer that it answers, or the run that it is for."""
+    """An entry with a large body may name the offer that it answers, or the run that it is for."""
 
 
 class Inbox:
-    """Redis ends a blocking read up to 100 ms late, so one read stays open and the waiting is timed here."""
+    """An Inbox reads new events over a connection of its own.
+
+    Redis ends a blocking read up to 100 ms late, so one read stays open and the timeout is measured here.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._positions = dict.fromkeys(connection.keys.inbox_streams, "0-0")
         self.caught_up = False
-        """Whether the last read found all events that there were, arrivals aside."""
+        """Whether the last read reached the end of the main stream."""
         self._blocking = False
         self._waited: float | None = None
-        """None unless a read is open."""
+        """The seconds spent waiting for the open read, or None if no read is open."""
         with translate_redis_errors(connection.url):
             self._socket: Any = connection.redis.connection_pool.get_connection()
 
     def ask(self, without: Container[str]) -> None:
-        """Open a read of all streams but these, unless one is open. Only a read of all waits for entries."""
+        """Start reading all streams except these, unless a read is open. Only a read of all streams blocks."""
         if self._waited is None:
             wanted = {stream: position for stream, position in self._positions.items() if stream not in without}
-            self._blocking, self._waited = self.caught_up and len(wanted) == len(self._positions), 0
+            self._blocking = self.caught_up and len(wanted) == len(self._positions)
+            self._waited = 0
             block = ("BLOCK", _BLOCK_MS) if self._blocking else ()
             with translate_redis_errors(self._connection.url):
                 self._socket.send_command("XREAD", "COUNT", _BATCH, *block, "STREAMS", *wanted, *wanted.values())
@@ -55,7 +61,7 @@ class Inbox:
             return self._waited is not None and bool(self._socket.can_read(timeout=0))
 
     def read(self, timeout: float) -> dict[str, list[InboxEntry]]:
-        """What the open read has found, by stream."""
+        """Return the entries of the open read, by stream. The result is empty if none came within the timeout."""
         with translate_redis_errors(self._connection.url):
             if self._blocking and not self._socket.can_read(timeout=timeout):
                 self._waited = (self._waited or 0) + timeout
@@ -63,14 +69,18 @@ class Inbox:
                     raise TimeoutError("no answer to a read of the inbox")
                 return {}
             answer = self._socket.read_response()
-        news, streams = self._connection.keys.inbox, {name.decode(): entries for name, entries in answer or ()}
-        found = {name: [_entry(at, words, name != news) for at, words in each] for name, each in streams.items()}
-        self._positions |= {stream: entries[-1].position for stream, entries in found.items()}
-        self.caught_up, self._waited = len(found.get(news, ())) < _BATCH, None
+        main = self._connection.keys.inbox
+        found = {}
+        for name, entries in answer or ():
+            stream = name.decode()
+            found[stream] = [_decode_entry(position, words, stream != main) for position, words in entries]
+            self._positions[stream] = found[stream][-1].position
+        self.caught_up = len(found.get(main, ())) < _BATCH
+        self._waited = None
         return found
 
     def first_unread(self) -> float:
-        """The time of the oldest event that `read` has yet to give, arrivals aside."""
+        """Return the time of the oldest unread event in the main stream, or infinity if there is none."""
         stream = self._connection.keys.inbox
         (found,) = self._connection.read(("XRANGE", stream, f"({self._positions[stream]}", "+", "COUNT", 1))
         return entry_time(found[0][0]) if found else math.inf
@@ -86,19 +96,18 @@ class Inbox:
 
 
 def entry_time(position: bytes) -> float:
-    """Runs are served by age, so two of the same millisecond must not be equally old."""
+    """Return an entry's time in seconds. The sequence number breaks ties, because runs are served oldest first."""
     milliseconds, _, sequence = position.partition(b"-")
     return (int(milliseconds) + min(int(sequence), 999) / 1000) / 1000
 
 
-def _entry(position: bytes, words: list[bytes], arrival: bool) -> InboxEntry:
+def _decode_entry(position: bytes, words: list[bytes], arrival: bool) -> InboxEntry:
     at = entry_time(position)
-    if len(words) == 4 and words[0] == b"kind" and words[2] == b"body":  # Nearly every entry.
+    if len(words) == 4 and words[0] == b"kind" and words[2] == b"body":  # This fast path fits nearly every entry.
         return InboxEntry(position.decode(), at, words[1].decode(errors="replace"), words[3], None, arrival)
-    pairs = iter(words)
-    fields = dict(zip(pairs, pairs, strict=True))
-    kind, body = fields.get(b"kind", b"").decode(errors="replace"), fields.get(b"body")
-    body = b" ".join(words) if body is None else body
+    fields = dict(zip(words[::2], words[1::2], strict=True))
+    kind = fields.get(b"kind", b"").decode(errors="replace")
+    body = fields.get(b"body", b" ".join(words))  # The dead letter of an invalid entry shows all of its words.
     entry = InboxEntry(position.decode(), at, kind, body, fields.get(b"parcel"), arrival)
     if entry.large_body_id:
         entry.offer = fields.get(b"offer", b"").decode(errors="replace")

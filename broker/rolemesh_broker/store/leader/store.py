@@ -1,6 +1,7 @@
-"""The leading orchestrator's side of the store. Each of its writes is fenced by its epoch.
+"""An orchestrator uses this module to become the leader, and then to read and write the store.
 
-One commit may be in flight while the next is prepared. Any other use of the store waits for it, and so sees it.
+Every write is fenced by the leader's epoch. One commit may be in flight while the leader prepares the next.
+Any other use of the store first waits for that commit, and so sees its writes.
 """
 
 import time
@@ -21,24 +22,29 @@ from rolemesh_protocol.errors import RolemeshError
 from rolemesh_protocol.messages.waits import Approval
 from rolemesh_protocol.runs.records import FORMAT, BreakerState, DeadLetter, RoleContract, WorkerInfo
 
-_FIELDS_AT_ONCE = 500
 _SMALL_RUN_BYTES = MIB
 
 
 class LeadershipLost(Exception):
-    """Another orchestrator leads, or the store is not as this one left it."""
+    """Another orchestrator now leads, or the store has lost one of this leader's commits."""
 
 
 @dataclass(frozen=True, slots=True)
 class WorkerCheck:
+    """A WorkerCheck lists the live workers, the paused roles, and the workers that were just removed as dead."""
+
     workers: list[WorkerInfo]
     paused: frozenset[str]
     revoked: list[str]
 
 
 class LeaderStore:
-    def __init__(self, connection: Connection, name: str, settings: Settings) -> None:
+    """A LeaderStore holds one orchestrator's term as leader, and fences its reads and writes."""
+
+    def __init__(self, connection: Connection, name: str, settings: Settings, *, fields_per_read: int = 500) -> None:
         self._connection = connection
+        self.fields_per_read = fields_per_read
+        """A run with more fields than this is read in parts."""
         self._in_flight: tuple[Callable[[], Any], Callable[[], None]] | None = None
         self._failure: Exception | None = None
         self.keys = connection.keys
@@ -47,9 +53,9 @@ class LeaderStore:
         self._steady_gap = round(settings.heartbeat_interval * 3000)
         self.epoch = 0
         self._commits = 0
-        self._clock = time.time() - time.monotonic()
+        self._clock_offset = time.time() - time.monotonic()
         self.next_timer: float | None = None
-        """As of the last commit that has landed."""
+        """The time of the earliest timer, as of the last commit that Redis has confirmed."""
 
     @property
     def connection(self) -> Connection:
@@ -60,50 +66,52 @@ class LeaderStore:
         self._connection.close()
 
     def now(self) -> float:
-        """The store's clock, never ahead of it."""
-        return self._clock + time.monotonic()
+        """Estimate Redis's clock. The estimate is never ahead of it."""
+        return self._clock_offset + time.monotonic()
 
     def _set_clock(self, milliseconds: int) -> None:
-        self._clock = milliseconds / 1000 - time.monotonic()
+        self._clock_offset = milliseconds / 1000 - time.monotonic()
 
-    def _lead(self, epoch: int, lifetime: int) -> int:
+    def _elect(self, epoch: int, lifetime: int) -> int:
         return int(self._connection.call("leader/elect", self._name, epoch, lifetime, self._steady_gap, FORMAT))
 
     def begin_term(self) -> bool:
-        """Raises Misconfigured if a newer release has changed the store's format meanwhile."""
+        """Try to become the leader. Raise Misconfigured if a newer release has changed the store's format."""
         self._failure = None
         check_format(self.connection.read(("GET", self.keys.format))[0])
-        self.epoch, self._commits = self._lead(0, self._lifetime), 0
+        self.epoch = self._elect(0, self._lifetime)
+        self._commits = 0
         return bool(self.epoch)
 
     def renew(self) -> None:
         if epoch := self.epoch:
-            self._lead(epoch, self._lifetime)
+            self._elect(epoch, self._lifetime)
 
     def resign(self) -> None:
         epoch, self.epoch = self.epoch, 0
         if epoch:
-            self._lead(epoch, 0)
+            self._elect(epoch, 0)
 
     def commit(self, commit: Commit) -> None:
         self.send(commit, lambda: None)
-        self._set_clock(self._land())
+        self._set_clock(self._confirm_commit())
 
-    def send(self, commit: Commit, landed: Callable[[], None]) -> None:
-        """Begin a commit. `landed` is called once it is known to be in the store."""
+    def send(self, commit: Commit, on_confirmed: Callable[[], None]) -> None:
+        """Send a commit without waiting for it. `on_confirmed` is called once Redis has confirmed it."""
         answer = self.connection.send("leader/commit", self._name, self.epoch, self._commits + 1, *commit.words())
-        self._in_flight = answer, landed
+        self._in_flight = answer, on_confirmed
 
     def wait_for_commit(self) -> None:
-        """Wait for the commit in flight. Once one has failed, this raises for the rest of the term."""
+        """Wait for the commit in flight. After a commit has failed, this raises for the rest of the term."""
         if self._failure:
             raise self._failure
         if self._in_flight:
-            self._land()
+            self._confirm_commit()
 
-    def _land(self) -> int:
+    def _confirm_commit(self) -> int:
         assert self._in_flight
-        (wait, landed), self._in_flight = self._in_flight, None
+        wait, on_confirmed = self._in_flight
+        self._in_flight = None
         try:
             if (answer := wait()) is None:
                 raise LeadershipLost
@@ -112,10 +120,11 @@ class LeaderStore:
             raise
         self._commits += 1
         self.next_timer = float(answer[1]) if len(answer) > 1 else None
-        landed()
+        on_confirmed()
         return int(answer[0])
 
     def check_workers(self) -> WorkerCheck:
+        """Remove the workers whose leases have expired, and list the others."""
         answer = self.connection.call("leader/check_workers", self._name, self.epoch, self._lifetime, self._steady_gap)
         if answer is None:
             raise LeadershipLost
@@ -131,12 +140,12 @@ class LeaderStore:
         return int(self.connection.call("leader/delete_expired_runs", self._name, self.epoch, retention, most))
 
     def admit(self, promised: list[list[EncodedNeed]], candidates: list[list[EncodedNeed]]) -> list[dict[str, float]]:
-        """For each candidate, the buckets that refuse it and the seconds until each might not."""
+        """Return, for each candidate, the buckets that refuse it and the seconds to wait for each."""
         verdicts = self.connection.call("leader/check_limits", jsonvalue.dumps(promised), jsonvalue.dumps(candidates))
         return [{bucket.decode(): wait / 1000 for bucket, wait in refusals} for refusals in verdicts]
 
     def strike(self, job: str, passed: Sequence[str]) -> int:
-        """Note that the job begins, unless it is empty. Returns how many leaders did not get past it."""
+        """Record that `job` starts, unless empty, and that `passed` finished. Return `job`'s unfinished starts."""
         strikes = self.connection.call("leader/start_job", self._name, self.epoch, job, *passed)
         if strikes is None:
             raise LeadershipLost
@@ -149,15 +158,17 @@ class LeaderStore:
         return {job.decode(): int(count) for job, count in stored.items()}
 
     def small_runs(self, run_ids: Sequence[str]) -> list[dict[bytes, bytes] | None]:
-        """The hashes of the first few of these runs, and of at least one. None stands for a large run."""
-        found = self.connection.call("leader/read_small_runs", _FIELDS_AT_ONCE, _SMALL_RUN_BYTES, SLICE_BYTES, *run_ids)
+        """Read the hashes of the first of these runs: at least one, and up to a size. None stands for a large run."""
+        found = self.connection.call(
+            "leader/read_small_runs", self.fields_per_read, _SMALL_RUN_BYTES, SLICE_BYTES, *run_ids
+        )
         return [None if words is None else dict(zip(words[::2], words[1::2], strict=True)) for words in found]
 
     def large_run(self, run_id: str) -> Iterator[dict[bytes, bytes]]:
-        """A run's hash in parts, the head first. A field that is deleted meanwhile is left out."""
+        """Yield a run's hash in parts, the head first. A field that is deleted meanwhile is left out."""
         names = [HEAD.encode(), *self.connection.read(("HKEYS", self.keys.run + run_id))[0]]
         start = 0
-        while wanted := names[start : start + _FIELDS_AT_ONCE]:
+        while wanted := names[start : start + self.fields_per_read]:
             found = self.connection.call("leader/read_large_run", run_id, SLICE_BYTES, *wanted)
             start += len(found)
             yield {name: data for name, data in zip(wanted, found, strict=False) if data is not None}
@@ -179,7 +190,7 @@ class LeaderStore:
         return [run_id.decode() for run_id in due]
 
     def tickets(self) -> Iterator[tuple[Ticket, bool]]:
-        """Every ticket, and whether it is an offer that no worker has claimed."""
+        """Yield every ticket, and whether it is an offer that no worker has claimed."""
         client = self.connection.redis
         with translate_redis_errors(self.connection.url):
             for role in map(bytes.decode, client.smembers(self.keys.ticket_roles)):
@@ -190,7 +201,7 @@ class LeaderStore:
 
     def demands(self) -> dict[str, int]:
         roles = [role.decode() for role in self.connection.read(("SMEMBERS", self.keys.ticket_roles))[0]]
-        sizes = self.connection.read(*(("SCARD", self.keys.demand + role) for role in roles)) if roles else ()
+        sizes = self.connection.read(*(("SCARD", self.keys.demand + role) for role in roles))
         return dict(zip(roles, sizes, strict=True))
 
     def breakers(self) -> dict[str, BreakerState]:
@@ -198,17 +209,17 @@ class LeaderStore:
         return {role.decode(): BreakerState.model_validate_json(state) for role, state in stored.items()}
 
     def cached_sizes(self, keys: Sequence[str]) -> list[int]:
-        """The bytes of each entry, or 0 if there is none."""
+        """Return the size in bytes of each cached result, or 0 if there is none."""
         return self.connection.read(*(("STRLEN", self.keys.cache + key) for key in keys))
 
     def cached(self, keys: Sequence[str]) -> list[tuple[float, bytes] | None]:
-        """When each result was stored, and the result."""
+        """Return each cached result with the time at which it was stored, or None if there is none."""
         found = self.connection.read(*(("GET", self.keys.cache + key) for key in keys))
         parts = (entry and entry.partition(b" ") for entry in found)
         return [(float(part[0]), part[2]) if part else None for part in parts]
 
     def contract(self, role: str) -> RoleContract | None:
-        """That of the role's newest worker, live or not."""
+        """Return the contract of the role's newest worker, even if that worker has stopped."""
         (stored,) = self.connection.read(("HGET", self.keys.contracts, role))
         return RoleContract.model_validate_json(stored) if stored else None
 

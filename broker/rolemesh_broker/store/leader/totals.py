@@ -1,4 +1,4 @@
-"""What the leader reads from the store for its gauges, in one round trip."""
+"""This module reads the values of the leader's gauges from the store, in one round trip."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -15,16 +15,18 @@ _BUCKET = ("slots", "seconds", "day", "day_requests", "day_tokens", "day_usd")
 
 @dataclass(frozen=True, slots=True)
 class StoreTotals:
+    """StoreTotals holds the sizes of the mesh's backlogs and the use of its limits."""
+
     inbox: int
     inbox_lag: float
     approvals: int
     oldest_approval: float
-    """In seconds, like the lag."""
+    """The age of the oldest pending approval. This and `inbox_lag` are in seconds."""
     runs: dict[RunStatus, int]
     letters: dict[str, int]
-    """By role. Under "" are those that have none of the roles asked for."""
+    """The open dead letters, by role. The key "" counts those of any other role, or of none."""
     limits: dict[str, dict[str, float]]
-    """What is used of each limit without a key, by the name of the cap."""
+    """The use of each limit that has no key, by the name of the cap."""
 
     @classmethod
     def read(cls, connection: Connection, roles: Collection[str], limits: Collection[str], now: float) -> Self:
@@ -40,17 +42,18 @@ class StoreTotals:
             *(("HMGET", keys.limit + LimitNeed(limit).bucket, *_BUCKET) for limit in limits),
         )
         answers = iter(rest)
-        runs, letters = {status: next(answers) for status in _UNFINISHED}, {role: next(answers) for role in roles}
+        runs = {status: next(answers) for status in _UNFINISHED}
+        letters = {role: next(answers) for role in roles}
         inbox = sum(next(answers) for _ in keys.inbox_streams)
         firsts = [position for _ in keys.inbox_streams for position, _ in next(answers)]
         return cls(
-            inbox,
-            max([0, *(now - entry_time(position) for position in firsts)]),
-            approvals,
-            max(0, now - float(oldest[1])) if oldest else 0,
-            runs,
-            letters | {"": max(0, all_letters - sum(letters.values()))},
-            {limit: _used(next(answers), now) for limit in limits},
+            inbox=inbox,
+            inbox_lag=max([0, *(now - entry_time(position) for position in firsts)]),
+            approvals=approvals,
+            oldest_approval=max(0, now - float(oldest[1])) if oldest else 0,
+            runs=runs,
+            letters=letters | {"": max(0, all_letters - sum(letters.values()))},
+            limits={limit: _used(next(answers), now) for limit in limits},
         )
 
 

@@ -1,4 +1,4 @@
-"""The store as a running attempt sees it: its journal, and the limits and budgets of its calls."""
+"""A running attempt uses this module for its journal, and for the limits and budgets of its calls."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -18,7 +18,7 @@ _LONGEST_HOLD = 86400
 
 
 async def _retry_until_available(call: Callable[[], Awaitable[Any]]) -> Any:
-    """The attempt's timeout is the bound."""
+    """Retry through an outage of Redis. The attempt's timeout ends the wait."""
     while True:
         try:
             return await call()
@@ -27,10 +27,14 @@ async def _retry_until_available(call: Callable[[], Awaitable[Any]]) -> Any:
 
 
 class RedisAttemptStore:
+    """This class implements the AttemptStore protocol on Redis, for one attempt."""
+
     strict = False
 
     def __init__(self, connection: AsyncConnection, worker: str, request: Envelope) -> None:
-        self._connection, self._worker, self._request = connection, worker, request
+        self._connection = connection
+        self._worker = worker
+        self._request = request
         self._journal = request.idempotency_key or request.task_id
 
     async def _call(self, script: str, *args: Any) -> Any:
@@ -41,7 +45,7 @@ class RedisAttemptStore:
 
     @property
     def memory(self) -> MemoryStore:
-        from rolemesh_broker.store.worker.memory import RedisMemoryStore
+        from rolemesh_broker.store.worker.memory import RedisMemoryStore  # Only a role with memory loads this.
 
         return RedisMemoryStore(self._connection.keys, self._call, self._read, self._worker, self._request)
 
@@ -74,12 +78,11 @@ class RedisAttemptStore:
                 "budgets": [budget.model_dump(exclude_none=True) for budget in reservation.budgets],
             }
         arrival = round(reservation.arrived_at * 1000)
-        match await self._call(
-            "worker/reserve_call", self._worker, request.msg_id, reservation.id, jsonvalue.dumps(call), arrival
-        ):
+        args = (self._worker, request.msg_id, reservation.id, jsonvalue.dumps(call), arrival)
+        match await self._call("worker/reserve_call", *args):
             case []:
                 return None
-            case [b"spent", _, scope, unit, spent]:
+            case [b"spent", scope, unit, spent]:
                 return Refusal("spent", 0, scope.decode(), unit.decode(), float(spent))
             case [b"budget"]:
                 return Refusal("budget")
@@ -89,16 +92,12 @@ class RedisAttemptStore:
                 raise LeaseLost
 
     async def hold_back(self, model: str, seconds: float | None) -> int:
-        return int(
-            await self._call(
-                "worker/hold_model", model, "" if seconds is None else round(min(seconds, _LONGEST_HOLD) * 1000)
-            )
-        )
+        wait = "" if seconds is None else round(min(seconds, _LONGEST_HOLD) * 1000)
+        return int(await self._call("worker/hold_model", model, wait))
 
     async def value(self, digest: str) -> Any:
-        return jsonvalue.loads(
-            await self._read("HGET", self._connection.keys.run + self._request.run_id, VALUE + digest)
-        )
+        key = self._connection.keys.run + self._request.run_id
+        return jsonvalue.loads(await self._read("HGET", key, VALUE + digest))
 
     async def contract(self, role: str) -> RoleContract | None:
         stored = await self._read("HGET", self._connection.keys.contracts, role)

@@ -1,12 +1,12 @@
-"""A worker's side of the store.
+"""A worker uses this module to register, renew its lease, claim offers and report their results.
 
-A worker's registration is the lease on all of its tasks. Only the leader ends it, and an answer lands only while
-its lease stands.
+A worker's registration is the lease on all of its tasks. Only the leader ends a lease, and the store accepts a
+worker's result only while the worker has the lease.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from rolemesh_broker.store.connection import Connection
 from rolemesh_broker.store.keys import VALUE
@@ -17,7 +17,7 @@ from rolemesh_protocol.runs.records import RoleContract, WorkerInfo
 
 @dataclass(frozen=True, slots=True)
 class OfferReport:
-    """An event about an offer, news that its work has stopped, or both. With no offer, just an event."""
+    """An OfferReport posts an event about an offer, says that its work has stopped, or both. `offer` may be empty."""
 
     offer: str
     kind: str = ""
@@ -28,9 +28,13 @@ class OfferReport:
 
 @dataclass(frozen=True, slots=True)
 class ExchangeResult:
+    """An ExchangeResult is the store's reply to one exchange."""
+
     now: float
     crew: int
+    """The number of workers that the role has."""
     stops: list[str]
+    """The offers that the leader wants this worker to stop."""
     claims: list[bool | bytes]
     """For each claim: whether it was granted, or the payload of a granted one that came by reference."""
     unwanted: list[str]
@@ -38,11 +42,13 @@ class ExchangeResult:
 
 
 class Leases:
+    """Leases sends one worker's heartbeats, claims and reports to the store."""
+
     def __init__(self, connection: Connection, seconds: float, contract: RoleContract) -> None:
         self._connection = connection
         self._milliseconds = round(seconds * 1000)
         self._contract = contract.model_dump_json()
-        self._told: WorkerInfo | None = None
+        self._registered: WorkerInfo | None = None
 
     def exchange(
         self,
@@ -52,27 +58,26 @@ class Leases:
         *,
         leave: bool = False,
     ) -> ExchangeResult | None:
-        """None means that the leader gave this worker up: it must drop its tasks and join under a new id."""
-        joining = self._told is None or self._told.id != worker.id
-        mode: Literal["join", "stay", "leave"] = "leave" if leave else "join" if joining else "stay"
-        info = "" if worker is self._told else worker.model_dump_json()
-        args: list[Any] = [worker.id, worker.role, self._milliseconds, mode, info]
+        """Renew the lease, post the reports and claim the offers, in one round trip.
+
+        None means that the leader has removed this worker. It must then drop its tasks and join under a new id.
+        """
+        joining = self._registered is None or self._registered.id != worker.id
+        mode = "join" if joining else "stay"
+        info = "" if worker is self._registered else worker.model_dump_json()
+        args: list[Any] = [worker.id, worker.role, self._milliseconds, "leave" if leave else mode, info]
         args += (self._contract if joining else "", len(reports))
         for report in reports:
             usage = report.usage
             tokens, usd = (usage.tokens or "", usage.usd or "") if usage else ("", "")
             args += (report.offer, report.kind, report.body, int(report.stopped), tokens, usd)
         for request in claims:
-            args += (
-                request.msg_id,
-                request.run_id,
-                VALUE + request.payload_ref if request.payload_ref else "",
-                repr(float(request.timestamp)),
-            )
+            payload_field = VALUE + request.payload_ref if request.payload_ref else ""
+            args += (request.msg_id, request.run_id, payload_field, repr(float(request.timestamp)))
         answer = self._connection.call("worker/exchange", *args)
         if answer is None:
             return None
-        self._told = worker
+        self._registered = worker
         now, crew, stops, granted, unwanted = answer
         return ExchangeResult(
             now / 1000,

@@ -1,5 +1,5 @@
 #!lua flags=no-writes
--- Read hashes, sets and lists, but only so much in one call that Redis is never held for long.
+-- Read hashes, sets and lists. One call reads a bounded amount, so that it never blocks Redis for long.
 -- ARGV: the cursor in the first key, then the keys.
 -- Returns the cursor in the last key that it read, or 0 if it read all of it; the bytes read; then each key's content.
 
@@ -13,7 +13,7 @@ local function page(kind, key)
     local items = redis.call('LRANGE', key, cursor, cursor + 99)
     return #items == 100 and tostring(cursor + 100) or '0', items
   end
-  -- One field may hold 16 MiB.
+  -- COUNT is 1, because one field may hold 16 MiB.
   return unpack(redis.call(kind == 'set' and 'SSCAN' or 'HSCAN', key, cursor, 'COUNT', 1))
 end
 

@@ -1,5 +1,5 @@
 #!lua flags=allow-oom
--- Ask the leader's archivist for something. ARGV: the Chore. Returns whether a leader is there to answer.
+-- Queue an admin request, if there is a leader to answer it. ARGV: the AdminRequest. Returns nil without a leader.
 --include common
 
-return has_leader() and redis.call('RPUSH', K.chores, ARGV[1])
+return has_leader() and redis.call('RPUSH', K.admin_requests, ARGV[1])

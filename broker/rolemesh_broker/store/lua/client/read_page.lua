@@ -1,12 +1,12 @@
 #!lua flags=no-writes
--- Walk a sorted set downwards from a place, which need no longer be in it. One call looks at a bounded number.
--- ARGV: the set, the place's score and member, how many to find, the most to look at, text that a member must hold,
--- then texts that the head of the run of that name must hold.
--- Returns the members found and, unless the end was reached, the score and member of the place to go on from.
+-- Read a sorted set in descending order, after a position that need not exist any more. The work of a call is bounded.
+-- ARGV: the set, the position's score and member, how many to find, the most to examine, text that a member must
+-- contain, then texts that the head of the run with that id must contain.
+-- Returns the members found and, unless the set has ended, the score and member of the position to continue from.
 
 local index, score, member, wanted, most = ARGV[1], ARGV[2], ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5])
 
-local function below(one, other)  -- Lua's own `<` follows the locale.
+local function sorts_before(one, other)  -- Lua's own `<` follows the locale.
   for at = 1, math.min(#one, #other) do
     if one:byte(at) ~= other:byte(at) then return one:byte(at) < other:byte(at) end
   end
@@ -22,10 +22,11 @@ local function matches(name)
   return true
 end
 
+-- Members with equal scores are sorted by name, so a binary search finds the rank after the position.
 local first, beyond = redis.call('ZCOUNT', index, '(' .. score, '+inf'), redis.call('ZCOUNT', index, score, '+inf')
 while first < beyond do
   local middle = math.floor((first + beyond) / 2)
-  if below(redis.call('ZREVRANGE', index, middle, middle)[1], member) then beyond = middle else first = middle + 1 end
+  if sorts_before(redis.call('ZREVRANGE', index, middle, middle)[1], member) then beyond = middle else first = middle + 1 end
 end
 
 local found, names, last = {}, redis.call('ZREVRANGE', index, first, first + most - 1), 0

@@ -1,5 +1,5 @@
 #!lua flags=no-writes
--- One field each of many runs. A pipeline would cost the client far more. ARGV: a run and a field for each.
+-- Read one field from each of many runs. A pipeline would cost the client far more CPU. ARGV: pairs of run and field.
 local found = {}
 for at = 1, #ARGV, 2 do found[#found + 1] = redis.call('HGET', K.run .. ARGV[at], ARGV[at + 1]) end
 return found

@@ -1,10 +1,9 @@
 #!lua flags=allow-oom
--- Ask the orchestrator for something. A cancellation takes hold at once, with or without an orchestrator.
--- ARGV: the event's kind and body, and the run if it is a cancellation.
--- Returns whether a leader is there to answer. Without one, only a cancellation is posted.
+-- Post a request to the leader, and return whether there is one. A cancellation takes effect at once, and is the only
+-- request that is posted without a leader.
 --include common
 
-if ARGV[3] ~= '' then redis.call('SADD', K.cancelling, ARGV[3]) end
-local led = has_leader()
-if led or ARGV[3] ~= '' then post(ARGV[1], ARGV[2]) end
-return led
+local kind, body, cancelled_run = unpack(ARGV)
+if cancelled_run ~= '' then redis.call('SADD', K.cancelling, cancelled_run) end
+if has_leader() or cancelled_run ~= '' then post(kind, body) end
+return has_leader()

@@ -1,20 +1,20 @@
 #!lua
--- Accept runs of one workflow: all of them, or none. Safe to apply twice. A full store refuses the whole script.
+-- Accept runs of one workflow: all of them, or none. The script is idempotent. A full Redis refuses all of it.
 -- ARGV: workflow, default backlog limit, the number of values that the runs share, the field and JSON of each, then
--- six values for each run: id, fingerprint, head, the field and JSON of its input, and its stream of the inbox.
+-- six values for each run: id, fingerprint, head, the field and JSON of its input, and its inbox stream.
 -- Returns {'ok'}, {'conflict', id}, {'backlog', limit} or {'unknown', the catalogue}.
 --include common
 
-local fresh, first_run = {}, 4 + 2 * ARGV[3]
+local new_runs, first_run = {}, 4 + 2 * ARGV[3]
 for at = first_run, #ARGV, 6 do
   local fingerprint, head = unpack(redis.call('HMGET', K.run .. ARGV[at], 'fingerprint', 'head'))
   if not head then
-    fresh[#fresh + 1] = at
+    new_runs[#new_runs + 1] = at
   elseif fingerprint ~= ARGV[at + 1] then
     return {'conflict', ARGV[at]}
   end
 end
-if #fresh == 0 then return {'ok'} end
+if #new_runs == 0 then return {'ok'} end
 
 local limit, stored = tonumber(ARGV[2]), redis.call('GET', K.catalogue)
 if stored then
@@ -24,12 +24,12 @@ if stored then
   if not known and has_leader() then return {'unknown', stored} end
   limit = catalogue.max_backlog
 end
-if unfinished_runs() + #fresh > limit then return {'backlog', limit} end
+if unfinished_runs() + #new_runs > limit then return {'backlog', limit} end
 
-for order, at in ipairs(fresh) do
+for order, at in ipairs(new_runs) do
   local run = ARGV[at]
   redis.call('HSET', K.run .. run, 'fingerprint', ARGV[at + 1], 'head', ARGV[at + 2], ARGV[at + 3], ARGV[at + 4])
   for shared = 4, first_run - 1, 2 do redis.call('HSET', K.run .. run, ARGV[shared], ARGV[shared + 1]) end
-  list_submitted(run, time[1] + (time[2] + order) / 1000000, ARGV[at + 5])
+  enqueue_run(run, time[1] + (time[2] + order) / 1000000, ARGV[at + 5])
 end
 return {'ok'}

@@ -1,9 +1,8 @@
 #!lua flags=allow-oom
--- Revoke the leases of silent workers, and list the live ones.
--- A store that was away makes every worker look silent, so nothing is revoked until the leader has been in steady
--- contact for a grace period.
--- ARGV: orchestrator, epoch, grace in ms, the longest gap that counts as steady.
--- Returns nothing to a deposed leader; else the time, the live workers, the paused roles and the workers removed.
+-- Remove the workers whose leases have expired, and list the live ones. After an outage of Redis every lease looks
+-- expired, so nothing is removed until the leader has been in steady contact for a grace period.
+-- ARGV: orchestrator, epoch, grace in ms, the longest gap between renewals that counts as steady.
+-- Returns the time, the live workers, the paused roles and the removed workers, or nil to a former leader.
 --include common
 --include limits
 --include calls
@@ -16,7 +15,7 @@ local dead = {}
 if now - seen <= tonumber(ARGV[4]) and now - steady >= tonumber(ARGV[3]) then
   dead = redis.call('ZRANGE', K.workers, '-inf', now, 'BYSCORE')
   for _, worker in ipairs(dead) do
-    retire(worker, function(offer, held)
+    remove_worker(worker, function(offer, held)
       post('lost', cjson.encode({offer = offer, worker = worker, died = true, alone = held == 1}))
     end)
   end

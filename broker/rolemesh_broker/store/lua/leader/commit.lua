@@ -1,18 +1,17 @@
 #!lua flags=allow-oom
--- Commit one batch: all of it or, from a deposed leader or out of sequence, none of it.
--- A full store still takes commits, so that accepted runs end.
--- ARGV: orchestrator, epoch, commit number, then operations, each its length followed by its words.
+-- Commit one batch atomically. A full Redis still accepts commits, so that accepted runs can end.
+-- ARGV: orchestrator, epoch, commit number, then the operations, each as its length followed by its words.
 -- An operation is a Redis command or one of the functions below.
--- Returns nothing if fenced out; else the time and the earliest timer.
+-- Returns the time and the earliest timer. A former leader, or a commit out of sequence, gets nil and writes nothing.
 --include common
 
 local id, epoch, number = unpack(redis.call('HMGET', K.leader, 'id', 'epoch', 'commit'))
 if id ~= ARGV[1] or epoch ~= ARGV[2] or number + 1 ~= tonumber(ARGV[3]) then return false end
 redis.call('HSET', K.leader, 'commit', ARGV[3])
 
-local operations = {post = post}
+local operations = {post = post, close_invalid_message = close_invalid_message}
 
--- A queue may lose messages, so whatever is wrong with one must not stop the commit.
+-- A lost message is harmless, so an error in a queue must not stop the commit.
 function operations.publish(role, ...)
   redis.pcall('LPUSH', K.queue .. role, ...)
 end
@@ -25,7 +24,7 @@ function operations.stop(worker, offer)
   if redis.call('SISMEMBER', K.leases .. worker, offer) == 1 then redis.call('SADD', K.stops .. worker, offer) end
 end
 
--- A reply that was posted first stands before this event in the inbox, and wins.
+-- If the worker has already replied, its reply comes before this event in the inbox, and wins.
 function operations.revoke(worker, offer)
   operations.stop(worker, offer)
   redis.call('SREM', K.leases .. worker, offer)
@@ -34,31 +33,31 @@ end
 
 function operations.trigger(run, workflow, origin, max_backlog, most, retention, ...)
   if redis.call('EXISTS', K.run .. run) == 1 then return end
-  local set_off = redis.call('INCR', K.chain .. origin)
-  redis.call('PEXPIRE', K.chain .. origin, retention)
-  local refusal = (set_off > tonumber(most) and 'the events of run ' .. origin .. ' have set off ' .. most .. ' runs')
+  local triggered = redis.call('INCR', K.triggered_runs .. origin)
+  redis.call('PEXPIRE', K.triggered_runs .. origin, retention)
+  local refusal = (triggered > tonumber(most) and 'the events of run ' .. origin .. ' have set off ' .. most .. ' runs')
     or (unfinished_runs() >= tonumber(max_backlog) and 'the backlog is at max_backlog')
   if refusal then
     local cause = 'an event did not start workflow ' .. workflow .. ', as ' .. refusal
     return post('rejected', cjson.encode({role = '', cause = cause, text = select(4, ...)}))
   end
   redis.call('HSET', K.run .. run, ...)
-  list_submitted(run, now / 1000, K.inbox)
+  enqueue_run(run, now / 1000, K.inbox)
 end
 
-local function give_turn(thread, run)
+local function start_turn(thread, run)
   post('turn', cjson.encode({run_id = run, handover = redis.call('GET', K.handover .. thread) or nil}))
 end
 
 function operations.join_thread(thread, run)
-  if redis.call('RPUSH', K.thread .. thread, run) == 1 then give_turn(thread, run) end
+  if redis.call('RPUSH', K.thread .. thread, run) == 1 then start_turn(thread, run) end
 end
 
 function operations.leave_thread(thread, run)
   local first = redis.call('LINDEX', K.thread .. thread, 0)
   redis.call('LREM', K.thread .. thread, 1, run)
-  local following = first == run and redis.call('LINDEX', K.thread .. thread, 0)
-  if following then give_turn(thread, following) end
+  local next_run = first == run and redis.call('LINDEX', K.thread .. thread, 0)
+  if next_run then start_turn(thread, next_run) end
 end
 
 function operations.add_turn(thread, run, turn, kept, lifetime)
@@ -84,23 +83,14 @@ function operations.set_webhooks(lifetime, ...)
   end
 end
 
-function operations.close_stray(letter)
-  local role = redis.call('HGET', K.invalid_messages, letter)
-  if not role then return end
-  redis.call('HDEL', K.letters, letter)
-  redis.call('HDEL', K.invalid_messages, letter)
-  for _, index in ipairs({K.dead_letter_index, K.invalid_message_index, K.dead_letters_of_role .. role}) do
-    redis.call('ZREM', index, letter)
-  end
-end
-
-function operations.trim_strays(most)
-  for _, letter in ipairs(redis.call('ZRANGE', K.invalid_message_index, 0, -most - 1)) do operations.close_stray(letter) end
+function operations.trim_invalid_messages(most)
+  for _, letter in ipairs(redis.call('ZRANGE', K.invalid_message_index, 0, -most - 1)) do close_invalid_message(letter) end
 end
 
 local at = 4
 while at <= #ARGV do
-  local last, operation = at + ARGV[at], operations[ARGV[at + 1]]
+  local last = at + ARGV[at]
+  local operation = operations[ARGV[at + 1]]
   if operation then operation(unpack(ARGV, at + 2, last)) else redis.call(unpack(ARGV, at + 1, last)) end
   at = last + 1
 end

@@ -1,19 +1,20 @@
 #!lua flags=allow-oom
--- Become the leader, stay it, or resign. Each term has a higher epoch, which fences out the commits of earlier ones.
--- ARGV: orchestrator, its epoch (0 to begin a term), lifetime in ms (0 to resign), the longest gap between renewals
--- that still counts as steady contact, the data format.
--- Returns the epoch, or 0 if another orchestrator leads.
+-- Begin, renew or end a leader's term. Each term has a higher epoch, which fences out the commits of earlier terms.
+-- An epoch of 0 begins a term, and a lifetime of 0 ms ends it. Returns the epoch, or 0 if another orchestrator leads.
 --include common
 
-local id, epoch, seen = unpack(redis.call('HMGET', K.leader, 'id', 'epoch', 'seen'))
-if ARGV[2] == '0' then
-  if id ~= ARGV[1] and has_leader() then return 0 end
-  epoch, seen = redis.call('HINCRBY', K.leader, 'epoch', 1), 0
-  redis.call('HSET', K.leader, 'id', ARGV[1], 'commit', 0)
-  redis.call('SET', K.format, ARGV[5], 'NX')
-elseif id ~= ARGV[1] or epoch ~= ARGV[2] then
+local orchestrator, own_epoch, lifetime, max_gap, format = unpack(ARGV)
+local leader, epoch, seen = unpack(redis.call('HMGET', K.leader, 'id', 'epoch', 'seen'))
+if own_epoch == '0' then
+  if leader ~= orchestrator and has_leader() then return 0 end
+  epoch = redis.call('HINCRBY', K.leader, 'epoch', 1)
+  seen = 0
+  redis.call('HSET', K.leader, 'id', orchestrator, 'commit', 0)
+  redis.call('SET', K.format, format, 'NX')
+elseif leader ~= orchestrator or epoch ~= own_epoch then
   return 0
 end
-if now - seen > tonumber(ARGV[4]) then redis.call('HSET', K.leader, 'steady', now) end
-redis.call('HSET', K.leader, 'until', now + ARGV[3], 'seen', now)
+-- `steady` is the time since which no gap between renewals was longer than max_gap. check_workers.lua reads it.
+if now - seen > tonumber(max_gap) then redis.call('HSET', K.leader, 'steady', now) end
+redis.call('HSET', K.leader, 'until', now + lifetime, 'seen', now)
 return tonumber(epoch)

@@ -1,5 +1,5 @@
 #!lua flags=no-writes
--- Read the first few of these fields of a large run. ARGV: the run, the bytes after which to stop, then the fields.
+-- Read fields of a large run, up to a size. ARGV: the run, the bytes after which to stop, then the fields.
 local key, left, found = K.run .. ARGV[1], tonumber(ARGV[2]), {}
 for at = 3, #ARGV do
   local value = redis.call('HGET', key, ARGV[at])

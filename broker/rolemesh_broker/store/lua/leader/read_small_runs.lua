@@ -1,7 +1,6 @@
 #!lua flags=no-writes
--- Read the first few of these runs, as far as they are small.
--- ARGV: the most fields and the most bytes of a small run, the most bytes in all, then the runs.
--- Returns for each run that it came to its hash, or nothing if the run is large.
+-- Read the hashes of small runs, up to a total size. Returns a hash for each run reached, or nil for a large run.
+-- ARGV: the most fields and the most bytes of a small run, the most bytes in total, then the runs.
 local most_fields, most_bytes, left = tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
 
 local function size_of(key)

@@ -1,9 +1,10 @@
 #!lua flags=allow-oom
--- Note that the leader is about to do a job, and forget the jobs that it has got past.
--- ARGV: orchestrator, epoch, the job or '', then the jobs to forget.
--- Returns nothing to a deposed leader; else how many leaders began this job before and did not get past it.
-local id, epoch = unpack(redis.call('HMGET', K.leader, 'id', 'epoch'))
-if id ~= ARGV[1] or epoch ~= ARGV[2] then return false end
+-- Record that the leader starts a job, and delete the records of jobs that it has finished.
+-- ARGV: orchestrator, epoch, the job or '', then the finished jobs.
+-- Returns how many earlier leaders started this job and did not finish it, or nil to a former leader.
+--include common
+
+if not is_leader(ARGV[1], ARGV[2]) then return false end
 
 for at = 4, #ARGV do redis.call('HDEL', K.strikes, ARGV[at]) end
 if ARGV[3] == '' then return 0 end

@@ -1,14 +1,14 @@
--- The store's clock in milliseconds, and the way into the inbox.
+-- Most scripts include this file. It reads Redis's clock in milliseconds, checks the leader and posts inbox events.
 
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
--- Any further fields say whose a large event is, so that the leader need not read it to find out.
+-- A large body is stored apart. The extra fields name its offer or run, so the leader can route it without reading it.
 local function post(kind, body, ...)
   if #body > INLINE_BYTES then
-    local parcel = redis.call('HINCRBY', K.large_bodies, 'count', 1)
-    redis.call('HSET', K.large_bodies, parcel, body)
-    redis.call('XADD', K.inbox, '*', 'kind', kind, 'parcel', parcel, ...)
+    local body_id = redis.call('HINCRBY', K.large_bodies, 'count', 1)
+    redis.call('HSET', K.large_bodies, body_id, body)
+    redis.call('XADD', K.inbox, '*', 'kind', kind, 'parcel', body_id, ...)
   else
     redis.call('XADD', K.inbox, '*', 'kind', kind, 'body', body)
   end
@@ -22,13 +22,27 @@ local function has_leader()
   return tonumber(redis.call('HGET', K.leader, 'until') or 0) > now
 end
 
+local function is_leader(orchestrator, epoch)
+  local stored = redis.call('HMGET', K.leader, 'id', 'epoch')
+  return stored[1] == orchestrator and stored[2] == epoch
+end
+
+local function close_invalid_message(letter)
+  local role = redis.call('HGET', K.invalid_messages, letter)
+  if not role then return end
+  for _, hash in ipairs({K.letters, K.invalid_messages}) do redis.call('HDEL', hash, letter) end
+  for _, index in ipairs({K.dead_letter_index, K.invalid_message_index, K.dead_letters_of_role .. role}) do
+    redis.call('ZREM', index, letter)
+  end
+end
+
 local function unfinished_runs()
   local count = 0
   for _, status in ipairs({'queued', 'running', 'waiting'}) do count = count + redis.call('ZCARD', K.runs_in .. status) end
   return count
 end
 
-local function list_submitted(run, when, stream)
+local function enqueue_run(run, when, stream)
   redis.call('ZADD', K.runs, when, run)
   redis.call('ZADD', K.runs_in .. 'queued', when, run)
   redis.call('XADD', stream, '*', 'kind', 'submitted', 'body', cjson.encode({run_id = run}))

@@ -1,20 +1,20 @@
--- Take a submitted run, with its children, out of the store. A large run takes several calls of a script.
+-- These functions delete a submitted run and its children. A large run takes several script calls.
 
 -- The work that this call may still do. One unit is about one command.
-local allowance = 2000
+local work_left = 2000
 
--- Empty a set, and call `remove` for each member. Returns false if the allowance ran out first.
+-- Empty a set, and call `remove` for each member. Returns false if work_left ran out first.
 local function drain(set, remove)
-  while allowance > 0 do
+  while work_left > 0 do
     local members = redis.call('SPOP', set, 50)
     if #members == 0 then return true end
     for _, member in ipairs(members) do remove(member) end
-    allowance = allowance - 2 * #members
+    work_left = work_left - 2 * #members
   end
   return false
 end
 
--- Remove the run's own hash, and have its archived copy deleted. Returns the fields that outlast its content.
+-- Remove the run's hash and mark its archived copy as orphaned. Returns the fields that an archived run keeps.
 local function unlink_run(run)
   local stored = redis.call('HMGET', K.run .. run, 'head', 'fingerprint', 'definition', 'archive')
   if stored[4] and stored[4] ~= '' then redis.call('ZADD', K.orphaned_files, 0, stored[4]) end
@@ -22,16 +22,16 @@ local function unlink_run(run)
   return {head = stored[1] or nil, fingerprint = stored[2] or nil, definition = stored[3] or nil}
 end
 
--- Leave only the run's head, which keeps its id taken. The leader ignores a run that has the field `archive`.
+-- Keep only the run's head, so that its id stays taken. The leader ignores a run that has the field `archive`.
 -- `address` is that of its archived copy, or empty if the run is being deleted.
-local function hollow(run, address)
+local function keep_only_head(run, address)
   for name, value in pairs(unlink_run(run)) do redis.call('HSET', K.run .. run, name, value) end
   redis.call('HSET', K.run .. run, 'archive', address)
   redis.call('UNLINK', K.history .. run, K.budget .. run)
 end
 
--- Remove its children and journals. Returns whether all are gone.
-local function drop_parts(run)
+-- Returns whether all of them are gone.
+local function drop_children_and_journals(run)
   local function drop_child(child) redis.call('UNLINK', K.run .. child, K.history .. child) end
   local function drop_journal(journal)
     -- A fork takes over the journal of a task that it runs again.
@@ -41,9 +41,9 @@ local function drop_parts(run)
 end
 
 -- Returns whether the run is gone. If it is not, the caller calls again later.
-local function forget(run)
-  if not drop_parts(run) then
-    hollow(run, '')
+local function delete_run(run)
+  if not drop_children_and_journals(run) then
+    keep_only_head(run, '')
     return false
   end
   local definition = unlink_run(run).definition
@@ -54,6 +54,6 @@ local function forget(run)
   redis.call('UNLINK', K.history .. run, K.budget .. run, K.remembered .. run)
   for _, index in ipairs({K.expiry, K.due, K.runs}) do redis.call('ZREM', index, run) end
   for _, status in ipairs({'succeeded', 'failed', 'cancelled'}) do redis.call('ZREM', K.runs_in .. status, run) end
-  allowance = allowance - 8
+  work_left = work_left - 8
   return true
 end

@@ -1,10 +1,10 @@
--- Commands of a rewrite that reach what a run has left outside its own keys.
--- Each checks that the thing is still as it was read, because other runs go on meanwhile.
+-- These rewrite commands erase a run's data outside its own keys. Stored rewrites call them by name.
+-- Other runs continue meanwhile, so each command first checks that the data is still as it was read.
 
 local erase = {}
 
--- A summary cannot be corrected, so those that cover turn `number` are built again from the turns that are kept.
--- The new origin makes the store refuse a summary that a worker is writing from what it read before.
+-- A summary cannot be edited, so drop those that cover turn `number`. Workers rebuild them from the remaining turns.
+-- The new origin makes save_summary.lua refuse a summary that a worker is making from the old turns.
 local function drop_summaries(key, number)
   for _, field in ipairs(redis.call('HKEYS', key)) do
     local name = string.match(field, '^c:(.*)')
@@ -17,7 +17,7 @@ end
 function erase.turn(thread, name, turn)
   local key = K.turns .. thread
   local number, count, dropped = unpack(redis.call('HMGET', key, 'n:' .. name, 'count', 'dropped'))
-  if not number then -- It may be one of those that only the summaries still hold.
+  if not number then -- The turn may be so old that only the summaries contain it.
     if dropped then drop_summaries(key, 1) end
     return
   end
@@ -29,19 +29,19 @@ function erase.turn(thread, name, turn)
   for place = tonumber(number), count - 1 do
     local later, run = unpack(redis.call('HMGET', key, 't:' .. (place + 1), 'k:' .. (place + 1)))
     redis.call('HSET', key, 't:' .. place, later, 'k:' .. place, run, 'n:' .. run, place)
-    allowance = allowance - 2 - #later / 1024
+    work_left = work_left - 2 - #later / 1024
   end
   redis.call('HDEL', key, 't:' .. count, 'k:' .. count, 'n:' .. name)
   if redis.call('HINCRBY', key, 'count', -1) == 0 then redis.call('UNLINK', key) end
 end
 
--- Remove an item of memory with its vector, and put `item` in its place unless that is empty.
--- Workers notice the shelf's new version and the item's new stamp before they search again.
-function erase.item(shelf, id, was, new_id, item)
-  local items, order = K.memories .. shelf, K.memory_order .. shelf
-  if redis.call('HGET', items, 'i:' .. id) ~= was then return end
+-- Remove a memory item and its vector, and store `item` in its place unless that is empty.
+-- Workers see the scope's new version and the item's new timestamp before their next search.
+function erase.item(scope, id, expected, new_id, item)
+  local items, order = K.memories .. scope, K.memory_order .. scope
+  if redis.call('HGET', items, 'i:' .. id) ~= expected then return end
   local stamp = redis.call('ZSCORE', order, id)
-  if item ~= '' and stamp then -- First, so that `order` never becomes empty and loses its expiry.
+  if item ~= '' and stamp then -- Add before removing, because an empty `order` would lose its expiry.
     redis.call('HSET', items, 'i:' .. new_id, item, 'v:' .. new_id, '')
     redis.call('ZADD', order, string.format('%.0f', stamp + 1), new_id)
   end
@@ -52,23 +52,19 @@ function erase.item(shelf, id, was, new_id, item)
   if redis.call('EXISTS', order) == 0 then redis.call('UNLINK', items) else redis.call('HINCRBY', items, 'version', 1) end
 end
 
-function erase.handover(thread, was, reason)
-  if redis.call('GET', K.handover .. thread) == was then redis.call('SET', K.handover .. thread, reason, 'KEEPTTL') end
+function erase.handover(thread, expected, reason)
+  if redis.call('GET', K.handover .. thread) == expected then redis.call('SET', K.handover .. thread, reason, 'KEEPTTL') end
 end
 
--- An entry of a stream cannot be changed, so a redacted announcement goes to the end.
+-- A stream entry cannot be changed, so a redacted webhook event moves to the end of its outbox.
 function erase.announcement(webhook, position, body)
   if redis.call('XDEL', K.outbox .. webhook, position) == 1 and body ~= '' then
     redis.call('XADD', K.outbox .. webhook, '*', 'body', body)
   end
 end
 
+-- Replace the dead letter of an invalid message, or remove it if `letter` is empty.
 function erase.stray(id, letter)
-  local role = redis.call('HGET', K.invalid_messages, id)
-  if role and letter ~= '' then
-    redis.call('HSET', K.letters, id, letter)
-  elseif role then
-    for _, hash in ipairs({K.letters, K.invalid_messages}) do redis.call('HDEL', hash, id) end
-    for _, index in ipairs({K.dead_letter_index, K.invalid_message_index, K.dead_letters_of_role .. role}) do redis.call('ZREM', index, id) end
-  end
+  if letter == '' then return close_invalid_message(id) end
+  if redis.call('HEXISTS', K.invalid_messages, id) == 1 then redis.call('HSET', K.letters, id, letter) end
 end

@@ -1,10 +1,10 @@
--- The items of one namespace in one scope. ARGV starts with its name and an item's lifetime in milliseconds.
+-- These functions maintain the items of one memory scope. ARGV starts with the scope and an item's lifetime in ms.
 
 local items, order, lifetime = K.memories .. ARGV[1], K.memory_order .. ARGV[1], ARGV[2]
 local time = redis.call('TIME')
 local microseconds = time[1] * 1000000 + time[2]
 
--- It only grows, even if the clock does not, so it also puts the items in order.
+-- The version always grows, even if the clock goes back, so it also serves as the items' order.
 local function new_version()
   local version = string.format('%.0f', math.max(microseconds, (redis.call('HGET', items, 'version') or 0) + 1))
   redis.call('HSET', items, 'version', version)

@@ -1,10 +1,9 @@
 #!lua flags=allow-oom
--- All that a worker says to the store, in one step: renew its lease, answer, claim. Safe to apply twice.
+-- Renew a worker's lease, post its reports and claim its offers, in one step. The script is idempotent.
 -- ARGV: worker, role, lease in ms, mode (join, stay or leave), its WorkerInfo if that changed, its RoleContract,
 -- the number of reports, six values for each report, then four for each claim.
--- Returns nothing if the worker's leases were revoked; else the time, the size of the role's crew, the offers to
--- stop, for each claim 0 (refused), 1 (granted) or the payload that the envelope refers to, and the offers of runs
--- whose cancellation no leader is there to pass on.
+-- Returns nil if the leader has removed the worker. Otherwise it returns the fields of ExchangeResult, where a claim
+-- is 0 (refused), 1 (granted) or the payload that the granted envelope refers to.
 --include common
 --include limits
 --include calls
@@ -27,19 +26,20 @@ if ARGV[5] ~= '' then
 end
 
 local first_claim = 8 + 6 * ARGV[7]
-local limited, stopping = redis.call('EXISTS', slots) == 1, redis.call('EXISTS', stops) == 1
-local undoing, calling = redis.call('EXISTS', undos) == 1, redis.call('EXISTS', K.calling .. worker) == 1
+-- These keys rarely exist, and checking once saves commands for every report.
+local has_slots, has_stops = redis.call('EXISTS', slots) == 1, redis.call('EXISTS', stops) == 1
+local has_undos, has_calls = redis.call('EXISTS', undos) == 1, redis.call('EXISTS', K.calling .. worker) == 1
 for at = 8, first_claim - 1, 6 do
   local offer, kind, body, stopped = ARGV[at], ARGV[at + 1], ARGV[at + 2], ARGV[at + 3] == '1'
-  if calling and stopped then forfeit_calls(worker, offer) end
+  if has_calls and stopped then forfeit_calls(worker, offer) end
   if offer == '' or (kind ~= '' and redis.call('SREM', leases, offer) == 1) then
     post(kind, body, 'offer', offer)
   elseif kind == 'returned' and redis.call('HDEL', offers, offer) == 1 then
     post(kind, body)
   end
-  if stopping then redis.call('SREM', stops, offer) end
-  if undoing and stopped then redis.call('SREM', undos, offer) end
-  local needs = stopped and limited and redis.call('HGET', slots, offer)
+  if has_stops then redis.call('SREM', stops, offer) end
+  if has_undos and stopped then redis.call('SREM', undos, offer) end
+  local needs = stopped and has_slots and redis.call('HGET', slots, offer)
   if needs then
     release(cjson.decode(needs), tonumber(ARGV[at + 4]), tonumber(ARGV[at + 5]))
     redis.call('HDEL', slots, offer)
@@ -86,15 +86,15 @@ for at = first_claim, #ARGV, 4 do
   claims[#claims + 1] = granted and (reference ~= '' and redis.call('HGET', K.run .. run, reference) or 1) or 0
 end
 
-local unwanted = {}
+local cancelled = {} -- Without a leader, nobody else would tell the worker to stop these offers.
 if cancelling and not has_leader() then
   for _, offer in ipairs(redis.call('SDIFF', leases, undos)) do
-    if is_cancelled(string.match(offer, '^(.*)%.%d+%.%d+$')) then unwanted[#unwanted + 1] = offer end
+    if is_cancelled(string.match(offer, '^(.*)%.%d+%.%d+$')) then cancelled[#cancelled + 1] = offer end
   end
 end
 
 if mode == 'leave' then
-  retire(worker, function(offer) post_returned(offer, 'draining') end)
+  remove_worker(worker, function(offer) post_returned(offer, 'draining') end)
 end
 save_buckets()
-return {now, redis.call('SCARD', K.crew .. role), stopping and redis.call('SMEMBERS', stops) or {}, claims, unwanted}
+return {now, redis.call('SCARD', K.crew .. role), has_stops and redis.call('SMEMBERS', stops) or {}, claims, cancelled}

@@ -1,7 +1,6 @@
 #!lua flags=allow-oom
--- List a shelf's live items, if they have changed.
--- ARGV: shelf, lifetime, the version that the caller knows.
--- Returns nothing if that is current; else the version, and each item's id and stamp.
+-- List the unexpired items of a memory scope. ARGV: scope, lifetime, and the version that the caller knows.
+-- Returns nil if that version is current. Otherwise it returns the version, and each item's id and timestamp.
 --include memory_items
 
 drop_expired()

@@ -1,8 +1,7 @@
 #!lua flags=allow-oom
--- Take a call's limits and reserve from its budgets, all or none. Safe to apply twice.
--- ARGV: worker, offer, the reservation's id, the call (see calls.lua), the time in ms at which its task arrived.
--- Returns {} if it is granted; else {'fenced'}, {'held', ms}, {'limit', ms}, {'budget'} or
--- {'spent', 0, scope, unit, amount}.
+-- Reserve a call's share of its limits and budgets, all or none. The script is idempotent.
+-- ARGV: worker, offer, the reservation's id, the call (see lib/calls.lua), the time in ms at which its task arrived.
+-- Returns {} if granted, or {'fenced'}, {'held', ms}, {'limit', ms}, {'budget'} or {'spent', scope, unit, amount}.
 --include common
 --include limits
 --include calls
@@ -11,27 +10,30 @@ local worker, offer, id, call = ARGV[1], ARGV[2], ARGV[3], cjson.decode(ARGV[4])
 if redis.call('SISMEMBER', K.leases .. worker, offer) == 0 then return {'fenced'} end
 if redis.call('HEXISTS', K.calls .. offer, id) == 1 then return {} end
 
-local totals, cost, crowded = call.model and K.budget .. call.run, call.model and amounts(call.usage), false
+local totals = call.model and K.budget .. call.run
+local cost = call.model and amounts(call.usage)
+local over_reserved = false
 for _, budget in ipairs(call.budgets or {}) do
   for unit, amount in pairs(cost) do
     if budget[unit] then
       local field = budget.scope .. ' ' .. unit
       local spent, reserved = unpack(redis.call('HMGET', totals, field, field .. ' reserved'))
       local left = budget[unit] - (spent or 0) - amount + 1e-12
-      if left < 0 then return {'spent', 0, budget.scope, unit, spent or '0'} end
-      crowded = crowded or left < tonumber(reserved or 0)
+      if left < 0 then return {'spent', budget.scope, unit, spent or '0'} end
+      over_reserved = over_reserved or left < tonumber(reserved or 0)
     end
   end
 end
-if crowded then return {'budget'} end
+if over_reserved then return {'budget'} end
 
 local held = call.model and tonumber(redis.call('HGET', K.hold .. call.model, 'until')) or 0
 if held > now then return {'held', held - now} end
 
 for _, need in ipairs(call.needs) do
-  need.ceiling, need.usd = call.model and true, call.model and need.day_usd and cost.usd
+  need.ceiling = call.model and true
+  need.usd = call.model and need.day_usd and cost.usd
 end
-local wait = line_up(call.needs, offer .. ' ' .. id, tonumber(ARGV[5]))
+local wait = wait_in_line(call.needs, offer .. ' ' .. id, tonumber(ARGV[5]))
 if wait == 0 then
   take(call.needs)
   for _, budget in ipairs(call.budgets or {}) do

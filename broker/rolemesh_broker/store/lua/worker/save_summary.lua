@@ -1,13 +1,11 @@
 #!lua flags=allow-oom
--- Store a thread's summary, unless one that covers as much is there. It does not bring back an expired thread,
--- nor a turn that was erased since the worker read it.
--- ARGV: worker, offer, thread, its origin, the summary's name, the last turn that it covers, its JSON.
--- Returns whether the lease stands.
+-- Store a thread's summary of the turns up to `through`, unless the stored one covers as many. The origin changes when
+-- the thread expires or a turn is erased, so the summary cannot bring either back. Returns whether the lease is held.
 
-if redis.call('SISMEMBER', K.leases .. ARGV[1], ARGV[2]) == 0 then return false end
-local key = K.turns .. ARGV[3]
-local origin, covered = unpack(redis.call('HMGET', key, 'origin', 'c:' .. ARGV[5]))
-if origin == ARGV[4] and tonumber(covered or 0) < tonumber(ARGV[6]) then
-  redis.call('HSET', key, 'c:' .. ARGV[5], ARGV[6], 's:' .. ARGV[5], ARGV[7])
+local worker, offer, thread, origin, name, through, summary = unpack(ARGV)
+if redis.call('SISMEMBER', K.leases .. worker, offer) == 0 then return false end
+local stored_origin, covered = unpack(redis.call('HMGET', K.turns .. thread, 'origin', 'c:' .. name))
+if stored_origin == origin and tonumber(covered or 0) < tonumber(through) then
+  redis.call('HSET', K.turns .. thread, 'c:' .. name, through, 's:' .. name, summary)
 end
 return true
