@@ -1,4 +1,4 @@
-"""What the tests of each kind of server share."""
+"""The tests of Redis, Sentinel and RabbitMQ share this mesh and these checks."""
 
 import multiprocessing
 import threading
@@ -13,7 +13,7 @@ from tests.support.processes import until
 MESH = """
 name: NAME
 limits: {few: {concurrency: 4}}
-roles: {work: {handler: "puppet:awaited", concurrency: 2, limits: [few], backoff: 0.05s}}
+roles: {work: {handler: "handlers:awaited", concurrency: 2, limits: [few], backoff: 0.05s}}
 workflows:
   one: {steps: {a: {role: work}}, output: "{{ steps.a.output }}"}
   many: {steps: {each: {workflow: one, for_each: "{{ input }}"}}, output: "{{ steps.each.output }}"}
@@ -21,7 +21,7 @@ workflows:
 
 
 def cluster(folder, name="served", store=None, **env):
-    file = write_project(folder, MESH.replace("NAME", name), puppet=SOURCE)
+    file = write_project(folder, MESH.replace("NAME", name), handlers=SOURCE)
     return Cluster(file, store=store, env={"ROLEMESH_LEASE": "2s", **env})
 
 
@@ -38,7 +38,7 @@ def assert_alive_and_no_secret_logged(mesh, *secrets):
 
 
 class SharedStore:
-    """A store that outlives the Cluster."""
+    """This wrapper lets several Clusters use one store, without starting or stopping it."""
 
     def __init__(self, store):
         self.url, self.pid = store.url, store.pid
@@ -54,7 +54,7 @@ def assert_two_meshes_stay_apart(folder, store, **env):
     """Their roles, workflows, limits and runs have the same names, and one mesh's name begins the other's."""
     with ExitStack() as stack:
         meshes = [
-            stack.enter_context(cluster(folder / n, n, SharedStore(store), **env)) for n in ("shop", "shop_queue")
+            stack.enter_context(cluster(folder / n, n, SharedStore(store), **env)) for n in ("alpha", "alpha_queue")
         ]
         workers = [mesh.up()["work"] for mesh in meshes]
         runs = [mesh.client.submit("one", {"name": mesh.mesh.name, "hold": True}, id="same") for mesh in meshes]
@@ -62,18 +62,18 @@ def assert_two_meshes_stay_apart(folder, store, **env):
             until(lambda: JobControl(mesh.folder).starts(mesh.mesh.name))  # noqa: B023
         runs[0].cancel()
         meshes[0].client.pause("work")
-        JobControl(meshes[1].folder).release("shop_queue")
-        assert runs[1].result(60) == {"name": "shop_queue", "attempt": 1, "pid": workers[1].pid}
+        JobControl(meshes[1].folder).release("alpha_queue")
+        assert runs[1].result(60) == {"name": "alpha_queue", "attempt": 1, "pid": workers[1].pid}
         outputs = meshes[1].client.submit("many", [{"name": f"n{n}"} for n in range(8)]).result(60)
         assert {output["pid"] for output in outputs} == {workers[1].pid}
         until(lambda: runs[0].status() == "cancelled")
         assert [list(mesh.role("work").pids) for mesh in meshes] == [[worker.pid] for worker in workers]
         assert not [letter for mesh in meshes for letter in mesh.client.dead_letters()]
-        assert {key.partition(b":")[0] for key in meshes[0].redis.scan_iter()} == {b"shop", b"shop_queue"}
+        assert {key.partition(b":")[0] for key in meshes[0].redis.scan_iter()} == {b"alpha", b"alpha_queue"}
 
 
 class _HangingHandler:
-    """An intake that can be made to hang."""
+    """This MessageHandler hangs when a test tells it to."""
 
     crew = 1
 
@@ -87,18 +87,18 @@ class _HangingHandler:
 
 
 def _consume(url, pipe):
-    tray, ready = _HangingHandler(), threading.Event()
-    consumer = RoleConsumer(url, "tray", "work", tray)
-    threading.Thread(target=consumer.run, args=("tray", ready.set), daemon=True).start()
+    handler, ready = _HangingHandler(), threading.Event()
+    consumer = RoleConsumer(url, "lone", "work", handler)
+    threading.Thread(target=consumer.run, args=("lone", ready.set), daemon=True).start()
     ready.wait()
     while True:
-        tray.moving.clear() if pipe.recv() == "hang" else tray.moving.set()
+        handler.moving.clear() if pipe.recv() == "hang" else handler.moving.set()
         pipe.send(consumer.stalled_for())
 
 
 @contextmanager
-def lone_consumer(url):
-    """A function that tells a consumer to `hang` or to `go`, and returns its stalled_for()."""
+def standalone_consumer(url):
+    """Yield a function that tells a consumer to `hang` or to `go`, and returns its stalled_for()."""
     context = multiprocessing.get_context("spawn")
     near, far = context.Pipe()
     process = context.Process(target=_consume, args=(url, far), daemon=True)
@@ -112,7 +112,7 @@ def lone_consumer(url):
 
 
 def assert_only_a_hang_is_a_stall(tell, broker):
-    """Leaves the broker killed."""
+    """Check that a hung consumer is stalled, and that one whose broker is down is not. This kills the broker."""
     until(lambda: tell("hang") > 0)
     until(lambda: tell("go") == 0)
     broker.kill()

@@ -1,4 +1,4 @@
-"""A mesh of real processes on a store of its own, with nothing supervising them."""
+"""This module runs a mesh as real processes on its own store. Nothing restarts a process that a test stops."""
 
 import json
 import os
@@ -27,7 +27,7 @@ def clean_environment(**extra):
 
 
 def write_project(folder, mesh, **modules):
-    """mesh.yaml and Python modules, each from indented text. Returns the path of mesh.yaml."""
+    """Write mesh.yaml and Python modules, each from indented text. Return the path of mesh.yaml."""
     folder.mkdir(parents=True, exist_ok=True)
     for name, source in modules.items():
         (folder / f"{name}.py").write_text(dedent(source), "utf-8")
@@ -36,7 +36,7 @@ def write_project(folder, mesh, **modules):
 
 
 def rolemesh(*words, cwd, env=None, **options):
-    """Run a command to its end."""
+    """Run a `rolemesh` command, and wait for it to end."""
     command = [*ROLEMESH, *map(str, words)]
     env = clean_environment(**env or {})
     return subprocess.run(command, cwd=cwd, env=env, capture_output=True, encoding="utf-8", **options)
@@ -47,6 +47,8 @@ def json_lines(text):
 
 
 class Process:
+    """A Process is a `rolemesh` command that runs in the background and logs to a file."""
+
     def __init__(self, words, folder, env, log):
         self.log = log
         with log.open("ab") as file:
@@ -56,7 +58,7 @@ class Process:
         self.pid = self._group.process.pid
 
     def events(self, name=None):
-        """Its whole log lines so far, or those of one event."""
+        """Return the log events so far, or only those with this name."""
         lines = self.log.read_text("utf-8", "replace").split("\n")[:-1]
         found = [json.loads(line) for line in lines if line.startswith("{")]
         return [event for event in found if name in (None, event["event"])]
@@ -68,7 +70,7 @@ class Process:
 
     @property
     def status(self):
-        """None while it runs."""
+        """The exit status, or None while the process runs."""
         return self._group.process.poll()
 
     def signal(self, number):
@@ -78,15 +80,16 @@ class Process:
         self._group.kill()
 
     def stop(self):
-        """SIGTERM. Returns the exit status."""
+        """Send SIGTERM, and return the exit status."""
         self.signal(signal.SIGTERM)
         return self._group.process.wait(60)
 
 
 class Cluster:
-    """`env` goes to every process. ROLEMESH_LEASE shortens all recovery times together.
+    """A Cluster starts a store, and then the orchestrators and workers that a test asks for.
 
-    `store` stands in for the embedded one: a context manager with a `url` and a `pid`.
+    Every process gets `env`, in which ROLEMESH_LEASE shortens all recovery times together. `store` replaces the
+    embedded store, and is a context manager with a `url` and a `pid`.
     """
 
     def __init__(self, mesh_file, *, scratch=None, env=None, store_config=None, store=None):
@@ -133,7 +136,7 @@ class Cluster:
         return process
 
     def up(self, *roles):
-        """An orchestrator and a worker for each of these roles, or of all. Returns them by name."""
+        """Start an orchestrator, and a worker for each of these roles (by default, all). Return them by name."""
         started = {role: self.spawn("worker", role) for role in roles or self.mesh.roles}
         orchestrator = self.spawn("orchestrator").ready()
         for role, process in started.items():

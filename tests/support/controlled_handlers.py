@@ -1,7 +1,8 @@
-"""Handlers that do what their input says, and the strings by which a test watches and moves them.
+"""These handlers do what their input says. A test observes and controls them through a JobControl.
 
-A job has a `name` and may have: `hold` (wait until released), `deaf` (ignore being told to stop), `block` (hold up
-the event loop), `die` (kill the process), `fail` (`permanent` or `retryable`, until mended), `after` and `usage`.
+The input is a job. It has a `name`, and may have: `hold` (wait until released), `deaf` (ignore cancellation), `block`
+(block the event loop), `die` (kill the process), `fail` (`permanent` or `retryable`, until `mend` is called), `after`
+(the seconds before a retry) and `usage`.
 """
 
 import asyncio
@@ -15,6 +16,8 @@ from rolemesh import PermanentError, Result, RetryableError
 
 
 class JobControl:
+    """A JobControl connects a test with handlers in other processes, through files in the project's folder."""
+
     def __init__(self, folder):
         self._folder = Path(folder)
         self._marks = self._folder / "marks.jsonl"
@@ -49,28 +52,28 @@ class JobControl:
 
 
 SOURCE = Path(__file__).read_text("utf-8")
-_strings = JobControl(Path(__file__).parent)
+_control = JobControl(Path(__file__).parent)
 
 
 def _begin(job, ctx):
-    _strings.mark("start", job, ctx)
+    _control.mark("start", job, ctx)
     if job.get("die"):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _end(job, ctx):
-    if _strings.fails(job):
-        raise (
-            PermanentError("bad row") if job["fail"] == "permanent" else RetryableError("down", after=job.get("after"))
-        )
+    if _control.fails(job):
+        if job["fail"] == "permanent":
+            raise PermanentError("bad row")
+        raise RetryableError("down", after=job.get("after"))
     return Result({"name": job["name"], "attempt": ctx.attempt, "pid": os.getpid()}, usage=job.get("usage"))
 
 
 def threaded(job, ctx):
     _begin(job, ctx)
-    while _strings.holds(job):
+    while _control.holds(job):
         if ctx.cancelled and not job.get("deaf"):
-            _strings.mark("stop", job, ctx)
+            _control.mark("stop", job, ctx)
             raise RetryableError("told to stop")
         time.sleep(0.01)
     return _end(job, ctx)
@@ -79,16 +82,19 @@ def threaded(job, ctx):
 async def awaited(job, ctx):
     _begin(job, ctx)
     try:
-        while _strings.holds(job):
-            time.sleep(0.01) if job.get("block") else await asyncio.sleep(0.01)  # noqa: ASYNC251
+        while _control.holds(job):
+            if job.get("block"):
+                time.sleep(0.01)  # noqa: ASYNC251
+            else:
+                await asyncio.sleep(0.01)
     except asyncio.CancelledError:
-        _strings.mark("stop", job, ctx)
+        _control.mark("stop", job, ctx)
         raise
     return _end(job, ctx)
 
 
 def history(run, kind):
-    """The run's events of one type, so far."""
+    """Return the run's history events of one type, so far."""
     return [event for event in run.events(follow=False) if event.type == kind]
 
 

@@ -1,4 +1,4 @@
-"""Programs from outside PyPI, as .ci/install lays them out."""
+"""This module finds the programs from outside PyPI that .ci/install installs."""
 
 import os
 import shutil
@@ -10,6 +10,6 @@ TOOLS = Path(os.environ.get("TEST_TOOLS", Path.home() / ".cache" / "rolemesh-tes
 
 
 def program(name):
-    """Its path. With --external a missing program fails the test, so that nothing is skipped in CI."""
+    """Return the program's path. A missing program fails the test, so that nothing is skipped in CI."""
     folders = [*map(str, sorted(TOOLS.glob("*/bin"))), os.environ["PATH"]]
     return shutil.which(name, path=os.pathsep.join(folders)) or pytest.fail(f"{name} is missing: run .ci/install")

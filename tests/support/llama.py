@@ -1,4 +1,4 @@
-"""llama.cpp serving a small real model on loopback. `.ci/install llama` installs both.
+"""This module serves a small real model with llama.cpp on loopback. `.ci/install llama` installs both.
 
 with LlamaServer() as server:
     ...  # model: server.model, base_url: server.url
@@ -21,9 +21,9 @@ TEMPLATE = Path(__file__).with_name("llama_model") / "chat.jinja"
 
 
 class LlamaServer:
-    """It takes one request at a time and keeps no prompt cache, so at temperature 0 a request has one reply.
+    """The server takes one request at a time and has no prompt cache, so its replies at temperature 0 are repeatable.
 
-    It has one thread, because threads that wait for each other crawl on a busy machine.
+    It has one thread, because threads that wait for each other are very slow on a busy machine.
     """
 
     model = "SmolLM2-360M-Instruct"
@@ -60,7 +60,7 @@ class LlamaServer:
         return self._log.read_text("utf-8", "replace")
 
     def _address(self):
-        """None until the model is loaded."""
+        """Return the server's URL, or None until the model is loaded."""
         assert self._group.process.poll() is None, self.log
         found = re.search(r"listening on (http://127\.0\.0\.1:[1-9]\d*)\s", self.log)
         return found[1] if found and httpx2.get(f"{found[1]}/health", trust_env=False).is_success else None

@@ -1,4 +1,4 @@
-"""Watching real processes from a test."""
+"""These helpers let a test wait for a condition and inspect real processes."""
 
 import time
 from collections.abc import Callable
@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def until(condition: Callable[[], T]) -> T:
-    """The condition's first true value."""
+    """Poll the condition for up to a minute, and return its first true value."""
     deadline = time.monotonic() + 60
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
@@ -30,6 +30,6 @@ def _lives(process: psutil.Process) -> bool:
 
 
 def process_tree(pid: int) -> list[psutil.Process]:
-    """The process and all its descendants."""
+    """Return the process and all its descendants."""
     process = psutil.Process(pid)
     return [process, *process.children(recursive=True)]

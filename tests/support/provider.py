@@ -1,4 +1,4 @@
-"""A scriptable OpenAI Chat Completions server, over real HTTP on loopback.
+"""This module is a scriptable OpenAI Chat Completions server, over real HTTP on loopback.
 
     with Provider(lambda request: answer({"city": "Oslo"})) as provider:
         ...  # base_url: provider.url
@@ -16,18 +16,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 Tokens = tuple[int, int]
-"""Input, then output."""
+"""The numbers of input tokens and of output tokens."""
 
 
 @dataclass
 class Request:
     path: str
     headers: dict[str, str]
-    """With names in lower case."""
+    """The headers, with their names in lower case."""
     raw: bytes
     body: dict[str, Any]
     time: float
-    """Of arrival, by time.monotonic()."""
+    """The time of arrival, by time.monotonic()."""
     status: int | None = None
     usage: Tokens = (0, 0)
     """What was billed, whether or not the reply reported it."""
@@ -112,17 +112,17 @@ def error(
 
 
 def broken(response: Response | None = None) -> Response:
-    """Half of the body, and then the connection closes."""
+    """Send half of the body, and then close the connection."""
     return replace(response or text("Hello."), delivery="broken")
 
 
 def silent() -> Response:
-    """Headers, then nothing until the client leaves."""
+    """Send the headers, and then nothing until the client disconnects."""
     return text("Hello.", delivery="silent")
 
 
 def trickle() -> Response:
-    """A byte a second."""
+    """Send one byte each second."""
     return text("Hello.", delivery="trickle")
 
 
@@ -133,7 +133,10 @@ def in_turn(*responses: Response | str) -> Script:
 
 
 class Provider:
-    """`rpm` and `tpm` are enforced over a sliding `window` of seconds. `script` may be replaced at any time."""
+    """A Provider answers each request with its `script`, which a test may replace at any time.
+
+    It enforces `rpm` and `tpm` over a sliding `window` of seconds.
+    """
 
     def __init__(
         self, script: Script = lambda _: "Hello.", *, rpm: int | None = None, tpm: int | None = None, window: float = 60
@@ -159,7 +162,7 @@ class Provider:
 
     @property
     def tokens(self) -> int:
-        """All that was billed."""
+        """The total of the tokens that were billed."""
         return sum(request.tokens for request in self.requests)
 
     async def _serve(self) -> None:
@@ -233,7 +236,7 @@ def _bill(request: Request, response: Response) -> bytes:
 
 
 async def _deliver(response: Response, body: bytes, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bool:
-    """Whether the connection can carry another request."""
+    """Send the response, and return whether the connection can carry another request."""
     headers = {"Content-Type": "application/json", "Content-Length": len(body), **response.headers}
     lines = [f"HTTP/1.1 {response.status} Scripted", *(f"{name}: {value}" for name, value in headers.items())]
     sent = {"whole": body, "broken": body[: len(body) // 2]}.get(response.delivery, b"")

@@ -1,4 +1,4 @@
-"""Redis, Sentinel and RabbitMQ on loopback, and certificates for them."""
+"""This module starts Redis, Sentinel and RabbitMQ on loopback, and makes TLS certificates for them."""
 
 import os
 import secrets
@@ -19,17 +19,17 @@ from tests.support.external import program
 from tests.support.processes import until
 
 PASSWORD, SENTINEL_PASSWORD = "p@ss/w0rd:of+the+server", "p@ss&w0rd=of+sentinel"
-_FRUGAL = "+S 2 +sbwt none +sbwtdcpu none +sbwtdio none"
-_given_out = set()
+_LOW_CPU_FLAGS = "+S 2 +sbwt none +sbwtdcpu none +sbwtdio none"
+_used_ports = set()
 
 
 def free_port():
-    """Below the ports of outgoing connections, so that it stays free while its server is down."""
+    """Return a port below those of outgoing connections, so that it stays free while its server is down."""
     while True:
         port = 10_000 + secrets.randbelow(10_000)
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            if port not in _given_out:
-                _given_out.add(port)
+            if port not in _used_ports:
+                _used_ports.add(port)
                 return port
 
 
@@ -48,8 +48,8 @@ class Certificates:
         self.options = {"ssl_ca_certs": self.ca, "ssl_certfile": self.cert, "ssl_keyfile": self.key}
         self.query = urlencode(self.options)
 
-    def spoil(self, url, flaw):
-        """The URL with another host name, or without an option."""
+    def with_flaw(self, url, flaw):
+        """Return the URL with the wrong host name, or without its CA or its client certificate."""
         if flaw == "host name":
             return url.replace("localhost:", "127.0.0.1:")
         dropped = {"authority": ["ssl_ca_certs"], "client certificate": ["ssl_certfile", "ssl_keyfile"]}[flaw]
@@ -94,7 +94,7 @@ class _Server:
 
 
 class Redis(_Server):
-    """With `tls` it speaks nothing else, and wants a client certificate."""
+    """A redis-server with a password. With `tls` it accepts only TLS, and requires a client certificate."""
 
     def __init__(self, folder, *, tls=None, password=PASSWORD):
         super().__init__(folder)
@@ -233,7 +233,7 @@ class RabbitMQ(_Server):
             "RABBITMQ_ENABLED_PLUGINS_FILE": str(self.folder / "plugins"),
             "RABBITMQ_MNESIA_BASE": str(self.folder / "data"),
             "RABBITMQ_LOG_BASE": str(self.folder),
-            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": f"{_FRUGAL} -noinput -rabbit channel_tick_interval 500",
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": f"{_LOW_CPU_FLAGS} -noinput -rabbit channel_tick_interval 500",
             "RABBITMQ_ALLOW_INPUT": "1",  # The script then becomes the server, which stays in our process group.
         }
         self._spawn([str(prefix / "bin" / "epmd")], env)
@@ -241,10 +241,10 @@ class RabbitMQ(_Server):
         self._until_it_answers(lambda: AmqpConnection(self.url).close(), [OSError, amqp.AMQPError])
 
     def delete_queue(self, queue):
-        with closing(AmqpConnection(self.url)) as link:
-            link.channel.queue_delete(queue)
+        with closing(AmqpConnection(self.url)) as rabbitmq:
+            rabbitmq.channel.queue_delete(queue)
 
-    def census(self, queue):
-        """Its `message_count` and `consumer_count`."""
-        with closing(AmqpConnection(self.url)) as link:
-            return link.channel.queue_declare(queue, passive=True)
+    def queue_counts(self, queue):
+        """Return an object with the queue's `message_count` and `consumer_count`."""
+        with closing(AmqpConnection(self.url)) as rabbitmq:
+            return rabbitmq.channel.queue_declare(queue, passive=True)

@@ -1,4 +1,4 @@
-"""The URLs of the store and the broker, and a store that is not the one it was."""
+"""These tests check the URLs of the store and the broker, and that a restart of the store is noticed."""
 
 import threading
 from contextlib import closing

@@ -1,4 +1,4 @@
-"""Whatever is put on a queue or in the inbox becomes a dead letter, and stops no process."""
+"""An invalid message in a queue or in the inbox becomes a dead letter, and stops no process."""
 
 import json
 from contextlib import closing
@@ -14,16 +14,16 @@ from tests.support.controlled_handlers import SOURCE, JobControl, history
 from tests.support.processes import until
 
 MESH = """
-name: strays
-roles: {work: {handler: "puppet:awaited"}}
+name: invalid
+roles: {work: {handler: "handlers:awaited"}}
 workflows: {one: {steps: {a: {role: work}}, output: "{{ steps.a.output }}"}}
 """
-HALF = "\ud83d"
+LONE_SURROGATE = "\ud83d"
 
 
 @pytest.fixture(scope="module")
 def mesh(tmp_path_factory):
-    with Cluster(write_project(tmp_path_factory.mktemp("strays"), MESH, puppet=SOURCE)) as cluster:
+    with Cluster(write_project(tmp_path_factory.mktemp("invalid"), MESH, handlers=SOURCE)) as cluster:
         cluster.up()
         yield cluster
 
@@ -44,14 +44,14 @@ def celery_message(**changes):
     return json.dumps({"body": "[]", "content-type": "application/json", "properties": properties} | changes)
 
 
-def the_stray(mesh):
+def new_dead_letter(mesh):
     """The one new dead letter, once the mesh has shown that it still works."""
     until(lambda: list(mesh.client.dead_letters()) or any(process.status is not None for process in mesh.processes))
     assert [process.status for process in mesh.processes] == [None, None]
     assert mesh.client.submit("one", {"name": "next"}).result(60)["attempt"] == 1
     (letter,) = mesh.client.dead_letters()
     assert (letter.kind, letter.code) == ("message", "invalid_message")
-    with pytest.raises(InvalidInput, match="stray"):
+    with pytest.raises(InvalidInput, match="no task to try again"):
         mesh.client.redrive(letter.id)
     mesh.client.discard(letter.id)
     assert not mesh.redis.exists(
@@ -77,7 +77,7 @@ def the_stray(mesh):
 )
 def test_rubbish_on_a_queue_is_a_dead_letter(mesh, message):
     mesh.redis.lpush(mesh.keys.queue + "work", message)
-    assert the_stray(mesh).role == "work"
+    assert new_dead_letter(mesh).role == "work"
 
 
 @pytest.mark.parametrize(
@@ -86,13 +86,13 @@ def test_rubbish_on_a_queue_is_a_dead_letter(mesh, message):
         (b"{}", "not an envelope"),
         (envelope(receiver="other"), "for 'other'"),
         (envelope(msg_type="response"), "a response envelope"),
-        (envelope(msg_id=HALF), "envelope"),
+        (envelope(msg_id=LONE_SURROGATE), "envelope"),
     ],
 )
 def test_a_malformed_or_wrongly_addressed_envelope_is_a_dead_letter(mesh, body, cause):
-    with closing(Producer(mesh.store.url, "strays")) as producer:
+    with closing(Producer(mesh.store.url, "invalid")) as producer:
         producer.publish([OutgoingEnvelope("work", "r.1.1", body)])
-    assert cause in the_stray(mesh).message
+    assert cause in new_dead_letter(mesh).message
 
 
 @pytest.mark.parametrize(
@@ -103,27 +103,27 @@ def test_a_malformed_or_wrongly_addressed_envelope_is_a_dead_letter(mesh, body, 
         {"kind": "started", "parcel": "404"},
         {"kind": "from_the_future", "body": "{}"},
         {"kind": "submitted", "body": json.dumps({"run_id": "unknown"})},
-        {"kind": "submitted", "body": json.dumps({"run_id": HALF})},
-        {"kind": "cancel", "body": json.dumps({"run_id": "r", "request_id": HALF})},
-        {"kind": "discard", "body": json.dumps({"letters": [HALF]})},
-        {"kind": "started", "body": json.dumps({"offer": f"{HALF}.1.1", "worker": "w"})},
-        {"kind": "rejected", "body": json.dumps({"role": HALF, "cause": "", "text": ""})},
+        {"kind": "submitted", "body": json.dumps({"run_id": LONE_SURROGATE})},
+        {"kind": "cancel", "body": json.dumps({"run_id": "r", "request_id": LONE_SURROGATE})},
+        {"kind": "discard", "body": json.dumps({"letters": [LONE_SURROGATE]})},
+        {"kind": "started", "body": json.dumps({"offer": f"{LONE_SURROGATE}.1.1", "worker": "w"})},
+        {"kind": "rejected", "body": json.dumps({"role": LONE_SURROGATE, "cause": "", "text": ""})},
         {"kind": "replied", "body": reply()},
-        {"kind": "replied", "body": reply(reply_to=f"{HALF}.1.1")},
+        {"kind": "replied", "body": reply(reply_to=f"{LONE_SURROGATE}.1.1")},
         {"kind": "replied", "body": reply(receiver="work")},
         {"kind": "replied", "body": reply(version=VERSION + 1)},
     ],
 )
 def test_rubbish_in_the_inbox_is_a_dead_letter(mesh, fields):
     mesh.redis.xadd(mesh.keys.inbox, fields)
-    assert the_stray(mesh).message
+    assert new_dead_letter(mesh).message
 
 
 def test_only_the_role_that_was_asked_can_answer(mesh):
     run = mesh.client.submit("one", {"name": "asked", "hold": True})
     until(lambda: history(run, "attempt_started"))
     mesh.redis.xadd(mesh.keys.inbox, {"kind": "replied", "body": reply(sender="other", reply_to=f"{run.id}.1.1")})
-    assert "was sent to work" in the_stray(mesh).message
+    assert "was sent to work" in new_dead_letter(mesh).message
     JobControl(mesh.folder).release("asked")
     assert run.result(60)["name"] == "asked"
 
@@ -137,12 +137,12 @@ def test_a_reply_that_cannot_be_read_is_a_dead_letter_and_its_task_is_tried_agai
     until(lambda: history(run, "attempt_started"))
     body = Envelope.decode(reply(reply_to=f"{run.id}.1.1")).encode(payload)
     mesh.redis.xadd(mesh.keys.inbox, {"kind": "replied", "body": body})
-    assert "cannot be read" in the_stray(mesh).message
+    assert "cannot be read" in new_dead_letter(mesh).message
     assert [event.details["code"] for event in history(run, "attempt_failed")] == ["invalid_output"]
     until(lambda: len(history(run, "attempt_started")) == 2)
     JobControl(mesh.folder).release(name)
     assert run.result(60)["attempt"] == 2
-    assert f"{run.id}.1.1" in the_stray(mesh).message, "the first attempt's own answer comes too late"
+    assert f"{run.id}.1.1" in new_dead_letter(mesh).message, "the first attempt's own answer comes too late"
 
 
 def test_started_after_finished_changes_nothing(mesh):

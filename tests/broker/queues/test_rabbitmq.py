@@ -1,4 +1,4 @@
-"""RabbitMQ as the broker. The mesh reaches it over TLS."""
+"""These tests use RabbitMQ as the broker, over TLS."""
 
 import signal
 import time
@@ -14,7 +14,7 @@ from rolemesh_broker.queues.message import TASK, OutgoingEnvelope
 from rolemesh_broker.queues.producer import Producer
 from rolemesh_broker.queues.rabbitmq.connection import AmqpConnection
 from rolemesh_protocol.errors import Misconfigured, Unavailable
-from tests.broker import shared_checks as scenes
+from tests.broker import shared_checks
 from tests.support.controlled_handlers import JobControl
 from tests.support.processes import until
 from tests.support.servers import PASSWORD, RabbitMQ
@@ -34,38 +34,38 @@ def broker(tmp_path_factory, tls):
 
 @pytest.fixture(scope="module")
 def mesh(tmp_path_factory, broker):
-    with scenes.cluster(tmp_path_factory.mktemp("mesh"), ROLEMESH_BROKER_URL=broker.tls_url) as mesh:
+    with shared_checks.cluster(tmp_path_factory.mktemp("mesh"), ROLEMESH_BROKER_URL=broker.tls_url) as mesh:
         mesh.up()
         yield mesh
 
 
 def put(broker, body, **properties):
-    with closing(AmqpConnection(broker.url)) as link:
-        link.channel.basic_publish(amqp.Message(body, **properties), routing_key=QUEUE)
+    with closing(AmqpConnection(broker.url)) as rabbitmq:
+        rabbitmq.channel.basic_publish(amqp.Message(body, **properties), routing_key=QUEUE)
 
 
 def test_requests_go_through_a_durable_quorum_queue(mesh, broker):
-    assert scenes.works(mesh, "x" * 50_000)
+    assert shared_checks.works(mesh, "x" * 50_000)
     assert "cmdstat_brpop" not in mesh.redis.info("commandstats")
     with (
-        closing(AmqpConnection(broker.url)) as link,
+        closing(AmqpConnection(broker.url)) as rabbitmq,
         pytest.raises(amqp.PreconditionFailed, match=r"current is.*quorum"),
     ):
-        link.channel.queue_declare(QUEUE, durable=True, auto_delete=False, arguments={"x-queue-type": "classic"})
+        rabbitmq.channel.queue_declare(QUEUE, durable=True, auto_delete=False, arguments={"x-queue-type": "classic"})
 
 
 def test_a_full_worker_takes_nothing_however_long_and_a_second_gets_the_rest(mesh, broker):
-    strings, first = JobControl(mesh.folder), mesh.processes[0]
+    control, first = JobControl(mesh.folder), mesh.processes[0]
     run = mesh.client.submit("many", [{"name": "long", "hold": True}] * 4)
-    until(lambda: len(strings.starts("long")) == 2 and broker.census(QUEUE).consumer_count == 0)
+    until(lambda: len(control.starts("long")) == 2 and broker.queue_counts(QUEUE).consumer_count == 0)
     put(broker, b"waits for room")
-    until(lambda: broker.census(QUEUE).message_count == 1)
+    until(lambda: broker.queue_counts(QUEUE).message_count == 1)
     second = mesh.worker("work")
-    until(lambda: len(strings.starts("long")) == 4)
-    until(lambda: time.time() > strings.starts("long")[0]["at"] + CONSUMER_TIMEOUT + 1)
-    strings.release("long")
+    until(lambda: len(control.starts("long")) == 4)
+    until(lambda: time.time() > control.starts("long")[0]["at"] + CONSUMER_TIMEOUT + 1)
+    control.release("long")
     assert Counter(output["pid"] for output in run.result(60)) == {first.pid: 2, second.pid: 2}
-    assert len(strings.starts("long")) == 4
+    assert len(control.starts("long")) == 4
     assert not first.events("waiting for the broker")
     (letter,) = mesh.client.dead_letters()
     mesh.client.discard(letter.id)
@@ -89,30 +89,30 @@ def test_a_stray_message_becomes_a_dead_letter(mesh, broker, body, properties):
 
 def test_a_deleted_queue_is_declared_again_by_workers_and_by_the_publisher(mesh, broker):
     broker.delete_queue(QUEUE)
-    assert scenes.works(mesh, "after")
-    with closing(Producer(broker.url, "unread")) as producer, closing(AmqpConnection(broker.url)) as link:
+    assert shared_checks.works(mesh, "after")
+    with closing(Producer(broker.url, "unread")) as producer, closing(AmqpConnection(broker.url)) as rabbitmq:
         for _ in range(2):
             producer.publish([OutgoingEnvelope("work", f"r.{n}.1", b"{}") for n in range(100)])
-            until(lambda: holds(link, "unread:queue:work") >= 100)
+            until(lambda: holds(rabbitmq, "unread:queue:work") >= 100)
             broker.delete_queue("unread:queue:work")
 
 
-def holds(link, queue):
+def holds(rabbitmq, queue):
     try:
-        return link.channel.queue_declare(queue, passive=True).message_count
+        return rabbitmq.channel.queue_declare(queue, passive=True).message_count
     except amqp.NotFound:
         return 0
 
 
 def test_two_meshes_on_one_redis_and_one_rabbitmq_stay_apart(broker, tmp_path):
     with Valkey(tmp_path / "shared") as store:
-        scenes.assert_two_meshes_stay_apart(tmp_path, store, ROLEMESH_BROKER_URL=broker.url)
+        shared_checks.assert_two_meshes_stay_apart(tmp_path, store, ROLEMESH_BROKER_URL=broker.url)
 
 
 @pytest.mark.parametrize("flaw", ["authority", "host name", "client certificate"])
 def test_flawed_tls_is_refused(broker, tls, flaw):
     with pytest.raises(Unavailable, match=None if flaw == "client certificate" else "certificate verify failed"):
-        check_broker(tls.spoil(broker.tls_url, flaw), "served", "work")
+        check_broker(tls.with_flaw(broker.tls_url, flaw), "served", "work")
 
 
 @pytest.mark.parametrize(("old", "new"), [("mesh:", "mesh:x"), ("/%2F", "/absent")])
@@ -124,7 +124,7 @@ def test_a_wrong_password_or_virtual_host_is_a_mistake_in_the_settings(broker, o
 
 def test_the_orchestrator_goes_on_while_the_broker_is_frozen_and_dead_and_work_resumes_after(mesh, broker):
     orchestrator = mesh.processes[1]
-    with scenes.lone_consumer(broker.url) as tell:
+    with shared_checks.standalone_consumer(broker.url) as tell:
         assert tell("go") == 0
         broker.signal(signal.SIGSTOP)
         kept, dropped = (mesh.client.submit("one", {"name": name}) for name in ("kept", "dropped"))
@@ -134,9 +134,9 @@ def test_the_orchestrator_goes_on_while_the_broker_is_frozen_and_dead_and_work_r
         assert not orchestrator.events("publishing failed; the requests will be sent again")
         broker.signal(signal.SIGCONT)
         assert kept.result(60)["attempt"] == 1
-        scenes.assert_only_a_hang_is_a_stall(tell, broker)
+        shared_checks.assert_only_a_hang_is_a_stall(tell, broker)
     run = mesh.client.submit("one", {"name": "during"})
     until(lambda: orchestrator.events("publishing failed; the requests will be sent again"))
     broker.start()
     assert run.result(60)["attempt"] == 1
-    scenes.assert_alive_and_no_secret_logged(mesh, PASSWORD)
+    shared_checks.assert_alive_and_no_secret_logged(mesh, PASSWORD)

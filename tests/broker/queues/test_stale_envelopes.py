@@ -13,13 +13,13 @@ from tests.support.processes import until
 
 MESH = """
 name: stale
-roles: {work: {handler: "puppet:awaited"}}
+roles: {work: {handler: "handlers:awaited"}}
 workflows: {one: {steps: {a: {role: work}}, output: "{{ steps.a.output }}"}}
 """
 
 
 def test_an_older_envelope_with_the_same_id_cannot_claim_the_offer(tmp_path):
-    with Cluster(write_project(tmp_path, MESH, puppet=SOURCE)) as mesh:
+    with Cluster(write_project(tmp_path, MESH, handlers=SOURCE)) as mesh:
         worker, queue = mesh.up()["work"], mesh.keys.queue + "work"
         worker.signal(signal.SIGSTOP)
         mesh.client.submit("one", {"name": "decoy"})

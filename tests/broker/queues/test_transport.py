@@ -1,4 +1,4 @@
-"""Which server the queues connect to, and how."""
+"""These tests check which Redis server the queues connect to, and how they recover from losing it."""
 
 import select
 import socket
@@ -18,7 +18,7 @@ from tests.support.processes import until
 
 MESH = """
 name: transport
-roles: {work: {handler: "puppet:awaited"}}
+roles: {work: {handler: "handlers:awaited"}}
 workflows: {one: {steps: {a: {role: work}}, output: "{{ steps.a.output }}"}}
 """
 TLS_HANDSHAKE = b"\x16\x03"
@@ -75,7 +75,7 @@ def relay(port):
 
 @pytest.mark.slow
 def test_a_worker_whose_queue_connection_falls_silent_makes_another(tmp_path):
-    file = write_project(tmp_path, MESH, puppet=SOURCE)
+    file = write_project(tmp_path, MESH, handlers=SOURCE)
     with Cluster(file, env={"ROLEMESH_LEASE": "2s"}) as mesh, relay(mesh.store.port) as (port, silence):
         mesh.spawn("orchestrator")
         url = mesh.store.url.replace(f":{mesh.store.port}/", f":{port}/")
@@ -102,7 +102,7 @@ def test_the_settings_of_another_celery_app_have_no_effect(tmp_path, listener):
         {"CELERY_RESULT_BACKEND": "absent.module:Backend", "CELERY_LOADER": "absent.module:Loader"},
         {"CELERY_CONFIG_MODULE": "absent.module"},
     ]
-    with Cluster(write_project(tmp_path, MESH, puppet=SOURCE)) as mesh:
+    with Cluster(write_project(tmp_path, MESH, handlers=SOURCE)) as mesh:
         mesh.spawn("orchestrator", **theirs[0])
         for worker in [mesh.spawn("worker", "work", **env) for env in theirs]:
             worker.ready()
@@ -111,7 +111,7 @@ def test_the_settings_of_another_celery_app_have_no_effect(tmp_path, listener):
 
 
 def test_a_separate_broker_holds_only_queues_and_may_restart_empty(tmp_path):
-    file = write_project(tmp_path, MESH, puppet=SOURCE)
+    file = write_project(tmp_path, MESH, handlers=SOURCE)
     with (
         Valkey(tmp_path / "broker", config={"appendonly": "no"}) as broker,
         Cluster(file, env={"ROLEMESH_BROKER_URL": broker.url, "ROLEMESH_LEASE": "2s"}) as mesh,

@@ -1,4 +1,4 @@
-"""The oldest Redis that is supported, behind TLS and a password."""
+"""These tests run on the oldest supported Redis, with TLS and a password."""
 
 import subprocess
 import sys
@@ -11,7 +11,7 @@ from rolemesh_broker.queues.message import OutgoingEnvelope
 from rolemesh_broker.queues.producer import Producer
 from rolemesh_broker.store.connection import Connection
 from rolemesh_protocol.errors import Unavailable
-from tests.broker import shared_checks as scenes
+from tests.broker import shared_checks
 from tests.support.processes import until
 from tests.support.servers import PASSWORD, Redis
 
@@ -34,27 +34,19 @@ def test_the_core_of_the_ordinary_suite_passes_on_it(pytestconfig, tmp_path):
         "tests/agents/models/test_budgets.py",
         "tests/orchestrator/service/inbox/test_decisions.py",
     ]
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-n0",
-        "-p",
-        "tests.support.redis_server_plugin",
-        f"--basetemp={tmp_path}",
-        *core,
-    ]
+    options = ["-n0", "-p", "tests.support.redis_server_plugin", f"--basetemp={tmp_path}"]
+    command = [sys.executable, "-m", "pytest", *options, *core]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 
 
 def test_two_meshes_on_one_redis_stay_apart(server, tmp_path):
-    scenes.assert_two_meshes_stay_apart(tmp_path, server)
+    shared_checks.assert_two_meshes_stay_apart(tmp_path, server)
 
 
 @pytest.mark.parametrize("flaw", ["authority", "host name", "client certificate"])
 def test_store_client_and_queue_all_refuse_flawed_tls(server, tls, flaw):
-    url, why = tls.spoil(server.url, flaw), None if flaw == "client certificate" else "certificate verify failed"
+    url, why = tls.with_flaw(server.url, flaw), None if flaw == "client certificate" else "certificate verify failed"
     with closing(Connection(url, "tls")) as connection, pytest.raises(Unavailable, match=why):
         connection.read(("PING",))
     with Client("tls", url) as client, pytest.raises(Unavailable, match=why):
@@ -65,9 +57,9 @@ def test_store_client_and_queue_all_refuse_flawed_tls(server, tls, flaw):
 
 
 def test_a_consumer_is_stalled_when_it_hangs_or_cannot_pop_but_not_when_redis_is_down(tmp_path):
-    with Redis(tmp_path) as server, scenes.lone_consumer(server.url) as tell:
-        server.admin.set("tray:queue:work", "not a list")
+    with Redis(tmp_path) as server, shared_checks.standalone_consumer(server.url) as tell:
+        server.admin.set("lone:queue:work", "not a list")
         until(lambda: tell("go") > 0)
-        server.admin.delete("tray:queue:work")
+        server.admin.delete("lone:queue:work")
         until(lambda: tell("go") == 0)
-        scenes.assert_only_a_hang_is_a_stall(tell, server)
+        shared_checks.assert_only_a_hang_is_a_stall(tell, server)

@@ -1,4 +1,4 @@
-"""Stores that are unfit or full, and what is left in one once runs have expired."""
+"""These tests check stores that are misconfigured or full, and which keys remain after runs have expired."""
 
 from contextlib import closing
 
@@ -21,7 +21,7 @@ name: fit
 retention: 2s
 max_backlog: 20
 limits: {each: {concurrency: 1, requests_per_minute: 6000}}
-roles: {work: {handler: "puppet:awaited", limits: [{name: each, key: "{{ input.name }}"}]}}
+roles: {work: {handler: "handlers:awaited", limits: [{name: each, key: "{{ input.name }}"}]}}
 workflows:
   one: {steps: {a: {role: work}}}
   cached: {steps: {a: {role: work, cache: 1s}}}
@@ -33,7 +33,7 @@ OF_LIVE_WORKERS = ["workers", "worker_info", "crew:work"]
 
 @pytest.fixture(scope="module")
 def mesh(tmp_path_factory):
-    with Cluster(write_project(tmp_path_factory.mktemp("fit"), MESH, puppet=SOURCE)) as cluster:
+    with Cluster(write_project(tmp_path_factory.mktemp("fit"), MESH, handlers=SOURCE)) as cluster:
         cluster.up()
         yield cluster
 
@@ -48,7 +48,7 @@ def test_weaker_persistence_is_reported_with_what_it_can_lose(tmp_path, config, 
 
 
 def test_an_evicting_store_is_refused_at_start(tmp_path):
-    file = write_project(tmp_path, MESH, puppet=SOURCE)
+    file = write_project(tmp_path, MESH, handlers=SOURCE)
     with Cluster(file, store_config={"maxmemory-policy": "allkeys-lru"}) as cluster:
         for process in [cluster.spawn("orchestrator"), cluster.spawn("worker", "work")]:
             assert until(lambda: process.status) == 2  # noqa: B023
@@ -94,7 +94,7 @@ def test_a_full_store_refuses_submit_while_accepted_runs_finish(mesh):
 
 
 def test_retention_spares_unfinished_runs_and_dead_letters_and_then_leaves_no_key(mesh):
-    strings, client = JobControl(mesh.folder), mesh.client
+    control, client = JobControl(mesh.folder), mesh.client
     unfinished = client.submit("parent", [{"name": "unfinished", "hold": True}])
     lettered = client.submit("parent", [{"name": "good", "pad": "x" * 100_000}, {"name": "bad", "fail": "permanent"}])
     lettered.result(60)
@@ -103,7 +103,7 @@ def test_retention_spares_unfinished_runs_and_dead_letters_and_then_leaves_no_ke
     with pytest.raises(NotFound):
         later.status()
     assert (unfinished.status(), lettered.status()) == ("running", "succeeded")
-    strings.mend("bad")
+    control.mend("bad")
     (fork,) = client.redrive(letters_of(client, lettered)[0].id)
     assert [item["a"]["name"] for item in fork.result(60)["each"]] == ["good", "bad"]
     unfinished.cancel()

@@ -9,7 +9,7 @@ from benchmarks.chaos.observations import leftover_keys
 from rolemesh import Client
 from rolemesh_broker.store.connection import Connection
 from rolemesh_protocol.errors import Misconfigured, NotFound, Unavailable
-from tests.broker import shared_checks as scenes
+from tests.broker import shared_checks
 from tests.support.controlled_handlers import JobControl
 from tests.support.processes import until
 from tests.support.servers import PASSWORD, SENTINEL_PASSWORD, Replicated
@@ -22,7 +22,7 @@ def mesh(tmp_path_factory, tls):
     folder = tmp_path_factory.mktemp("sentinel")
     store = Replicated(folder / "store", tls=tls)
     env = {"ROLEMESH_REDIS_PASSWORD": PASSWORD, "ROLEMESH_REDIS_SENTINEL_PASSWORD": SENTINEL_PASSWORD}
-    with scenes.cluster(folder, store=store, ROLEMESH_REDIS_URL=store.bare_url, **env) as mesh:
+    with shared_checks.cluster(folder, store=store, ROLEMESH_REDIS_URL=store.bare_url, **env) as mesh:
         mesh.up()
         yield mesh
 
@@ -47,36 +47,36 @@ def follows(mesh):
 
 @pytest.mark.parametrize("old_master", ["alive", "frozen"])
 def test_every_process_follows_the_new_master_and_running_work_goes_on(mesh, old_master):
-    strings = JobControl(mesh.folder)
+    control = JobControl(mesh.folder)
     run = mesh.client.submit("one", {"name": old_master, "hold": True})
-    until(lambda: strings.starts(old_master))
+    until(lambda: control.starts(old_master))
     mesh.store.replicate()
     fail_over(mesh, old_master)
-    strings.release(old_master)
+    control.release(old_master)
     assert run.result(60)["attempt"] == 1
-    assert len(strings.starts(old_master)) == 1
-    assert scenes.works(mesh, "next")
+    assert len(control.starts(old_master)) == 1
+    assert shared_checks.works(mesh, "next")
     assert mesh.store.master.admin.info("keyspace").keys() == {"db2"}
-    scenes.assert_alive_and_no_secret_logged(mesh, PASSWORD, SENTINEL_PASSWORD)
+    shared_checks.assert_alive_and_no_secret_logged(mesh, PASSWORD, SENTINEL_PASSWORD)
     mesh.store.rejoin()
 
 
 def test_what_was_replicated_ends_though_its_answers_and_commits_are_lost(mesh):
-    strings = JobControl(mesh.folder)
+    control = JobControl(mesh.folder)
     kept = mesh.client.submit("many", [{"name": "kept", "hold": True}] * 5)
-    until(lambda: len(strings.starts("kept")) == 2)
+    until(lambda: len(control.starts("kept")) == 2)
     mesh.store.stop_replicating()
-    strings.release("kept")
+    control.release("kept")
     kept.result(60)
     lost = mesh.client.submit("one", {"name": "lost", "hold": True})
-    until(lambda: strings.starts("lost"))
+    until(lambda: control.starts("lost"))
     fail_over(mesh, "killed")
     assert [output["name"] for output in kept.result(30)] == ["kept"] * 5
     with pytest.raises(NotFound):
         lost.result(60)
     until(lambda: not leftover_keys(mesh))
-    strings.release("lost")
-    scenes.assert_alive_and_no_secret_logged(mesh)
+    control.release("lost")
+    shared_checks.assert_alive_and_no_secret_logged(mesh)
 
 
 @pytest.mark.parametrize(
@@ -100,4 +100,4 @@ def test_the_mesh_goes_on_with_no_sentinel_left(mesh):
     mesh.store.sentinel.kill()
     mesh.store.master.admin.client_kill_filter(_type="normal", skipme=True)
     until(lambda: follows(mesh))
-    assert scenes.works(mesh, "unwatched")
+    assert shared_checks.works(mesh, "unwatched")

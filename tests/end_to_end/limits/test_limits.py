@@ -1,4 +1,4 @@
-"""Limits, as the handlers see them."""
+"""These tests check limits by observing when handlers start."""
 
 import pytest
 
@@ -18,16 +18,16 @@ limits:
   three: {concurrency: 3}
   lock: {concurrency: 1}
 roles:
-  rated: {handler: "puppet:awaited", limits: [rate]}
-  also_rated: {handler: "puppet:awaited", limits: [rate]}
-  metered: {handler: "puppet:awaited", limits: [{name: tokens, key: "{{ input.key }}", tokens: "{{ input.tokens }}"}]}
-  daily: {handler: "puppet:awaited", limits: [{name: calls, key: "{{ input.key }}"}]}
-  daily_tokens: {handler: "puppet:awaited", limits: [{name: day_tokens, tokens: 60}]}
-  paid: {handler: "puppet:awaited", limits: [money]}
-  few: {handler: "puppet:awaited", limits: [three]}
-  locked: {handler: "puppet:threaded", retries: 0, concurrency: 2, limits: [{name: lock, key: "{{ input.key }}"}]}
+  rated: {handler: "handlers:awaited", limits: [rate]}
+  also_rated: {handler: "handlers:awaited", limits: [rate]}
+  metered: {handler: "handlers:awaited", limits: [{name: tokens, key: "{{ input.key }}", tokens: "{{ input.tokens }}"}]}
+  daily: {handler: "handlers:awaited", limits: [{name: calls, key: "{{ input.key }}"}]}
+  daily_tokens: {handler: "handlers:awaited", limits: [{name: day_tokens, tokens: 60}]}
+  paid: {handler: "handlers:awaited", limits: [money]}
+  few: {handler: "handlers:awaited", limits: [three]}
+  locked: {handler: "handlers:threaded", retries: 0, concurrency: 2, limits: [{name: lock, key: "{{ input.key }}"}]}
   both:
-    handler: puppet:awaited
+    handler: handlers:awaited
     limits: [{name: calls, key: "{{ input.key }}"}, {name: lock, key: "{{ input.key }}"}]
 workflows:
   locked_briefly: {steps: {a: {role: locked, timeout: 0.2s}}}
@@ -47,12 +47,12 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(folder):
-    with Harness(write_project(folder, MESH + WORKFLOWS, puppet=SOURCE)) as harness:
+    with Harness(write_project(folder, MESH + WORKFLOWS, handlers=SOURCE)) as harness:
         yield harness.client
 
 
 @pytest.fixture
-def strings(folder):
+def control(folder):
     return JobControl(folder)
 
 
@@ -61,11 +61,11 @@ def refused(run):
     return error is not None and error.code == "queue_timeout"
 
 
-def test_a_rate_shared_by_two_roles_never_exceeds_rate_plus_burst(client, strings):
+def test_a_rate_shared_by_two_roles_never_exceeds_rate_plus_burst(client, control):
     runs = [run for role in ("rated", "also_rated") for run in client.submit_many(role, [{"name": "rate"}] * 25)]
     assert {run.result(60)["a"]["attempt"] for run in runs} == {1}
     began = min(run.info().submitted_at for run in runs).timestamp()
-    for count, at in enumerate(sorted(start["at"] for start in strings.starts("rate")), 1):
+    for count, at in enumerate(sorted(start["at"] for start in control.starts("rate")), 1):
         assert count <= 20 + 20 * (at - began) + 0.1
 
 
@@ -104,31 +104,31 @@ def test_daily_caps_on_requests_tokens_and_money_hold(client):
     assert [refused(run) for run in over] == [True] * 3
 
 
-def test_concurrency_holds_and_waiting_holds_no_worker(client, strings):
+def test_concurrency_holds_and_waiting_holds_no_worker(client, control):
     runs = client.submit_many("few", [{"name": "few", "hold": True}] * 8)
     assert refused(client.submit("few_now", {"name": "few"}))
-    until(lambda: len(strings.starts("few")) >= 3)
+    until(lambda: len(control.starts("few")) >= 3)
     role = client.status().roles["few"]
-    assert (role.running, role.backlog, len(strings.starts("few"))) == (3, 5, 3)
-    strings.release("few")
+    assert (role.running, role.backlog, len(control.starts("few"))) == (3, 5, 3)
+    control.release("few")
     assert {run.result(60)["a"]["attempt"] for run in runs} == {1}
 
 
-def test_a_busy_key_holds_up_no_other_and_its_waiters_go_in_order(client, strings):
+def test_a_busy_key_holds_up_no_other_and_its_waiters_go_in_order(client, control):
     holder = client.submit("locked", {"name": "holder", "key": "busy", "hold": True})
-    until(lambda: strings.starts("holder"))
+    until(lambda: control.starts("holder"))
     waiters = [client.submit("locked", {"name": "line", "key": "busy", "n": n}) for n in range(1, 21)]
     waiters.append(client.submit("locked", {"name": "line", "key": "busy", "n": 0}, priority=9))
     assert client.submit("locked", {"name": "free", "key": "other"}).result(60)
-    assert not strings.starts("line")
+    assert not control.starts("line")
     holder.cancel()
     assert all(run.result(60) for run in waiters)
-    assert [start["n"] for start in strings.starts("line")] == list(range(21))
+    assert [start["n"] for start in control.starts("line")] == list(range(21))
 
 
-def test_a_request_that_concurrency_refuses_has_used_no_quota(client, strings):
+def test_a_request_that_concurrency_refuses_has_used_no_quota(client, control):
     holder = client.submit("locked", {"name": "in_the_way", "key": "quota", "hold": True})
-    until(lambda: strings.starts("in_the_way"))
+    until(lambda: control.starts("in_the_way"))
     job = {"name": "quota", "key": "quota"}
     assert all(map(refused, client.submit_many("both_now", [job] * 3)))
     holder.cancel()
@@ -137,11 +137,11 @@ def test_a_request_that_concurrency_refuses_has_used_no_quota(client, strings):
     assert client.submit("locked", job).result(60)
 
 
-def test_a_slot_is_held_until_a_timed_out_thread_really_stops(client, strings):
+def test_a_slot_is_held_until_a_timed_out_thread_really_stops(client, control):
     stuck = client.submit("locked_briefly", {"name": "stuck", "key": "slot", "hold": True, "deaf": True})
     assert stuck.wait(60).error.code == "timeout"
     waiter = client.submit("locked", {"name": "next", "key": "slot"})
     assert refused(client.submit("locked_now", {"name": "next", "key": "slot"}))
     assert not history(waiter, "attempt_started")
-    strings.release("stuck")
+    control.release("stuck")
     assert waiter.result(60)

@@ -1,4 +1,4 @@
-"""Model calls under limits of tokens and money, as the provider sees them. benchmarks/quota.py measures their use."""
+"""These tests check limits of tokens and money by observing the provider's requests."""
 
 import asyncio
 import json

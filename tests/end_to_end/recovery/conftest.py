@@ -4,5 +4,5 @@ from tests.support.controlled_handlers import JobControl
 
 
 @pytest.fixture
-def strings(mesh):
+def control(mesh):
     return JobControl(mesh.folder)

@@ -1,4 +1,4 @@
-"""Handlers that start processes of their own."""
+"""These tests check handlers that start processes of their own."""
 
 import socket
 from urllib.parse import urlsplit
@@ -88,7 +88,7 @@ def work(name, ctx):
 @pytest.fixture(scope="module")
 def mesh(tmp_path_factory):
     with Cluster(write_project(tmp_path_factory.mktemp("forks"), MESH, roles=ROLES)) as cluster:
-        cluster.named = cluster.up()
+        cluster.by_name = cluster.up()
         yield cluster
 
 
@@ -107,7 +107,7 @@ def mesh(tmp_path_factory):
 )
 def test_a_handlers_child_processes_behave_as_in_a_script_and_spare_the_worker(mesh, role, job, output):
     assert mesh.client.submit(role, job).result(60) == output
-    assert mesh.named[role].status is None and not mesh.named[role].events("draining")
+    assert mesh.by_name[role].status is None and not mesh.by_name[role].events("draining")
 
 
 def fork_of_crashed_handler(mesh, workflow):
