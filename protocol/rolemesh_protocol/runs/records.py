@@ -5,6 +5,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
+from rolemesh_protocol import jsonvalue
+from rolemesh_protocol.cache_keys import CacheInput
 from rolemesh_protocol.mesh.model import Guards
 from rolemesh_protocol.messages.result import (
     NO_USAGE,
@@ -125,6 +127,11 @@ class RunHead(BaseModel):
         if self.warnings and any(warning.startswith(REDACTION_WARNING) for warning in self.warnings):
             self.redacted = True
         return self
+
+    def cache_input(self, task_input: Any, min_confidence: float | None) -> CacheInput:
+        """Return everything that the cached result of a task in this run may depend on."""
+        request = jsonvalue.fingerprint([task_input, min_confidence, self.pinned])
+        return CacheInput(request, self.metadata, self.thread)
 
     def encode(self) -> bytes:
         return self.__pydantic_serializer__.to_json(self, exclude_defaults=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from rolemesh_protocol.cache_keys import CacheInput, entry_name
+from rolemesh_protocol.cache_keys import entry_name
 from rolemesh_protocol.runs.export import Export
 
 
@@ -20,8 +20,7 @@ def cache_keys(export: Export, revisions: Mapping[str, str]) -> set[str]:
                 keys.add(written)
             if node.get("input") and (role := node.get("role", "")) in revisions:
                 for threshold in thresholds:
-                    request = [run.value(node["input"]), threshold, run.head.pinned]
-                    given = CacheInput.of(request, run.head.metadata, run.head.thread)
+                    given = run.head.cache_input(run.value(node["input"]), threshold)
                     # Release 0.1.0 kept a result under its request's digest alone.
                     keys |= {entry_name(role, revisions[role], key) for key in (*given.keys(), given.request)}
     return keys
