@@ -16,13 +16,8 @@ import redis.asyncio
 from redis.exceptions import NoScriptError
 
 from rolemesh_broker.process.settings import without_credentials
+from rolemesh_broker.store import sentinel
 from rolemesh_broker.store.keys import Keys
-from rolemesh_broker.store.sentinel import (
-    SentinelRefused,
-    async_sentinel_connection,
-    sentinel_connection,
-    without_sentinels,
-)
 from rolemesh_protocol.bounds import INLINE_BYTES
 from rolemesh_protocol.errors import Misconfigured, Overloaded, Unavailable
 
@@ -42,10 +37,11 @@ class StoreChanged(Unavailable):
 def pool_parameters(url: str, *, asynchronous: bool = False) -> dict[str, Any]:
     """Return the arguments of a redis-py connection pool for this URL."""
     module: Any = redis.asyncio.connection if asynchronous else redis.connection
-    sentinel = urlsplit(url).scheme.endswith("+sentinel")
-    given = {"connection_class": module.Connection, **module.parse_url(without_sentinels(url) if sentinel else url)}
-    if sentinel:
-        subclass = async_sentinel_connection if asynchronous else sentinel_connection
+    uses_sentinel = urlsplit(url).scheme.endswith("+sentinel")
+    plain_url = sentinel.without_sentinels(url) if uses_sentinel else url
+    given = {"connection_class": module.Connection, **module.parse_url(plain_url)}
+    if uses_sentinel:
+        subclass = sentinel.async_connection_class if asynchronous else sentinel.connection_class
         given["connection_class"] = subclass(given["connection_class"], url)
     return OPTIONS | {name: value for name, value in given.items() if not name.startswith("sentinel_")}
 
@@ -65,7 +61,7 @@ def script_source(name: str, keys: Keys) -> str:
 def translate_redis_errors(url: str) -> Iterator[None]:
     try:
         yield
-    except SentinelRefused:
+    except sentinel.SentinelRefused:
         raise Misconfigured(
             f"Sentinel at {without_credentials(url)} refused the password. Check ROLEMESH_REDIS_SENTINEL_PASSWORD"
         ) from None

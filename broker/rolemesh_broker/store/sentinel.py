@@ -110,7 +110,7 @@ def _watcher_for(url: str, _pid: int) -> _MasterWatcher:
     return _MasterWatcher(url)
 
 
-def sentinel_connection(base: Any, url: str) -> Any:
+def connection_class(base: Any, url: str) -> Any:
     """Subclass one of redis-py's blocking connection classes so that it follows the master."""
 
     class SentinelConnection(base):  # type: ignore[misc]
@@ -126,7 +126,7 @@ def sentinel_connection(base: Any, url: str) -> Any:
     return SentinelConnection
 
 
-def async_sentinel_connection(base: Any, url: str) -> Any:
+def async_connection_class(base: Any, url: str) -> Any:
     """Subclass one of redis-py's asyncio connection classes so that it follows the master."""
 
     class SentinelConnection(base):  # type: ignore[misc]

@@ -37,9 +37,8 @@ class BoundedReader:
         cursor = b"0"
         content: list[bytes] = []
         while done < len(keys):
-            cursor, size, *parts = self._connection.call(
-                "archive/read_keys", cursor, *keys[done : done + _KEYS_PER_CALL]
-            )
+            wanted = keys[done : done + _KEYS_PER_CALL]
+            cursor, size, *parts = self._connection.call("archive/read_keys", cursor, *wanted)
             self.count(size)
             for number, part in enumerate(parts, 1):
                 content += part

@@ -159,9 +159,8 @@ class LeaderStore:
 
     def small_runs(self, run_ids: Sequence[str]) -> list[dict[bytes, bytes] | None]:
         """Read the hashes of the first of these runs: at least one, and up to a size. None stands for a large run."""
-        found = self.connection.call(
-            "leader/read_small_runs", self.fields_per_read, _SMALL_RUN_BYTES, SLICE_BYTES, *run_ids
-        )
+        limits = (self.fields_per_read, _SMALL_RUN_BYTES, SLICE_BYTES)
+        found = self.connection.call("leader/read_small_runs", *limits, *run_ids)
         return [None if words is None else dict(zip(words[::2], words[1::2], strict=True)) for words in found]
 
     def large_run(self, run_id: str) -> Iterator[dict[bytes, bytes]]:

@@ -84,7 +84,7 @@ function operations.set_webhooks(lifetime, ...)
 end
 
 function operations.trim_invalid_messages(most)
-  for _, letter in ipairs(redis.call('ZRANGE', K.invalid_message_index, 0, -most - 1)) do close_invalid_message(letter) end
+  for _, id in ipairs(redis.call('ZRANGE', K.invalid_message_index, 0, -most - 1)) do close_invalid_message(id) end
 end
 
 local at = 4
