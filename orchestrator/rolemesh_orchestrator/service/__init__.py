@@ -1,1 +1,1 @@
-"""The process around the engine: inbox, dispatch, timers and commits."""
+"""The service is the process around the engine: it reads the inbox, dispatches tasks, fires timers and commits."""

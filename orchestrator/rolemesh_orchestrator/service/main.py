@@ -1,4 +1,4 @@
-"""The orchestrator as a process."""
+"""This is the entry point of the orchestrator's process. It sets up logs, metrics, tracing and signals."""
 
 import gc
 import signal
@@ -12,7 +12,6 @@ from rolemesh_broker.process.logs import configure_logs
 from rolemesh_broker.process.mesh_file import for_orchestrator, read_mesh
 from rolemesh_broker.process.settings import Settings
 from rolemesh_broker.process.tracing import start_tracing
-from rolemesh_orchestrator.engine.tasks.spec import Sampling
 from rolemesh_orchestrator.service.orchestrator import Orchestrator
 from rolemesh_orchestrator.service.tracing import SpanRecorder
 
@@ -20,7 +19,8 @@ log = structlog.get_logger()
 
 
 def main(mesh_file: Path, address: ListenAddress | None = None) -> None:
-    mesh, settings = read_mesh(mesh_file, for_orchestrator).mesh, Settings.load()
+    mesh = read_mesh(mesh_file, for_orchestrator).mesh
+    settings = Settings.load()
     configure_logs(settings, mesh, process="orchestrator")
     with ExitStack() as at_exit:
         producer = None
@@ -33,15 +33,16 @@ def main(mesh_file: Path, address: ListenAddress | None = None) -> None:
             from rolemesh_broker.process.monitoring_server import MonitoringServer
             from rolemesh_orchestrator.service.metrics.serve import serve
 
-            serve(endpoint := MonitoringServer(address), orchestrator, mesh, settings)
-            log.info("listening", url=endpoint.url)
+            server = MonitoringServer(address)
+            serve(server, orchestrator, mesh, settings)
+            log.info("listening", url=server.url)
         if tracing := start_tracing(mesh, "orchestrator"):
-            Sampling.decide = tracing.samples
+            orchestrator.is_traced = tracing.samples
             orchestrator.observers.append(SpanRecorder(tracing))
             at_exit.callback(tracing.flush)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: orchestrator.stop())
-        # A batch makes many objects that live on. The default threshold would walk them again and again.
+        # A batch makes many objects that live long. At its default threshold, the collector would keep rescanning them.
         gc.freeze()
         gc.set_threshold(20_000)
         orchestrator.run()

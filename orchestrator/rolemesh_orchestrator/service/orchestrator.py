@@ -1,10 +1,11 @@
-"""The orchestrator: stand by until there is no leader, lead, and start again from the store after any error."""
+"""An orchestrator stands by until there is no leader, then leads, and starts again from the store after any error."""
 
 import os
 import socket
 import threading
 import time
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable
+from contextlib import closing, nullcontext, suppress
 from typing import TYPE_CHECKING
 
 import structlog
@@ -20,6 +21,7 @@ from rolemesh_orchestrator.engine.compiler import CompiledMesh
 from rolemesh_orchestrator.service.archive.archiver import Archiver
 from rolemesh_orchestrator.service.leader.term import Term
 from rolemesh_orchestrator.service.observers import Observer
+from rolemesh_orchestrator.service.runs.cache import RunCache
 from rolemesh_protocol import ids
 from rolemesh_protocol.errors import RolemeshError, Unavailable
 from rolemesh_protocol.mesh.definition import Definition
@@ -30,61 +32,72 @@ if TYPE_CHECKING:
 
 log = structlog.get_logger()
 
-_LONGEST_STEP = 120.0
-"""A leader whose loop has been stuck for this long lets a standby take over."""
-
 
 class Orchestrator:
-    def __init__(self, mesh: Mesh, settings: Settings, publisher: Publisher | None) -> None:
-        """With no publisher, the queues are in the store."""
-        self._mesh, self._settings, self._publisher = mesh, settings, publisher
-        if mesh.webhooks:  # Otherwise the HTTP client is never loaded.
+    """The orchestrator takes part in the leader election, and runs one term each time that it wins."""
+
+    def __init__(self, mesh: Mesh, settings: Settings, publisher: Publisher | None, stall_seconds: float = 120) -> None:
+        """Without a publisher, the roles' queues are in the store.
+
+        A leader whose loop has been stuck for `stall_seconds` reports itself unhealthy, and lets a standby take over.
+        """
+        self._mesh = mesh
+        self._settings = settings
+        self._publisher = publisher
+        self._stall_seconds = stall_seconds
+        if mesh.webhooks:  # The HTTP library is imported only if it is needed.
             from rolemesh_orchestrator.service.webhooks.client import WebhookClient
 
-            self._receivers = [WebhookClient(name, webhook, os.environ) for name, webhook in mesh.webhooks.items()]
-        if mesh.archive:  # So that a standby, too, fails at its start.
+            self._webhook_clients = [WebhookClient(name, each, os.environ) for name, each in mesh.webhooks.items()]
+        if mesh.archive:  # This checks the URL, so that a standby with a bad one also fails at its start.
             folder_for(mesh.archive.url, mesh.name)
-        self._plan = CompiledMesh(Definition.of(mesh).encode())
+        self._compiled_mesh = CompiledMesh(Definition.of(mesh).encode())
         self.name = f"{socket.gethostname()}-{os.getpid()}-{ids.new_id()[:4]}"
         self._store = LeaderStore(Connection(settings.store_url, mesh.name), self.name, settings)
         self._stopping = threading.Event()
-        self._progress = self._turned = time.monotonic()
-        self._in_touch = False
+        self._last_step_at = self._last_election_at = time.monotonic()
+        self._store_is_reachable = False
         self.observers: list[Observer] = []
-        """Add to these before `run`."""
+        """Add observers before calling `run`."""
+        self.is_traced: Callable[[str], bool] = ids.is_sampled
+        """Decides from a run's traceparent whether the run is sampled. Set it before calling `run`."""
 
     def stop(self) -> None:
         self._stopping.set()
 
     def unhealthy(self) -> str | None:
-        """The loop also turns on a standby, and while it waits for the store."""
-        stuck = time.monotonic() - max(self._progress, self._turned)
-        return f"the orchestrator's loop has been stuck for {stuck:.0f} s" if stuck > _LONGEST_STEP else None
+        """Return why the process is unhealthy, if it is. Standing by and waiting for the store are healthy."""
+        stuck = time.monotonic() - max(self._last_step_at, self._last_election_at)
+        return f"the orchestrator's loop has been stuck for {stuck:.0f} s" if stuck > self._stall_seconds else None
 
     def unready(self) -> str | None:
-        return "stopping" if self._stopping.is_set() else None if self._in_touch else "waiting for the store"
+        if self._stopping.is_set():
+            return "stopping"
+        return None if self._store_is_reachable else "waiting for the store"
 
     def run(self) -> None:
-        """Until `stop`. A store that is away at the start is an error; later it is waited for."""
+        """Run until `stop` is called. An unreachable store is an error at the start; later it is waited for."""
         for warning in inspect_store(self._store.connection):
             log.warning("the store can lose data", detail=warning)
-        threading.Thread(target=self._renew, name="leadership", daemon=True).start()
+        threading.Thread(target=self._renew_leadership, name="leadership", daemon=True).start()
         log.info("orchestrator ready", name=self.name)
-        trouble = None
+        logged_error = None
         try:
             while not self._stopping.is_set():
-                self._turned = time.monotonic()
+                self._last_election_at = time.monotonic()
                 try:
-                    leading, self._in_touch = self._store.begin_term(), True
-                    if leading:
-                        trouble = None
+                    elected = self._store.begin_term()
+                    self._store_is_reachable = True
+                    if elected:
+                        logged_error = None
                         self._lead()
                 except LeadershipLost:
                     log.warning("no longer the leader")
                 except Unavailable as error:
-                    self._in_touch = False
-                    if trouble != str(error):
-                        log.warning("waiting for the store", error=(trouble := str(error)))
+                    self._store_is_reachable = False
+                    if logged_error != str(error):
+                        logged_error = str(error)
+                        log.warning("waiting for the store", error=logged_error)
                 self._stopping.wait(self._settings.heartbeat_interval / 4)
         finally:
             self._stopping.set()
@@ -93,32 +106,32 @@ class Orchestrator:
             self._store.close()
 
     def _lead(self) -> None:
-        self._progress = time.monotonic()
-        with ExitStack() as stack:
-            term = stack.enter_context(
-                closing(Term(self._mesh, self._plan, self._store, self._publisher, self._settings, self.observers))
-            )
-            courier = stack.enter_context(closing(self._courier())) if self._mesh.webhooks else None
-            archivist = stack.enter_context(closing(Archiver(self._mesh, self.name, self._store)))
+        self._last_step_at = time.monotonic()
+        runs = RunCache(self._store, self._compiled_mesh, self.is_traced)
+        with (
+            closing(Term(self._mesh, runs, self._store, self._publisher, self._settings, self.observers)) as term,
+            closing(self._webhook_sender()) if self._mesh.webhooks else nullcontext() as sender,
+            closing(Archiver(self._mesh, self.name, self._store)) as archiver,
+        ):
             log.info("leading", epoch=self._store.epoch)
             while not self._stopping.is_set():
-                term.step(courier.save if courier else None)
-                archivist.between_batches()
-                self._progress = time.monotonic()
+                term.step(sender.save if sender else None)
+                archiver.between_batches()
+                self._last_step_at = time.monotonic()
             self._store.wait_for_commit()
-        if courier:  # So that a clean stop repeats no delivery.
+        if sender:  # The last deliveries are recorded, so that a clean stop repeats none.
             commit = Commit(self._store.keys)
-            courier.save(commit)
+            sender.save(commit)
             self._store.commit(commit)
 
-    def _courier(self) -> "WebhookSender":
+    def _webhook_sender(self) -> "WebhookSender":
         from rolemesh_orchestrator.service.webhooks.sender import WebhookSender
 
-        return WebhookSender(self._mesh.name, self._receivers, self._settings, self._store.now)
+        return WebhookSender(self._mesh.name, self._webhook_clients, self._settings, self._store.now)
 
-    def _renew(self) -> None:
-        """Apart from the loop, so that one long batch does not cost the leadership."""
+    def _renew_leadership(self) -> None:
+        """Renew in a separate thread, so that one long batch does not cost the leadership."""
         while not self._stopping.wait(self._settings.heartbeat_interval):
-            if time.monotonic() - self._progress < _LONGEST_STEP:
-                with suppress(RolemeshError):  # The loop meets the same error, and reports it.
+            if time.monotonic() - self._last_step_at < self._stall_seconds:
+                with suppress(RolemeshError):  # The loop gets the same error, and reports it.
                     self._store.renew()

@@ -1,6 +1,7 @@
-"""Spans for runs, waits for people and lost attempts.
+"""This module records the spans of runs, of waits for people and of lost attempts.
 
-Each is made when it ends, from stored state and with a derived id, so it need not end under the leader that began it.
+Each span is created when it ends, from stored state and with a derived id. It can therefore end under another leader
+than the one under which it began.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -10,36 +11,36 @@ from rolemesh_orchestrator.engine.nodes.task import Task
 from rolemesh_orchestrator.engine.tree import RunState
 from rolemesh_orchestrator.service.observers import CommittedBatch
 from rolemesh_protocol import ids
+from rolemesh_protocol.runs import history
 from rolemesh_protocol.runs.records import RunHead, RunStatus
 
 if TYPE_CHECKING:
     from rolemesh_broker.process.otlp import Span, Tracing
 
-_RUN_ENDS = {f"run_{status}": status for status in RunStatus if status.ended}
-_DECISIONS = {f"approval_{end}": end for end in ("approved", "rejected", "answered", "expired", "cancelled")}
 _RESUMED = "!resumed"
+"""The time of a resume is kept under this key, which is no node's path."""
 
-_Event = dict[str, Any]
 
-
-def _span_of(head: RunHead, run_id: str) -> str:
+def _run_span(head: RunHead, run_id: str) -> str:
     return ids.span_for(head.traceparent, run_id, sampled=True)
 
 
-def _above(head: RunHead) -> str | None:
-    """A fork from a step has a trace of its own; one that redrives a dead letter shares its original's."""
+def _parent_span(head: RunHead) -> str | None:
+    """Find a run's parent span. A fork that redrives shares its original's trace, and a fork from a step does not."""
     redriven = None if head.inheritance else head.forked_from
     if cause := ids.parent_of(head.id) or redriven or head.origin:
-        return _span_of(head, cause)
+        return _run_span(head, cause)
     caller = ids.caller_of(head.traceparent)
-    return caller and f"{caller[:-2]}01"  # The sampler may have overruled it.
+    return caller and f"{caller[:-2]}01"  # The sampled flag is set, because the sampler may have overruled the caller.
 
 
 class SpanRecorder:
+    """The span recorder is an observer that turns committed history events into spans."""
+
     def __init__(self, tracing: "Tracing") -> None:
         self._tracing = tracing
         self._began: dict[str, dict[str, float]] = {}
-        """For each run, by path: when this leader saw an attempt or a wait begin."""
+        """By run and path, the time at which this leader saw an attempt or a wait begin."""
 
     def term_ended(self) -> None:
         self._began.clear()
@@ -49,69 +50,71 @@ class SpanRecorder:
             if not events or not self._tracing.samples(run.head.traceparent):
                 continue
             began = self._began.setdefault(run.id, {})
+            is_new_fork = isinstance(events[0], history.RunSubmitted) and events[0].forked_from
             for event in events:
-                kind = event["type"]
-                if kind in ("attempt_started", "person_asked"):
-                    began[event["path"]] = event["at"]
-                elif kind == "attempt_succeeded":
-                    began.pop(event["path"], None)
-                elif kind == "attempt_lost":
-                    self._lost(run, event, began.pop(event["path"], event["at"]))
-                elif kind in _DECISIONS:
-                    self._decided(run, event, began.pop(event["path"], event["at"]))
-                elif kind == "run_resumed" and "forked_from" not in events[0]:
-                    began[_RESUMED] = event["at"]
-                elif kind in _RUN_ENDS:
-                    self._ended(run, event, began.pop(_RESUMED, None))
+                match event:
+                    case history.AttemptStarted() | history.PersonAsked():
+                        began[event.path] = event.at
+                    case history.AttemptSucceeded():
+                        began.pop(event.path, None)
+                    case history.AttemptLost():
+                        self._record_lost_attempt(run, event, began.pop(event.path, event.at))
+                    case history.ApprovalClosed():
+                        self._record_wait(run, event, began.pop(event.path, event.at))
+                    case history.RunResumed() if not is_new_fork:
+                        began[_RESUMED] = event.at
+                    case history.RunEnded():
+                        self._record_run(run.head, event, began.pop(_RESUMED, None))
             if ended or not began:
                 del self._began[run.id]
 
-    def _start(self, head: RunHead, name: str, id: str, at: float, attributes: dict[str, Any]) -> "Span":
-        run_span = _span_of(head, head.id)
-        own, parent = (run_span, _above(head)) if id == head.id else (ids.inner_span(run_span, id), run_span)
+    def _start(self, head: RunHead, name: str, key: str, at: float, attributes: dict[str, Any]) -> "Span":
+        """Start the run's own span if `key` is the run's id, and otherwise a span inside it."""
+        run_span = _run_span(head, head.id)
         attributes |= {"rolemesh.run.id": head.id, "gen_ai.conversation.id": head.thread}
-        return self._tracing.start(name, attributes, own=own, parent=parent, at=at)
+        if key == head.id:
+            return self._tracing.start(name, attributes, own=run_span, parent=_parent_span(head), at=at)
+        return self._tracing.start(name, attributes, own=ids.inner_span(run_span, key), parent=run_span, at=at)
 
-    def _ended(self, run: RunState, event: _Event, resumed_at: float | None) -> None:
-        """A resumed run's span has left already, so its next stretch is one more span below that."""
-        head, status = run.head, _RUN_ENDS[event["type"]]
+    def _record_run(self, head: RunHead, event: history.RunEnded, resumed_at: float | None) -> None:
+        """A resumed run's span has been exported already, so the work after the resume gets a span inside it."""
         attributes = {
             "gen_ai.operation.name": "invoke_workflow",
             "gen_ai.workflow.name": head.workflow,
-            "rolemesh.outcome": status.value,
-            "rolemesh.resumed": bool(resumed_at) or None,
+            "rolemesh.outcome": event.status.value,
+            "rolemesh.resumed": True if resumed_at else None,
             "rolemesh.cost_usd": head.usage.usd,
         }
-        id, at = f"{head.id} {resumed_at}" if resumed_at else head.id, resumed_at or head.submitted_at
-        span = self._start(head, f"invoke_workflow {head.workflow}", id, at, attributes)
-        if status is RunStatus.FAILED:
-            span.fail(event.get("code", "_OTHER"), event.get("message"))
-        span.end(max(at, event["at"]))
+        key = f"{head.id} {resumed_at}" if resumed_at else head.id
+        began_at = resumed_at or head.submitted_at
+        span = self._start(head, f"invoke_workflow {head.workflow}", key, began_at, attributes)
+        if event.status is RunStatus.FAILED:
+            span.fail(event.code or "_OTHER", event.message)
+        span.end(max(began_at, event.at))
 
-    def _decided(self, run: RunState, event: _Event, asked_at: float) -> None:
-        attributes = {"rolemesh.approval.id": event["approval"], "rolemesh.outcome": _DECISIONS[event["type"]]}
-        node = run.nodes.get(event["path"])
-        if isinstance(node, Decision) and node.state.approval and (asked := node.approval).id == event["approval"]:
+    def _record_wait(self, run: RunState, event: history.ApprovalClosed, asked_at: float) -> None:
+        attributes: dict[str, Any] = {"rolemesh.approval.id": event.approval, "rolemesh.outcome": event.status}
+        node = run.nodes.get(event.path)
+        if isinstance(node, Decision) and node.state.approval and (asked := node.approval).id == event.approval:
             asked_at = asked.asked_at
             attributes |= {"rolemesh.approval.kind": asked.kind, "rolemesh.step": asked.step}
-        span = self._start(run.head, "wait_for_person", event["approval"], asked_at, attributes)
-        span.end(max(asked_at, event["at"]))
+        span = self._start(run.head, "wait_for_person", event.approval, asked_at, attributes)
+        span.end(max(asked_at, event.at))
 
-    def _lost(self, run: RunState, event: _Event, began_at: float) -> None:
-        """Its process took the span with it, and the calls that it had exported need their parent."""
-        task = run.nodes.get(event["path"])
+    def _record_lost_attempt(self, run: RunState, event: history.AttemptLost, began_at: float) -> None:
+        """Replace the span that was lost with the worker, because the calls that it had exported need their parent."""
+        task = run.nodes.get(event.path)
         if not isinstance(task, Task):
             return
-        state = task.state
-        offer = ids.offer_id(task.id, event["offer"])
         attributes = {
             "gen_ai.operation.name": "invoke_agent",
-            "gen_ai.agent.name": state.role,
+            "gen_ai.agent.name": task.state.role,
             "rolemesh.task.id": task.id,
             "rolemesh.step": task.step,
-            "rolemesh.attempt": event["attempt"],
+            "rolemesh.attempt": event.attempt,
             "rolemesh.outcome": "lost",
         }
-        span = self._start(run.head, f"invoke_agent {state.role}", offer, began_at, attributes)
-        span.fail(event["code"], event["message"])
-        span.end(event["at"])
+        offer = ids.offer_id(task.id, event.offer)
+        span = self._start(run.head, f"invoke_agent {task.state.role}", offer, began_at, attributes)
+        span.fail(event.code, event.message)
+        span.end(event.at)

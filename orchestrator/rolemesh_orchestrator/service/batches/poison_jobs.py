@@ -1,8 +1,8 @@
-"""Find the job that kills or hangs every leader that does it.
+"""This module detects poison jobs: jobs that crash or hang every leader that runs them.
 
-A leader that has taken over notes each of its first jobs in the store before it begins it, and removes the note once
-it has got past it. A note that stays is a strike. So a leader that dies for another reason leaves at most one
-strike, on whatever it was doing, and the next leader clears that within moments.
+A leader that has taken over writes a marker to the store before each of its first jobs, and removes the marker after
+the job. A marker that stays counts as a strike against the job. A leader that dies for another reason leaves at most
+one strike, on whatever it was doing, and the next leader clears that within moments.
 """
 
 from collections import Counter
@@ -13,39 +13,41 @@ from rolemesh_broker.store.leader.store import LeaderStore
 MAX_STRIKES = 2
 
 _MAX_LOST_COMMITS = 5
-"""A large write can kill Redis. So can much else, and the leader cannot tell which, so it takes more of those."""
+"""A large write can crash Redis, but so can much else. A lost commit is therefore weaker evidence than a strike."""
 
-_NOTED = 300
-"""Jobs of each kind at the start of a term. A job that stopped the last leader is among the first of its kind."""
+_MARKED_JOBS = 300
+"""A term marks this many jobs of each kind. A job that stopped the last leader is among the first of its kind."""
 
 LOAD = "load"
-"""The kind of job that reads part of a large run. No commit records that progress, so all of these are noted."""
+"""The kind of job that reads part of a large run. No commit records that progress, so every such job is marked."""
 
 
 class PoisonJobDetector:
+    """The detector marks jobs in the store while they run, and reports how many leaders each job has stopped."""
+
     def __init__(self, store: LeaderStore) -> None:
         self._store = store
-        self._struck = store.strikes()
-        self.is_noting = store.epoch > 1
-        """The first leader of a store follows none that could have died."""
+        self._stored_strikes = store.strikes()
+        self._is_enabled = store.epoch > 1
+        """A store's first leader marks nothing, because no earlier leader can have crashed."""
         self._counts: Counter[str] = Counter()
-        self._unnoted: set[str] = set()
-        """The kinds of job that this term no longer notes."""
+        self._unmarked: set[str] = set()
+        """The kinds of job that this term no longer marks."""
         self._passed: list[str] = []
         self._large_writes: list[str] = []
 
     def begin(self, kind: str, name: str) -> int | None:
-        """The job's strikes so far, or None if it is not noted."""
-        if not self.is_noting:
+        """Mark the job and return its strikes so far, or return None if the job needs no marker."""
+        if not self._is_enabled:
             return None
         job = f"{kind} {name}"
-        strikes = self._struck.pop(job, 0)
-        lost_commits = self._struck.pop(_commit_of(job), 0)
-        if kind in self._unnoted and not (strikes or lost_commits):
+        strikes = self._stored_strikes.pop(job, 0)
+        lost_commits = self._stored_strikes.pop(_commit_of(job), 0)
+        if kind in self._unmarked and not (strikes or lost_commits):
             return None
         self._counts[kind] += 1
-        passed, self._passed = self._passed, []
-        strikes = self._store.strike(job, passed)
+        strikes = self._store.strike(job, self._passed)
+        self._passed = []
         if lost_commits < _MAX_LOST_COMMITS:
             return strikes
         self._passed.append(_commit_of(job))
@@ -57,15 +59,15 @@ class PoisonJobDetector:
             self._large_writes.append(_commit_of(f"{kind} {name}"))
 
     def end_batch(self, commit: Commit) -> None:
-        """Call this before the commit. Its failure then counts only against the jobs that wrote much to it."""
+        """Update the markers before the commit, so that a lost commit counts only against the jobs that wrote much."""
         if self._passed:
             self._store.strike("", self._passed)
             self._passed = []
-            self._unnoted = {kind for kind, count in self._counts.items() if count >= _NOTED and kind != LOAD}
+            self._unmarked = {kind for kind, count in self._counts.items() if count >= _MARKED_JOBS and kind != LOAD}
         while self._large_writes:
-            note = self._large_writes.pop()
-            self._store.strike(note, ())
-            commit.clear_strikes(note)
+            marker = self._large_writes.pop()
+            self._store.strike(marker, ())
+            commit.clear_strikes(marker)
 
 
 def _commit_of(job: str) -> str:

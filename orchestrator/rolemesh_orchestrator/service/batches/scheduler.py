@@ -1,8 +1,8 @@
-"""Share the leader's loop fairly among runs.
+"""The job scheduler shares the leader's loop fairly among runs.
 
-All that the leader does to a run is a job: an event, a timer, an offer. A job is done at once if its run is in memory
-and has some of its time slice left. Otherwise it waits in the run's queue, and the queues take turns. A submitted run
-and its child runs share one slice and one queue, so their jobs keep their order.
+Everything that the leader does to a run is a job: an inbox event, a timer or an offer. A job runs at once if its run is
+loaded and has some of its time slice left. Otherwise the job waits in the run's queue, and the queues are served round
+robin. A root run and its child runs share one slice and one queue, so their jobs keep their order.
 
 The queues are not stored. A waiting job's event stays in the inbox, and its timer or ticket stays in the store.
 """
@@ -13,11 +13,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
+from math import inf
 
 import structlog
 
 from rolemesh_orchestrator.engine.execution import Execution
 from rolemesh_orchestrator.service.batches.batch import Batch
+from rolemesh_orchestrator.service.batches.engine_runner import EngineRunner
 from rolemesh_orchestrator.service.batches.poison_jobs import LOAD, MAX_STRIKES, PoisonJobDetector
 from rolemesh_orchestrator.service.batches.time_slice import TimeSlice
 from rolemesh_orchestrator.service.runs.cache import RunCache
@@ -33,17 +35,19 @@ _LOOK_AHEAD = 200
 
 @dataclass(slots=True)
 class LeaderJob:
+    """A job is one piece of the leader's work on a run."""
+
     kind: str
     name: str
-    """With `kind`, the same for this job under every leader."""
+    """Together with `kind`, the name identifies the job, and is the same under every leader."""
     runs: tuple[str, ...]
-    """The runs that it needs in memory. It belongs to the first."""
+    """The runs that must be loaded first. The job belongs to the first of them."""
     do: Callable[[Batch], bool | None]
-    """Returns True if it has more to do in a later slice."""
-    give_up: Callable[[Batch, Failure], None] | None = None
-    """Tidies up instead of `do`, when the job has stopped too many leaders."""
+    """Does the work, and returns True if some is left for a later slice."""
+    give_up: Callable[[Batch, Failure], None]
+    """Is called instead of `do` to clean up, once the job has stopped too many leaders."""
     at: float | None = None
-    """The run's timers that were due by then fire first, however late both are handled."""
+    """The run's timers that were due by this time fire before the job, however late both are handled."""
     cancels: bool = False
 
 
@@ -55,130 +59,126 @@ class _Queue:
 
 
 class JobScheduler:
-    def __init__(self, memory: RunCache, strikes: PoisonJobDetector) -> None:
-        self._memory = memory
-        self._strikes = strikes
-        self._queues: dict[str, _Queue] = {}
-        """By submitted run, in the order of their turns."""
+    """The job scheduler runs each job within its run's time slice, and queues the jobs that have to wait."""
+
+    def __init__(self, runs: RunCache, engine: EngineRunner, poison_jobs: PoisonJobDetector) -> None:
+        self._runs = runs
+        self._engine = engine
+        self._poison_jobs = poison_jobs
+        self._queues: defaultdict[str, _Queue] = defaultdict(_Queue)
+        """The queue of each root run, in the order in which they are served."""
         self._slices: defaultdict[str, TimeSlice] = defaultdict(TimeSlice)
 
     def submit(self, job: LeaderJob, batch: Batch) -> bool:
-        """Returns whether the job was done at once."""
+        """Run the job or queue it. Return whether it was finished at once."""
         root = ids.root_of(job.runs[0])
         if root not in self._queues and not batch.is_full and self._work_on(job, batch, root):
             return True
-        queue = self._queue(root)
-        queue.jobs.append(job)
-        queue.cancellations += job.cancels
+        self._queues[root].jobs.append(job)
+        self._queues[root].cancellations += job.cancels
         return False
 
-    def do_now(self, job: LeaderJob, batch: Batch) -> None:
-        """For a job that no job of another run may overtake."""
+    def run_now(self, job: LeaderJob, batch: Batch) -> None:
+        """Finish the job whatever its slice, so that no job of another run overtakes it."""
         while not self._work_on(job, batch, ids.root_of(job.runs[0])):
             pass
 
-    def take_turns(self, batch: Batch, seconds: float) -> None:
-        """Give waiting runs their slices for about this long. At least one gets its turn."""
+    def run_queued(self, batch: Batch, seconds: float) -> None:
+        """Give waiting runs their slices for about this long. At least one run is served."""
         ends_at = time.monotonic() + seconds
         for root, queue in list(self._queues.items()):
             if queue.rests_until > batch.now or (root in self._slices and self._slices[root].used_up):
                 continue
-            own = self._slices[root]
-            while queue.jobs and not own.used_up:
+            time_slice = self._slices[root]
+            while queue.jobs and not time_slice.used_up:
                 job = queue.jobs[0]
-                if job.runs[0] not in self._memory:
-                    self._memory.prefetch(later.runs[0] for later in islice(queue.jobs, _LOOK_AHEAD))
-                own.starts_nothing = queue.cancellations > job.cancels
+                if job.runs[0] not in self._runs:
+                    self._runs.prefetch(later.runs[0] for later in islice(queue.jobs, _LOOK_AHEAD))
+                time_slice.cancellation_waits = queue.cancellations > int(job.cancels)
                 if self._work_on(job, batch, root):
                     queue.cancellations -= queue.jobs.popleft().cancels
             del self._queues[root]
-            if queue.jobs or own.used_up:
-                self._queues[root] = queue
+            if queue.jobs or time_slice.used_up:
+                self._queues[root] = queue  # The queue goes to the back.
             if batch.is_full or time.monotonic() >= ends_at:
                 return
 
     def end_batch(self, batch: Batch, now: float) -> None:
         for root, queue in self._queues.items():
-            if own := self._slices.get(root):
-                queue.rests_until = max(queue.rests_until, now + own.rest) if own.rest else 0
+            if time_slice := self._slices.get(root):
+                queue.rests_until = max(queue.rests_until, now + time_slice.rest) if time_slice.rest else 0
         self._slices.clear()
-        self._strikes.end_batch(batch.commit)
+        self._poison_jobs.end_batch(batch.commit)
 
     def next_due(self) -> float:
-        return min((queue.rests_until for queue in self._queues.values()), default=float("inf"))
+        return min((queue.rests_until for queue in self._queues.values()), default=inf)
 
     def has_jobs_for(self, run_id: str) -> bool:
         queue = self._queues.get(ids.root_of(run_id))
         return bool(queue and queue.jobs)
 
-    def _queue(self, root: str) -> _Queue:
-        return self._queues.get(root) or self._queues.setdefault(root, _Queue())
-
     def _work_on(self, job: LeaderJob, batch: Batch, root: str) -> bool:
-        """Do the job or its next part, and charge that to the slice. Returns whether the job is finished."""
-        own = batch.slice = self._slices[root]
-        memory, finished = self._memory, False
+        """Do the job or its next part, and charge that to the slice. Return whether the job is finished."""
+        time_slice = batch.slice = self._slices[root]
+        finished = False
         for run_id in job.runs:
-            if not memory.is_loaded(run_id):
-                own.start()
+            if not self._runs.is_loaded(run_id):
+                time_slice.start()
                 self._load_part(run_id, batch, cancels=job.cancels)
                 break
         else:
-            strikes = self._strikes.begin(job.kind, job.name) if self._strikes.is_noting else None
-            own.start()
-            if strikes is None:
-                finished = self._fire_timers(job, batch) and not job.do(batch)
-            else:
-                finished = self._do_noted(job, batch, strikes)
-        if own.stop(batch.count_new_bytes()):
-            self._queue(root)
+            finished = self._do(job, batch)
+        if time_slice.stop(batch.count_new_bytes()):
+            self._queues.setdefault(root, _Queue())  # The run's further jobs wait for its next slice.
         return finished
 
     def _load_part(self, run_id: str, batch: Batch, *, cancels: bool) -> None:
-        name = f"{run_id} {self._memory.parts_loaded(run_id)}"
-        strikes = self._strikes.begin(LOAD, name)
-        if strikes is not None and strikes >= MAX_STRIKES:  # The strikes stay, as the run may be needed again.
-            self._memory.give_up_loading(run_id, batch.now, _stopped_leaders(run_id, LOAD), cancelled=cancels)
+        name = f"{run_id} {self._runs.parts_loaded(run_id)}"
+        strikes = self._poison_jobs.begin(LOAD, name)
+        if strikes is not None and strikes >= MAX_STRIKES:  # The strikes stay, because the run may be needed again.
+            self._runs.give_up_loading(run_id, batch.now, _poison_job_failure(run_id, LOAD), cancelled=cancels)
             return
-        self._memory.load_part(run_id)
+        self._runs.load_part(run_id)
         if strikes is not None:
-            self._strikes.passed(LOAD, name)
+            self._poison_jobs.passed(LOAD, name)
 
-    def _do_noted(self, job: LeaderJob, batch: Batch, strikes: int) -> bool:
-        if strikes >= MAX_STRIKES:
+    def _do(self, job: LeaderJob, batch: Batch) -> bool:
+        strikes = self._poison_jobs.begin(job.kind, job.name)
+        batch.slice.start()
+        if strikes is not None and strikes >= MAX_STRIKES:
             self._give_up(job, batch, strikes)
             finished = True
         else:
-            finished = self._fire_timers(job, batch) and not job.do(batch)
-        large = batch.commit.size - batch.counted_bytes > MIB
-        self._strikes.passed(job.kind, job.name, wrote_much=large)
+            finished = self._fire_earlier_timers(job, batch) and not job.do(batch)
+        if strikes is not None:
+            self._poison_jobs.passed(job.kind, job.name, wrote_much=batch.commit.size - batch.counted_bytes > MIB)
         return finished
 
-    def _fire_timers(self, job: LeaderJob, batch: Batch) -> bool:
-        """Returns whether none is left that must come before the job."""
-        run_id, until = job.runs[0], job.at
-        execution = None if until is None else self._memory.get(run_id, batch.now)
-        if until is None or execution is None or not execution.has_due_timer(until):
+    def _fire_earlier_timers(self, job: LeaderJob, batch: Batch) -> bool:
+        """Fire the timers that must come before the job, and return whether all of them have fired."""
+        if job.at is None:
             return True
-        batch.act(run_id, partial(Execution.advance, until=until))
-        return not execution.has_due_timer(until)
+        execution = self._runs.get(job.runs[0], batch.now)
+        if execution is None or not execution.has_due_timer(job.at):
+            return True
+        self._engine.apply(batch, job.runs[0], partial(Execution.advance, until=job.at))
+        return not execution.has_due_timer(job.at)
 
     def _give_up(self, job: LeaderJob, batch: Batch, strikes: int) -> None:
         run_id = job.runs[0]
-        error = _stopped_leaders(run_id, job.kind)
+        error = _poison_job_failure(run_id, job.kind)
 
         def fail(execution: Execution) -> None:
             if not execution.run.head.status.ended:
                 execution.abandon(error, cancelled=job.cancels)
 
         if strikes >= 2 * MAX_STRIKES:  # Failing the run has stopped leaders too, so its nodes are left unread.
-            self._memory.give_up_loading(run_id, batch.now, error, cancelled=job.cancels)
-        batch.act(run_id, fail)
-        if job.give_up:
-            job.give_up(batch, error)
+            self._runs.give_up_loading(run_id, batch.now, error, cancelled=job.cancels)
+        self._engine.apply(batch, run_id, fail)
+        job.give_up(batch, error)
 
 
-def _stopped_leaders(run_id: str, kind: str) -> Failure:
+def _poison_job_failure(run_id: str, kind: str) -> Failure:
     log.error("giving up on a run that stops orchestrators", run_id=run_id, job=kind)
     message = (
         f"at least {MAX_STRIKES} orchestrators in a row failed to get past the same {kind} of this run, so it was "

@@ -1,4 +1,4 @@
-"""Start the workflows that an event triggers, as the leader's mesh.yaml defines them."""
+"""This module creates the runs that an emitted event triggers, as the leader's mesh.yaml defines them."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,6 +13,8 @@ from rolemesh_protocol.runs.records import FORMAT, RunHead
 
 
 class Triggers:
+    """This class holds the compiled triggers of all workflows, by the name of their event."""
+
     def __init__(self, mesh: Mesh) -> None:
         self._max_chain = mesh.max_chain
         self._by_event: defaultdict[str, list[tuple[str, Template, Template]]] = defaultdict(list)
@@ -21,16 +23,17 @@ class Triggers:
                 self._by_event[trigger.event].append((name, Template(trigger.when), Template(trigger.input)))
 
     def runs_for(self, emit: EmitEvent, source: RunState) -> Iterator[tuple[RunHead, dict[str, bytes]] | RolemeshError]:
-        """Each run with its values, or why it cannot start."""
-        scope, cause = {"event": emit.event.payload}, source.head
-        for number, (workflow, when, given) in enumerate(self._by_event.get(emit.event.name, ())):
+        """Yield the head and values of each triggered run, or the error that keeps it from starting."""
+        scope = {"event": emit.event.payload}
+        cause = source.head
+        for number, (workflow, when, run_input) in enumerate(self._by_event.get(emit.event.name, ())):
             try:
                 if not when.test(scope):
                     continue
                 if cause.chain >= self._max_chain:
                     message = f"events have set off {cause.chain} runs in a row, which is max_chain"
                     raise RolemeshError(message, code=Code.DEPTH_EXCEEDED)
-                data = jsonvalue.encode_payload(given.render(scope))
+                data = jsonvalue.encode_payload(run_input.render(scope))
             except RolemeshError as error:
                 where = f"event {emit.event.name} of run {source.id} did not start workflow {workflow}"
                 yield RolemeshError(f"{where}: {error}", code=error.code)

@@ -1,30 +1,31 @@
-"""Each role's load, and its demand: the tasks that would be running if it had all the workers it could use.
+"""This module measures each role's demand: the tasks that would be running if the role had enough workers.
 
-Autoscalers follow the demand, so it leaves out what more workers would not move, and needs no worker to be right.
+Autoscalers follow the demand. It therefore leaves out the tasks that more workers would not help, and it is also
+right for a role that has no worker.
 """
 
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Collection
+from dataclasses import dataclass, field
 
 from rolemesh_broker.store.leader.commit import Commit
 from rolemesh_broker.store.leader.store import WorkerCheck
+from rolemesh_orchestrator.service.dispatch.dispatcher import Dispatcher
+from rolemesh_orchestrator.service.dispatch.result_cache import ResultCache
+from rolemesh_orchestrator.service.dispatch.tickets import TicketRegistry
 
-if TYPE_CHECKING:
-    from rolemesh_orchestrator.service.batches.batch import Parts
+MAX_STORED_DEMAND = 10_000
+"""The store holds the demand as the size of a set, because KEDA can read that."""
 
-MOST_STORED = 10_000
-"""The store has the demand as the size of a set, because that is what KEDA can read."""
-
-_EVERY = 1.0
+_INTERVAL_SECONDS = 1.0
 _THROTTLED_SHARE = 0.25
 _THROTTLED_SECONDS = 15.0
-"""Longer than a call waits in its worker before its task steps aside again."""
+"""This is longer than a call waits for a limit in its worker before its task is suspended again."""
 
 
 @dataclass(frozen=True, slots=True)
 class RoleLoad:
+    """A role's load is one measurement of its tasks and workers. The gauges export each field."""
+
     backlog: int
     running: int
     demand: int
@@ -35,57 +36,64 @@ class RoleLoad:
     breaker_open: bool
 
 
+@dataclass
 class DemandMeter:
-    def __init__(self, parts: "Parts", stored: Mapping[str, int], began: float) -> None:
-        self._parts, self._began = parts, began
-        self._stored = {role: size for role, size in stored.items() if size}
-        self._throttled_until: dict[str, float] = {}
-        self._due = 0.0
+    """The demand meter measures every role's load about once a second, and stores the demand for autoscalers."""
 
-    def save(self, commit: Commit, check_workers: WorkerCheck, now: float) -> dict[str, RoleLoad] | None:
-        """Gives the loads if it was time to measure them. A role's set goes at once with its last ticket."""
-        tickets = self._parts.board.by_role
-        for role in [role for role in self._stored if not tickets.get(role)]:
-            commit.set_demand(role, self._stored.pop(role), 0)
-        if now < self._due:
+    roles: Collection[str]
+    tickets: TicketRegistry
+    dispatcher: Dispatcher
+    result_cache: ResultCache
+    stored: dict[str, int]
+    """The demand of each role as the store has it."""
+    term_began: float
+    _throttled_until: dict[str, float] = field(default_factory=dict)
+    _next_due: float = 0
+
+    def save(self, commit: Commit, workers: WorkerCheck, now: float) -> dict[str, RoleLoad] | None:
+        """Return the loads if it is time to measure them. A role without tickets has its demand cleared at once."""
+        tickets = self.tickets.by_role
+        for role in [role for role, size in self.stored.items() if size and not tickets.get(role)]:
+            commit.set_demand(role, self.stored.pop(role), 0)
+        if now < self._next_due:
             return None
-        self._due = now + _EVERY
-        unclaimed = self._parts.dispatcher.unclaimed()
-        roles = dict.fromkeys([*self._parts.mesh.roles, *(role for role in tickets if tickets[role])])
-        loads = {role: self._load(role, unclaimed, check_workers, now) for role in roles}
+        self._next_due = now + _INTERVAL_SECONDS
+        unclaimed = self.dispatcher.unclaimed_by_role()
+        roles = dict.fromkeys([*self.roles, *(role for role in tickets if tickets[role])])
+        loads = {role: self._measure(role, unclaimed[role], workers, now) for role in roles}
         for role, load in loads.items():
-            commit.set_demand(role, self._stored.pop(role, 0), size := min(load.demand, MOST_STORED))
-            if size:
-                self._stored[role] = size
+            size = min(load.demand, MAX_STORED_DEMAND)
+            commit.set_demand(role, self.stored.get(role, 0), size)
+            self.stored[role] = size
         return loads
 
-    def _load(self, role: str, unclaimed: Counter[str], check_workers: WorkerCheck, now: float) -> RoleLoad:
-        parts, paused = self._parts, role in check_workers.paused
-        tickets, offered = parts.board.by_role.get(role, {}), parts.dispatcher.offers(role)
-        crew = [worker.capacity for worker in check_workers.workers if worker.role == role]
-        breaker = parts.breakers[role].state if role in parts.breakers else None
-        running = len(offered) - unclaimed[role]
+    def _measure(self, role: str, unclaimed: int, workers: WorkerCheck, now: float) -> RoleLoad:
+        tickets = self.tickets.by_role.get(role, {})
+        offered = self.dispatcher.offers(role)
+        breaker = self.dispatcher.breaker_state(role)
+        running = len(offered) - unclaimed
 
-        # A model's or tool's limit is met inside the attempt. All that shows here is tasks that stepped aside for it.
+        # A model's or tool's limit applies inside the attempt. Dispatch sees only the tasks that it has suspended.
         throttled = sum(ticket.throttled for ticket in offered)
         if throttled and throttled >= _THROTTLED_SHARE * len(offered):
             self._throttled_until[role] = now + _THROTTLED_SECONDS
-        if paused:
+        if role in workers.paused:
             demand = running
         elif (breaker and breaker.holding) or now < self._throttled_until.get(role, 0):
-            # Only an attempt can find out that the way is clear, so one worker has to stay.
+            # Only an attempt can show that the outage or the throttling is over, so one worker has to stay.
             demand = max(len(offered) - throttled, min(1, len(tickets)))
         else:
-            demand = len(offered) + parts.dispatcher.admissible(role) + parts.cache.unchecked(role)
+            demand = len(offered) + self.dispatcher.count_admissible(role) + self.result_cache.count_unchecked(role)
 
-        oldest = next((ticket.since or self._began for ticket in tickets.values() if not ticket.offer), now)
+        oldest = next((ticket.since or self.term_began for ticket in tickets.values() if not ticket.offer), now)
+        capacities = [worker.capacity for worker in workers.workers if worker.role == role]
         return RoleLoad(
             backlog=len(tickets) - running,
             running=running,
             demand=demand,
             oldest_wait=max(0, now - oldest),
-            workers=len(crew),
-            capacity=sum(crew),
-            paused=paused,
+            workers=len(capacities),
+            capacity=sum(capacities),
+            paused=role in workers.paused,
             breaker_open=breaker is not None,
         )

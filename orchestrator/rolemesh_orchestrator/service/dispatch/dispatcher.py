@@ -1,13 +1,14 @@
-"""The one place that decides which ready tasks are offered.
+"""The dispatcher is the one place that decides which ready tasks are offered to workers.
 
-A task is offered only into its role's room, past the role's pause and breaker, and when its limits would admit it.
-So a backlog holds no worker, and a new worker gets work at once.
+A task is offered only if its role has a free slot, the role is not paused, its breaker allows it, and its limits would
+admit it. A backlog therefore occupies no worker, and a new worker gets work at once.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from math import inf
 
 from rolemesh_broker.store.limits import EncodedNeed, encode_need
 from rolemesh_orchestrator.service.dispatch.breaker import CircuitBreaker
@@ -17,101 +18,104 @@ from rolemesh_protocol.dispatch.limit_needs import too_small_error
 from rolemesh_protocol.dispatch.tickets import LimitNeed, Ticket
 from rolemesh_protocol.errors import RolemeshError
 from rolemesh_protocol.mesh.model import Limit
-from rolemesh_protocol.runs.records import WorkerInfo
+from rolemesh_protocol.runs.records import BreakerState, WorkerInfo
 
 Admit = Callable[[list[list[EncodedNeed]], list[list[EncodedNeed]]], list[dict[str, float]]]
+"""Takes the needs of unclaimed offers and of candidates. Returns the buckets that refuse each candidate, with waits."""
 
 _SUSPECTS = "!suspects"
 _SUSPECTS_AT_ONCE = Limit(concurrency=8)
-"""Each needs a process of its own."""
+"""A task that is suspected of crashing workers needs a process of its own, so a built-in limit caps such tasks."""
 
 _ASSIGNED_AT_ONCE = 32
-"""To a role with limits. Each costs a question to the store."""
+"""A pool queues at most this many tickets for a role with limits, because each costs a request to the store."""
 
-_SOON = 0.005
+_SHORTEST_WAIT = 0.005
 _LOOK_AHEAD = 200
 
 
 @dataclass(slots=True)
-class _Role:
-    line: PriorityQueue = field(default_factory=PriorityQueue)
+class _RoleState:
+    queue: PriorityQueue = field(default_factory=PriorityQueue)
     with_fallback: PriorityQueue = field(default_factory=PriorityQueue)
-    """The tickets in `line` that need not wait for the end of an outage."""
+    """The tickets in `queue` whose steps have a fallback, so that they need not wait for the end of an outage."""
     offered: dict[str, Ticket] = field(default_factory=dict)
     alone: bool = False
-    """Its one offered ticket must have the role to itself."""
+    """The role has one offered ticket, and no other task may run beside it."""
 
 
 class Dispatcher:
+    """The dispatcher queues the tickets of each role by rank, and chooses those that can be offered now."""
+
     def __init__(self, limits: Mapping[str, Limit], breakers: Mapping[str, CircuitBreaker], admit: Admit) -> None:
         self._limits = {**limits, _SUSPECTS: _SUSPECTS_AT_ONCE}
         self._breakers = breakers
         self._admit = admit
-        self._roles: defaultdict[str, _Role] = defaultdict(_Role)
-        self._gates = LimitQueues()
+        self._roles: defaultdict[str, _RoleState] = defaultdict(_RoleState)
+        self._limit_queues = LimitQueues()
         self._capacity: Counter[str] = Counter()
         self._unclaimed: dict[str, tuple[float, Ticket]] = {}
-        """By task, oldest first, with the time of the offer."""
-        self._recheck = float("inf")
-        """When a limit may admit a ticket that has no role yet."""
+        """The time and ticket of each unclaimed offer, by task and oldest first."""
+        self._pool_recheck_at = inf
+        """The time at which a limit may admit a ticket that waits in a role pool."""
 
-    def staff(self, workers: Iterable[WorkerInfo], paused: frozenset[str]) -> None:
+    def set_workers(self, workers: Iterable[WorkerInfo], paused: frozenset[str]) -> None:
         self._capacity = Counter()
         for worker in workers:
             if worker.role not in paused:
                 self._capacity[worker.role] += worker.capacity
 
-    # Limits.
-
     def _needs(self, ticket: Ticket) -> list[LimitNeed]:
-        """A limit that the mesh no longer has holds nothing back."""
+        """Return what the ticket takes from limits. A limit that has left mesh.yaml holds nothing back."""
         needs = [need for need in ticket.needs if need.limit in self._limits]
         return [*needs, LimitNeed(_SUSPECTS, ticket.role)] if ticket.suspect else needs
 
     def _buckets(self, ticket: Ticket) -> list[str]:
         return [need.bucket for need in self._needs(ticket)]
 
-    def terms(self, ticket: Ticket) -> list[EncodedNeed]:
-        insist = self._gates.insists(ticket.task)
+    def encode_needs(self, ticket: Ticket) -> list[EncodedNeed]:
+        insist = self._limit_queues.is_starving(ticket.task)
         return [encode_need(need, self._limits[need.limit], insist=insist) for need in self._needs(ticket)]
 
-    def impossible(self, ticket: Ticket) -> RolemeshError | None:
-        """Why no amount of waiting would admit this ticket."""
-        return next(
-            filter(None, (too_small_error(need, self._limits[need.limit]) for need in self._needs(ticket))), None
-        )
+    def _unclaimed_needs(self) -> list[list[EncodedNeed]]:
+        """Return what the unclaimed offers will take from limits. The store counts that only from the claim on."""
+        return [needs for _, ticket in self._unclaimed.values() if (needs := self.encode_needs(ticket))]
 
-    # Tickets coming and going.
+    def never_admitted(self, ticket: Ticket) -> RolemeshError | None:
+        """Return an error if the ticket needs more than a limit allows, so that waiting would not help."""
+        errors = (too_small_error(need, self._limits[need.limit]) for need in self._needs(ticket))
+        return next(filter(None, errors), None)
 
     def add(self, ticket: Ticket) -> None:
         role = self._roles[ticket.role]
-        role.line.add(ticket)
+        role.queue.add(ticket)
         if ticket.has_fallback and not ticket.alone:
             role.with_fallback.add(ticket)
 
     def offered(self, ticket: Ticket, at: float) -> None:
         role = self._roles[ticket.role]
-        role.offered[ticket.task], role.alone = ticket, ticket.alone
+        role.offered[ticket.task] = ticket
+        role.alone = ticket.alone
         self._unclaimed[ticket.task] = (at, ticket)
-        self._gates.forget(ticket.task)
+        self._limit_queues.remove(ticket.task)
 
     def claimed(self, ticket: Ticket, now: float) -> None:
         self._unclaimed.pop(ticket.task, None)
         if ticket.needs or ticket.suspect:
-            self._gates.poke(self._buckets(ticket), now)
+            self._limit_queues.wake(self._buckets(ticket), now)
 
     def remove(self, ticket: Ticket, now: float) -> None:
         role = self._roles[ticket.role]
         if role.offered.pop(ticket.task, None):
             role.alone = False
         else:
-            role.line.discard(ticket.task)
+            role.queue.discard(ticket.task)
             role.with_fallback.discard(ticket.task)
-            self._gates.forget(ticket.task)
+            self._limit_queues.remove(ticket.task)
         self.claimed(ticket, now)
 
     def overdue(self, before: float, now: float) -> Iterator[Ticket]:
-        """Offers that no worker has claimed since then. Their envelopes may be lost."""
+        """Yield the tickets that were offered before that time and are still unclaimed, and restart their clocks."""
         for task, (at, ticket) in list(self._unclaimed.items()):
             if at >= before:
                 return
@@ -120,135 +124,137 @@ class Dispatcher:
             yield ticket
 
     def has_slots_to_refill(self) -> bool:
-        """Whether a role has room, and more tickets in line than that."""
-        return any(0 < self._capacity[name] - len(role.offered) < len(role.line) for name, role in self._roles.items())
+        """Return whether some role has free slots, and more queued tickets than would fill them."""
+        return any(0 < self._capacity[name] - len(role.offered) < len(role.queue) for name, role in self._roles.items())
 
     def next_due(self) -> float:
-        return min(self._gates.next_due(), self._recheck)
-
-    # For measuring demand. None of this changes anything.
+        return min(self._limit_queues.next_due(), self._pool_recheck_at)
 
     def offers(self, role: str) -> Collection[Ticket]:
         return self._roles[role].offered.values()
 
-    def unclaimed(self) -> Counter[str]:
+    def breaker_state(self, role: str) -> BreakerState | None:
+        return self._breakers[role].state if role in self._breakers else None
+
+    def unclaimed_by_role(self) -> Counter[str]:
         return Counter(ticket.role for _, ticket in self._unclaimed.values())
 
-    def waiting(self) -> Counter[str]:
-        return self._gates.waiting()
+    def waiting_by_limit(self) -> Counter[str]:
+        return self._limit_queues.waiting_by_limit()
 
-    def admissible(self, role: str) -> int:
-        """How many of the tickets that lack room their limits would admit. If all the first do, so does the rest."""
-        line = self._roles[role].line
-        first = [self.terms(ticket) for ticket in islice(line, _LOOK_AHEAD)]
+    def count_admissible(self, role: str) -> int:
+        """Estimate how many queued tickets their limits would admit. If the first ones all pass, the rest count too."""
+        queue = self._roles[role].queue
+        first = [self.encode_needs(ticket) for ticket in islice(queue, _LOOK_AHEAD)]
         if not any(first):
-            return len(line)
-        promised = [terms for _, ticket in self._unclaimed.values() if (terms := self.terms(ticket))]
-        refused = sum(map(bool, self._admit(promised, first)))
-        return len(first) - refused if refused else len(line)
-
-    # Admission.
+            return len(queue)
+        refused = sum(map(bool, self._admit(self._unclaimed_needs(), first)))
+        return len(first) - refused if refused else len(queue)
 
     def room_for(self, name: str, ticket: Ticket, now: float) -> int:
-        """The role's free slots that no better-ranked ticket is waiting for, or none if its limits would hold this."""
-        role, breaker = self._roles[name], self._breakers.get(name)
-        room, head = self._capacity[name] - len(role.offered), role.line.head()
-        allowed = breaker.allows(now) if breaker else "all"
-        if head and head.rank > ticket.rank:
+        """Count the role's free slots for a ticket from a pool. Slots that better tickets wait for do not count."""
+        role = self._roles[name]
+        allowed = self._breakers[name].allows(now) if name in self._breakers else "all"
+        room = self._capacity[name] - len(role.offered)
+        if (head := role.queue.head()) and head.rank > ticket.rank:
             room = min(room, 1)
         else:
-            room = (room if allowed == "all" else min(room, 1)) - len(role.line)
+            room = (room if allowed == "all" else min(room, 1)) - len(role.queue)
         return room if room > 0 and allowed != "none" and self._would_admit(name, ticket, now) else 0
 
     def _would_admit(self, name: str, ticket: Ticket, now: float) -> bool:
-        """Limits with a key are left to the gates, where a busy key holds up no other ticket."""
+        """Return whether the role's limits would admit a ticket from a pool.
+
+        Limits with a key are checked later, in the limit queues, where a busy key delays no other ticket.
+        """
         options = {
             role: replace(ticket, role=role, needs=needs)
             for role, needs in zip(ticket.choices, ticket.choice_needs, strict=False)
         }
         option = options.get(name, ticket)
-        if self.impossible(option):
-            return all(map(self.impossible, options.values()))  # Then it is assigned, and fails.
+        if self.never_admitted(option):
+            # If no role could ever admit the task, it is assigned all the same, so that it fails.
+            return all(map(self.never_admitted, options.values()))
         option = replace(option, needs=tuple(need for need in option.needs if not need.key), suspect=False)
         if not (buckets := self._buckets(option)):
             return True
-        if self._gates.ahead_of(option, buckets):
+        if self._limit_queues.ahead_of(option, buckets):
             return False
-        wait = _SOON
-        if len(self._roles[name].line) < _ASSIGNED_AT_ONCE:
-            lines = (role.line for role in self._roles.values() if len(role.line) <= _ASSIGNED_AT_ONCE)
-            ahead = [
-                terms for line in lines for each in line if each.rank < ticket.rank and (terms := self.terms(each))
-            ]
-            if not (refusals := self._admit(self._promised(), [*ahead, self.terms(option)])[-1]):
+        wait = _SHORTEST_WAIT
+        if len(self._roles[name].queue) < _ASSIGNED_AT_ONCE:
+            queues = (role.queue for role in self._roles.values() if len(role.queue) <= _ASSIGNED_AT_ONCE)
+            better = (each for queue in queues for each in queue if each.rank < ticket.rank)
+            candidates = [*filter(None, map(self.encode_needs, better)), self.encode_needs(option)]
+            if not (refusals := self._admit(self._unclaimed_needs(), candidates)[-1]):
                 return True
-            wait = max(_SOON, *refusals.values())
-        self._recheck = min(now + wait, self._recheck if self._recheck > now else float("inf"))
+            wait = max(_SHORTEST_WAIT, *refusals.values())
+        if not now < self._pool_recheck_at < now + wait:  # An earlier recheck that is still to come stays.
+            self._pool_recheck_at = now + wait
         return False
 
-    def _promised(self) -> list[list[EncodedNeed]]:
-        return [terms for _, ticket in self._unclaimed.values() if (terms := self.terms(ticket))]
-
     def choose(self, now: float) -> list[Ticket]:
-        """The tickets to offer now. They count as offered from here on."""
+        """Return the tickets to offer now. They count as offered from here on."""
         chosen: list[Ticket] = []
         probed: set[str] = set()
-        if self._recheck <= now:
-            self._recheck = float("inf")
+        if self._pool_recheck_at <= now:
+            self._pool_recheck_at = inf
         while True:
-            for ticket in self._gates.open(now):
+            for ticket in self._limit_queues.release_due(now):
                 self.add(ticket)
-            candidates = [ticket for name in self._roles for ticket in self._candidates(name, now, probed)]
+            candidates = [ticket for name in self._roles for ticket in self._take_candidates(name, now, probed)]
             if not candidates:
                 return chosen
             chosen += self._admit_in_order(candidates, now)
 
-    def _candidates(self, name: str, now: float, probed: set[str]) -> list[Ticket]:
-        role, breaker = self._roles[name], self._breakers.get(name)
+    def _take_candidates(self, name: str, now: float, probed: set[str]) -> list[Ticket]:
+        """Take the tickets from the role's queue that its free slots and its breaker allow."""
+        role = self._roles[name]
+        breaker = self._breakers.get(name)
         allowed = breaker.allows(now) if breaker else "all"
         room = self._capacity[name] - len(role.offered)
-        if room <= 0 or not role.line or role.alone:
+        if room <= 0 or not role.queue or role.alone:
             return []
         if breaker and allowed != "all" and role.with_fallback and breaker.releases_fallbacks(now):
             released = role.with_fallback.take(room)
             for ticket in released:
-                role.line.discard(ticket.task)
+                role.queue.discard(ticket.task)
             return released
         if allowed == "none" or name in probed:
             return []
         if allowed == "probe":
             probed.add(name)
-            probe = min(role.line, key=lambda ticket: (ticket.alone, ticket.failures, ticket.rank))
+            probe = min(role.queue, key=lambda ticket: (ticket.alone, ticket.failures, ticket.rank))
             if probe.alone and role.offered:
                 return []
-            role.line.discard(probe.task)
+            role.queue.discard(probe.task)
             return [probe]
         taken: list[Ticket] = []
-        while len(taken) < room and (head := role.line.head()):
-            if head.alone:
-                return taken if taken or role.offered else role.line.take(1)
-            taken += role.line.take(1)
+        while len(taken) < room and (head := role.queue.head()):
+            if head.alone:  # This ticket, and all behind it, wait until the role is idle.
+                return taken if taken or role.offered else role.queue.take(1)
+            taken += role.queue.take(1)
         return taken
 
     def _admit_in_order(self, candidates: list[Ticket], now: float) -> list[Ticket]:
+        """Return the candidates that their limits admit, and move the others to the limit queues."""
         admitted: list[Ticket] = []
-        asking: list[Ticket] = []
+        to_check: list[Ticket] = []
         for ticket in sorted(candidates, key=lambda ticket: ticket.rank):
             if ticket.has_fallback:
                 self._roles[ticket.role].with_fallback.discard(ticket.task)
             if not (buckets := self._buckets(ticket)):
                 admitted.append(ticket)
-            elif ahead := self._gates.ahead_of(ticket, buckets):
-                self._gates.park(ticket, buckets, dict.fromkeys(ahead), now)
+            elif ahead := self._limit_queues.ahead_of(ticket, buckets):
+                self._limit_queues.add(ticket, buckets, dict.fromkeys(ahead), now)
             else:
-                asking.append(ticket)
-        if asking:
-            promised = self._promised()
-            for ticket, refusals in zip(asking, self._admit(promised, list(map(self.terms, asking))), strict=True):
+                to_check.append(ticket)
+        if to_check:
+            verdicts = self._admit(self._unclaimed_needs(), list(map(self.encode_needs, to_check)))
+            for ticket, refusals in zip(to_check, verdicts, strict=True):
                 if refusals:
-                    self._gates.park(ticket, self._buckets(ticket), refusals, now)
+                    self._limit_queues.add(ticket, self._buckets(ticket), refusals, now)
                 else:
-                    self._gates.poke(self._buckets(ticket), now, admitted=True)
+                    self._limit_queues.wake(self._buckets(ticket), now, admitted=1)
                     admitted.append(ticket)
         for ticket in admitted:
             self.offered(ticket, now)

@@ -1,112 +1,116 @@
-"""Where tickets wait for a limit. Each bucket has its own line, so a busy key holds up no other key."""
+"""Tickets that a limit has refused wait here. Each bucket has its own queue, so a busy key delays no other key."""
 
 import heapq
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from math import inf
 
 from rolemesh_orchestrator.service.dispatch.priority_queue import PriorityQueue
 from rolemesh_protocol.dispatch.tickets import Ticket
 
 _SHORTEST_WAIT = 0.005
 _LONGEST_WAIT = 5.0
-_RECHECK = 0.25
+_RECHECK_SECONDS = 0.25
 
-_PATIENCE = 4
-"""A ticket that has been sent from one bucket to another this often keeps its place at all of them."""
+_SWITCHES_UNTIL_STARVING = 4
+"""A ticket that has moved from one bucket's queue to another's this often keeps its place in all of them."""
 
 
 @dataclass(slots=True)
-class _Gate:
-    line: PriorityQueue = field(default_factory=PriorityQueue)
-    due: float = float("inf")
+class _Bucket:
+    queue: PriorityQueue = field(default_factory=PriorityQueue)
+    due: float = inf
     admitted: int = 0
-    """Since it last opened: a measure of how many to let through next time."""
+    """The tickets that were admitted since the last release. The size of the next release grows with this."""
 
 
 @dataclass(slots=True)
 class _Wait:
     refused_by: frozenset[str] = frozenset()
     switches: int = 0
-    at: tuple[str, ...] = ()
+    queued_at: tuple[str, ...] = ()
 
 
 class LimitQueues:
+    """The limit queues hold refused tickets, and release the best of them whenever a bucket may have room."""
+
     def __init__(self) -> None:
-        self._gates: dict[str, _Gate] = {}
+        self._buckets: defaultdict[str, _Bucket] = defaultdict(_Bucket)
         self._waits: dict[str, _Wait] = {}
         self._due: list[tuple[float, str]] = []
+        """A heap of times and bucket names. An entry is stale if its bucket now has another time."""
 
     def ahead_of(self, ticket: Ticket, buckets: Iterable[str]) -> list[str]:
-        """The buckets at which a better-ranked ticket is waiting."""
-        heads = ((bucket, self._gates[bucket].line.head()) for bucket in buckets if bucket in self._gates)
-        return [bucket for bucket, head in heads if head and head.rank < ticket.rank]
+        """Return those of the buckets at which a better-ranked ticket is waiting."""
+        heads = ((name, self._buckets[name].queue.head()) for name in buckets if name in self._buckets)
+        return [name for name, head in heads if head and head.rank < ticket.rank]
 
-    def waiting(self) -> Counter[str]:
-        """By limit, over all its keys."""
+    def waiting_by_limit(self) -> Counter[str]:
         counts: Counter[str] = Counter()
-        for bucket, gate in self._gates.items():
-            counts[bucket.partition(":")[0]] += len(gate.line)
+        for name, bucket in self._buckets.items():
+            counts[name.partition(":")[0]] += len(bucket.queue)
         return counts
 
-    def insists(self, task: str) -> bool:
-        return task in self._waits and self._waits[task].switches >= _PATIENCE
+    def is_starving(self, task: str) -> bool:
+        return task in self._waits and self._waits[task].switches >= _SWITCHES_UNTIL_STARVING
 
-    def park(self, ticket: Ticket, buckets: Iterable[str], refusals: Mapping[str, float | None], now: float) -> None:
-        """`refusals` gives the seconds until each bucket may have room, or None to leave that as it is."""
+    def add(self, ticket: Ticket, buckets: Iterable[str], refusals: Mapping[str, float | None], now: float) -> None:
+        """Queue a ticket. `refusals` gives the seconds until each refusing bucket may have room, or None if unknown."""
         wait = self._waits.setdefault(ticket.task, _Wait())
-        wait.switches += wait.refused_by.isdisjoint(refusals)
+        if wait.refused_by.isdisjoint(refusals):
+            wait.switches += 1
         wait.refused_by = frozenset(refusals)
-        wait.at = tuple(buckets if self.insists(ticket.task) else refusals)
-        for bucket in wait.at:
-            gate = self._gates.get(bucket) or self._gates.setdefault(bucket, _Gate())
-            gate.line.add(ticket)
-            if (seconds := refusals.get(bucket)) is not None:
-                self._schedule(bucket, now + min(max(seconds, _SHORTEST_WAIT), _LONGEST_WAIT))
-            elif gate.due == float("inf"):
-                self._schedule(bucket, now + _RECHECK)
+        wait.queued_at = tuple(buckets if self.is_starving(ticket.task) else refusals)
+        for name in wait.queued_at:
+            self._buckets[name].queue.add(ticket)
+            if (seconds := refusals.get(name)) is not None:
+                self._schedule(name, now + min(max(seconds, _SHORTEST_WAIT), _LONGEST_WAIT))
+            elif self._buckets[name].due == inf:
+                self._schedule(name, now + _RECHECK_SECONDS)
 
-    def _schedule(self, bucket: str, due: float) -> None:
-        if self._gates[bucket].due != due:
-            self._gates[bucket].due = due
-            heapq.heappush(self._due, (due, bucket))
+    def _schedule(self, name: str, due: float) -> None:
+        if self._buckets[name].due != due:
+            self._buckets[name].due = due
+            heapq.heappush(self._due, (due, name))
 
-    def poke(self, buckets: Iterable[str], now: float, *, admitted: bool = False) -> None:
-        """These buckets may have room."""
-        for bucket in buckets:
-            if gate := self._gates.get(bucket):
-                gate.admitted += admitted
-                self._schedule(bucket, min(now, gate.due))
+    def wake(self, buckets: Iterable[str], now: float, *, admitted: int = 0) -> None:
+        """Make these buckets due now, because they may have room."""
+        for name in buckets:
+            if bucket := self._buckets.get(name):
+                bucket.admitted += admitted
+                self._schedule(name, min(now, bucket.due))
 
     def next_due(self) -> float:
         while self._due:
-            due, bucket = self._due[0]
-            if bucket in self._gates and self._gates[bucket].due == due:
+            due, name = self._due[0]
+            if name in self._buckets and self._buckets[name].due == due:
                 return due
             heapq.heappop(self._due)
-        return float("inf")
+        return inf
 
-    def open(self, now: float) -> Iterator[Ticket]:
-        """The first tickets of each gate that is due. They ask again, and come back if they are refused."""
+    def release_due(self, now: float) -> Iterator[Ticket]:
+        """Yield the first tickets of each bucket that is due. The dispatcher adds them again if they are refused."""
         while self.next_due() <= now:
-            bucket = heapq.heappop(self._due)[1]
-            gate = self._gates[bucket]
-            if not gate.line:
-                del self._gates[bucket]
+            _, name = heapq.heappop(self._due)
+            bucket = self._buckets[name]
+            if not bucket.queue:
+                del self._buckets[name]
                 continue
-            tickets, gate.admitted = gate.line.take(2 * gate.admitted + 2), 0
-            self._schedule(bucket, now + _RECHECK)
+            tickets = bucket.queue.take(2 * bucket.admitted + 2)
+            bucket.admitted = 0
+            self._schedule(name, now + _RECHECK_SECONDS)
             for ticket in tickets:
-                self._leave(ticket.task)
+                self._dequeue(ticket.task)
                 yield ticket
 
-    def _leave(self, task: str) -> None:
+    def _dequeue(self, task: str) -> None:
         wait = self._waits[task]
-        for bucket in wait.at:
-            self._gates[bucket].line.discard(task)
-        wait.at = ()
+        for name in wait.queued_at:
+            self._buckets[name].queue.discard(task)
+        wait.queued_at = ()
 
-    def forget(self, task: str) -> None:
+    def remove(self, task: str) -> None:
         if task in self._waits:
-            self._leave(task)
+            self._dequeue(task)
             del self._waits[task]

@@ -1,4 +1,4 @@
-"""Tickets in order of rank, any of which can leave."""
+"""This module provides the priority queue in which tickets wait."""
 
 import heapq
 from collections.abc import Iterator
@@ -9,6 +9,8 @@ _Entry = tuple[tuple[int, float, int], str]
 
 
 class PriorityQueue:
+    """The queue orders tickets by rank, and lets any ticket leave. The heap drops a removed ticket's entry lazily."""
+
     def __init__(self) -> None:
         self._heap: list[_Entry] = []
         self._tickets: dict[str, tuple[_Entry, Ticket]] = {}
@@ -38,9 +40,9 @@ class PriorityQueue:
             heapq.heappop(self._heap)
         return None
 
-    def take(self, most: int) -> list[Ticket]:
+    def take(self, count: int) -> list[Ticket]:
         taken: list[Ticket] = []
-        while len(taken) < most and (ticket := self.head()):
+        while len(taken) < count and (ticket := self.head()):
             del self._tickets[ticket.task]
             taken.append(ticket)
         return taken

@@ -1,4 +1,4 @@
-"""Tasks that any of several roles may do. Each waits here until one of them has room, and goes to the one with most."""
+"""A task that any of several roles may do waits in a pool, and goes to the role that has the most free slots."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -8,22 +8,28 @@ from rolemesh_protocol.dispatch.tickets import Ticket
 
 
 class RolePools:
+    """This class keeps one queue of tickets for each list of roles that a step can choose from."""
+
     def __init__(self) -> None:
-        self._lines: defaultdict[tuple[str, ...], PriorityQueue] = defaultdict(PriorityQueue)
+        self._queues: defaultdict[tuple[str, ...], PriorityQueue] = defaultdict(PriorityQueue)
 
     def add(self, ticket: Ticket) -> None:
-        self._lines[ticket.choices].add(ticket)
+        self._queues[ticket.choices].add(ticket)
 
     def remove(self, ticket: Ticket) -> None:
-        self._lines[ticket.choices].discard(ticket.task)
+        self._queues[ticket.choices].discard(ticket.task)
 
     def assign(self, room_for: Callable[[str, Ticket], int], give: Callable[[Ticket, str], bool]) -> None:
-        """`give` puts a ticket in its role's line. If it will do so only later, it says False, and that pool waits."""
-        lines = dict(self._lines)
-        while heads := [head for line in lines.values() if (head := line.head())]:
+        """Assign roles to tickets, best rank first.
+
+        `give` queues a ticket for a role. If it can do that only later, it returns False, and the ticket's pool waits.
+        """
+        queues = dict(self._queues)
+        while heads := [head for queue in queues.values() if (head := queue.head())]:
             ticket = min(heads, key=lambda head: head.rank)
-            room, _, role = max((room_for(role, ticket), -rank, role) for rank, role in enumerate(ticket.choices))
-            if room > 0:
+            room = {role: room_for(role, ticket) for role in ticket.choices}
+            role = max(room, key=room.__getitem__)  # In a tie, the role that is listed first wins.
+            if room[role] > 0:
                 self.remove(ticket)
-            if room <= 0 or not give(ticket, role):
-                del lines[ticket.choices]
+            if room[role] <= 0 or not give(ticket, role):
+                del queues[ticket.choices]

@@ -1,105 +1,129 @@
-"""The events that the leader has read and has yet to handle.
+"""The inbox buffer holds the events that the leader has read from the store and has yet to handle.
 
-News of runs that are under way comes first, and then new runs by priority. So a large submission holds up neither.
+The main stream has the events of running work, and comes first. New runs wait in one stream for each priority, so a
+large submission delays neither running work nor a run of higher priority.
 """
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from math import inf
+from typing import NamedTuple
 
 from rolemesh_broker.store.connection import Connection
 from rolemesh_broker.store.leader.commit import Commit
 from rolemesh_broker.store.leader.inbox import Inbox, InboxEntry
-from rolemesh_orchestrator.service.inbox.router import runs_of
+from rolemesh_protocol import ids
 from rolemesh_protocol.errors import InvalidInput
-from rolemesh_protocol.inbox.events import InboxEvent, Started, UsageReported, decode_event
+from rolemesh_protocol.inbox import events
+from rolemesh_protocol.inbox.events import InboxEvent, decode_event
 
 _LINGER_SECONDS = 0.003
-"""No work waits for a claim or a charge to be committed, so these give an answer this long to share their commit."""
+"""No work waits for the commit of a claim or a charge, so these events wait this long to share one with a reply."""
 
-_Read = tuple[InboxEntry, InboxEvent | InvalidInput | None]
-"""A parcel is decoded only when its turn comes."""
+
+class BufferedEvent(NamedTuple):
+    """A buffered event is an inbox entry together with its stream and its decoded body."""
+
+    stream: str
+    entry: InboxEntry
+    event: InboxEvent | InvalidInput | None
+    """This is the error for an invalid message, and None for a large body that has not been fetched yet."""
+
+    def run_ids(self) -> tuple[str, ...]:
+        """Return the runs that must be loaded to handle the event. The event's own run comes first."""
+        match event := self.event:
+            case events.Started() | events.Replied() | events.Returned() | events.Lost():
+                return (ids.run_of(ids.task_of(event.offer)),)
+            case events.Submitted():
+                return (event.run_id, ids.root_of(event.run_id)) if ids.parent_of(event.run_id) else (event.run_id,)
+            case events.Cancel() | events.Resume() | events.FirstInThread() | events.HandOver():
+                return (event.run_id,)
+            case events.UsageReported():
+                return (ids.run_of(event.task), event.near_budget) if event.near_budget else (ids.run_of(event.task),)
+            case events.ChildEnded() | events.ChildWaiting():
+                return (event.parent.run_id,)
+            case events.Decide():
+                return (ids.run_of(event.approval),)
+            case events.Discard():
+                return tuple(filter(None, dict.fromkeys(map(ids.run_of, event.letters))))
+            case None if run_id := self.entry.run_id or ids.run_of(ids.task_of(self.entry.offer)):
+                return (run_id,)
+        return ()
 
 
 class InboxBuffer:
+    """The inbox buffer reads ahead in the inbox streams, and removes each event from the store once it is handled."""
+
     def __init__(self, connection: Connection) -> None:
-        self._inbox = Inbox(connection)
-        self._streams: dict[str, deque[_Read]] = {stream: deque() for stream in connection.keys.inbox_streams}
-        self._news = self._streams[connection.keys.inbox]
+        self.inbox = Inbox(connection)
+        self._streams: dict[str, deque[BufferedEvent]] = {stream: deque() for stream in connection.keys.inbox_streams}
+        self._main = self._streams[connection.keys.inbox]
         self._unfinished: dict[str, int] = dict.fromkeys(self._streams, 0)
-        """For each stream, how many events have been taken and not yet handled."""
+        """For each stream, the number of events that have been taken and not yet handled."""
         self._last_taken: dict[str, str] = {}
         self._handled: defaultdict[str, list[str]] = defaultdict(list)
         self.newest = 0.0
-        """The time of the latest event so far."""
+        """The time of the latest event that has been read."""
 
-    def close(self) -> None:
-        self._inbox.close()
+    def has_main_events(self) -> bool:
+        return bool(self._main)
 
-    @property
-    def has_news(self) -> bool:
-        return bool(self._news)
+    def is_caught_up(self) -> bool:
+        """Return whether every event of the main stream has been read and taken."""
+        return self.inbox.caught_up and not self._main
 
-    @property
-    def caught_up(self) -> bool:
-        """Whether all news of the runs that are under way has been handled."""
-        return self._inbox.caught_up and not self._news
+    def oldest_main_event_at(self) -> float:
+        return self._main[0].entry.at if self._main else inf
 
-    def first_at_hand(self) -> float:
-        """The time of the oldest news that has been read and not taken."""
-        return self._news[0][0].at if self._news else float("inf")
+    def has_events(self) -> bool:
+        """Return whether an event can be handled without waiting for the store."""
+        return any(self._streams.values()) or self.inbox.answered()
 
-    def first_unread(self) -> float:
-        return self._inbox.first_unread()
-
-    def at_hand(self) -> bool:
-        """Whether there is something to handle without waiting for the store."""
-        return any(self._streams.values()) or self._inbox.answered()
-
-    def ask(self) -> None:
-        """Let the store look for more in the meantime."""
-        if not self._news:
-            self._inbox.ask({stream for stream, events in self._streams.items() if events})
+    def read_ahead(self) -> None:
+        """Start a read of the streams whose buffers are empty, and do not wait for it."""
+        if not self._main:
+            self.inbox.ask({stream for stream, buffered in self._streams.items() if buffered})
 
     def fill(self, timeout: float) -> None:
-        if self._news:
+        """Wait up to `timeout` for more events, unless the main stream still has some in the buffer."""
+        if self._main:
             return
         self._read(timeout)
-        can_wait = self._news and all(type(event) in (Started, UsageReported) for _, event in self._news)
-        if can_wait and self._inbox.caught_up and sum(map(len, self._streams.values())) == len(self._news):
-            self._inbox.ask(())
+        can_wait = self._main and all(type(each.event) in (events.Started, events.UsageReported) for each in self._main)
+        if can_wait and self.inbox.caught_up and sum(map(len, self._streams.values())) == len(self._main):
+            self.inbox.ask(())
             self._read(min(timeout, _LINGER_SECONDS))
 
     def _read(self, timeout: float) -> None:
-        self.ask()
-        for stream, entries in self._inbox.read(timeout).items():
-            self._streams[stream].extend(
-                (each, None if each.large_body_id else _decode(each, each.body)) for each in entries
-            )
+        self.read_ahead()
+        for stream, entries in self.inbox.read(timeout).items():
+            for entry in entries:
+                event = None if entry.large_body_id else _decode(entry, entry.body)
+                self._streams[stream].append(BufferedEvent(stream, entry, event))
             self.newest = max(self.newest, entries[-1].at)
 
-    def take(self) -> Iterator[tuple[str, InboxEntry, InboxEvent | InvalidInput | None]]:
-        """Each event with its stream and entry. One that is yielded is taken, and stays stored until it is `handled`.
+    def take(self) -> Iterator[BufferedEvent]:
+        """Remove events from the buffer one at a time. Each stays in the store until `mark_handled` is called.
 
-        A parcel that says whose it is comes as None, to be opened when that run's turn comes.
+        A large body is left unfetched if its entry names its run, so that the fetch counts against that run's slice.
         """
-        for stream, events in self._streams.items():
-            while events:
-                entry, event = events.popleft()
+        for stream, buffered in self._streams.items():
+            while buffered:
+                taken = buffered.popleft()
                 self._unfinished[stream] += 1
-                self._last_taken[stream] = entry.position
-                yield stream, entry, event if event or entry.offer or entry.run_id else self.open(entry)
+                self._last_taken[stream] = taken.entry.position
+                if not (taken.event or taken.entry.offer or taken.entry.run_id):
+                    taken = taken._replace(event=self.fetch(taken.entry))
+                yield taken
 
-    def body(self, entry: InboxEntry) -> bytes:
-        return self._inbox.body(entry)
+    def fetch(self, entry: InboxEntry) -> InboxEvent | InvalidInput:
+        return _decode(entry, self.inbox.body(entry))
 
-    def open(self, entry: InboxEntry) -> InboxEvent | InvalidInput:
-        return _decode(entry, self.body(entry))
-
-    def handled(self, stream: str, entry: InboxEntry, commit: Commit) -> None:
-        self._unfinished[stream] -= 1
-        self._handled[stream].append(entry.position)
-        if entry.large_body_id:
-            commit.delete_large_body(entry.large_body_id)
+    def mark_handled(self, taken: BufferedEvent, commit: Commit) -> None:
+        self._unfinished[taken.stream] -= 1
+        self._handled[taken.stream].append(taken.entry.position)
+        if taken.entry.large_body_id:
+            commit.delete_large_body(taken.entry.large_body_id)
 
     def save(self, commit: Commit) -> None:
         for stream, positions in self._handled.items():
@@ -109,11 +133,10 @@ class InboxBuffer:
                 commit.consume_through(stream, self._last_taken[stream])
         self._handled.clear()
 
-    def runs(self) -> Iterator[str]:
-        """The runs that the next events are for."""
-        for events in self._streams.values():
-            for entry, event in events:
-                yield from runs_of(entry, event)
+    def upcoming_runs(self) -> Iterator[str]:
+        for buffered in self._streams.values():
+            for each in buffered:
+                yield from each.run_ids()
 
 
 def _decode(entry: InboxEntry, body: bytes) -> InboxEvent | InvalidInput:

@@ -1,4 +1,4 @@
-"""Whether a person's decision can be taken. The same one twice has no effect, and the opposite is a conflict."""
+"""This module validates a person's decision on an approval before the engine gets it."""
 
 from collections.abc import Callable
 
@@ -10,13 +10,15 @@ from rolemesh_protocol.runs.records import RoleContract
 
 
 def is_new(approval: Approval | None, event: Decide, contract: Callable[[str], RoleContract | None]) -> bool:
+    """Return False if the same decision was made before. Raise an error if it is invalid or contradicts another."""
     if approval is None:
         raise NotFound(f"there is no approval {event.approval}")
     if approval.status != "pending":
         same_answer = jsonvalue.fingerprint(approval.answer) == jsonvalue.fingerprint(event.answer)
         if approval.status == event.verdict and same_answer:
             return False
-        raise Conflict(f"{approval.id} is already {approval.status}{f', by {approval.by}' if approval.by else ''}")
+        decided_by = f", by {approval.by}" if approval.by else ""
+        raise Conflict(f"{approval.id} is already {approval.status}{decided_by}")
     if event.verdict == "answered" and approval.kind == "tool":
         raise InvalidInput(f"{approval.id} takes no answer. Approve or reject it")
     if event.verdict == "approved" and approval.kind == "handover":

@@ -1,15 +1,18 @@
-"""The forks that are being copied. A large one is written over several commits, and appears with the last."""
+"""This module copies runs for forks. A large copy is written over several commits, and appears with the last."""
 
+from rolemesh_broker.store.leader.commit import Commit
 from rolemesh_orchestrator.engine.execution import Execution
 from rolemesh_orchestrator.engine.fork import Fork
 from rolemesh_orchestrator.service.batches.batch import Batch
 from rolemesh_protocol.runs.states import encode_state
 
 _NODE_BYTES = 1000
-"""What a node counts as in the slice. Encoding it takes far longer than listing it."""
+"""A copied node counts as this many bytes of the time slice, because encoding it later takes longer than copying it."""
 
 
 class ForkCopier:
+    """The fork copier keeps the unfinished copies from one time slice to the next."""
+
     def __init__(self) -> None:
         self._forks: dict[str | None, Fork] = {}
         self._partly_stored: set[str] = set()
@@ -17,11 +20,11 @@ class ForkCopier:
     def get(self, fork_id: str | None) -> Fork | None:
         return self._forks.get(fork_id)
 
-    def copy(self, source: Execution, fork_id: str, batch: Batch) -> bool:
-        """Copy for the rest of the time slice. Returns whether the copy is whole."""
+    def copy(self, batch: Batch, source: Execution, fork_id: str) -> bool:
+        """Copy for the rest of the time slice. Return whether the copy is complete."""
         if fork_id not in self._forks:
             self._forks[fork_id] = Fork(source, fork_id)
-            batch.commit.discard_fork(fork_id)  # An earlier leader may have begun it.
+            batch.commit.discard_fork(fork_id)  # An earlier leader may have stored a part of the copy.
         fork = self._forks[fork_id]
         run = fork.execution.run
         for _ in fork.steps:
@@ -39,16 +42,13 @@ class ForkCopier:
         run.values.written = 0
         return False
 
-    def adopt(self, execution: Execution, batch: Batch) -> None:
-        """Store the rest of the fork with this batch."""
-        if execution.run.id in self._partly_stored:
-            batch.commit.finish_fork(execution.run.id)
-        batch.parts.memory.adopt(execution)
-        batch.carry_out(execution)
+    def finish(self, commit: Commit, fork_id: str) -> None:
+        """Make the stored parts of the copy visible as a run. The run cache saves the rest with the same commit."""
+        if fork_id in self._partly_stored:
+            commit.finish_fork(fork_id)
 
-    def discard(self, fork_id: str | None, batch: Batch) -> None:
-        """Forget the copy, and delete what was stored of it unless it was adopted."""
+    def discard(self, commit: Commit, fork_id: str) -> None:
+        """Forget the copy, and delete its stored parts unless `finish` has made a run of them."""
         self._forks.pop(fork_id, None)
-        if fork_id:
-            self._partly_stored.discard(fork_id)
-            batch.commit.discard_fork(fork_id)
+        self._partly_stored.discard(fork_id)
+        commit.discard_fork(fork_id)

@@ -1,84 +1,100 @@
-"""What becomes of ready tasks in a batch: a cached result, a role, an offer or a refusal. Each is a job."""
+"""The offer maker acts on ready tasks. Each gets a cached result, a role from its pool, an offer or a refusal."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
 from rolemesh_broker.queues.message import OutgoingEnvelope
 from rolemesh_orchestrator.engine.execution import Execution
-from rolemesh_orchestrator.engine.nodes.undo import UNDO
-from rolemesh_orchestrator.service.batches.batch import Batch, Parts
+from rolemesh_orchestrator.service.batches.batch import Batch
+from rolemesh_orchestrator.service.batches.engine_runner import EngineRunner
 from rolemesh_orchestrator.service.batches.scheduler import JobScheduler, LeaderJob
+from rolemesh_orchestrator.service.dispatch.dispatcher import Dispatcher
+from rolemesh_orchestrator.service.dispatch.result_cache import ResultCache
+from rolemesh_orchestrator.service.dispatch.role_pools import RolePools
+from rolemesh_orchestrator.service.dispatch.tickets import TicketRegistry
+from rolemesh_orchestrator.service.runs.cache import RunCache
 from rolemesh_protocol import ids
 from rolemesh_protocol.dispatch.tickets import Ticket
 from rolemesh_protocol.errors import Code, RolemeshError
 from rolemesh_protocol.messages.result import Failure
+from rolemesh_protocol.runs.paths import UNDO
 
-_REFUSALS = 500
+_REFUSALS_IN_A_BATCH = 500
 
 
+@dataclass(frozen=True)
 class OfferMaker:
-    def __init__(self, parts: Parts, scheduler: JobScheduler) -> None:
-        self._parts = parts
-        self._scheduler = scheduler
+    """The offer maker asks dispatch what to do with the ready tasks, and schedules a job that does it for each."""
 
-    def make(self, batch: Batch) -> None:
-        parts = self._parts
-        for ticket, result in parts.cache.check(parts.revisions, batch.now):
+    tickets: TicketRegistry
+    dispatcher: Dispatcher
+    result_cache: ResultCache
+    pools: RolePools
+    runs: RunCache
+    engine: EngineRunner
+    scheduler: JobScheduler
+
+    def make_offers(self, batch: Batch) -> None:
+        for ticket, result in self.result_cache.look_up(batch.now):
             if result is None:
-                parts.dispatcher.add(ticket)
+                self.dispatcher.add(ticket)
             else:
-                self._replace(ticket, partial(Execution.cache_hit, task_id=ticket.task, result=result), batch)
+                self._resolve(ticket, partial(Execution.cache_hit, task_id=ticket.task, result=result), batch)
 
-        def give(ticket: Ticket, role: str) -> bool:
-            return self._replace(ticket, partial(Execution.assign, task_id=ticket.task, role=role), batch)
+        def assign(ticket: Ticket, role: str) -> bool:
+            return self._resolve(ticket, partial(Execution.assign, task_id=ticket.task, role=role), batch)
 
-        parts.pools.assign(partial(parts.dispatcher.room_for, now=batch.now), give)
-        chosen = parts.dispatcher.choose(batch.now)
+        self.pools.assign(partial(self.dispatcher.room_for, now=batch.now), assign)
+        chosen = self.dispatcher.choose(batch.now)
         for index, ticket in enumerate(chosen):
-            if ids.run_of(ticket.task) not in parts.memory:
-                parts.memory.prefetch(ids.run_of(later.task) for later in islice(chosen, index, None))
-            self._submit(ticket, partial(self._offer, ticket), batch)
+            if ids.run_of(ticket.task) not in self.runs:
+                self.runs.prefetch(ids.run_of(later.task) for later in islice(chosen, index, None))
+            self._schedule(ticket, partial(self._offer, ticket), batch)
 
-    def refuse_unknown_role(self, role: str, batch: Batch) -> None:
+    def withdraw_unclaimed(self, batch: Batch, timeout: float) -> None:
+        """Withdraw the offers that no worker has claimed within `timeout`, because their envelopes may be lost."""
+        for ticket in self.dispatcher.overdue(batch.now - timeout, batch.now):
+            batch.commit.withdraw(ticket.role, ticket.offer or "")
+
+    def refuse_unknown_role(self, batch: Batch, role: str) -> None:
         message = f"role {role} is no longer in mesh.yaml, and none of its workers is left"
         error = RolemeshError(message, code=Code.UNKNOWN_ROLE)
-        waiting = (ticket for ticket in self._parts.board.by_role[role].values() if not ticket.offer)
-        for ticket in list(islice(waiting, _REFUSALS)):
-            if not self._scheduler.has_jobs_for(ids.run_of(ticket.task)):  # They may include this refusal.
-                self._replace(ticket, partial(Execution.refuse, task_id=ticket.task, error=error), batch)
+        waiting = (ticket for ticket in self.tickets.by_role[role].values() if not ticket.offer)
+        for ticket in list(islice(waiting, _REFUSALS_IN_A_BATCH)):
+            if not self.scheduler.has_jobs_for(ids.run_of(ticket.task)):  # A queued job may be this same refusal.
+                self._resolve(ticket, partial(Execution.refuse, task_id=ticket.task, error=error), batch)
 
-    def _submit(self, ticket: Ticket, do: Callable[[Batch], None], batch: Batch) -> bool:
+    def _schedule(self, ticket: Ticket, do: Callable[[Batch], None], batch: Batch) -> bool:
         job = LeaderJob("task", ticket.task, (ids.run_of(ticket.task),), do, partial(self._drop, ticket))
-        return self._scheduler.submit(job, batch)
+        return self.scheduler.submit(job, batch)
 
-    def _replace(self, ticket: Ticket, action: Callable[[Execution], None], batch: Batch) -> bool:
-        """Remove the ticket, and tell its task why. Returns whether that was done at once."""
+    def _resolve(self, ticket: Ticket, action: Callable[[Execution], None], batch: Batch) -> bool:
+        """Remove the ticket without an offer, and call `action` on its run. Return whether that was done at once."""
 
         def do(batch: Batch) -> None:
-            if self._parts.board.holds(ticket):
-                self._parts.board.remove(ticket.task, batch.now)
-                batch.act(ids.run_of(ticket.task), action)
+            if self.tickets.is_current(ticket):
+                self.tickets.remove(ticket.task, batch.now)
+                self.engine.apply(batch, ids.run_of(ticket.task), action)
 
-        return self._submit(ticket, do, batch)
+        return self._schedule(ticket, do, batch)
 
     def _drop(self, ticket: Ticket, batch: Batch, error: Failure) -> None:
-        self._parts.board.remove(ticket.task, batch.now)
+        self.tickets.remove(ticket.task, batch.now)
 
     def _offer(self, ticket: Ticket, batch: Batch) -> None:
-        parts = self._parts
-
         def offer(execution: Execution) -> None:
             if request := execution.offer(ticket.task):
                 ticket.offer = request.offer
-                parts.board.changed(ticket)
-                undo = execution.run.tasks[ticket.task].startswith(UNDO)
-                needs = parts.dispatcher.terms(ticket)
+                self.tickets.mark_changed(ticket)
+                undo = execution.run.paths_by_id[ticket.task].startswith(UNDO)
+                needs = self.dispatcher.encode_needs(ticket)
                 batch.commit.offer(ticket.role, request.offer, request.expires, needs, sent=batch.now, undo=undo)
                 batch.outgoing.append(OutgoingEnvelope(ticket.role, request.offer, request.envelope))
                 batch.commit.size += len(request.envelope)
 
-        if parts.board.holds(ticket):
-            batch.act(ids.run_of(ticket.task), offer)
+        if self.tickets.is_current(ticket):
+            self.engine.apply(batch, ids.run_of(ticket.task), offer)
             if ticket.offer is None:
-                parts.board.remove(ticket.task, batch.now)
+                self.tickets.remove(ticket.task, batch.now)

@@ -1,302 +1,197 @@
-"""One term as leader: read a batch of events, decide, and commit it all at once.
+"""A term is one orchestrator's time as the leader. It repeats one step: read events, decide, and commit a batch.
 
-Nothing is published before it is committed, and nothing is committed before the last commit has landed. After any
-error the term is over and its memory is thrown away.
+No envelope is published before its batch is committed, and no commit is sent before the previous one is confirmed.
+Any error ends the term, and all of its state is discarded. The next term starts again from the store.
 """
 
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import chain
+from math import inf
 
 import structlog
 
 from rolemesh_broker.process.settings import Settings
-from rolemesh_broker.queues.message import OutgoingEnvelope, Publisher
+from rolemesh_broker.queues.message import Publisher
 from rolemesh_broker.store.leader.commit import Commit
-from rolemesh_broker.store.leader.inbox import InboxEntry
 from rolemesh_broker.store.leader.store import LeadershipLost, LeaderStore, WorkerCheck
 from rolemesh_broker.store.leader.totals import StoreTotals
-from rolemesh_orchestrator.engine.compiler import CompiledMesh
-from rolemesh_orchestrator.engine.execution import Execution
-from rolemesh_orchestrator.service.batches.batch import Batch, Parts
+from rolemesh_orchestrator.service.batches.batch import Batch
+from rolemesh_orchestrator.service.batches.commands import CommandExecutor
+from rolemesh_orchestrator.service.batches.engine_runner import EngineRunner
 from rolemesh_orchestrator.service.batches.poison_jobs import PoisonJobDetector
-from rolemesh_orchestrator.service.batches.scheduler import JobScheduler, LeaderJob
+from rolemesh_orchestrator.service.batches.scheduler import JobScheduler
 from rolemesh_orchestrator.service.batches.triggers import Triggers
-from rolemesh_orchestrator.service.dispatch.breaker import CircuitBreaker
 from rolemesh_orchestrator.service.dispatch.demand import DemandMeter, RoleLoad
 from rolemesh_orchestrator.service.dispatch.dispatcher import Dispatcher
 from rolemesh_orchestrator.service.dispatch.result_cache import ResultCache
+from rolemesh_orchestrator.service.dispatch.role_breakers import RoleBreakers
 from rolemesh_orchestrator.service.dispatch.role_pools import RolePools
 from rolemesh_orchestrator.service.dispatch.tickets import TicketRegistry
 from rolemesh_orchestrator.service.inbox.buffer import InboxBuffer
-from rolemesh_orchestrator.service.inbox.forks import ForkCopier
-from rolemesh_orchestrator.service.inbox.router import EventRouter, runs_of
+from rolemesh_orchestrator.service.inbox.consumer import InboxConsumer
+from rolemesh_orchestrator.service.inbox.router import EventRouter
 from rolemesh_orchestrator.service.leader.offers import OfferMaker
+from rolemesh_orchestrator.service.leader.timers import TimerPoller
 from rolemesh_orchestrator.service.observers import CommittedBatch, MeshSnapshot, Observer, notify
 from rolemesh_orchestrator.service.runs.cache import RunCache
-from rolemesh_protocol.bounds import MIB
-from rolemesh_protocol.errors import InvalidInput, RolemeshError, Unavailable
-from rolemesh_protocol.inbox.events import Cancel, CapacityChanged, InboxEvent, Submitted
+from rolemesh_protocol.errors import RolemeshError, Unavailable
 from rolemesh_protocol.mesh.guarded_text import guards_of
 from rolemesh_protocol.mesh.model import Mesh
-from rolemesh_protocol.messages.result import Failure
 from rolemesh_protocol.runs.records import Catalogue
 
 log = structlog.get_logger()
 
-_BATCH_SECONDS = 0.05
-_REFILL_SECONDS = 0.005
-"""A larger batch costs less for each event, but one that has freed slots for a backlog ends after this long."""
-
-_TIMERS = 500
-_POSTPONE_SECONDS = 5.0
-"""A stored timer whose job has to wait is moved on by this much, so that the timers behind it are found."""
-
-_SWEEP = 500
+_EXPIRED_RUNS_IN_A_STEP = 500
 
 
 class Term:
+    """A term creates the leader's services from the stored state, and calls them in order for each batch."""
+
     def __init__(
         self,
         mesh: Mesh,
-        plan: CompiledMesh,
+        runs: RunCache,
         store: LeaderStore,
         publisher: Publisher | None,
         settings: Settings,
         observers: Sequence[Observer] = (),
+        batch_seconds: float = 0.05,
     ) -> None:
-        self._observers, self._surveyed = observers, WorkerCheck([], frozenset(), [])
-        self._mesh, self._store, self._publisher, self._settings = mesh, store, publisher, settings
-        self._saved_breakers = store.breakers()
-        breakers = {
-            name: CircuitBreaker(role.breaker, self._saved_breakers.get(name))
-            for name, role in mesh.roles.items()
-            if role.breaker
-        }
-        dispatcher, cache = Dispatcher(mesh.limits, breakers, store.admit), ResultCache(store, mesh.retention)
-        pools = RolePools()
-        board = TicketRegistry(dispatcher, cache, pools)
-        self._parts = Parts(mesh, RunCache(store, plan), board, dispatcher, cache, pools, Triggers(mesh), breakers, {})
-        self._staffed_at: dict[str, float] = {}
-        self._next_survey = self._next_sweep = 0.0
+        """Start a term with an empty run cache. Events, timers and queued jobs each get `batch_seconds` of a batch."""
+        self._mesh = mesh
+        self._runs = runs
+        self._store = store
+        self._publisher = publisher
+        self._settings = settings
+        self._observers = observers
+        self._batch_seconds = batch_seconds
+        self._next_worker_check = self._next_expiry = 0.0
+        self._workers = WorkerCheck([], frozenset(), [])
+        self._worker_seen_at: dict[str, float] = {}
+        """For each role, the last time at which it had a live worker."""
 
-        commit = Commit(store.keys)
-        commit.set_catalogue(
-            Catalogue(
-                roles=tuple(mesh.roles),
-                workflows=tuple(mesh.workflows),
-                max_backlog=mesh.max_backlog,
-                guards=guards_of(mesh),
-            )
-        )
-        commit.set_webhooks(mesh.webhooks, mesh.retention)
-        store.commit(commit)
+        self._breakers = RoleBreakers(mesh.roles, store.breakers())
+        self._dispatcher = dispatcher = Dispatcher(mesh.limits, self._breakers.by_role, store.admit)
+        self._result_cache = result_cache = ResultCache(store, mesh.retention)
+        pools = RolePools()
+        self._tickets = tickets = TicketRegistry(dispatcher, result_cache, pools)
+        _store_catalogue(mesh, store)
         self._began = store.now()
-        # The last leader may have died between committing an offer and publishing it.
-        offered_at = self._began - settings.failover_timeout + settings.heartbeat_interval
-        for ticket, unclaimed in sorted(store.tickets(), key=lambda found: found[0].since):
-            self._parts.board.restore(ticket, unclaimed=unclaimed, offered_at=offered_at)
-        self._demand = DemandMeter(self._parts, store.demands(), self._began)
-        self._scheduler = JobScheduler(self._parts.memory, PoisonJobDetector(store))
-        self._offers = OfferMaker(self._parts, self._scheduler)
-        self._forks = ForkCopier()
-        self._unhandled = InboxBuffer(store.connection)
+        # The last leader may have died before it published an offer, so unclaimed offers time out after one heartbeat.
+        tickets.restore(store.tickets(), self._began - settings.failover_timeout + settings.heartbeat_interval)
+        self._demand = DemandMeter(mesh.roles, tickets, dispatcher, result_cache, store.demands(), self._began)
+
+        self._commands = CommandExecutor(mesh, tickets, dispatcher, result_cache, self._breakers, Triggers(mesh))
+        engine = EngineRunner(runs, self._commands)
+        self._scheduler = scheduler = JobScheduler(runs, engine, PoisonJobDetector(store))
+        self._offers = OfferMaker(tickets, dispatcher, result_cache, pools, runs, engine, scheduler)
+        self._buffer = InboxBuffer(store.connection)
+        router = EventRouter(store, runs, engine, tickets)
+        self._consumer = InboxConsumer(self._buffer, router, runs, scheduler, dispatcher.has_slots_to_refill)
+        self._timers = TimerPoller(store, self._buffer, runs, engine, scheduler)
 
     def close(self) -> None:
         with suppress(LeadershipLost, RolemeshError):
             self._store.wait_for_commit()
         for observer in self._observers:
             observer.term_ended()
-        self._unhandled.close()
+        self._buffer.inbox.close()
 
-    def step(self, also: Callable[[Commit], None] | None = None) -> None:
-        """`also` adds to the commit."""
-        store, parts, unhandled = self._store, self._parts, self._unhandled
-        unhandled.fill(self._time_to_spare())
-        batch = Batch(parts, Commit(store.keys), max(store.now(), unhandled.newest))
-        nudged = self._handle_events(batch)
-        if nudged or batch.now >= self._next_survey:
-            self._survey(batch)
-        self._fire_timers(batch)
-        if caught_up := unhandled.caught_up:
-            self._keep_house(batch)
-        unhandled.ask()
-        self._scheduler.take_turns(batch, _BATCH_SECONDS)
-        self._offers.make(batch)
-        if also:
-            also(batch.commit)
+    def step(self, before_commit: Callable[[Commit], None] | None = None) -> None:
+        """Build and commit one batch. `before_commit` may add writes of its own."""
+        self._buffer.fill(self._seconds_until_due())
+        now = max(self._store.now(), self._buffer.newest)
+        batch = Batch(self._mesh, Commit(self._store.keys), now, self._breakers.held_roles(now))
+        capacity_changed = self._consumer.consume(batch, self._batch_seconds)
+        if capacity_changed or now >= self._next_worker_check:
+            self._check_workers(now)
+        self._timers.fire_due(batch, self._batch_seconds)
+        if caught_up := self._buffer.is_caught_up():
+            self._offers.withdraw_unclaimed(batch, self._settings.failover_timeout)
+            self._refuse_removed_roles(batch)
+        self._buffer.read_ahead()
+        self._scheduler.run_queued(batch, self._batch_seconds)
+        self._offers.make_offers(batch)
+        if before_commit:
+            before_commit(batch.commit)
         self._commit(batch)
-        if batch.now >= self._next_sweep and caught_up:
-            more = store.delete_expired_runs(self._mesh.retention, _SWEEP) == _SWEEP
-            self._next_sweep = batch.now if more else batch.now + 1
+        if caught_up and now >= self._next_expiry:
+            deleted = self._store.delete_expired_runs(self._mesh.retention, _EXPIRED_RUNS_IN_A_STEP)
+            self._next_expiry = now if deleted == _EXPIRED_RUNS_IN_A_STEP else now + 1
+
+    def _seconds_until_due(self) -> float:
+        """Return how long the loop may wait for an inbox event before it has other work."""
+        if self._result_cache.has_work():
+            return 0
+        due = min(self._next_worker_check, self._next_expiry, self._dispatcher.next_due(), self._scheduler.next_due())
+        return max(0, min(due, self._store.next_timer or inf) - self._store.now())
+
+    def _check_workers(self, now: float) -> None:
+        self._workers = found = self._store.check_workers()
+        self._next_worker_check = now + self._settings.heartbeat_interval / 4
+        for worker in found.revoked:
+            log.warning("worker lost", worker=worker)
+        self._dispatcher.set_workers(found.workers, found.paused)
+        self._result_cache.set_workers(found.workers)
+        self._worker_seen_at.update((worker.role, now) for worker in found.workers)
+
+    def _refuse_removed_roles(self, batch: Batch) -> None:
+        """Fail the tasks of each role that has left mesh.yaml and has had no worker for two failover timeouts."""
+        for role in [role for role in self._tickets.by_role if role not in self._mesh.roles]:
+            if batch.now - self._worker_seen_at.get(role, self._began) > 2 * self._settings.failover_timeout:
+                self._offers.refuse_unknown_role(batch, role)
 
     def _commit(self, batch: Batch) -> None:
-        """While there are events at hand, the store writes this batch as the next one is made."""
-        store, parts, commit, outgoing = self._store, self._parts, batch.commit, batch.outgoing
-        self._scheduler.end_batch(batch, store.now())
-        self._unhandled.save(commit)
-        self._save_breakers(commit)
-        loads = self._demand.save(commit, self._surveyed, batch.now)
-        news, sample = (parts.memory.news(), self._sample(loads)) if self._observers else ([], None)
-        parts.memory.save(commit, batch.carry_out)
-        parts.board.save(commit)
+        """Send the batch to the store. If more events are buffered, the next batch is built while the store writes."""
+        commit = batch.commit
+        self._scheduler.end_batch(batch, self._store.now())
+        self._buffer.save(commit)
+        self._breakers.save(commit)
+        loads = self._demand.save(commit, self._workers, batch.now)
+        report = self._report(batch, loads) if self._observers else None
+        self._runs.save(commit, partial(self._commands.execute_pending, batch))
+        self._tickets.save(commit)
         if not self._publisher:
-            for request in outgoing:
-                commit.publish(request.role, request.to_celery_message())
-        gone = parts.memory.trim(batch.now, self._scheduler.has_jobs_for)
-        parts.cache.committed()
+            for envelope in batch.outgoing:
+                commit.publish(envelope.role, envelope.to_celery_message())
+        evicted = self._runs.evict(batch.now, self._scheduler.has_jobs_for)
+        self._result_cache.end_batch()
 
-        def landed() -> None:
-            if self._observers:
-                notify(self._observers, CommittedBatch(news, batch.letters, batch.reported, sample))
-            for run in gone:
+        def after_commit() -> None:
+            if report:
+                notify(self._observers, report)
+            for run in evicted:
                 run.release()
 
         if commit:
-            store.send(commit, landed)
+            self._store.send(commit, after_commit)
         else:
-            store.wait_for_commit()
-            landed()
-        if self._publisher and outgoing:
-            store.wait_for_commit()
-            _publish(self._publisher, outgoing)
-        elif not self._unhandled.at_hand():
-            store.wait_for_commit()
+            self._store.wait_for_commit()
+            after_commit()
+        if self._publisher and batch.outgoing:
+            self._store.wait_for_commit()
+            try:
+                self._publisher.publish(batch.outgoing)
+            except Unavailable as error:
+                log.warning("publishing failed; the requests will be sent again", error=str(error))
+        elif not self._buffer.has_events():
+            self._store.wait_for_commit()
 
-    def _sample(self, loads: dict[str, RoleLoad] | None) -> MeshSnapshot | None:
-        if loads is None:
-            return None
-        totals = StoreTotals.read(self._store.connection, self._mesh.roles, self._mesh.limits, self._store.now())
-        return MeshSnapshot(loads, self._parts.dispatcher.waiting(), totals)
-
-    def _time_to_spare(self) -> float:
-        parts, store = self._parts, self._store
-        due = min(self._next_survey, self._next_sweep, parts.dispatcher.next_due(), store.next_timer or float("inf"))
-        due = min(due, self._scheduler.next_due())
-        return 0 if parts.cache.has_work(parts.revisions) else max(0, due - store.now())
-
-    def _handle_events(self, batch: Batch) -> bool:
-        """Returns whether workers or pauses have changed."""
-        memory, scheduler = self._parts.memory, self._scheduler
-        began, nudged = time.monotonic(), False
-        look_at = _REFILL_SECONDS
-        for stream, entry, event in self._unhandled.take():
-            handle = partial(self._handle_event, stream, entry, event)
-            if runs := runs_of(entry, event):
-                if runs[0] not in memory and not scheduler.has_jobs_for(runs[0]):
-                    memory.prefetch(chain(runs, self._unhandled.runs()))
-                drop = partial(self._drop_event, stream, entry, event)
-                cancels = type(event) is Cancel and not event.gently
-                if entry.arrival:
-                    scheduler.submit(LeaderJob("submission", runs[0], runs, handle, drop), batch)
-                elif type(event) is Submitted and len(runs) == 1:  # The runs of a thread must keep their order.
-                    scheduler.do_now(LeaderJob("submission", runs[0], runs, handle, drop), batch)
-                else:
-                    scheduler.submit(LeaderJob("event", entry.position, runs, handle, drop, entry.at, cancels), batch)
-            else:
-                handle(batch)
-                nudged = nudged or type(event) is CapacityChanged
-            if not (entry.arrival or self._unhandled.has_news):  # New runs get a turn, however long the news took.
-                began, look_at = time.monotonic(), _REFILL_SECONDS
-            elif batch.is_full:
-                break
-            elif (spent := time.monotonic() - began) > look_at:
-                if spent > _BATCH_SECONDS or self._parts.dispatcher.has_slots_to_refill():
-                    break
-                look_at = spent + _REFILL_SECONDS
-        return nudged
-
-    def _handle_event(
-        self, stream: str, entry: InboxEntry, event: InboxEvent | InvalidInput | None, batch: Batch
-    ) -> bool:
-        """Returns whether the event needs another time slice."""
-        event = event or self._unhandled.open(entry)
-        try:
-            if isinstance(event, InvalidInput):
-                raise event
-            if EventRouter(batch, self._store, self._forks).route(entry, event):
-                return True
-        except InvalidInput as error:
-            batch.file_stray(entry.position, str(error), self._unhandled.body(entry)[:MIB].decode(errors="replace"))
-        self._unhandled.handled(stream, entry, batch.commit)
-        return False
-
-    def _drop_event(
-        self, stream: str, entry: InboxEntry, event: InboxEvent | InvalidInput | None, batch: Batch, error: Failure
-    ) -> None:
-        EventRouter(batch, self._store, self._forks).give_up(entry, event, error)
-        self._unhandled.handled(stream, entry, batch.commit)
-
-    def _survey(self, batch: Batch) -> None:
-        check_workers, parts = self._store.check_workers(), self._parts
-        self._surveyed, self._next_survey = check_workers, batch.now + self._settings.heartbeat_interval / 4
-        for worker in check_workers.revoked:
-            log.warning("worker lost", worker=worker)
-        parts.dispatcher.staff(check_workers.workers, check_workers.paused)
-        parts.revisions.clear()
-        for info in sorted(check_workers.workers, key=lambda info: info.started_at):
-            parts.revisions[info.role], self._staffed_at[info.role] = info.revision, batch.now
-
-    def _fire_timers(self, batch: Batch) -> None:
-        """Only those that were due before the first unhandled event, which may be an answer that came in time."""
-        memory, earliest = self._parts.memory, self._store.next_timer
-        until = min(batch.now, self._unhandled.first_at_hand())
-        if earliest is None or earliest > until:
-            return
-        self._store.wait_for_commit()
-        until = min(until, self._unhandled.first_unread())
-        due = self._store.due_timers(until, _TIMERS)
-        ends_at = time.monotonic() + _BATCH_SECONDS
-        for index, run_id in enumerate(due):
-            if run_id not in memory and not self._scheduler.has_jobs_for(run_id):
-                memory.prefetch(iter(due[index:]))
-            forget = partial(_forget_timer, run_id)
-            job = LeaderJob("timer or paused step", run_id, (run_id,), partial(_proceed, run_id), forget, until)
-            if not self._scheduler.submit(job, batch):
-                batch.commit.set_timer(run_id, batch.now + _POSTPONE_SECONDS)
-            if batch.is_full or time.monotonic() > ends_at:
-                break
-
-    def _keep_house(self, batch: Batch) -> None:
-        parts, failover_timeout = self._parts, self._settings.failover_timeout
-        for ticket in parts.dispatcher.overdue(batch.now - failover_timeout, batch.now):
-            batch.commit.withdraw(ticket.role, ticket.offer or "")
-        for role in list(parts.board.by_role):
-            if (
-                role not in self._mesh.roles
-                and batch.now - self._staffed_at.get(role, self._began) > 2 * failover_timeout
-            ):
-                self._offers.refuse_unknown_role(role, batch)
-
-    def _save_breakers(self, commit: Commit) -> None:
-        states = {role: breaker.state for role, breaker in self._parts.breakers.items() if breaker.state}
-        for role in states.keys() | self._saved_breakers.keys():
-            if (state := states.get(role)) != self._saved_breakers.get(role):
-                commit.set_breaker(role, state)
-                if state is None:
-                    log.info("breaker closed", role=role)
-                else:
-                    event = "breaker opened" if state.holding else "breaker stopped holding"
-                    log.warning(event, role=role, reason=state.reason)
-        self._saved_breakers = states
+    def _report(self, batch: Batch, loads: dict[str, RoleLoad] | None) -> CommittedBatch:
+        snapshot = None
+        if loads is not None:
+            totals = StoreTotals.read(self._store.connection, self._mesh.roles, self._mesh.limits, self._store.now())
+            snapshot = MeshSnapshot(loads, self._dispatcher.waiting_by_limit(), totals)
+        return CommittedBatch(self._runs.unsaved_updates(), batch.dead_letters, batch.reported_usage, snapshot)
 
 
-def _proceed(run_id: str, batch: Batch) -> None:
-    """The run's due timers have fired. Go on with whatever it has paused."""
-    if batch.act(run_id, Execution.proceed):
-        batch.parts.memory.timer_fired(run_id)
-    else:
-        batch.commit.set_timer(run_id, None)
-
-
-def _forget_timer(run_id: str, batch: Batch, error: Failure) -> None:
-    batch.commit.set_timer(run_id, None)
-
-
-def _publish(publisher: Publisher, outgoing: list[OutgoingEnvelope]) -> None:
-    try:
-        publisher.publish(outgoing)
-    except Unavailable as error:
-        log.warning("publishing failed; the requests will be sent again", error=str(error))
+def _store_catalogue(mesh: Mesh, store: LeaderStore) -> None:
+    """Tell clients and workers, through the store, what this leader's mesh.yaml defines."""
+    catalogue = Catalogue(
+        roles=tuple(mesh.roles), workflows=tuple(mesh.workflows), max_backlog=mesh.max_backlog, guards=guards_of(mesh)
+    )
+    commit = Commit(store.keys)
+    commit.set_catalogue(catalogue)
+    commit.set_webhooks(mesh.webhooks, mesh.retention)
+    store.commit(commit)

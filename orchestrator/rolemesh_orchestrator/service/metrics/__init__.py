@@ -1,1 +1,1 @@
-"""The orchestrator's Prometheus metrics: observers of what is committed."""
+"""This package exports the orchestrator's Prometheus metrics. They are derived from committed batches."""

@@ -1,4 +1,4 @@
-"""The state of the mesh. Only the leader exports it, so sums over all processes double nothing."""
+"""The gauges show the state of the mesh. Only the leader exports them, so a sum over processes counts nothing twice."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from rolemesh_orchestrator.service.observers import CommittedBatch, MeshSnapshot
 from rolemesh_protocol.mesh.model import Mesh
 
-_OF_ROLES = {
+_ROLE_GAUGES = {
     "backlog": ("backlog", "Tasks that are ready and not running."),
     "running": ("running", "Tasks that a worker holds."),
     "demand": ("demand", "Ready and running tasks, less those that a limit, pause or breaker holds back."),
@@ -23,9 +23,12 @@ _OF_ROLES = {
 
 
 class MeshGauges(Collector):
+    """This observer keeps the latest snapshot of the mesh, and exports it when Prometheus scrapes."""
+
     def __init__(self, mesh: Mesh, lifetime: float) -> None:
-        """A sample lasts for `lifetime` seconds, so a leader that is stuck falls silent before it is replaced."""
-        self._mesh, self._lifetime = mesh, lifetime
+        """A snapshot expires after `lifetime` seconds, so a stuck leader stops exporting before it is replaced."""
+        self._mesh = mesh
+        self._lifetime = lifetime
         self._latest: tuple[float, MeshSnapshot] | None = None
         self._caps = {
             (name, cap): most
@@ -34,26 +37,26 @@ class MeshGauges(Collector):
         }
 
     def committed(self, batch: CommittedBatch) -> None:
-        if batch.sample:
-            self._latest = time.monotonic(), batch.sample
+        if batch.snapshot:
+            self._latest = time.monotonic(), batch.snapshot
 
     def term_ended(self) -> None:
         self._latest = None
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        at, sample = self._latest or (0, None)
+        at, snapshot = self._latest or (0, None)
         if time.monotonic() - at > self._lifetime:
-            sample = None
-        yield self._gauge("leader", "1 on the orchestrator that leads.", (), {(): sample is not None})
-        if sample:
-            yield from self._of(sample)
+            snapshot = None
+        yield self._gauge("leader", "1 on the orchestrator that leads.", (), {(): snapshot is not None})
+        if snapshot:
+            yield from self._snapshot_gauges(snapshot)
 
-    def _of(self, sample: MeshSnapshot) -> Iterator[GaugeMetricFamily]:
-        totals, gauge = sample.totals, self._gauge
-        for field, (name, text) in _OF_ROLES.items():
-            yield gauge(
-                f"role_{name}", text, ["role"], {(r,): getattr(load, field) for r, load in sample.roles.items()}
-            )
+    def _snapshot_gauges(self, snapshot: MeshSnapshot) -> Iterator[GaugeMetricFamily]:
+        totals = snapshot.totals
+        gauge = self._gauge
+        for field, (name, text) in _ROLE_GAUGES.items():
+            by_role = {(role,): getattr(load, field) for role, load in snapshot.roles.items()}
+            yield gauge(f"role_{name}", text, ["role"], by_role)
         yield gauge("runs_unfinished", "Runs that have not ended.", ["status"], _keyed(totals.runs))
         yield gauge("dead_letters_open", "Dead letters that await a person.", ["role"], _keyed(totals.letters))
         for name, text, value in (
@@ -63,9 +66,9 @@ class MeshGauges(Collector):
             ("inbox_lag_seconds", "The age of the oldest such event.", totals.inbox_lag),
         ):
             yield gauge(name, text, (), {(): value})
-        waiting = {(name,): sample.waiting.get(name, 0) for name in self._mesh.limits}
+        waiting = {(name,): snapshot.waiting.get(name, 0) for name in self._mesh.limits}
         used = {(name, cap): totals.limits[name][cap] for name, cap in self._caps if cap in totals.limits[name]}
-        yield gauge("limit_waiting", "Tasks in line for a limit of their role.", ["limit"], waiting)
+        yield gauge("limit_waiting", "Tasks that wait for a limit of their role.", ["limit"], waiting)
         yield gauge("limit_cap", "A limit's caps, as in mesh.yaml.", ["limit", "cap"], self._caps)
         yield gauge("limit_used", "What is taken of a cap, by uses without a key.", ["limit", "cap"], used)
 

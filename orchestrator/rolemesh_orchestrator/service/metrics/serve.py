@@ -1,4 +1,4 @@
-"""Put the orchestrator's metrics on an endpoint."""
+"""This module connects an orchestrator's metrics and health checks to a monitoring server."""
 
 from rolemesh_broker.process.metrics import Metrics
 from rolemesh_broker.process.monitoring_server import MonitoringServer
@@ -9,8 +9,10 @@ from rolemesh_orchestrator.service.orchestrator import Orchestrator
 from rolemesh_protocol.mesh.model import Mesh
 
 
-def serve(endpoint: MonitoringServer, orchestrator: Orchestrator, mesh: Mesh, settings: Settings) -> None:
-    metrics, gauges = Metrics(endpoint, mesh.name, "orchestrator"), MeshGauges(mesh, max(settings.failover_timeout, 5))
+def serve(server: MonitoringServer, orchestrator: Orchestrator, mesh: Mesh, settings: Settings) -> None:
+    metrics = Metrics(server, mesh.name, "orchestrator")
+    gauges = MeshGauges(mesh, lifetime=max(settings.failover_timeout, 5))
     metrics.registry.register(gauges)
     orchestrator.observers += (EventCounters(mesh, metrics), gauges)
-    endpoint.unhealthy, endpoint.unready = orchestrator.unhealthy, orchestrator.unready
+    server.unhealthy = orchestrator.unhealthy
+    server.unready = orchestrator.unready

@@ -1,4 +1,4 @@
-"""Read a run from the store into an Execution, in parts that are each quick."""
+"""The run loader reads a stored run in small parts, so that a large run does not block the leader's loop."""
 
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -21,15 +21,18 @@ _NODES_IN_A_PART = 1000
 
 
 class RunLoader:
-    """Call `load_part` until `done`. `execution` is then None if there is no such run, or it is archived."""
+    """A loader builds one run's Execution. Call `load_part` until `done` is true.
 
-    def __init__(self, plan: Callable[[str | None], CompiledMesh], parts: Iterator[dict[bytes, bytes]]) -> None:
+    If the run does not exist or is archived, `execution` stays None.
+    """
+
+    def __init__(self, mesh_for: Callable[[str | None], CompiledMesh], parts: Iterator[dict[bytes, bytes]]) -> None:
         self.execution: Execution | None = None
-        self.pinned = False
+        self.has_definition = False
         self.stored_head: bytes | None = None
         self.parts_loaded = 0
         self.done = False
-        self._plan = plan
+        self._mesh_for = mesh_for
         self._parts = self._load(parts)
 
     def load_part(self) -> None:
@@ -37,7 +40,7 @@ class RunLoader:
         self.done = next(self._parts, True)
 
     def is_current(self, store: LeaderStore, run_id: str) -> bool:
-        """Between two batches, an ended run can be archived, redacted or deleted. Each changes one of these fields."""
+        """Return whether the run is unchanged. Between batches, an ended run can be archived, redacted or deleted."""
         return store.run_fields(run_id, [HEAD, ARCHIVE]) == [self.stored_head, None]
 
     def _load(self, parts: Iterator[dict[bytes, bytes]]) -> Iterator[bool]:
@@ -57,7 +60,7 @@ class RunLoader:
             yield False
         if stored is None:
             return
-        self.pinned = stored.pinned
+        self.has_definition = stored.pinned
         try:
             steps = self._restore(stored)
             while len(list(islice(steps, _NODES_IN_A_PART))) == _NODES_IN_A_PART:
@@ -66,16 +69,16 @@ class RunLoader:
             raise
         except Exception as error:
             log.exception("cannot read a run", run_id=stored.head.id)
-            self.execution = Execution(stored.head, self._plan(None), stored.values, {})
+            self.execution = Execution(stored.head, self._mesh_for(None), stored.values, {})
             message = f"the stored run cannot be read: {error!r}"
             self.execution.unreadable = Failure(code=Code.INTERNAL_ERROR, message=message)
 
     def _restore(self, stored: StoredRun) -> Iterator[None]:
-        execution = self.execution = Execution(stored.head, self._plan(stored.head.definition), stored.values, {})
+        execution = self.execution = Execution(stored.head, self._mesh_for(stored.head.definition), stored.values, {})
         states: dict[str, NodeState] = {}
         for path, data in stored.nodes.items():
             states[path] = state = decode_state(data)
-            if state.notes and "/" in path:  # The view of a for_each needs its items' notes decoded, and cannot pause.
+            if state.notes and "/" in path:  # A for_each reads all its items' notes in one go, so decode them now.
                 execution.run.values.get(state.notes)
             yield
         yield from execution.restore(states)

@@ -18,24 +18,24 @@ from tests.support.cluster import Cluster, write_project
 from tests.support.processes import until
 
 MESH = """
-name: shop
+name: mesh
 limits:
   three: {concurrency: 3}
   two: {concurrency: 2}
   one: {concurrency: 1}
   daily: {requests_per_day: 1}
 tools:
-  scarce: {handler: "shop:scarce", effect: read, limits: [one], timeout: 5m}
+  scarce: {handler: "mesh:scarce", effect: read, limits: [one], timeout: 5m}
 roles:
-  unstaffed: {handler: "shop:hold"}
-  flooded: {handler: "shop:hold"}
-  cached: {handler: "shop:hold"}
-  paused: {handler: "shop:hold"}
-  full: {handler: "shop:hold", concurrency: 1, limits: [three]}
-  roomy: {handler: "shop:hold", concurrency: 5, limits: [two]}
-  spent: {handler: "shop:fine", limits: [daily]}
-  broken: {handler: "shop:broken", concurrency: 1, retries: 100, breaker: {failures: 1}}
-  throttled: {handler: "shop:caller", concurrency: 2, tools: [scarce], timeout: 2s, retries: 100, breaker: false}
+  unstaffed: {handler: "mesh:hold"}
+  flooded: {handler: "mesh:hold"}
+  cached: {handler: "mesh:hold"}
+  paused: {handler: "mesh:hold"}
+  full: {handler: "mesh:hold", concurrency: 1, limits: [three]}
+  roomy: {handler: "mesh:hold", concurrency: 5, limits: [two]}
+  spent: {handler: "mesh:fine", limits: [daily]}
+  broken: {handler: "mesh:broken", concurrency: 1, retries: 100, breaker: {failures: 1}}
+  throttled: {handler: "mesh:caller", concurrency: 2, tools: [scarce], timeout: 2s, retries: 100, breaker: false}
 workflows:
   cached: {steps: {step: {role: cached, cache: 1h}}}
 """
@@ -56,27 +56,27 @@ ALL = ("unstaffed", "flooded", "cached", "paused", *STAFFED)
 
 
 class Latest:
-    sample = None
+    snapshot = None
 
     def committed(self, batch):
-        self.sample = batch.sample or self.sample
+        self.snapshot = batch.snapshot or self.snapshot
 
     def term_ended(self):
-        self.sample = None
+        self.snapshot = None
 
 
 class Faulty(Latest):
     def committed(self, batch):
-        if batch.sample:
+        if batch.snapshot:
             raise RuntimeError("a fault in an observer")
 
 
 @pytest.fixture(scope="module")
-def shop(tmp_path_factory):
+def mesh(tmp_path_factory):
     flows = "".join(f"  {role}: {{steps: {{step: {{role: {role}}}}}}}\n" for role in ALL if role != "cached")
-    file = write_project(tmp_path_factory.mktemp("shop"), (MESH + flows).replace("shop:h", "shop:h"), shop=ROLES)
+    file = write_project(tmp_path_factory.mktemp("mesh"), MESH + flows, mesh=ROLES)
     with ExitStack() as stack:
-        stack.enter_context(pytest.MonkeyPatch.context()).setattr(demand, "MOST_STORED", 25)
+        stack.enter_context(pytest.MonkeyPatch.context()).setattr(demand, "MAX_STORED_DEMAND", 25)
         cluster, document, workers = stack.enter_context(Cluster(file)), read_mesh(file), {}
         settings = Settings.load(redis_url=cluster.store.url)
 
@@ -86,7 +86,7 @@ def shop(tmp_path_factory):
             stack.callback(stop)
 
         for role in STAFFED:
-            connection = stack.enter_context(closing(Connection(cluster.store.url, "shop")))
+            connection = stack.enter_context(closing(Connection(cluster.store.url, "mesh")))
             worker = workers[role] = Worker(
                 LoadedRole(document, file, role, Overrides()), settings, connection, recycles=False
             )
@@ -101,16 +101,16 @@ def shop(tmp_path_factory):
         yield SimpleNamespace(cluster=cluster, latest=latest, runs=runs)
 
 
-def settles(shop, role, **expected):
+def settles(mesh, role, **expected):
     def reached():
-        load = shop.latest.sample and shop.latest.sample.roles[role]
+        load = mesh.latest.snapshot and mesh.latest.snapshot.roles[role]
         return load and all(getattr(load, name) == value for name, value in expected.items()) and load
 
     return until(reached)
 
 
-def stored(shop, role):
-    return shop.cluster.redis.scard(f"shop:demand:{role}")
+def stored(mesh, role):
+    return mesh.cluster.redis.scard(f"mesh:demand:{role}")
 
 
 @pytest.mark.parametrize(
@@ -124,32 +124,32 @@ def stored(shop, role):
         ("spent", 9, 0, 0),
     ],
 )
-def test_demand_is_what_more_workers_could_run(shop, role, backlog, running, wanted):
-    assert settles(shop, role, backlog=backlog, running=running, demand=wanted).oldest_wait >= 0
-    assert stored(shop, role) == wanted
+def test_demand_is_what_more_workers_could_run(mesh, role, backlog, running, wanted):
+    assert settles(mesh, role, backlog=backlog, running=running, demand=wanted).oldest_wait >= 0
+    assert stored(mesh, role) == wanted
 
 
-def test_tasks_that_a_limit_holds_are_counted_under_it(shop):
-    settles(shop, "roomy", backlog=8, running=2)
-    assert until(lambda: shop.latest.sample.waiting.get("two")) == 8
-    assert shop.latest.sample.totals.limits["two"]["concurrency"] == 2
+def test_tasks_that_a_limit_holds_are_counted_under_it(mesh):
+    settles(mesh, "roomy", backlog=8, running=2)
+    assert until(lambda: mesh.latest.snapshot.waiting.get("two")) == 8
+    assert mesh.latest.snapshot.totals.limits["two"]["concurrency"] == 2
 
 
-def test_an_open_breaker_keeps_one_worker_for_its_probes(shop):
-    assert settles(shop, "broken", breaker_open=True, demand=1).backlog > 1
+def test_an_open_breaker_keeps_one_worker_for_its_probes(mesh):
+    assert settles(mesh, "broken", breaker_open=True, demand=1).backlog > 1
 
 
-def test_a_backlog_behind_tasks_that_step_aside_for_a_limit_is_no_demand(shop):
-    assert settles(shop, "throttled", demand=1).backlog > 1
+def test_a_backlog_behind_tasks_that_step_aside_for_a_limit_is_no_demand(mesh):
+    assert settles(mesh, "throttled", demand=1).backlog > 1
 
 
-def test_the_stored_demand_is_capped_follows_the_work_down_and_goes_with_it(shop):
-    settles(shop, "flooded", demand=30)
-    assert stored(shop, "flooded") == 25
-    for run in shop.runs["flooded"][4:]:
+def test_the_stored_demand_is_capped_follows_the_work_down_and_goes_with_it(mesh):
+    settles(mesh, "flooded", demand=30)
+    assert stored(mesh, "flooded") == 25
+    for run in mesh.runs["flooded"][4:]:
         run.cancel()
-    settles(shop, "flooded", demand=4)
-    assert stored(shop, "flooded") == 4
-    for run in shop.runs["flooded"][:4]:
+    settles(mesh, "flooded", demand=4)
+    assert stored(mesh, "flooded") == 4
+    for run in mesh.runs["flooded"][:4]:
         run.cancel()
-    assert not shop.cluster.redis.exists("shop:demand:flooded")
+    assert not mesh.cluster.redis.exists("mesh:demand:flooded")

@@ -1,4 +1,4 @@
-"""The pure parts of dispatch."""
+"""These tests cover the parts of dispatch that need no store."""
 
 import random
 from collections import Counter
@@ -28,47 +28,47 @@ def numbers(tickets):
 def dispatcher(capacity, tickets, *, admit=None, breaker=None, paused=()):
     made = Dispatcher({"lock": model.Limit(concurrency=1)}, {"work": breaker} if breaker else {}, admit)
     worker = WorkerInfo(id="w", role="work", host="h", pid=1, started_at=0, capacity=capacity, revision="")
-    made.staff([worker], frozenset(paused))
+    made.set_workers([worker], frozenset(paused))
     for each in tickets:
         made.add(each)
     return made
 
 
-def test_a_line_agrees_with_a_sorted_list():
-    chance, line, expected = random.Random(1), PriorityQueue(), {}
+def test_a_priority_queue_agrees_with_a_sorted_list():
+    chance, queue, expected = random.Random(1), PriorityQueue(), {}
     for _ in range(5000):
         one = ticket(chance.randrange(200), priority=chance.randrange(3))
         if (roll := chance.random()) < 0.5:
-            line.add(one)
+            queue.add(one)
             expected[one.task] = one
         elif roll < 0.95:
-            line.discard(one.task)
+            queue.discard(one.task)
             expected.pop(one.task, None)
         else:
             first = sorted(expected.values(), key=lambda ticket: ticket.rank)[:2]
-            assert line.take(2) == [expected.pop(each.task) for each in first]
-        assert len(line) == len(expected)
+            assert queue.take(2) == [expected.pop(each.task) for each in first]
+        assert len(queue) == len(expected)
 
 
-def test_a_gate_opens_when_due_or_poked_and_goes_when_empty():
-    gates = LimitQueues()
+def test_a_limit_queue_releases_when_due_or_woken_and_goes_when_empty():
+    queues = LimitQueues()
     for number, bucket in [(2, "a"), (1, "a"), (3, "b")]:
-        gates.park(ticket(number), [bucket], {bucket: 2}, 0)
-    assert (gates.ahead_of(ticket(2), "abc"), list(gates.open(1.9))) == (["a"], [])
-    gates.poke(["b"], 1)
-    assert numbers(gates.open(1)) == [3]
-    gates.forget("r.2")
-    assert numbers(gates.open(2)) == [1]
-    assert (list(gates.open(10)), gates.next_due()) == ([], float("inf"))
+        queues.add(ticket(number), [bucket], {bucket: 2}, 0)
+    assert (queues.ahead_of(ticket(2), "abc"), list(queues.release_due(1.9))) == (["a"], [])
+    queues.wake(["b"], 1)
+    assert numbers(queues.release_due(1)) == [3]
+    queues.remove("r.2")
+    assert numbers(queues.release_due(2)) == [1]
+    assert (list(queues.release_due(10)), queues.next_due()) == ([], float("inf"))
 
 
-def test_a_ticket_sent_to_and_fro_keeps_its_place_at_every_gate():
-    gates = LimitQueues()
+def test_a_ticket_that_keeps_switching_buckets_keeps_its_place_at_all_of_them():
+    queues = LimitQueues()
     for now, bucket in enumerate("abab"):
-        assert not gates.insists("r.1")
-        list(gates.open(now))
-        gates.park(ticket(1), "ab", {bucket: 0.1}, now)
-    assert gates.ahead_of(ticket(2), "ab") == ["a", "b"]
+        assert not queues.is_starving("r.1")
+        list(queues.release_due(now))
+        queues.add(ticket(1), "ab", {bucket: 0.1}, now)
+    assert queues.ahead_of(ticket(2), "ab") == ["a", "b"]
 
 
 def test_only_different_tasks_in_a_row_open_a_breaker():

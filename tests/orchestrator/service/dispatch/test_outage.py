@@ -43,8 +43,8 @@ class Simulation(Simulator):
         self.began = self.now
         self.breaker = CircuitBreaker(self.mesh.roles["work"].breaker)
         self.dispatcher = Dispatcher({}, {"work": self.breaker}, None)
-        crew = {"id": "w", "host": "h", "pid": 1, "started_at": 0, "capacity": 8, "revision": ""}
-        self.dispatcher.staff([WorkerInfo(role=role, **crew) for role in self.mesh.roles], frozenset())
+        worker = {"id": "w", "host": "h", "pid": 1, "started_at": 0, "capacity": 8, "revision": ""}
+        self.dispatcher.set_workers([WorkerInfo(role=role, **worker) for role in self.mesh.roles], frozenset())
         self.tickets = {}
 
     def run(self, run_id="r"):
@@ -52,8 +52,8 @@ class Simulation(Simulator):
         execution.run.held_roles = frozenset(["work"] if self.breaker.holds_through_outage(self.now) else [])
         return execution
 
-    def _carry_out(self, command, execution):
-        super()._carry_out(command, execution)
+    def carry_out(self, command, execution):
+        super().carry_out(command, execution)
         match command:
             case commands.Enqueue(ticket):
                 self.tickets[ticket.task] = ticket

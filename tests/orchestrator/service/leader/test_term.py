@@ -1,4 +1,4 @@
-"""The leader's loop, turned by hand on a real store."""
+"""These tests call the leader's loop one step at a time, on a real store."""
 
 import time
 from contextlib import closing
@@ -11,8 +11,8 @@ from rolemesh_broker.store.connection import Connection
 from rolemesh_broker.store.leader.store import LeadershipLost, LeaderStore
 from rolemesh_broker.store.worker.leases import Leases, OfferReport
 from rolemesh_orchestrator.engine.compiler import CompiledMesh
-from rolemesh_orchestrator.service.leader import term
 from rolemesh_orchestrator.service.leader.term import Term
+from rolemesh_orchestrator.service.runs.cache import RunCache
 from rolemesh_protocol.mesh.definition import Definition
 from rolemesh_protocol.messages.envelope import Envelope
 from rolemesh_protocol.runs.records import RoleContract, WorkerInfo
@@ -32,13 +32,14 @@ BULK = 2500
 
 
 class Leader:
-    def __init__(self, mesh, connection):
-        self.sent, self.told, settings = [], [], Settings.load(lease=600)
+    def __init__(self, mesh, connection, **options):
+        self.sent, self.observed, settings = [], [], Settings.load(lease=600)
         self.store = LeaderStore(connection, "leader", settings)
         assert self.store.begin_term()
-        observer = SimpleNamespace(committed=lambda batch: self.told.extend(batch.runs), term_ended=lambda: None)
+        observer = SimpleNamespace(committed=lambda batch: self.observed.extend(batch.runs), term_ended=lambda: None)
         publisher = SimpleNamespace(publish=self.sent.extend)
-        self.term = Term(mesh, CompiledMesh(Definition.of(mesh).encode()), self.store, publisher, settings, [observer])
+        runs = RunCache(self.store, CompiledMesh(Definition.of(mesh).encode()))
+        self.term = Term(mesh, runs, self.store, publisher, settings, [observer], **options)
         self.leases = Leases(connection, 600, RoleContract(revision="r", input_schema={}, output_schema={}))
 
     def step_until(self, condition):
@@ -60,9 +61,9 @@ class Leader:
 
 
 @pytest.fixture
-def mesh(tmp_path):
+def mesh(tmp_path, request):
     with Cluster(write_project(tmp_path, MESH)) as cluster, closing(Connection(cluster.store.url, "term")) as store:
-        cluster.leader = Leader(cluster.mesh, store)
+        cluster.leader = Leader(cluster.mesh, store, **getattr(request, "param", {}))
         with closing(cluster.leader.term):
             yield cluster
 
@@ -106,9 +107,8 @@ def test_an_arrival_that_has_been_deleted_is_no_dead_letter(mesh):
     assert not mesh.client.status().dead_letters
 
 
-def test_a_new_run_is_taken_up_though_news_fills_every_batch(mesh, monkeypatch):
-    monkeypatch.setattr(term, "_REFILL_SECONDS", 0)
-    monkeypatch.setattr(term, "_BATCH_SECONDS", 0)
+@pytest.mark.parametrize("mesh", [{"batch_seconds": 0}], indirect=True)
+def test_a_new_run_is_taken_up_though_news_fills_every_batch(mesh):
     run = mesh.client.submit("one")
     for _ in range(5):
         mesh.redis.xadd(mesh.keys.inbox, {"kind": "nudge", "body": "{}"})
@@ -119,7 +119,7 @@ def test_a_new_run_is_taken_up_though_news_fills_every_batch(mesh, monkeypatch):
 def test_nothing_that_was_built_on_a_refused_commit_is_stored_or_told(mesh):
     bulk = mesh.client.submit_many("one", range(BULK))
     mesh.leader.step_until(lambda: history(mesh, bulk[0]))
-    mesh.leader.told.clear()
+    mesh.leader.observed.clear()
     mesh.redis.hincrby(mesh.keys.leader, "commit", -1)  # As after a failover that lost the last commit.
     unread = mesh.client.status().inbox
     with pytest.raises(LeadershipLost):
@@ -129,7 +129,7 @@ def test_nothing_that_was_built_on_a_refused_commit_is_stored_or_told(mesh):
     with pytest.raises(LeadershipLost):
         mesh.leader.term.step()
     status = mesh.client.status()
-    assert (status.inbox, status.runs["queued"], mesh.leader.told) == (unread, BULK, [])
+    assert (status.inbox, status.runs["queued"], mesh.leader.observed) == (unread, BULK, [])
     mesh.leader.store.close()
 
 

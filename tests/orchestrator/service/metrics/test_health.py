@@ -13,8 +13,8 @@ from rolemesh_agents.worker import health
 from rolemesh_broker.process.listen_address import ListenAddress
 from rolemesh_broker.process.monitoring_server import MonitoringServer
 from rolemesh_broker.store.leader.store import LeadershipLost, LeaderStore
-from rolemesh_orchestrator.service import orchestrator as leading
 from rolemesh_orchestrator.service.metrics.serve import serve
+from rolemesh_orchestrator.service.orchestrator import Orchestrator
 from tests.support.cluster import write_project
 from tests.support.processes import until
 from tests.support.scrape import Scrape, get
@@ -23,10 +23,11 @@ MESH = "{name: one, roles: {echo: {handler: 'echoes:echo'}}, workflows: {echo: {
 
 
 @pytest.fixture
-def mesh(tmp_path, monkeypatch):
+def mesh(tmp_path, monkeypatch, request):
     def served(mesh, settings, publisher):
-        serve(endpoint, made := leading.Orchestrator(mesh, settings, publisher), mesh, settings)
-        return made
+        orchestrator = Orchestrator(mesh, settings, publisher, **getattr(request, "param", {}))
+        serve(endpoint, orchestrator, mesh, settings)
+        return orchestrator
 
     monkeypatch.setattr(harness, "Orchestrator", served)
     file = write_project(tmp_path, MESH, echoes="def echo(value): return value")
@@ -52,9 +53,9 @@ def test_a_discarded_batch_counts_nothing(mesh, monkeypatch):
     assert seen("runs_total") == seen("attempts_total", role="echo", outcome="succeeded") == 1
 
 
+@pytest.mark.parametrize("mesh", [{"stall_seconds": 0.5}], indirect=True)
 def test_a_stuck_orchestrator_is_unhealthy_until_it_moves(mesh, monkeypatch):
     free = threading.Event()
-    monkeypatch.setattr(leading, "_LONGEST_STEP", 0.5)
     monkeypatch.setattr(mesh, "publish", lambda _: free.wait())
     mesh.client.submit("echo")
     try:
