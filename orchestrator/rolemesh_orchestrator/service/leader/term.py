@@ -86,31 +86,31 @@ class Term:
         engine = EngineRunner(runs, self._commands)
         self._scheduler = scheduler = JobScheduler(runs, engine, PoisonJobDetector(store))
         self._offers = OfferMaker(tickets, dispatcher, result_cache, pools, runs, engine, scheduler)
-        self._buffer = InboxBuffer(store.connection)
+        self.buffer = InboxBuffer(store.connection)
         router = EventRouter(store, runs, engine, tickets)
-        self._consumer = InboxConsumer(self._buffer, router, runs, scheduler, dispatcher.has_slots_to_refill)
-        self._timers = TimerPoller(store, self._buffer, runs, engine, scheduler)
+        self._consumer = InboxConsumer(self.buffer, router, runs, scheduler, dispatcher.has_slots_to_refill)
+        self._timers = TimerPoller(store, self.buffer, runs, engine, scheduler)
 
     def close(self) -> None:
         with suppress(LeadershipLost, RolemeshError):
             self._store.wait_for_commit()
         for observer in self._observers:
             observer.term_ended()
-        self._buffer.inbox.close()
+        self.buffer.inbox.close()
 
     def step(self, before_commit: Callable[[Commit], None] | None = None) -> None:
         """Build and commit one batch. `before_commit` may add writes of its own."""
-        self._buffer.fill(self._seconds_until_due())
-        now = max(self._store.now(), self._buffer.newest)
+        self.buffer.fill(self._seconds_until_due())
+        now = max(self._store.now(), self.buffer.newest)
         batch = Batch(self._mesh, Commit(self._store.keys), now, self._breakers.held_roles(now))
         capacity_changed = self._consumer.consume(batch, self._batch_seconds)
         if capacity_changed or now >= self._next_worker_check:
             self._check_workers(now)
         self._timers.fire_due(batch, self._batch_seconds)
-        if caught_up := self._buffer.is_caught_up():
+        if caught_up := self.buffer.is_caught_up():
             self._offers.withdraw_unclaimed(batch, self._settings.failover_timeout)
             self._refuse_removed_roles(batch)
-        self._buffer.read_ahead()
+        self.buffer.read_ahead()
         self._scheduler.run_queued(batch, self._batch_seconds)
         self._offers.make_offers(batch)
         if before_commit:
@@ -146,7 +146,7 @@ class Term:
         """Send the batch to the store. If more events are buffered, the next batch is built while the store writes."""
         commit = batch.commit
         self._scheduler.end_batch(batch, self._store.now())
-        self._buffer.save(commit)
+        self.buffer.save(commit)
         self._breakers.save(commit)
         loads = self._demand.save(commit, self._workers, batch.now)
         report = self._report(batch, loads) if self._observers else None
@@ -175,7 +175,7 @@ class Term:
                 self._publisher.publish(batch.outgoing)
             except Unavailable as error:
                 log.warning("publishing failed; the requests will be sent again", error=str(error))
-        elif not self._buffer.has_events():
+        elif not self.buffer.has_events():
             self._store.wait_for_commit()
 
     def _report(self, batch: Batch, loads: dict[str, RoleLoad] | None) -> CommittedBatch:

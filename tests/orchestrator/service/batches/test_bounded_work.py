@@ -1,4 +1,4 @@
-"""One run cannot hold up the others, or stop every leader. The leader's loop is turned by hand on a real store."""
+"""One run cannot hold up the others, or stop every leader. The tests step the leader's loop on a real store."""
 
 import os
 from contextlib import closing
@@ -21,6 +21,7 @@ from rolemesh_protocol.inbox import events
 from rolemesh_protocol.messages.envelope import Envelope
 from tests.orchestrator.service.leader.test_term import WORKER, Leader
 from tests.support.cluster import Cluster, write_project
+from tests.support.processes import until
 
 MESH = """
 name: bounded
@@ -47,7 +48,7 @@ class Mesh(Cluster):
         """The leader dies where it is, and another begins a term."""
         if leader := getattr(self, "leader", None):
             leader.term.close()
-        self.leader = Leader(self.mesh, self.connection)
+        self.leader = Leader(self.mesh, self.connection, batch_seconds=600)  # Only slices end a batch.
 
     def step_until(self, condition):
         for _ in range(5000):
@@ -57,7 +58,10 @@ class Mesh(Cluster):
         raise AssertionError("the condition never held")
 
     def step(self):
-        self.post(events.CapacityChanged())  # So that an idle leader does not wait.
+        """Make one batch. The leader's read is answered first, so no batch passes while an event is on its way."""
+        self.post(events.CapacityChanged())
+        self.leader.term.buffer.read_ahead()
+        until(self.leader.term.buffer.has_events)
         self.leader.term.step()
         self.leader.store.wait_for_commit()
 
