@@ -66,6 +66,7 @@ def test_retries_keep_their_id_and_the_order_and_wait_as_told(start, receiver, m
     mesh = start(ops={})
     for name in "abc":
         mesh.client.submit("ask", id=name)
+        until(lambda name=name: list(mesh.client.approvals(run=name)))  # Otherwise a later run could ask first.
     posts = receiver.posts["ops"]
     until(lambda: posts and posts[-1].json["data"]["run_id"] == "c")
     runs = [post.json["data"]["run_id"] for post in posts]
