@@ -1,1 +1,1 @@
-"""Run an export again in this process, and compare two runs."""
+"""This package runs an exported run again inside one process, and compares two runs."""

@@ -1,4 +1,4 @@
-"""`--debug`: stop in pdb at the first line of the user's own code."""
+"""With `--debug`, a replay stops in pdb at the first line of the user's own code."""
 
 import pdb
 import sys
@@ -12,6 +12,8 @@ from rolemesh.replay.result import StopReplay
 
 
 class Debugger:
+    """Starts pdb once, at the first call of a function that is defined in the project's folder."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._pdb: pdb.Pdb | None = None

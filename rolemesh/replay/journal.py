@@ -1,4 +1,4 @@
-"""What stands in for the store, the models and the tools while one recorded task runs again."""
+"""These classes stand in for the store, the models and the tools while one recorded task runs again."""
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +22,7 @@ from rolemesh_protocol.wording import shorten
 
 @dataclass
 class _NoMemory:
-    """What a task recalled or remembered is in its journal, so only a new use asks for one of the store's methods."""
+    """Refuses every use of memory. Each recorded use is in the journal, so only a new one gets this far."""
 
     unrecorded: list[str]
 
@@ -33,13 +33,13 @@ class _NoMemory:
 
 @dataclass
 class RecordedJournal:
-    """One task's journal, as its Ledger."""
+    """The AttemptStore of a replayed task. It serves the recorded journal, and notes the calls that it lacks."""
 
     recorded: list[JournalEntry]
     live_model: bool
     contracts: Callable[[str], RoleContract]
     journals: Mapping[str, list[JournalEntry]]
-    """Those of all recorded tasks, by their idempotency keys."""
+    """The journals of all recorded tasks, by their idempotency keys."""
     values: dict[str, bytes] = field(default_factory=dict)
     entries: dict[int, JournalEntry] = field(init=False)
     unrecorded: list[str] = field(default_factory=list)
@@ -48,7 +48,7 @@ class RecordedJournal:
     strict: bool = True
 
     def __post_init__(self) -> None:
-        """Delegates and the handler itself run again. A call that failed the task is replayed like any other."""
+        """Leave out the results of the handler and its delegates, which run again. Replay a call that failed too."""
         self.entries = {
             entry.number: entry.model_copy(
                 update={"void_from": None, "excused_from": 0 if self.live_model or entry.excused_from else None}
@@ -70,14 +70,14 @@ class RecordedJournal:
         self.entries |= {number: JournalEntry.model_validate(jsonvalue.loads(data)) for number, data in entries}
         if receipt and receipt.usage:
             self.usage += receipt.usage
-        await asyncio.sleep(0)  # As a store would. An attempt that has cancelled itself takes that here.
+        await asyncio.sleep(0)  # Yield as a store would, so that a pending cancellation is raised here.
 
     async def reserve(self, reservation: Reservation) -> Refusal | None:
-        """There is no cluster to share limits with."""
+        """Admit every call, because a replay shares no limits with a cluster."""
         return None
 
     async def hold_back(self, model: str, seconds: float | None) -> int:
-        return 10**6  # A 429 is not waited out.
+        return 10**6  # A count this high makes the caller give up on a 429, and not wait.
 
     async def value(self, digest: str) -> Any:
         return jsonvalue.loads(self.values[digest])
@@ -86,7 +86,7 @@ class RecordedJournal:
         return self.contracts(role)
 
     @property
-    def departure(self) -> str | None:
+    def first_mismatch(self) -> str | None:
         """The first call that the recording lacks, or else a recorded write that was left out."""
         skipped = (entry for entry in self.entries.values() if entry.excused_from)
         left_out = (f"{_called(entry)} is no longer called with {shown(entry.request)}" for entry in skipped)
@@ -100,19 +100,19 @@ def _called(entry: JournalEntry) -> str:
     return f"{'delegate' if entry.kind == 'delegation' else 'tool'} {entry.name}"
 
 
-CURRENT_JOURNAL: ContextVar[RecordedJournal] = ContextVar("tape")
+CURRENT_JOURNAL: ContextVar[RecordedJournal] = ContextVar("journal")
 
 
 class RecordedModel:
-    """It is asked only for what the journal lacks, so it says how the request has changed."""
+    """A model that is reached only by a request that the journal lacks. It reports how the request has changed."""
 
     def __init__(self, name: str) -> None:
         self._name = name
 
     async def ask(self, chat: Chat) -> Reply:
-        tape = CURRENT_JOURNAL.get()
-        tape.unrecorded.append(self._what_changed(chat, [entry.request for entry in tape.of_kind("model")]))
-        raise ProviderError("unusable", tape.unrecorded[-1])
+        journal = CURRENT_JOURNAL.get()
+        journal.unrecorded.append(self._what_changed(chat, [entry.request for entry in journal.of_kind("model")]))
+        raise ProviderError("unusable", journal.unrecorded[-1])
 
     def _what_changed(self, chat: Chat, recorded: list[dict[str, Any]]) -> str:
         last = chat.turns[-1]
@@ -127,10 +127,12 @@ class RecordedModel:
         return f"model {self._name} was asked something that the recording lacks, after {after}"
 
     async def close(self) -> None:
-        """It holds nothing."""
+        """Do nothing, because no connection was opened."""
 
 
 class LiveModel:
+    """The real model, for `--live-model`. It is opened on first use, and called outside the sandbox."""
+
     def __init__(self, open_provider: Callable[[], Provider]) -> None:
         self._open = open_provider
         self._provider: Provider | None = None
@@ -147,39 +149,40 @@ class LiveModel:
 
 
 class RecordedTool:
-    """The real tool checks the arguments, if it is a function or a model needs its schema. It never runs."""
+    """A tool that never runs. The real tool, if it was loaded, only gives its schema and checks the arguments."""
 
     def __init__(self, name: str, real: ToolImplementation | None, *, on_server: bool) -> None:
-        self._name, self._real = name, real
-        self._reaching = outside_sandbox if on_server else nullcontext
+        self._name = name
+        self._real = real
+        self._sandbox_exception = outside_sandbox if on_server else nullcontext
 
     async def schema(self) -> ToolSchema:
-        with self._reaching():
+        with self._sandbox_exception():
             return await self._real.schema() if self._real else ToolSchema(self._name, "", {})
 
     async def bind(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], BoundCall]:
-        """It is asked only for a call that the journal has no result for, as that call was spelled."""
-        with self._reaching():
+        """Check a call against the recording. This is reached only if the journal has no result for that exact call."""
+        with self._sandbox_exception():
             arguments = (await self._real.bind(arguments))[0] if self._real else arguments
-        tape = CURRENT_JOURNAL.get()
-        own = [entry for entry in tape.of_kind("tool") if entry.name == self._name]
-        asked = [entry.request for entry in tape.of_kind("question") if entry.request.get("tool") == self._name]
+        journal = CURRENT_JOURNAL.get()
+        own = [entry for entry in journal.of_kind("tool") if entry.name == self._name]
+        asked = [entry.request for entry in journal.of_kind("question") if entry.request.get("tool") == self._name]
         known = [entry.request for entry in own] + [question.get("arguments") for question in asked]
         if arguments not in known:
             change = first_difference(known[-1], arguments) if known else None
             self._unrecorded(
-                tape, f"with other arguments: {change}" if change else "and the recording has no such call"
+                journal, f"with other arguments: {change}" if change else "and the recording has no such call"
             )
 
         async def run(_ctx: Context) -> Any:
             for entry in own:
-                # A live model may spell the same call in another way.
-                if entry.request == arguments and entry.done and not entry.error and tape.live_model:
+                # A live model may spell the same call in another way, which the journal does not match.
+                if entry.request == arguments and entry.done and not entry.error and journal.live_model:
                     return entry.result
-            return self._unrecorded(tape, "and the recording has no result for this call")
+            return self._unrecorded(journal, "and the recording has no result for this call")
 
         return arguments, run
 
-    def _unrecorded(self, tape: RecordedJournal, how: str) -> NoReturn:
-        tape.unrecorded.append(f"tool {self._name} was called {how}")
-        raise PermanentError(tape.unrecorded[-1])
+    def _unrecorded(self, journal: RecordedJournal, how: str) -> NoReturn:
+        journal.unrecorded.append(f"tool {self._name} was called {how}")
+        raise PermanentError(journal.unrecorded[-1])

@@ -1,12 +1,15 @@
-"""Where two JSON values differ, in words."""
+"""These functions describe in words where two JSON values differ."""
 
 from collections.abc import Iterator
+from itertools import takewhile, zip_longest
 from typing import Any
 
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.wording import shorten
 
-_AROUND = 40
+_CONTEXT = 40
+"""How many characters are shown before the first difference between two texts."""
+
 _MISSING = object()
 
 
@@ -19,17 +22,15 @@ def differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
         for key in {**old, **new}:
             yield from differences(old.get(key, _MISSING), new.get(key, _MISSING), f"{path}.{key}".lstrip("."))
     elif isinstance(old, list) and isinstance(new, list):
-        for index in range(max(len(old), len(new))):
-            sides = (side[index] if index < len(side) else _MISSING for side in (old, new))
-            yield from differences(next(sides), next(sides), f"{path}[{index}]")
+        for index, (old_item, new_item) in enumerate(zip_longest(old, new, fillvalue=_MISSING)):
+            yield from differences(old_item, new_item, f"{path}[{index}]")
     elif old != new or isinstance(old, bool) != isinstance(new, bool):
         if isinstance(old, str) and isinstance(new, str):
-            shared = next(
-                (at for at, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new))
-            )
-            if (start := shared - _AROUND) > 0:
+            same = takewhile(lambda pair: pair[0] == pair[1], zip(old, new, strict=False))
+            if (start := sum(1 for _ in same) - _CONTEXT) > 0:
                 old, new = f"...{old[start:]}", f"...{new[start:]}"
-        yield f"{f'{path}: ' if path else ''}{shown(old)} became {shown(new)}"
+        where = f"{path}: " if path else ""
+        yield f"{where}{shown(old)} became {shown(new)}"
 
 
 def first_difference(old: Any, new: Any) -> str | None:

@@ -1,7 +1,8 @@
-"""An export, read from its file and looked up by path."""
+"""A recording is one run of an export. This module reads exports, and looks up what their nodes did."""
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,11 +12,15 @@ from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import InvalidInput
 from rolemesh_protocol.messages.result import RESULT, AttemptError, Result
 from rolemesh_protocol.messages.waits import Approval
+from rolemesh_protocol.runs import history
 from rolemesh_protocol.runs.calls import JournalEntry
 from rolemesh_protocol.runs.export import Export, RunExport
+from rolemesh_protocol.runs.paths import ROOT
+from rolemesh_protocol.runs.records import RunStatus
 from rolemesh_protocol.runs.states import ChildRunState, DecisionState, NodeState, Status, TaskState, decode_state
 
 S = TypeVar("S", bound=NodeState)
+E = TypeVar("E", bound=history.HistoryEvent)
 _AGAIN = "Write it again with `rolemesh runs export RUN --output FILE`"
 
 
@@ -48,25 +53,29 @@ def _check(run: RunExport) -> None:
 
 
 class Recording:
-    """One run of an export."""
+    """One run of an export, with its states and history events by path."""
 
     def __init__(self, export: Export, run_id: str) -> None:
-        self._export, run = export, export.runs[run_id]
-        self.head, self.value, self.states = run.head, run.value, states_of(run)
+        run = export.runs[run_id]
+        self._export = export
+        self.head = run.head
+        self.value = run.value
+        self.states = states_of(run)
         self.journals = export.journals
         self._approvals = {approval.id: approval for approval in run.approvals}
-        self._events: defaultdict[tuple[str, str | None], list[dict[str, Any]]] = defaultdict(list)
+        events = [history.parse(stored) for stored in run.history]
+        self._events: defaultdict[str | None, list[history.HistoryEvent]] = defaultdict(list)
+        for event in events:
+            self._events[history.path_of(event)].append(event)
         self.began = run.head.submitted_at
-        """When it was last started: a resumed run has a fresh deadline."""
-        for event, following in zip(run.history, [*run.history[1:], None], strict=False):
-            self._events[event["type"], event.get("path")].append(event)
-            if following and event["type"] in ("run_failed", "run_cancelled"):
-                self.began = (
-                    following["at"] if following["at"] <= (run.head.ended_at or following["at"]) else self.began
-                )
+        """When the run was last started or resumed. Its deadline counts from then."""
+        for event, following in pairwise(events):
+            could_resume = isinstance(event, history.RunEnded) and event.status is not RunStatus.SUCCEEDED
+            if could_resume and following.at <= (run.head.ended_at or following.at):
+                self.began = following.at
 
-    def events(self, type: str, path: str | None = None) -> list[dict[str, Any]]:
-        return self._events.get((type, path), [])
+    def events(self, kind: type[E], path: str | None = None) -> list[E]:
+        return [event for event in self._events[path] if isinstance(event, kind)]
 
     def state(self, path: str, kind: type[S]) -> S | None:
         state = self.states.get(path)
@@ -88,22 +97,25 @@ class Recording:
         return None
 
     def take_decision(self, path: str) -> Approval | None:
-        """A question that led to another try has left the run's tree, and is used once."""
+        """The recorded question at this path. An approved retry has left the tree, so each is taken once by its id."""
         if (state := self.state(path, DecisionState)) and state.approval:
             return Approval.model_validate(self.value(state.approval))
-        approved = self.events("approval_approved", path)
-        return self._approvals.get(approved.pop(0)["approval"]) if approved else None
+        for closed in self.events(history.ApprovalClosed, path):
+            if closed.status == "approved" and closed.approval in self._approvals:
+                return self._approvals.pop(closed.approval)
+        return None
 
     @property
-    def handed_over_in_line(self) -> str | None:
+    def handover_before_start(self) -> str | None:
         """Why its thread was with a person, if the run was handed over before its graph had started."""
-        graph, handovers = self.states.get(""), self.events("handed_over")
-        return handovers[-1]["reason"] if handovers and graph and graph.started_at is None else None
+        graph = self.states.get(ROOT)
+        handovers = self.events(history.HandedOver)
+        return handovers[-1].reason if handovers and graph and graph.started_at is None else None
 
     @property
     def cancelled_at(self) -> float | None:
-        requests = self.events("cancel_requested")
-        return requests[-1]["at"] if requests and self.head.status == "cancelled" else None
+        requests = self.events(history.CancelRequested)
+        return requests[-1].at if requests and self.head.status == "cancelled" else None
 
     def task_paths(self) -> Iterator[str]:
         for path, state in self.states.items():

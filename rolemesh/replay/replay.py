@@ -1,4 +1,4 @@
-"""Feed an export to the engine and the attempt runner, under today's mesh.yaml and code. No store is involved."""
+"""`replay` feeds an export to the engine and the attempt runner, under today's mesh.yaml and code, with no store."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -29,19 +29,20 @@ def replay(
 ) -> ReplayResult:
     """Run a recorded run, or only the task at the path `task`, on its recorded model and tool results."""
     whole = export if isinstance(export, Export) else read_export(export)
-    root, result = Recording(whole, whole.run), ReplayResult()
+    root = Recording(whole, whole.run)
+    result = ReplayResult()
     if is_redacted(root.head):
         result.diverge("", "the recording was redacted, so the replay runs on blanked values")
     document = read_mesh(Path(mesh_file), for_client)
-    plan = CompiledMesh(Definition.of(document.mesh).encode())
-    plan.workflow(root.head.workflow)
+    mesh = CompiledMesh(Definition.of(document.mesh).encode())
+    mesh.workflow(root.head.workflow)
     if task is not None and task not in (known := list(root.task_paths())):
         raise NotFound(f"run {whole.run} has no task at {task!r}. It has: {listing(known) or 'none'}")
 
     async def play() -> None:
-        async with ReplayRoles(document, Path(mesh_file), live_model=live_model, debug=debug) as players:
+        async with ReplayRoles(document, Path(mesh_file), live_model=live_model, debug=debug) as roles:
             with suppress(StopReplay):
-                await Replayer(root, plan, TaskReplayer(players, result, task), result, task).play(whole.root.values)
+                await Replayer(root, mesh, TaskReplayer(roles, result, task), result, task).play(whole.root.values)
 
     if _in_a_loop():
         with ThreadPoolExecutor(1) as thread:

@@ -1,4 +1,4 @@
-"""What a replay finds, and the comparisons of endings that lead to it."""
+"""This module holds the result of a replay, and compares how steps and runs end with how they ended before."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,13 +6,16 @@ from typing import Any
 from rolemesh.replay.json_diff import first_difference
 from rolemesh.replay.recording import Recording
 from rolemesh_orchestrator.engine.execution import Execution
-from rolemesh_orchestrator.engine.nodes.base import Node
+from rolemesh_orchestrator.engine.tree import Node
 from rolemesh_protocol.messages.result import NO_USAGE, AttemptError, Failure, Result, Usage
+from rolemesh_protocol.runs.paths import PERSON, ROOT, UNDO
 from rolemesh_protocol.runs.states import DONE, Status
 
 
 @dataclass(frozen=True)
 class Divergence:
+    """One place where the replay differs from the recording."""
+
     path: str
     what: str
 
@@ -22,8 +25,10 @@ class Divergence:
 
 @dataclass
 class ReplayResult:
+    """How a replay ended, and where it differs from the recording."""
+
     status: str = "stopped"
-    """`stopped` if the recording ran out."""
+    """The run's status, or `stopped` if the replay could not reach an end."""
     output: Any = None
     error: Failure | None = None
     divergences: list[Divergence] = field(default_factory=list)
@@ -31,48 +36,53 @@ class ReplayResult:
     not_run: dict[str, str] = field(default_factory=dict)
     """Roles whose recorded results were used instead, and why."""
     usage: Usage = NO_USAGE
-    """Of live model calls."""
+    """The usage of live model calls."""
 
     def diverge(self, path: str, what: str) -> None:
         self.divergences.append(Divergence(path, what))
 
 
 class StopReplay(Exception):
-    """There is nothing to go on with."""
+    """Raised to end the replay early, as when the recording lacks what is needed to continue."""
 
 
 Ending = Result[Any] | AttemptError | Failure
 
 
-def ending_changed(then: Ending, now: Ending) -> str | None:
-    """Errors are compared by code, as their messages hold times and ids."""
-    if isinstance(then, Result):
+def ending_changed(recorded: Ending, now: Ending) -> str | None:
+    """Describe how an outcome has changed, if it has. Errors compare by code, as messages hold times and ids."""
+    if isinstance(recorded, Result):
         if isinstance(now, Result):
-            return first_difference({"output": then.output}, {"output": now.output})
+            return first_difference({"output": recorded.output}, {"output": now.output})
         return f"it had succeeded, and now fails with {now.code}: {now.message}"
     if isinstance(now, Result):
-        return f"it had failed with {then.code}, and now succeeds"
-    return None if then.code == now.code else f"it had failed with {then.code}, and now with {now.code}: {now.message}"
+        return f"it had failed with {recorded.code}, and now succeeds"
+    return (
+        None
+        if recorded.code == now.code
+        else f"it had failed with {recorded.code}, and now with {now.code}: {now.message}"
+    )
 
 
-def compare_step(result: ReplayResult, recording: Recording | None, step: Node[Any], where: str) -> None:
-    """For what the engine works out itself. A difference inside the step has been named already."""
+def compare_step(result: ReplayResult, recording: Recording | None, step: Node[Any], full_path: str) -> None:
+    """Note a divergence if the step ends differently, unless one has already been noted inside the step."""
     now = step.state
-    then = recording.states.get(step.path) if recording else None
-    if not (recording and then and step.ended) or not {then.status, now.status} <= {*DONE, Status.FAILED}:
+    recorded = recording.states.get(step.path) if recording else None
+    if not (recording and recorded and step.ended) or not {recorded.status, now.status} <= {*DONE, Status.FAILED}:
         return
-    if any(f"{each.path}/".startswith(f"{where}/") for each in result.divergences):
+    if any(f"{each.path}/".startswith(f"{full_path}/") for each in result.divergences):
         return
-    if Status.SKIPPED in (then.status, now.status):
-        change = None if then.status is now.status else f"its status changed from {then.status} to {now.status}"
+    if Status.SKIPPED in (recorded.status, now.status):
+        change = None if recorded.status is now.status else f"its status changed from {recorded.status} to {now.status}"
     else:
-        before: Ending = then.error or Result(recording.value(then.output))
+        before: Ending = recorded.error or Result(recording.value(recorded.output))
         change = ending_changed(before, now.error or Result(step.run.values.get(now.output)))
     if change:
-        result.diverge(where, change)
+        result.diverge(full_path, change)
 
 
 def conclude(result: ReplayResult, root: Recording, execution: Execution, only: str | None) -> None:
+    """Fill in the result when the replay is over, and compare the run's end with the recorded one."""
     run = execution.run
     if only is not None:
         if root.head.status.ended and not result.divergences:
@@ -82,16 +92,13 @@ def conclude(result: ReplayResult, root: Recording, execution: Execution, only: 
         if root.head.status.ended and not result.divergences:
             result.diverge("", f"it had {root.head.status}, and now gets to no end")
         return
-    result.status, result.output, result.error = run.head.status, run.values.get(run.head.output), run.head.error
+    result.status = run.head.status
+    result.output = run.values.get(run.head.output)
+    result.error = run.head.error
     steps = execution.workflow.steps
     for path, state in root.states.items():
-        if (
-            path
-            and not path.startswith("!")
-            and "/" not in path
-            and path not in steps
-            and state.status is Status.SUCCEEDED
-        ):
+        is_step = path not in (ROOT, UNDO, PERSON) and "/" not in path
+        if is_step and path not in steps and state.status is Status.SUCCEEDED:
             result.diverge(path, "the workflow no longer has this step")
     if root.head.status.ended:
         before = root.head.error or Result(root.value(root.head.output))

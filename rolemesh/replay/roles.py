@@ -1,4 +1,4 @@
-"""The roles of today's mesh, built to play recorded tasks. Their code is sealed in from its import to its exit."""
+"""This module builds the roles of today's mesh for a replay. Their code is in the sandbox from its import on."""
 
 import asyncio
 import os
@@ -27,17 +27,21 @@ from rolemesh_protocol.runs.records import RoleContract
 
 
 class SandboxViolation(Exception):
-    """The role's own code does, so it cannot be replayed."""
+    """A role's own code blocked a side effect that the sandbox blocks, so the role cannot be replayed."""
 
 
 class ReplayRoles:
+    """Builds each role on first use, with recorded models and tools, and runs its attempts in the sandbox."""
+
     def __init__(self, document: MeshDocument, mesh_file: Path, *, live_model: bool, debug: bool) -> None:
-        self._document, self._file, self._folder = document, mesh_file, mesh_file.absolute().parent.resolve()
+        self._document = document
+        self._file = mesh_file
         self.live_model = live_model
-        self._debugger = Debugger(self._folder) if debug else None
-        self._seal = Sandbox()
+        self._debugger = Debugger(mesh_file.absolute().parent.resolve()) if debug else None
+        self._sandbox = Sandbox()
         self._roles: dict[str, LoadedRole] = {}
         self._runners: dict[str, AttemptRunner | str] = {}
+        """By role: its runner, or the side effect that kept it from starting."""
         self._resources = AsyncExitStack()
         self._imports = ProjectImports(mesh_file)
 
@@ -46,9 +50,9 @@ class ReplayRoles:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        with self._seal.closed(), suppress(PermissionError):
+        with self._sandbox.active(), suppress(PermissionError):
             await self._resources.aclose()
-        # What was imported under the seal may lack its connections, and is of no use to the next test.
+        # A module that was imported in the sandbox may lack its connections, so later code must import it anew.
         self._imports.forget()
 
     def _model(self, name: str) -> Provider:
@@ -59,16 +63,17 @@ class ReplayRoles:
         return open_provider(name, self._document.mesh.models[name], os.environ)
 
     def _tool(self, name: str, make: Callable[[], ToolImplementation]) -> ToolImplementation:
-        """Only a live model cannot do without a tool whose module connects as it is imported."""
-        on_server, real = self._document.mesh.tools[name].mcp is not None, None
+        """Wrap a tool so that it never runs. Its module may fail to load in the sandbox, unless the model is live."""
+        on_server = self._document.mesh.tools[name].mcp is not None
+        real = None
         if self.live_model:
             real = make()
         elif not on_server:
-            with Sandbox().closed() as tried:
+            with Sandbox().active() as blocked:
                 try:
                     real = make()
                 except InvalidMesh:
-                    if not tried:
+                    if not blocked:
                         raise
         return RecordedTool(name, real, on_server=on_server)
 
@@ -78,33 +83,36 @@ class ReplayRoles:
             if self.live_model and (model := mesh.roles[name].model):
                 self._document.require("models", model)
                 api_key(model, mesh.models[model], os.environ)
-            stand_ins = Overrides(models={model: self._model(model) for model in mesh.models}, around_tool=self._tool)
-            self._roles[name] = LoadedRole(self._document, self._file, name, stand_ins)
+            overrides = Overrides(models={model: self._model(model) for model in mesh.models}, around_tool=self._tool)
+            self._roles[name] = LoadedRole(self._document, self._file, name, overrides)
         return self._roles[name]
 
     def contract(self, role: str) -> RoleContract:
-        return self._role(role).job.contract
+        return self._role(role).contract
 
     async def _runner(self, name: str) -> AttemptRunner:
         if name not in self._runners:
-            with self._seal.closed() as tried:
+            with self._sandbox.active() as blocked:
                 try:
                     self._runners[name] = await self._role(name).build(self._resources)
                 except InvalidMesh:
-                    if not tried:
+                    if not blocked:
                         raise
-            if tried:
-                self._runners[name] = f"{tried[0]} as it starts"
+            if blocked:
+                self._runners[name] = f"{blocked[0]} as it starts"
         runner = self._runners[name]
         if isinstance(runner, str):
             raise SandboxViolation(runner)
         return runner
 
-    async def play(self, request: Envelope, payload: Any, tape: RecordedJournal, *, chosen: bool) -> Outcome:
+    async def play(self, request: Envelope, payload: Any, journal: RecordedJournal, *, chosen: bool) -> Outcome:
         runner = await self._runner(request.receiver)
-        CURRENT_JOURNAL.set(tape)
-        with self._debugger.watching() if self._debugger and chosen else nullcontext(), self._seal.closed() as tried:
-            outcome = await asyncio.create_task(runner.run(request, payload, Context(request), lambda: tape))
-        if tried:
-            raise SandboxViolation(tried[0])
+        CURRENT_JOURNAL.set(journal)
+        with (
+            self._debugger.watching() if self._debugger and chosen else nullcontext(),
+            self._sandbox.active() as blocked,
+        ):
+            outcome = await asyncio.create_task(runner.run(request, payload, Context(request), lambda: journal))
+        if blocked:
+            raise SandboxViolation(blocked[0])
         return outcome

@@ -1,7 +1,7 @@
-"""Keep replayed code, and the threads that it starts, from reaching outside.
+"""The sandbox keeps replayed code, and the threads that it starts, from the network, processes and files.
 
-Python reports its own sockets, processes and files before it opens them. A C library does not, so the well-known
-native drivers are refused as they are imported.
+Python raises audit events before it opens its own sockets, processes and files. A C library does not, so the
+well-known native drivers are refused when they are imported.
 """
 
 import os
@@ -18,14 +18,14 @@ from weakref import WeakKeyDictionary
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_REACHES = {
+_SIDE_EFFECTS = {
     **dict.fromkeys(("socket.connect", "socket.sendto", "socket.sendmsg", "socket.getaddrinfo"), "uses the network"),
     **dict.fromkeys(("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.fork"), "starts a process"),
     **dict.fromkeys(("os.remove", "os.rename", "os.mkdir", "os.rmdir", "os.truncate", "os.link"), "changes files"),
     **dict.fromkeys(("os.symlink", "os.chmod", "os.chown", "os.utime"), "changes files"),
     **dict.fromkeys(("os.kill", "os.killpg"), "signals a process"),
 }
-_WATCHED = {*_REACHES, "open", "sqlite3.connect", "import"}
+_WATCHED = {*_SIDE_EFFECTS, "open", "sqlite3.connect", "import"}
 _NATIVE = {
     *("psycopg", "psycopg2", "MySQLdb", "pyodbc", "pymssql", "oracledb", "duckdb"),
     *("grpc", "pycurl", "confluent_kafka", "zmq"),
@@ -34,28 +34,31 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
 class Sandbox:
+    """Blocks the side effects of the code that runs inside `active`."""
+
     def __init__(self) -> None:
-        self.tried: list[str] = []
+        self.blocked: list[str] = []
 
     @contextmanager
-    def closed(self) -> Iterator[list[str]]:
-        """Gives what the code was kept from doing, even if it caught the error."""
+    def active(self) -> Iterator[list[str]]:
+        """Yield a list that collects what the code was blocked from doing, even if it caught the error."""
         _install()
-        self.tried = []
-        token = _here.set(self)
+        self.blocked = []
+        token = _active.set(self)
         try:
-            yield self.tried
+            yield self.blocked
         finally:
-            _here.reset(token)
+            _active.reset(token)
 
 
-_OPEN = Sandbox()
-_here: ContextVar[Sandbox | None] = ContextVar("seal", default=None)
+_NO_SANDBOX = Sandbox()
+_active: ContextVar[Sandbox | None] = ContextVar("sandbox", default=None)
 _threads: WeakKeyDictionary[threading.Thread, Sandbox] = WeakKeyDictionary()
-"""They stay sealed after their task, and after the replay."""
+"""The threads that sandboxed code started. They stay in the sandbox after their task, and after the replay."""
 
 
-def _reach(event: str, arguments: tuple[Any, ...]) -> str | None:
+def _side_effect(event: str, arguments: tuple[Any, ...]) -> str | None:
+    """Describe the side effect that this audit event announces, or return None if it is harmless."""
     target = str(arguments[0]) if arguments else ""
     if event == "import":
         return f"imports the native driver {target}" if target.partition(".")[0] in _NATIVE else None
@@ -63,38 +66,38 @@ def _reach(event: str, arguments: tuple[Any, ...]) -> str | None:
         return None if target == ":memory:" or "mode=ro" in target else "opens a database"
     if event == "open" and (not arguments[2] & _WRITING or isinstance(arguments[0], int) or target == os.devnull):
         return None
-    what = _REACHES.get(event, "changes files")
+    what = _SIDE_EFFECTS.get(event, "changes files")
     return None if what == "changes files" and "__pycache__" in target else what
 
 
 def _current() -> Sandbox | None:
-    seal = _here.get() or (_threads.get(threading.current_thread()) if _threads else None)
-    return None if seal is _OPEN else seal
+    sandbox = _active.get() or (_threads.get(threading.current_thread()) if _threads else None)
+    return None if sandbox is _NO_SANDBOX else sandbox
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _WATCHED and (seal := _current()) and (what := _reach(event, arguments)):
-        seal.tried.append(what)
+    if event in _WATCHED and (sandbox := _current()) and (what := _side_effect(event, arguments)):
+        sandbox.blocked.append(what)
         raise PermissionError(f"replayed code may not reach outside, and this {what}")
 
 
 @cache
 def _install() -> None:
-    """A thread inherits no context, and Python 3.11 does not report its start."""
+    """Add the audit hook, and wrap `Thread.start`: a thread inherits no context, and 3.11 does not audit its start."""
     start = threading.Thread.start
 
     @wraps(start)
-    def start_sealed(self: threading.Thread) -> None:
-        if seal := _current():
-            _threads[self] = seal
+    def start_in_sandbox(self: threading.Thread) -> None:
+        if sandbox := _current():
+            _threads[self] = sandbox
         start(self)
 
-    threading.Thread.start = start_sealed  # type: ignore[method-assign]
+    threading.Thread.start = start_in_sandbox  # type: ignore[method-assign]
     sys.addaudithook(_audit)
 
 
 class ContextKeepingExecutor(ThreadPoolExecutor):
-    """For the loop, whose threads serve a live model's client and sealed code by turns."""
+    """Runs each job in its caller's context, because the loop's threads serve both sandboxed code and a live model."""
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         return super().submit(copy_context().run, partial(fn, *args, **kwargs))
@@ -102,14 +105,14 @@ class ContextKeepingExecutor(ThreadPoolExecutor):
 
 def enter_sandbox_permanently() -> None:
     _install()
-    _here.set(Sandbox())
+    _active.set(Sandbox())
 
 
 @contextmanager
 def outside_sandbox() -> Iterator[None]:
-    """For the calls of `--live-model`."""
-    token = _here.set(_OPEN)
+    """Lift the sandbox, for the calls that `--live-model` makes."""
+    token = _active.set(_NO_SANDBOX)
     try:
         yield
     finally:
-        _here.reset(token)
+        _active.reset(token)

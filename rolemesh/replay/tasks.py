@@ -1,4 +1,4 @@
-"""Play one task again, and say how it differs from its recording."""
+"""This module runs one task again, and notes how it differs from its recording."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +8,14 @@ from rolemesh.replay.json_diff import first_difference
 from rolemesh.replay.recording import Recording
 from rolemesh.replay.result import ReplayResult, StopReplay, ending_changed
 from rolemesh.replay.roles import ReplayRoles, SandboxViolation
+from rolemesh_orchestrator.engine import blackboard
 from rolemesh_orchestrator.engine.nodes.task import Task
 from rolemesh_protocol import ids, jsonvalue
 from rolemesh_protocol.errors import Code
 from rolemesh_protocol.messages.envelope import Envelope
 from rolemesh_protocol.messages.result import RESULT, AttemptError, Result
 from rolemesh_protocol.messages.waits import Settlement, Suspension
+from rolemesh_protocol.runs import history
 from rolemesh_protocol.runs.states import Status, TaskState
 
 _OUTSIDE_CAUSES = {
@@ -21,7 +23,7 @@ _OUTSIDE_CAUSES = {
     *(Code.PROVIDER_ERROR, Code.BUDGET_EXCEEDED, Code.CONTEXT_EXCEEDED, Code.LIMIT_TOO_SMALL, Code.MISCONFIGURED),
     *(Code.JOURNAL_MISMATCH, Code.STALE_WRITE),
 }
-"""Failures that a recording cannot bring about again, and that are taken from it as they were."""
+"""A replay cannot reproduce these failures, so it takes them from the recording as they were."""
 
 
 @dataclass(frozen=True)
@@ -30,114 +32,127 @@ class MatchedTask:
 
     task: Task
     recording: Recording | None
-    where: str
+    full_path: str
     """Its path from the top run."""
 
     @property
-    def then(self) -> TaskState | None:
+    def recorded(self) -> TaskState | None:
         return self.recording.state(self.task.path, TaskState) if self.recording else None
 
     @property
     def has_waits_ahead(self) -> bool:
-        """The recorded task went on to a delegate, or to a question that stayed open."""
-        entries = self.recording.journal(self.then) if self.recording and self.then else []
+        """Whether the recorded task went on to a delegate, or to an unsettled question, that this one has not."""
+        entries = self.recording.journal(self.recorded) if self.recording and self.recorded else []
         waits = {each.key: each for each in entries if each.kind in ("delegation", "question")}.values()
         unsettled = (each for each in waits if each.kind == "delegation" or not each.settlement)
         return any(str(each.number) not in self.task.children for each in unsettled)
 
-    def restore_circumstances(self) -> None:
-        """Bring back what no code decides: an input that a person corrected, and who won a race for the board."""
-        task, then, recording = self.task, self.then, self.recording
-        if not (then and recording) or task.state.turn:
+    def restore_outside_influences(self) -> None:
+        """Restore what no code decides: an input that a person corrected, and the blackboard as the task read it."""
+        task, recorded, recording = self.task, self.recorded, self.recording
+        if not (recorded and recording) or task.state.turn:
             return
-        earlier = {event["input"] for event in recording.events("task_ready", task.path)} - {then.input}
+        earlier = {event.input for event in recording.events(history.TaskReady, task.path)} - {recorded.input}
         if task.state.input in earlier:
-            task.correct(recording.value(then.input))
-        if then.read:
-            task.run.board.note_reading(task, then.read)
+            task.correct(recording.value(recorded.input))
+        if recorded.read:
+            blackboard.read(task, recorded.read)
             read = task.state.read or {}
-            for key, cell in read.items():
-                if (then.read[key].version, not then.read[key].value) != (cell.version, not cell.value):
-                    read[key], task.state.briefed = then.read[key], True
-                    task.run.values.put(recording.value(read[key].value))
+            for key, entry in read.items():
+                before = recorded.read[key]
+                if before.version != entry.version or bool(before.value) != bool(entry.value):
+                    read[key] = before
+                    task.state.briefed = True
+                    task.run.values.put(recording.value(before.value))
 
     def as_recorded(self, request: Envelope) -> Envelope:
-        """As the attempt that gave the recorded outcome. The first offer of a task would load no journal."""
+        """The envelope as the recorded attempt had it. It is not a first offer, as that would load no journal."""
         same: dict[str, Any] = {"msg_id": ids.offer_id(request.task_id, 0), "deadline": None}
-        if self.recording and (then := self.then):
+        if self.recording and (recorded := self.recorded):
             head = self.recording.head
-            same |= {"run_id": head.id, "task_id": ids.task_id(head.id, then.number), "thread": head.thread}
-            same |= {"attempt": max(1, then.attempt - (then.status is Status.FAILED)), "idempotency_key": then.key}
+            same |= {"run_id": head.id, "task_id": ids.task_id(head.id, recorded.number), "thread": head.thread}
+            attempt = recorded.attempt - 1 if recorded.status is Status.FAILED else recorded.attempt
+            same |= {"attempt": max(1, attempt), "idempotency_key": recorded.key}
         return request.model_copy(update=same)
 
 
 class TaskReplayer:
-    def __init__(self, players: ReplayRoles, result: ReplayResult, only: str | None) -> None:
-        self._players, self._result, self._only = players, result, only
-        self._tapes: dict[str, RecordedJournal] = {}
+    """Gives each task's outcome: by running its role on the recorded journal, or else from the recording."""
+
+    def __init__(self, roles: ReplayRoles, result: ReplayResult, only: str | None) -> None:
+        self._roles = roles
+        self._result = result
+        self._only = only
+        self._journals: dict[str, RecordedJournal] = {}
         self._compared: set[str] = set()
 
-    def deliver(self, key: str, number: int, settlement: Settlement) -> None:
-        self._tapes[key].entries[number].settlement = settlement
+    def settle_wait(self, key: str, number: int, settlement: Settlement) -> None:
+        self._journals[key].entries[number].settlement = settlement
 
-    def _is_chosen(self, where: str) -> bool:
-        return self._only is None or f"{where}/".startswith(f"{self._only}/")
+    def _is_chosen(self, full_path: str) -> bool:
+        return self._only is None or f"{full_path}/".startswith(f"{self._only}/")
 
-    def _leads_to_chosen(self, where: str) -> bool:
-        return self._only is not None and self._only.startswith(f"{where}/")
+    def _leads_to_chosen(self, full_path: str) -> bool:
+        return self._only is not None and self._only.startswith(f"{full_path}/")
 
-    def _input_changed(self, pair: MatchedTask) -> bool:
-        task, change = pair.task, "the recording has no such task"
-        if pair.recording and (then := pair.then):
-            difference = first_difference(pair.recording.value(then.input), task.run.values.get(task.state.input))
+    def _input_changed(self, matched: MatchedTask) -> bool:
+        task = matched.task
+        change = "the recording has no such task"
+        if matched.recording and (recorded := matched.recorded):
+            difference = first_difference(
+                matched.recording.value(recorded.input), task.run.values.get(task.state.input)
+            )
             if difference is None:
                 return False
             change = f"its input changed: {difference}"
-        if pair.where not in self._compared:
-            self._compared.add(pair.where)
-            self._result.diverge(pair.where, change)
+        if matched.full_path not in self._compared:
+            self._compared.add(matched.full_path)
+            self._result.diverge(matched.full_path, change)
         return True
 
-    async def play(self, pair: MatchedTask, request: Envelope) -> Result[Any] | AttemptError | Suspension | None:
-        """None for a task that was cut short in the recording, and gets no further now."""
-        task, where, result = pair.task, pair.where, self._result
-        then = pair.recording.outcome(task.path) if pair.recording and pair.then else None
-        if not (self._is_chosen(where) or self._leads_to_chosen(where)) and pair.then:
-            return then
-        changed = self._input_changed(pair)
-        from_outside = isinstance(then, AttemptError) and then.code in _OUTSIDE_CAUSES
-        if not changed and pair.then and pair.then.cached:
-            return then
-        if not changed and from_outside and not self._players.live_model and not self._leads_to_chosen(where):
-            return then
+    async def play(self, matched: MatchedTask, request: Envelope) -> Result[Any] | AttemptError | Suspension | None:
+        """The task's outcome, or None if it was stopped in the recording and gets no further now."""
+        task, full_path = matched.task, matched.full_path
+        before = matched.recording.outcome(task.path) if matched.recording and matched.recorded else None
+        if not (self._is_chosen(full_path) or self._leads_to_chosen(full_path)) and matched.recorded:
+            return before
+        changed = self._input_changed(matched)
+        from_outside = isinstance(before, AttemptError) and before.code in _OUTSIDE_CAUSES
+        if not changed and matched.recorded and matched.recorded.cached:
+            return before
+        if not changed and from_outside and not self._roles.live_model and not self._leads_to_chosen(full_path):
+            return before
 
-        if task.state.key not in self._tapes:
-            journal = pair.recording.journal(pair.then) if pair.recording and pair.then else []
-            journals = pair.recording.journals if pair.recording else {}
-            self._tapes[task.state.key] = RecordedJournal(
-                journal, self._players.live_model, self._players.contract, journals, task.run.values.encoded
+        if task.state.key not in self._journals:
+            entries = matched.recording.journal(matched.recorded) if matched.recording and matched.recorded else []
+            journals = matched.recording.journals if matched.recording else {}
+            self._journals[task.state.key] = RecordedJournal(
+                entries, self._roles.live_model, self._roles.contract, journals, task.run.values.encoded
             )
-        tape = self._tapes[task.state.key]
-        payload, used = jsonvalue.loads(tape.values[task.state.input]) if task.state.input else None, tape.usage
+        journal = self._journals[task.state.key]
+        payload = jsonvalue.loads(journal.values[task.state.input]) if task.state.input else None
+        usage_before = journal.usage
         try:
-            outcome = await self._players.play(pair.as_recorded(request), payload, tape, chosen=self._is_chosen(where))
+            outcome = await self._roles.play(
+                matched.as_recorded(request), payload, journal, chosen=self._is_chosen(full_path)
+            )
         except SandboxViolation as outside:
-            result.not_run[request.receiver] = f"its own code {outside}"
+            self._result.not_run[request.receiver] = f"its own code {outside}"
             if changed:
                 raise StopReplay from None
-            return then
+            return before
         finally:
-            result.usage += tape.usage - used
+            self._result.usage += journal.usage - usage_before
 
-        if departure := tape.departure:
-            if not (then or changed or pair.has_waits_ahead):
+        if mismatch := journal.first_mismatch:
+            if not (before or changed or matched.has_waits_ahead):
                 return None
-            result.diverge(where, departure)
+            self._result.diverge(full_path, mismatch)
             raise StopReplay
-        said = jsonvalue.loads(outcome.payload)
+        payload = jsonvalue.loads(outcome.payload)
         if outcome.suspended:
-            return Suspension.model_validate(said)
-        now = outcome.error or RESULT.validate_python(said)
-        if then and (change := ending_changed(then, now)):
-            result.diverge(where, change)
+            return Suspension.model_validate(payload)
+        now = outcome.error or RESULT.validate_python(payload)
+        if before and (change := ending_changed(before, now)):
+            self._result.diverge(full_path, change)
         return now.model_copy(update={"retryable": False}) if isinstance(now, AttemptError) else now

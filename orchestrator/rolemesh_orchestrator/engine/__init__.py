@@ -1,1 +1,1 @@
-"""The engine: a run and an event go in, changes and commands come out. No clock or I/O."""
+"""The engine takes a run and an event, and gives back changes and commands. It has no clock and does no I/O."""

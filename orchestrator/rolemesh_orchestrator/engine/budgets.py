@@ -1,4 +1,4 @@
-"""Which budgets a run is under. Model calls reserve from them in the store, before they are made."""
+"""The budgets that apply to a run. Model calls reserve from them in the store, before they are made."""
 
 from rolemesh_protocol.errors import Code
 from rolemesh_protocol.mesh.model import Budget
@@ -6,8 +6,8 @@ from rolemesh_protocol.messages.result import Failure, ScopedBudget
 from rolemesh_protocol.runs.records import RunHead
 
 
-def with_own(head: RunHead, budget: Budget | None) -> tuple[ScopedBudget, ...]:
-    """Those of the runs above, and the workflow's. A resumed run's new budget lifts those of its children too."""
+def for_run(head: RunHead, budget: Budget | None) -> tuple[ScopedBudget, ...]:
+    """The budgets of the run's ancestors, and the workflow's own. Raising a run's budget raises its children's."""
     inherited = tuple(allowance for allowance in head.budgets if allowance.scope != head.id)
     tokens, usd = (budget.tokens, budget.usd) if budget else (None, None)
     if (raised := head.raised) and head.depth:
@@ -18,7 +18,7 @@ def with_own(head: RunHead, budget: Budget | None) -> tuple[ScopedBudget, ...]:
 
 
 def overspent(head: RunHead) -> Failure | None:
-    """Usage that a handler reports for calls of its own cannot be reserved, but it does stop the run."""
+    """The failure for a run that is past a budget. Usage that a handler reports is not reserved, so it can be."""
     usage = head.usage
     for budget in head.budgets:
         if (budget.tokens and usage.tokens > budget.tokens) or (budget.usd and (usage.usd or 0) > budget.usd):

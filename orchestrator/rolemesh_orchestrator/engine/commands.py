@@ -1,4 +1,4 @@
-"""What the engine asks the service to do. All of it is committed together with the run's changes."""
+"""The commands that the engine gives to the service. They are committed together with the run's changes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,26 +12,36 @@ from rolemesh_protocol.messages.waits import Approval, Settlement
 from rolemesh_protocol.runs.records import DeadLetter, RunHead
 
 
+class Command:
+    """The base class of all commands."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True, slots=True)
-class Enqueue:
+class Enqueue(Command):
+    """Hand a ready task to dispatch, which offers it when its role has a free slot."""
+
     ticket: Ticket
 
 
 @dataclass(frozen=True, slots=True)
-class Dequeue:
+class Dequeue(Command):
+    """Take a ready task back from dispatch."""
+
     task: str
 
 
 @dataclass(frozen=True, slots=True)
-class WithdrawOffer:
-    """Take back an offer, unless a worker has claimed it. Answered by Returned, or overtaken by Started."""
+class WithdrawOffer(Command):
+    """Take back an offer that no worker has claimed. The engine then gets Returned, or Started if it was too late."""
 
     role: str
     offer: str
 
 
 @dataclass(frozen=True, slots=True)
-class StopAttempt:
+class StopAttempt(Command):
     """Ask a worker to end an attempt."""
 
     worker: str
@@ -39,52 +49,58 @@ class StopAttempt:
 
 
 @dataclass(frozen=True, slots=True)
-class RevokeLease:
-    """End a lease, unless the reply has been posted. Answered by Lost, or overtaken by Replied."""
+class RevokeLease(Command):
+    """End a worker's lease on an offer. The engine then gets Lost, or Replied if it was too late."""
 
     worker: str
     offer: str
 
 
 @dataclass(frozen=True, slots=True)
-class PostEvent:
-    """An event for another run."""
+class PostEvent(Command):
+    """Put an event in the inbox, usually for another run."""
 
     event: PostedEvent
 
 
 @dataclass(frozen=True, slots=True)
-class StartChild:
+class StartChild(Command):
+    """Store and submit a child run."""
+
     head: RunHead
     values: dict[str, bytes]
 
 
 @dataclass(frozen=True, slots=True)
-class StoreDeadLetter:
+class StoreDeadLetter(Command):
+    """Store a failed task as a dead letter."""
+
     letter: DeadLetter
 
 
 @dataclass(frozen=True, slots=True)
-class CloseDeadLetter:
+class CloseDeadLetter(Command):
+    """Remove a dead letter that was redriven or discarded."""
+
     id: str
     role: str
 
 
 @dataclass(frozen=True, slots=True)
-class ReportAttempt:
-    """How an attempt went, for the role's circuit breaker."""
+class ReportAttempt(Command):
+    """Tell the role's circuit breaker how an attempt went."""
 
     role: str
     first: bool
-    """The task has used no retry yet."""
+    """Whether the task has used no retry yet."""
     error: AttemptError | None
     task: str = ""
     waits: bool = False
-    """The attempt has not ended: it waits for a person or a delegate."""
+    """Whether the attempt has not ended, but waits for a person or a delegate."""
 
 
 @dataclass(frozen=True, slots=True)
-class CacheResult:
+class CacheResult(Command):
     """Put a result in the cache."""
 
     role: str
@@ -96,8 +112,8 @@ class CacheResult:
 
 
 @dataclass(frozen=True, slots=True)
-class FindStaleResult:
-    """Look up a result of any age. Answered within the same batch."""
+class FindStaleResult(Command):
+    """Look up a cached result of any age, and call `Execution.stale_result_found` within the same batch."""
 
     path: str
     role: str
@@ -105,14 +121,14 @@ class FindStaleResult:
 
 
 @dataclass(frozen=True, slots=True)
-class StoreApproval:
-    """Store a question, new or decided."""
+class StoreApproval(Command):
+    """Store a question for a person, when it is asked and again when it is closed."""
 
     approval: Approval
 
 
 @dataclass(frozen=True, slots=True)
-class SettleWait:
+class SettleWait(Command):
     """Write how a wait ended into a task's journal."""
 
     journal: str
@@ -121,66 +137,48 @@ class SettleWait:
 
 
 @dataclass(frozen=True, slots=True)
-class ChargeUsage:
-    """Add to a role's totals, and to budgets that have not counted this yet."""
+class ChargeUsage(Command):
+    """Add usage to a role's totals, and to the budgets in `scopes`, which have not counted it yet."""
 
     role: str
     usage: Usage
     scopes: tuple[str, ...] = ()
     reported: bool = False
-    """By a handler, for calls of its own."""
+    """Whether a handler reported the usage, for calls of its own."""
 
 
 @dataclass(frozen=True, slots=True)
-class JoinThread:
-    """Answered by Turn."""
+class JoinThread(Command):
+    """Queue the run in its thread. The engine gets FirstInThread when the run may start."""
 
     thread: str
 
 
 @dataclass(frozen=True, slots=True)
-class LeaveThread:
+class LeaveThread(Command):
+    """Take the run out of its thread's queue, so that the next run may start."""
+
     thread: str
 
 
 @dataclass(frozen=True, slots=True)
-class AssignThread:
-    """Give a thread's later turns to a person, or with no reason back to the roles."""
+class AssignThread(Command):
+    """Give a thread's later turns to a person. With no reason, give them back to the roles."""
 
     thread: str
     reason: str | None
 
 
 @dataclass(frozen=True, slots=True)
-class AnnounceEnd:
+class AnnounceEnd(Command):
+    """Act on the end of a run: add its turn to its thread, and send its webhooks."""
+
     head: RunHead
 
 
 @dataclass(frozen=True, slots=True)
-class EmitEvent:
+class EmitEvent(Command):
+    """Start the runs that an emitted event triggers. `key` makes sure that each starts only once."""
+
     key: str
     event: EmittedEvent
-
-
-Command = (
-    Enqueue
-    | Dequeue
-    | WithdrawOffer
-    | StopAttempt
-    | RevokeLease
-    | PostEvent
-    | StartChild
-    | StoreDeadLetter
-    | CloseDeadLetter
-    | ReportAttempt
-    | CacheResult
-    | FindStaleResult
-    | EmitEvent
-    | AnnounceEnd
-    | StoreApproval
-    | SettleWait
-    | ChargeUsage
-    | JoinThread
-    | LeaveThread
-    | AssignThread
-)

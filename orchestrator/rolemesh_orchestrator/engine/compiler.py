@@ -1,12 +1,14 @@
-"""Turn a pinned definition into recipes for nodes. Modifiers nest: `when`, `for_each`, `on_error`, the leaf."""
+"""The compiler turns a mesh definition into factories of nodes.
+
+A step becomes nested nodes: `for_each` holds `on_error`, which holds the leaf. The graph itself tests `when`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
-from rolemesh_orchestrator.engine.nodes.base import NodeFactory
-from rolemesh_orchestrator.engine.nodes.child_run import ChildRun, ChildRunSpec
+from rolemesh_orchestrator.engine.nodes.child_run import ChildRun
 from rolemesh_orchestrator.engine.nodes.decision import Decision, HumanSpec
 from rolemesh_orchestrator.engine.nodes.for_each import ForEach, ForEachSpec
 from rolemesh_orchestrator.engine.nodes.graph import GraphStep, graph_steps
@@ -19,6 +21,7 @@ from rolemesh_orchestrator.engine.patterns.plan import PlanPattern
 from rolemesh_orchestrator.engine.patterns.review import ReviewPattern
 from rolemesh_orchestrator.engine.patterns.vote import VotePattern
 from rolemesh_orchestrator.engine.tasks.spec import TaskSpec
+from rolemesh_orchestrator.engine.tree import NodeFactory
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.dispatch.limit_needs import LimitNeeds
 from rolemesh_protocol.errors import Code, RolemeshError
@@ -31,6 +34,8 @@ from rolemesh_protocol.validation.checker import input_checker
 
 @dataclass(frozen=True)
 class CompiledWorkflow:
+    """One workflow, ready to run. `undo` holds the spec of each step's undo task."""
+
     steps: dict[str, GraphStep]
     output: Template | None
     undo: dict[str, TaskSpec]
@@ -39,7 +44,7 @@ class CompiledWorkflow:
 
 
 class CompiledMesh:
-    """One definition, shared by all the runs that are pinned to it."""
+    """One mesh definition, shared by all the runs that began under it. It compiles each workflow on first use."""
 
     def __init__(self, encoded: bytes) -> None:
         self.encoded = encoded
@@ -77,38 +82,40 @@ class CompiledMesh:
 
     def _step(self, step: Step) -> NodeFactory:
         default = "{{ input }}" if step.for_each is None else "{{ item }}"
-        given = Template(step.input if step.has("input") else default)
-        build = self._leaf(step, given)
+        input = Template(step.input if step.has("input") else default)
+        build = self._leaf(step, input)
         if step.on_error != "fail":
-            build = partial(OnError, build, self._fallback(step, given))
+            build = partial(OnError, build, self._fallback(step, input))
         if step.for_each is not None:
             spec = ForEachSpec(Template(step.for_each), build, step.max_parallel, step.batch_size, step.max_failures)
             build = partial(ForEach, spec)
         return build
 
-    def _leaf(self, step: Step, given: Template) -> NodeFactory:
+    def _leaf(self, step: Step, input: Template) -> NodeFactory:
+        """The factory of the node that does the step's own work. Each kind of step has a branch here."""
         if step.workflow:
-            return partial(ChildRun, ChildRunSpec(step.workflow, given))
+            return partial(ChildRun, step.workflow, input)
         if human := step.human:
-            return partial(Decision, HumanSpec(Template(human.question), given, human.output, human.expires).ask)
-        cast = PatternSpec(given, partial(self._overridden, step, given))
+            return partial(Decision, HumanSpec(Template(human.question), input, human.output, human.expires).ask)
+        pattern = PatternSpec(input, partial(self._role_in_step, step, input))
         if step.vote:
-            return partial(VotePattern, cast, step.vote, vote_key(step.vote), step.min_confidence)
+            return partial(VotePattern, pattern, step.vote, vote_key(step.vote), step.min_confidence)
         if step.debate:
-            return partial(DebatePattern, cast, step.debate)
+            return partial(DebatePattern, pattern, step.debate)
         if step.plan:
             descriptions = {name: self.definition.roles[name].description for name in step.plan.allow}
-            return partial(PlanPattern, cast, step.plan, descriptions)
+            return partial(PlanPattern, pattern, step.plan, descriptions)
         if not step.roles:
             return partial(ValueStep, Template(step.value))
-        own = {"cache": step.cache, "keep_stale": step.on_error == "cached", "undoable": step.undo is not None}
-        specs = [self._overridden(step, given, role, **own) for role in step.roles]
+        of_step = {"cache": step.cache, "keep_stale": step.on_error == "cached", "undoable": step.undo is not None}
+        specs = [self._role_in_step(step, input, role, **of_step) for role in step.roles]
         specs = [replace(spec, min_confidence=step.min_confidence or spec.min_confidence) for spec in specs]
         spec = replace(specs[0], choices=tuple(specs)) if len(specs) > 1 else specs[0]
-        return partial(ReviewPattern, cast, spec, step.review) if step.review else partial(SuspendableTask, spec)
+        return partial(ReviewPattern, pattern, spec, step.review) if step.review else partial(SuspendableTask, spec)
 
-    def _overridden(self, step: Step, given: Template, role: str, **changes: Any) -> TaskSpec:
-        spec = self._role(role, given)
+    def _role_in_step(self, step: Step, input: Template, role: str, **changes: Any) -> TaskSpec:
+        """The role's spec, with the settings that the step overrides."""
+        spec = self._role(role, input)
         return replace(
             spec,
             timeout=step.timeout or spec.timeout,
@@ -117,12 +124,12 @@ class CompiledMesh:
             **changes,
         )
 
-    def _fallback(self, step: Step, given: Template) -> NodeFactory | None:
+    def _fallback(self, step: Step, input: Template) -> NodeFactory | None:
         match step.on_error:
             case UseValue(use=value):
                 return partial(ValueStep, Template(value))
             case UseRole(role=role):
-                return partial(SuspendableTask, replace(self._role(role, given), undoable=step.undo is not None))
+                return partial(SuspendableTask, replace(self._role(role, input), undoable=step.undo is not None))
             case "cached":
                 return StaleResult
             case "human":
@@ -130,12 +137,12 @@ class CompiledMesh:
             case _:
                 return None
 
-    def _role(self, name: str, given: Template) -> TaskSpec:
+    def _role(self, name: str, input: Template) -> TaskSpec:
         role = self.definition.roles[name]
         allowed = {*role.delegates, *role.guard_roles}
         return TaskSpec(
             name,
-            given,
+            input,
             role.timeout,
             role.queue_timeout,
             role.retries,

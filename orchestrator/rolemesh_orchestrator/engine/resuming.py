@@ -1,27 +1,28 @@
-"""Resume a run, redrive its dead letters, or fork it. What succeeded is kept, unless it was undone."""
+"""These functions resume an ended run, and redrive its dead letters. What succeeded is kept, unless it was undone."""
 
 from typing import Any
 
 from rolemesh_orchestrator.engine.commands import PostEvent
 from rolemesh_orchestrator.engine.execution import Execution
 from rolemesh_orchestrator.engine.fork import Fork, fork_id_for
-from rolemesh_orchestrator.engine.nodes.base import Node
 from rolemesh_orchestrator.engine.nodes.child_run import ChildRun
-from rolemesh_orchestrator.engine.nodes.decision import PERSON
 from rolemesh_orchestrator.engine.nodes.task import Task
-from rolemesh_orchestrator.engine.nodes.undo import UNDO, UndoSequence
+from rolemesh_orchestrator.engine.nodes.undo import UndoSequence
 from rolemesh_orchestrator.engine.patterns.base import Pattern
+from rolemesh_orchestrator.engine.tree import Node
 from rolemesh_protocol import ids
 from rolemesh_protocol.errors import Conflict
 from rolemesh_protocol.inbox.events import Discard, Redrive, Resume
+from rolemesh_protocol.runs import history
+from rolemesh_protocol.runs.paths import PERSON, UNDO
 from rolemesh_protocol.runs.records import RunStatus
 from rolemesh_protocol.runs.states import Status
 
 
 def resume(source: Execution, event: Resume, fork: Fork | None = None) -> Execution:
-    """The run that goes on: this one, or a fork of it. Raises Conflict, having changed nothing, if it cannot.
+    """Resume the run, and return it or the fork in which it continues.
 
-    `fork` is the copy, if the caller has made it beforehand.
+    Raises Conflict, having changed nothing, if it cannot be resumed. `fork` is a copy that the caller made beforehand.
     """
     head = source.run.head
     if not head.status.ended:
@@ -40,36 +41,40 @@ def resume(source: Execution, event: Resume, fork: Fork | None = None) -> Execut
     _drop_undone(execution)
     if PERSON in run.nodes:
         run.nodes[PERSON].drop()
-    _wake(execution)
-    run.head.handover, run.head.budgets, run.head.raised = None, event.budgets, event.raised or run.head.raised
-    run.head.parent, run.head.deadline = event.parent, event.deadline
+    _mark_resumed(execution)
+    run.head.handover = None
+    run.head.budgets = event.budgets
+    run.head.raised = event.raised or run.head.raised
+    run.head.parent = event.parent
+    run.head.deadline = event.deadline
     run.head.warnings = _warnings_of_kept_steps(execution)
     _carry_over(execution, {path: tasks for path, tasks in targets.items() if path not in run.nodes})
     execution.begin(run.now)
     if execution is not source:
         head.last_fork = run.id
         for task in filter(None, map(source.task, event.tasks)):
-            task.close_letter()
-        source.run.record("run_forked", fork=run.id)
+            task.close_dead_letter()
+        source.run.record(history.RunForked(run.id))
     return execution
 
 
 def _warnings_of_kept_steps(execution: Execution) -> tuple[str, ...]:
-    """What was said about a result, such as that it is stale, holds for as long as the result is kept."""
+    """The warnings about the steps that stay. A warning that a result is stale holds as long as the result is kept."""
     steps = [path for path in execution.run.nodes if path and "/" not in path]
-    about = tuple(f"step {step}{then}" for step in steps for then in ": ")
+    about = tuple(f"step {step}{separator}" for step in steps for separator in (":", " "))
     return tuple(warning for warning in execution.run.head.warnings if warning.startswith(about))
 
 
 def _check_resumable(source: Execution, event: Resume) -> None:
-    head, unwind = source.run.head, source.run.nodes.get(UNDO)
+    head = source.run.head
+    sequence = source.run.nodes.get(UNDO)
     if head.depth and event.parent is None:
         raise Conflict(f"run {head.id} is a child run. Resume {ids.root_of(head.id)} instead")
     if head.status is RunStatus.SUCCEEDED and not event.tasks and event.parent is None:
         raise Conflict(f"run {head.id} has succeeded, so there is nothing to resume")
     if event.tasks and event.parent is None and head.last_fork not in (None, event.last_fork):
         raise Conflict(f"run {head.id} has just been forked as {head.last_fork}. Try again when that has ended")
-    for undo in unwind.children.values() if unwind else ():
+    for undo in sequence.children.values() if sequence else ():
         if isinstance(undo, Task) and undo.state.letter:
             raise Conflict(f"undoing step {undo.step} failed. Redrive or discard dead letter {undo.id} first")
 
@@ -84,7 +89,8 @@ def _targets(execution: Execution, tasks: dict[str, Redrive]) -> dict[str, dict[
             raise Conflict(f"{task_id} is no longer a dead letter")
         run_id = ids.run_of(task_id)
         while node is None and run_id:
-            node, run_id = children.get(run_id), run_id.rpartition("~")[0]
+            node = children.get(run_id)
+            run_id = ids.parent_of(run_id)
         if node is None:
             raise Conflict(f"the work of {task_id} has since been done anew. Discard this dead letter")
         targets.setdefault(node.path, {})[task_id] = redrive
@@ -92,7 +98,7 @@ def _targets(execution: Execution, tasks: dict[str, Redrive]) -> dict[str, dict[
 
 
 def _redrive(task: Task, tasks: dict[str, Redrive]) -> None:
-    task.close_letter()
+    task.close_dead_letter()
     for redrive in tasks.values():
         if redrive.letter:
             task.run.commands.append(PostEvent(Discard(letters=(redrive.letter,))))
@@ -101,27 +107,28 @@ def _redrive(task: Task, tasks: dict[str, Redrive]) -> None:
 
 
 def _reopen(execution: Execution, node: Node[Any], tasks: dict[str, Redrive]) -> None:
+    """Prepare a dead letter's task, or the child run that holds it, to run again."""
     if isinstance(node, Task):
         _redrive(node, tasks)
     elif isinstance(node, ChildRun):
         node.redrive(tasks)
-        node.move(Status.CANCELLED)
-    _unsettle(execution, node)
+        node.set_status(Status.CANCELLED)
+    _invalidate(execution, node)
 
 
-def _unsettle(execution: Execution, node: Node[Any]) -> None:
-    """The node's work is to be done again, so take back all that was built on its outcome."""
-    above = node.parent
-    while above:
-        if above.state.status is Status.SUCCEEDED:
-            above.move(Status.CANCELLED)
-        above = above.parent
-    for later in execution.graph.after(node.step):
+def _invalidate(execution: Execution, node: Node[Any]) -> None:
+    """Take back all that was built on the node's outcome, because its work is to be done again."""
+    ancestor = node.parent
+    while ancestor:
+        if ancestor.succeeded:
+            ancestor.set_status(Status.CANCELLED)
+        ancestor = ancestor.parent
+    for later in execution.graph.dependents_of(node.step):
         later.drop()
 
 
 def _carry_over(execution: Execution, dropped: dict[str, dict[str, Redrive]]) -> None:
-    """These dead letters come after work that is done again, so new tasks take their places."""
+    """Deal with dead letters whose tasks were dropped, because earlier work is redone. New tasks replace them."""
     run = execution.run
     for path, tasks in dropped.items():
         for task_id, redrive in tasks.items():
@@ -136,34 +143,36 @@ def _carry_over(execution: Execution, dropped: dict[str, dict[str, Redrive]]) ->
 
 
 def _drop_undone(execution: Execution) -> None:
-    unwind = execution.run.nodes.get(UNDO)
-    if not isinstance(unwind, UndoSequence):
+    """Drop the work that was undone, so that it is done again."""
+    sequence = execution.run.nodes.get(UNDO)
+    if not isinstance(sequence, UndoSequence):
         return
-    unwind.drop()
-    for path in unwind.state.targets:
+    sequence.drop()
+    for path in sequence.state.targets:
         node = execution.run.nodes.get(path)
         if node and node.state.undone:
             node = node.parent if isinstance(node.parent, Pattern) else node
             node.drop()
-            _unsettle(execution, node)
+            _invalidate(execution, node)
 
 
 def _retry_undos(execution: Execution, undos: dict[str, dict[str, Redrive]]) -> None:
     run = execution.run
-    unwind = run.nodes[UNDO]
+    sequence = run.nodes[UNDO]
     for path, tasks in undos.items():
         task = run.nodes[path]
         assert isinstance(task, Task)
         _redrive(task, tasks)
-        unwind.state.redriven += (task.key,)
-    _wake(execution)
-    run.head.parent = None  # It has already heard how this run ended.
+        sequence.state.redriven += (task.key,)
+    _mark_resumed(execution)
+    run.head.parent = None  # The parent has already been told how this run ended.
     run.head.warnings = tuple(warning for warning in run.head.warnings if not warning.startswith("undoing "))
-    unwind.start()
+    sequence.start()
     execution.settle()
 
 
-def _wake(execution: Execution) -> None:
+def _mark_resumed(execution: Execution) -> None:
     head = execution.run.head
-    head.status, head.error, head.output, head.ended_at = RunStatus.QUEUED, None, None, None
-    execution.run.record("run_resumed")
+    head.status = RunStatus.QUEUED
+    head.error = head.output = head.ended_at = None
+    execution.run.record(history.RunResumed())

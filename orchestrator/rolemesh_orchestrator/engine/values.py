@@ -9,6 +9,8 @@ from rolemesh_protocol.errors import TooLarge
 
 
 class Values:
+    """The values of one run, by digest. It keeps track of those that have yet to be stored."""
+
     def __init__(self, stored: dict[str, bytes]) -> None:
         self.encoded = stored
         self.size = sum(map(len, stored.values()))
@@ -17,9 +19,10 @@ class Values:
         """Bytes added, or copied for child runs, since the leader last reset this count."""
         self._decoded: dict[str, Any] = {}
         self._digests: dict[int, str] = {}
-        """Of the decoded values, by identity: most inputs are an earlier output, passed on whole."""
+        """The digests of the decoded values, by `id`. This saves encoding an output that is passed on whole."""
 
     def put(self, value: Any) -> str:
+        """Add a value, and return its digest. Raises TooLarge if the value or the whole run is past its bound."""
         if known := self._digests.get(id(value)):
             return known
         data = jsonvalue.encode_payload(value)
@@ -32,7 +35,7 @@ class Values:
         return self._add(digest, data)
 
     def put_record(self, data: bytes) -> str:
-        """Store something of the engine's own. Recording a failure must not fail, so no bound applies."""
+        """Add one of the engine's own records. No bound applies, because recording a failure must not fail."""
         return self._add(jsonvalue.digest(data), data)
 
     def _add(self, digest: str, data: bytes) -> str:

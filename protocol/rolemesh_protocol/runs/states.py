@@ -1,4 +1,7 @@
-"""What is stored for each node. Inputs and outputs appear only as digests of the run's values."""
+"""The state that is stored for each node of a run. Inputs and outputs appear only as digests of the run's values.
+
+The names of the fields and the values of `kind` are stored, so they cannot be changed.
+"""
 
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
@@ -11,6 +14,8 @@ from rolemesh_protocol.messages.result import Failure, Usage
 
 
 class Status(StrEnum):
+    """Where a node stands. Only tasks are ever ready, offered or in backoff."""
+
     NEW = "new"
     READY = "ready"
     OFFERED = "offered"
@@ -25,10 +30,12 @@ class Status(StrEnum):
 
 ENDED = frozenset({Status.SUCCEEDED, Status.FAILED, Status.SKIPPED, Status.CANCELLED})
 DONE = frozenset({Status.SUCCEEDED, Status.SKIPPED})
-"""Ended in a way that a resumed run keeps."""
+"""A resumed run keeps the nodes that ended with one of these."""
 
 
 class Halt(IntEnum):
+    """How far a node has been told to stop."""
+
     NONE = 0
     DRAIN = 1
     """Nothing new starts; running tasks finish."""
@@ -38,7 +45,7 @@ class Halt(IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class BlackboardEntry:
-    """A key of the blackboard."""
+    """One version of a blackboard key. `value` is a digest, and `source` is the path of the task that wrote it."""
 
     version: int
     value: str | None
@@ -48,6 +55,8 @@ class BlackboardEntry:
 
 @dataclass(slots=True)
 class BaseState:
+    """The fields that every node has."""
+
     status: Status = Status.NEW
     halt: Halt = Halt.NONE
     output: str | None = None
@@ -58,21 +67,25 @@ class BaseState:
     started_at: float | None = None
     ended_at: float | None = None
     order: int = 0
-    """The run's clock when the node ended."""
+    """The node's place in the order in which the run's nodes ended."""
     undone: bool = False
     read: dict[str, BlackboardEntry] | None = None
-    """The blackboard's keys as it saw them."""
+    """The node's snapshot of the blackboard keys that it read."""
     outdated: bool = False
-    """It was built on a key that has since been corrected."""
+    """Whether the node built on a blackboard key that has since been corrected."""
 
 
 @dataclass(slots=True, kw_only=True)
 class PlainState(BaseState):
+    """The state of a node that has no fields of its own."""
+
     kind: Literal["value", "stale", "unstarted", "kept"]
 
 
 @dataclass(slots=True, kw_only=True)
 class GraphState(BaseState):
+    """The state of a workflow's graph of steps, or of a plan's."""
+
     kind: Literal["graph"]
     corrections: dict[str, str] | None = None
     """Corrected inputs, by path, for tasks that are to be made anew."""
@@ -81,28 +94,36 @@ class GraphState(BaseState):
 
 @dataclass(slots=True, kw_only=True)
 class PatternState(BaseState):
+    """The state of a review, vote, debate or plan."""
+
     kind: Literal["review", "vote", "debate", "plan"]
     input: str | None = None
     stalemate: bool = False
-    """It failed on its tasks' answers, not because a task failed."""
+    """Whether the pattern failed although its tasks answered, as with a tied vote."""
     unusable: str | None = None
-    """The key of the task whose answer made no sense. Another try asks it anew."""
+    """The key of the task whose answer was invalid. When the pattern starts again, that task is made anew."""
     detail: str | None = None
-    """What a person needs to see to settle that."""
+    """The digest of what a person needs to see to settle a stalemate."""
     rounds_before: int = 0
-    """A review's rounds before a person asked for more."""
+    """The rounds that a review had made before a person asked for more."""
     time_up: bool = False
+    """Whether a debate's time has run out."""
     plan: str | None = None
+    """The digest of the accepted plan."""
 
 
 @dataclass(slots=True, kw_only=True)
 class ForEachState(BaseState):
+    """The state of a `for_each`. Its children's keys are the indexes of its items."""
+
     kind: Literal["map"]
     items: str | None = None
 
 
 @dataclass(slots=True, kw_only=True)
 class OnErrorState(BaseState):
+    """The state of an `on_error`. Its children are the step's own work and the fallback."""
+
     kind: Literal["recover"]
     handled: Failure | None = None
     """The failure that `on_error` dealt with."""
@@ -110,6 +131,8 @@ class OnErrorState(BaseState):
 
 @dataclass(slots=True, kw_only=True)
 class TaskState(BaseState):
+    """The state of one request to one role, over all of its attempts."""
+
     kind: Literal["task"]
     role: str
     number: int = 0
@@ -118,15 +141,18 @@ class TaskState(BaseState):
     input: str | None = None
     attempt: int = 1
     turn: int = 0
-    """Offers so far. An attempt takes several when an envelope is sent again."""
+    """The number of offers so far. An attempt takes several when an envelope is sent again."""
     failures: int = 0
+    """Failed attempts that count against `retries`."""
     losses: int = 0
     """Workers that died while they held the task."""
     crashes: int = 0
     """Processes that died while they held nothing else."""
     errors: tuple[str, ...] = ()
+    """The digests of its latest FailedAttempt records."""
     worker: str | None = None
     queue_by: float | None = None
+    """When its `queue_timeout` runs out."""
     held_since: float | None = None
     """Since when its attempts have failed on an outage and used no retry. `queue_timeout` counts from then."""
     usage: Usage | None = None
@@ -136,15 +162,15 @@ class TaskState(BaseState):
     letter: bool = False
     """Whether the task is an open dead letter."""
     briefing: str | None = None
-    """What its pattern tells it."""
+    """The digest of the instructions that its pattern adds to its envelope."""
     briefed: bool = False
-    """This attempt has read the blackboard."""
+    """Whether the current attempt has its snapshot of the blackboard."""
     round: int = 0
     """How often it was started again after it had failed."""
     news: bool = False
-    """A wait has ended since its last offer."""
+    """Whether one of its waits has ended since its last offer."""
     throttled: bool = False
-    """Its attempt stepped aside for a limit, and only goes on."""
+    """Whether its attempt was suspended for a limit. The history then shows no new start when it continues."""
     depth_left: int | None = None
     """For a delegate: how many more levels may follow it."""
     budget_scope: str | None = None
@@ -153,6 +179,8 @@ class TaskState(BaseState):
 
 @dataclass(slots=True, kw_only=True)
 class DecisionState(BaseState):
+    """The state of a question for a person."""
+
     kind: Literal["decision"]
     approval: str | None = None
     """The digest of its Approval."""
@@ -160,22 +188,27 @@ class DecisionState(BaseState):
 
 @dataclass(slots=True, kw_only=True)
 class ChildRunState(BaseState):
+    """The state of a step that starts a child run."""
+
     kind: Literal["child"]
     input: str | None = None
     child: str | None = None
     usage: Usage | None = None
     redrives: str | None = None
-    """Dead letters below the child that wait for it to be resumed."""
+    """The digest of the redrives to pass to the child run when it is resumed."""
     waiting: bool = False
+    """Whether the child run waits for a person."""
 
 
 @dataclass(slots=True, kw_only=True)
 class UndoState(BaseState):
+    """The state of the node that runs the `undo` tasks."""
+
     kind: Literal["unwind"]
     targets: tuple[str, ...] = ()
     """The paths to undo, in order."""
     redriven: tuple[str, ...] = ()
-    """Failed undos that wait for their turn to be tried again."""
+    """The keys of the failed undo tasks that are queued to be tried again."""
 
 
 NodeState = (
@@ -194,7 +227,7 @@ _STATE: TypeAdapter[NodeState] = TypeAdapter(Annotated[NodeState, Field(discrimi
 
 
 _SERIALIZERS: dict[type, SchemaSerializer] = {}
-"""By class. Going through the union's serializer takes half as long again."""
+"""One serializer for each class, because the union's serializer takes half as long again."""
 
 
 def encode_state(state: NodeState) -> bytes:

@@ -1,13 +1,16 @@
-"""All that surrounds the engine, in memory: a store that keeps only what is committed, an inbox and a clock."""
+"""The simulator plays the store, the workers and the clients around the engine.
 
-from collections import Counter, defaultdict, deque
+Its store keeps only what is committed, so `forget` has the effect of a change of leader.
+"""
+
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from textwrap import dedent
 
-from rolemesh_orchestrator.engine import commands
-from rolemesh_orchestrator.engine import resuming as restart
+from rolemesh_orchestrator.engine import commands, resuming
 from rolemesh_orchestrator.engine.compiler import CompiledMesh
 from rolemesh_orchestrator.engine.execution import Execution
+from rolemesh_orchestrator.engine.interpreter import InMemoryInterpreter
 from rolemesh_protocol import ids, jsonvalue
 from rolemesh_protocol.inbox import events
 from rolemesh_protocol.mesh.definition import Definition
@@ -30,17 +33,15 @@ class Stored:
     history: list = field(default_factory=list)
 
 
-class Simulator:
+class Simulator(InMemoryInterpreter):
     def __init__(self, mesh):
         """YAML is checked as a user's is. Data is not, which saves most of a random run's time."""
         if isinstance(mesh, str):
             self.mesh = parse_mesh(dedent(mesh), filename="mesh.yaml", environ={}).mesh
         else:
             self.mesh = Mesh.model_validate(mesh)
-        self.plan = CompiledMesh(Definition.of(self.mesh).encode())
-        self.now = 1000.0
-        self.store, self.loaded = {}, {}
-        self.inbox = deque()
+        super().__init__(CompiledMesh(Definition.of(self.mesh).encode()), now=1000.0)
+        self.store = {}
         self.ready, self.offered, self.running = {}, {}, {}
         self.letters, self.cache = {}, {}
         self.asked = defaultdict(set)
@@ -57,26 +58,18 @@ class Simulator:
             stored = self.store[run_id]
             states = {path: decode_state(state) for path, state in stored.nodes.items()}
             head = RunHead.model_validate_json(stored.head)
-            self.loaded[run_id] = Execution(head, self.plan, dict(stored.values), states)
-        self.loaded[run_id].run.now = self.now
+            self.loaded[run_id] = Execution(head, self.compiled_mesh, dict(stored.values), states)
         self.loaded[run_id].run.slice_is_over = self.slice_is_over
-        return self.loaded[run_id]
+        return super().run(run_id)
 
     def forget(self):
         """A new leader takes over."""
         self.loaded.clear()
 
-    def act(self, run_id, action):
-        execution = self.run(run_id)
-        result = action(execution)
-        self._commit(execution)
-        return result
-
-    def _commit(self, execution):
+    def commit(self, execution):
         run = execution.run
         run.values.written = 0
-        while run.commands:
-            self._carry_out(run.commands.pop(0), execution)
+        super().commit(execution)
         stored = self.store.setdefault(run.id, Stored(b"", {}))
         stored.head = run.head.encode()
         stored.values |= {digest: run.values.encoded[digest] for digest in run.values.unsaved}
@@ -84,11 +77,11 @@ class Simulator:
             stored.nodes.pop(path, None)
             if path in run.nodes:
                 stored.nodes[path] = encode_state(run.nodes[path].state)
-        stored.history += run.changes.history
-        for changed in (run.changes.paths, run.changes.history, run.values.unsaved):
+        stored.history += [event.to_stored() for event in run.changes.events]
+        for changed in (run.changes.paths, run.changes.events, run.values.unsaved):
             changed.clear()
 
-    def _carry_out(self, command, execution):
+    def carry_out(self, command, execution):
         match command:
             case commands.Enqueue(ticket):
                 assert ticket.task not in self.ready
@@ -97,10 +90,6 @@ class Simulator:
                 del self.ready[task]
             case commands.WithdrawOffer() | commands.StopAttempt() | commands.RevokeLease():
                 self.asked[type(command)].add(command.offer)
-            case commands.PostEvent(event):
-                self.inbox.append(events.decode_event(event.kind, event.encode()))
-            case commands.StartChild(head, values):
-                self.admit(head, values)
             case commands.StoreDeadLetter(letter):
                 self.letters[letter.id] = letter
             case commands.CloseDeadLetter(task, _):
@@ -116,7 +105,9 @@ class Simulator:
             case commands.EmitEvent():
                 self.emitted.append(command)
             case commands.FindStaleResult(path, role, key):
-                execution.recalled(path, self.cache.get((role, key)), 0)
+                execution.stale_result_found(path, self.cache.get((role, key)), 0)
+            case _:
+                super().carry_out(command, execution)
 
     # Clients.
 
@@ -130,7 +121,7 @@ class Simulator:
     def admit(self, head, values):
         assert head.id not in self.store
         self.store[head.id] = Stored(head.encode(), values)
-        self.inbox.append(events.Submitted(run_id=head.id))
+        super().admit(head, dict(values))
         return head.id
 
     def cancel(self, run_id="r"):
@@ -149,9 +140,9 @@ class Simulator:
         return self._resume(events.Resume(run_id=run_id, tasks=dict.fromkeys(letters, redrive), fork_id=fork))
 
     def _resume(self, event):
-        resumed = self.act(event.run_id, lambda run: restart.resume(run, event))
+        resumed = self.act(event.run_id, lambda run: resuming.resume(run, event))
         self.loaded[resumed.run.id] = resumed
-        self._commit(resumed)
+        self.commit(resumed)
         return resumed.run.id
 
     def head(self, run_id="r"):
@@ -165,18 +156,14 @@ class Simulator:
 
     # The orchestrator.
 
-    def deliver(self):
-        match event := self.inbox.popleft():
-            case events.Submitted():
-                self.act(event.run_id, lambda run: run.submitted(self.now))
-            case events.ChildEnded() | events.ChildWaiting():
-                self.act(event.parent.run_id, lambda run: run.child_event(event))
-            case events.Cancel():
-                self.act(event.run_id, lambda run: run.cancel(gently=event.gently))
+    def route(self, event):
+        match event := events.decode_event(event.kind, event.encode()):
             case events.Resume():
                 self._resume(event)
             case events.Discard(letters=(letter,)):
                 self.act(ids.run_of(letter), lambda run: run.discard(letter))
+            case _:
+                super().route(event)
 
     def assign(self, task, role):
         assert role in self.ready.pop(task).choices
@@ -277,6 +264,6 @@ def team(step, *, roles=None, more=None, **workflow):
     names = ("a", "b", "c", "boss", "editor", "spare", "undoer")
     roles = {name: {"handler": "x:y", **(roles or {}).get(name, {})} for name in names}
     main = {"steps": {"s": step, **(more or {})}, **({} if more else {"output": "{{ steps.s }}"}), **workflow}
-    world = Simulator(jsonvalue.dumps({"name": "team", "roles": roles, "workflows": {"main": main}}).decode())
-    world.submit("main", "topic")
-    return world
+    sim = Simulator(jsonvalue.dumps({"name": "team", "roles": roles, "workflows": {"main": main}}).decode())
+    sim.submit("main", "topic")
+    return sim

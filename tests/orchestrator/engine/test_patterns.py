@@ -28,9 +28,9 @@ def voting(**rule):
 
 
 def test_a_revision_is_told_the_findings_and_shares_the_journal_of_its_draft():
-    world = team(REVIEW)
-    first, second = world.play(a=("one", "two"), boss=(found(), PASS | {"output": "mine"}))["a"]
-    assert world.output()["output"] == "two"
+    sim = team(REVIEW)
+    first, second = sim.play(a=("one", "two"), boss=(found(), PASS | {"output": "mine"}))["a"]
+    assert sim.output()["output"] == "two"
     assert first.idempotency_key == second.idempotency_key
     assert second.briefing == {"draft": "one", "feedback": [{"findings": found()["findings"], "edited": False}]}
 
@@ -47,48 +47,48 @@ def test_a_revision_is_told_the_findings_and_shares_the_journal_of_its_draft():
     ],
 )
 def test_a_review_ends_and_lets_no_serious_finding_through(author, review, rounds):
-    world = team(REVIEW)
-    assert len(world.play(a=author, boss=review)["boss"]) == rounds
-    assert world.head().error.code == "review_failed"
+    sim = team(REVIEW)
+    assert len(sim.play(a=author, boss=review)["boss"]) == rounds
+    assert sim.head().error.code == "review_failed"
 
 
 def test_minor_findings_go_through_with_a_warning():
-    world = team(REVIEW)
-    world.play(a=fresh, boss=found("minor"))
-    assert world.output()["findings"] == found("minor")["findings"]
-    assert "minor findings" in world.head().warnings[0]
+    sim = team(REVIEW)
+    sim.play(a=fresh, boss=found("minor"))
+    assert sim.output()["findings"] == found("minor")["findings"]
+    assert "minor findings" in sim.head().warnings[0]
 
 
 def test_a_rewrite_is_set_aside_or_goes_to_the_editor():
     roles = {"a": ("one", "two"), "boss": (found(suggestion=REWRITE), PASS), "editor": "edited"}
     assert REWRITE not in str(team(REVIEW).play(**roles)["a"][1].briefing)
-    world = team({"role": "a", "review": {"role": "boss", "editor": "editor"}})
-    assert world.play(**roles)["editor"][0].payload["findings"][0]["suggestion"] == REWRITE
-    assert world.output()["output"] == "edited"
+    sim = team({"role": "a", "review": {"role": "boss", "editor": "editor"}})
+    assert sim.play(**roles)["editor"][0].payload["findings"][0]["suggestion"] == REWRITE
+    assert sim.output()["output"] == "edited"
 
 
 @pytest.mark.parametrize("author", [fresh, "the same"])
 def test_a_person_sees_the_findings_and_can_ask_for_more_rounds(author):
-    world = team(REVIEW | {"on_error": "human"})
-    world.play(a=author, boss=found())
-    (question,) = world.questions.values()
+    sim = team(REVIEW | {"on_error": "human"})
+    sim.play(a=author, boss=found())
+    (question,) = sim.questions.values()
     assert question.arguments["findings"] == found()["findings"]
-    world.decide(question, "approved")
-    world.play(a="better", boss=lambda request: PASS if request.payload["output"] == "better" else found())
-    assert world.output()["output"] == "better"
+    sim.decide(question, "approved")
+    sim.play(a="better", boss=lambda request: PASS if request.payload["output"] == "better" else found())
+    assert sim.output()["output"] == "better"
 
 
 def test_a_corrected_input_holds_for_the_reviewer_and_for_revisions():
-    world = team(REVIEW)
-    world.play(a=error())
-    world.resume(letters=list(world.letters), input="mended")
-    asked = world.play(a=fresh, boss=(found(), PASS))
+    sim = team(REVIEW)
+    sim.play(a=error())
+    sim.resume(letters=list(sim.letters), input="mended")
+    asked = sim.play(a=fresh, boss=(found(), PASS))
     assert [each.payload for each in asked["a"]] == [each.payload["input"] for each in asked["boss"]] == ["mended"] * 2
 
 
 def test_drafts_are_undone_once():
-    world = team(REVIEW | {"undo": {"role": "undoer"}})
-    asked = world.play(a=("one", "two", "three"), boss=found(), undoer=None)
+    sim = team(REVIEW | {"undo": {"role": "undoer"}})
+    asked = sim.play(a=("one", "two", "three"), boss=found(), undoer=None)
     assert [request.payload for request in asked["undoer"]] == ["three"]
 
 
@@ -115,10 +115,10 @@ def dated(output, date):
     ],
 )
 def test_a_vote_chooses_an_answer_and_records_dissent(step, answers, chosen, dissent):
-    world = team(step)
-    world.play(**dict(zip("abc", answers, strict=True)), boss={"index": 2})
-    assert (world.output()["output"], [each["role"] for each in world.output()["dissent"]]) == (chosen, dissent)
-    assert not world.letters
+    sim = team(step)
+    sim.play(**dict(zip("abc", answers, strict=True)), boss={"index": 2})
+    assert (sim.output()["output"], [each["role"] for each in sim.output()["dissent"]]) == (chosen, dissent)
+    assert not sim.letters
 
 
 @pytest.mark.parametrize(
@@ -132,12 +132,12 @@ def test_a_vote_chooses_an_answer_and_records_dissent(step, answers, chosen, dis
     ],
 )
 def test_a_vote_that_decides_nothing_fails_and_is_held_again_on_resume(step, answers, code):
-    world = team(step)
-    world.play(**dict(zip("abc", answers, strict=True)))
-    assert world.head().error.code == code
-    world.resume()
-    world.play(**dict.fromkeys("abc", sure(7, 1)))
-    assert world.output()["output"] == 7
+    sim = team(step)
+    sim.play(**dict(zip("abc", answers, strict=True)))
+    assert sim.head().error.code == code
+    sim.resume()
+    sim.play(**dict.fromkeys("abc", sure(7, 1)))
+    assert sim.output()["output"] == 7
 
 
 @pytest.mark.parametrize(
@@ -150,12 +150,12 @@ def test_a_vote_that_decides_nothing_fails_and_is_held_again_on_resume(step, ans
     ],
 )
 def test_only_an_answer_that_made_no_sense_is_asked_for_again(step, bad, good):
-    world = team(step)
-    world.play(a=1, b=2, c=3, boss=bad)
-    assert world.head().error.code == "invalid_output"
-    world.resume()
-    world.play(boss=good)
-    assert world.head().status == "succeeded"
+    sim = team(step)
+    sim.play(a=1, b=2, c=3, boss=bad)
+    assert sim.head().error.code == "invalid_output"
+    sim.resume()
+    sim.play(boss=good)
+    assert sim.head().status == "succeeded"
 
 
 @pytest.mark.parametrize(
@@ -168,22 +168,22 @@ def test_only_an_answer_that_made_no_sense_is_asked_for_again(step, bad, good):
     ],
 )
 def test_a_debate_always_ends_with_the_judge(a, b, ended, speeches):
-    world = team(DEBATE)
-    (judge,) = world.play(a=a, b=b, boss=sure(DECISION | {"extra": 1}, 0.7))["boss"]
+    sim = team(DEBATE)
+    (judge,) = sim.play(a=a, b=b, boss=sure(DECISION | {"extra": 1}, 0.7))["boss"]
     assert (judge.payload["ended"], len(judge.payload["transcript"])) == (ended, speeches)
-    assert world.output()["output"] == DECISION | {"reasons": [], "confidence": None, "open_questions": []}
-    assert world.output()["confidence"] == 0.7
+    assert sim.output()["output"] == DECISION | {"reasons": [], "confidence": None, "open_questions": []}
+    assert sim.output()["confidence"] == 0.7
 
 
 def test_a_debater_that_outlasts_the_time_is_stopped():
-    world = team(DEBATE)
-    slow = world.take("b")
-    world.play(a="yes")
-    world.wait(60)
-    world.reply(slow, error(code="cancelled"))
-    (judge,) = world.play(boss=DECISION)["boss"]
+    sim = team(DEBATE)
+    slow = sim.take("b")
+    sim.play(a="yes")
+    sim.wait(60)
+    sim.reply(slow, error(code="cancelled"))
+    (judge,) = sim.play(boss=DECISION)["boss"]
     assert (judge.payload["ended"], len(judge.payload["transcript"])) == ("time", 1)
-    assert world.head().status == "succeeded"
+    assert sim.head().status == "succeeded"
 
 
 @pytest.mark.parametrize(
@@ -200,20 +200,20 @@ def test_a_debater_that_outlasts_the_time_is_stopped():
     ],
 )
 def test_a_faulty_plan_is_sent_back_a_bounded_number_of_times(steps, reason):
-    world = team(PLAN)
-    _, again = world.play(boss={"steps": [{"role": "a"} | step for step in steps]})["boss"]
+    sim = team(PLAN)
+    _, again = sim.play(boss={"steps": [{"role": "a"} | step for step in steps]})["boss"]
     assert reason in again.payload["rejected"]["reasons"][0]
-    assert (world.head().error.code, world.ready) == ("invalid_plan", {})
+    assert (sim.head().error.code, sim.ready) == ("invalid_plan", {})
 
 
 def test_a_plan_runs_in_parallel_and_stays_data():
-    world = team(PLAN)
+    sim = team(PLAN)
     first = [{"id": "x", "role": "a", "input": "{{ 6 * 7 }}"}, {"id": "y", "role": "a", "input": [{"$from": "input"}]}]
     last = {"id": "z", "role": "b", "input": [{"$from": "x"}, {"$from": "y", "path": "0"}]}
-    world.play(boss={"steps": [*first, last]})
-    assert len(world.ready) == 2
-    world.play(**dict.fromkeys("ab", lambda request: request.payload))
-    assert world.output()["output"]["z"] == ["{{ 6 * 7 }}", "topic"]
+    sim.play(boss={"steps": [*first, last]})
+    assert len(sim.ready) == 2
+    sim.play(**dict.fromkeys("ab", lambda request: request.payload))
+    assert sim.output()["output"]["z"] == ["{{ 6 * 7 }}", "topic"]
 
 
 PATTERNS = pytest.mark.parametrize(
@@ -231,30 +231,30 @@ PATTERNS = pytest.mark.parametrize(
 @PATTERNS
 @pytest.mark.parametrize(("on_error", "output"), [("continue", None), ({"use": 5}, 5), ({"role": "spare"}, 6)])
 def test_on_error_deals_with_each_item(step, boss, needed, on_error, output):
-    world = team(step | {"for_each": [1, 2], "max_parallel": 1, "on_error": on_error})
-    world.play(**{"a": 1, "b": 2, "c": 3, "boss": boss, "spare": 6, needed: error()})
-    assert world.output()["output"] == [output] * 2
-    assert len(world.letters) == (2 if on_error == "continue" else 0)
+    sim = team(step | {"for_each": [1, 2], "max_parallel": 1, "on_error": on_error})
+    sim.play(**{"a": 1, "b": 2, "c": 3, "boss": boss, "spare": 6, needed: error()})
+    assert sim.output()["output"] == [output] * 2
+    assert len(sim.letters) == (2 if on_error == "continue" else 0)
 
 
 @PATTERNS
 def test_a_failure_that_a_person_rejects_can_be_redriven(step, boss, needed):
-    world, roles = team(step | {"on_error": "human"}), {"a": 1, "b": 2, "c": 3, "boss": boss}
-    world.play(**roles | {needed: error()})
-    world.decide(*world.questions.values(), "rejected")
-    (letter,) = world.letters
-    world.resume(letters=[letter])
-    world.play(**roles)
-    assert (world.head().status, world.letters) == ("succeeded", {})
+    sim, roles = team(step | {"on_error": "human"}), {"a": 1, "b": 2, "c": 3, "boss": boss}
+    sim.play(**roles | {needed: error()})
+    sim.decide(*sim.questions.values(), "rejected")
+    (letter,) = sim.letters
+    sim.resume(letters=[letter])
+    sim.play(**roles)
+    assert (sim.head().status, sim.letters) == ("succeeded", {})
 
 
 @PATTERNS
 def test_the_deadline_ends_a_pattern_and_resume_keeps_its_answers(step, boss, needed):
-    world, roles = team(step, deadline="30s"), {"a": 1, "b": 2, "c": 3, "boss": boss}
+    sim, roles = team(step, deadline="30s"), {"a": 1, "b": 2, "c": 3, "boss": boss}
     last = "a" if step is PLAN else "boss"
-    world.play(**{role: answer for role, answer in roles.items() if role != last})
-    world.wait(30)
-    assert (world.head().error.code, world.ready) == ("deadline_exceeded", {})
-    world.resume()
-    assert world.play(**roles).keys() == {last}
-    assert world.head().status == "succeeded"
+    sim.play(**{role: answer for role, answer in roles.items() if role != last})
+    sim.wait(30)
+    assert (sim.head().error.code, sim.ready) == ("deadline_exceeded", {})
+    sim.resume()
+    assert sim.play(**roles).keys() == {last}
+    assert sim.head().status == "succeeded"

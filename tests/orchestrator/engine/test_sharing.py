@@ -30,11 +30,11 @@ def chain(*roles, **options):
 
 
 def test_a_role_sees_only_its_keys_and_history_says_which_version():
-    world = chain("a", "b", "c")
-    asked = world.play(a=writing(1), b=0, c=0)
+    sim = chain("a", "b", "c")
+    asked = sim.play(a=writing(1), b=0, c=0)
     seen = {"version": 1, "present": True, "value": 1, "source": "s", "at": 1000, "writable": False}
     assert (asked["b"][0].briefing, asked["c"][0].briefing) == ({"board": {"k": seen}}, None)
-    assert [(each["path"], each["versions"]) for each in world.history("board_read")] == [
+    assert [(each["path"], each["versions"]) for each in sim.history("board_read")] == [
         ("s", {"k": 0}),
         ("s1", {"k": 1}),
     ]
@@ -44,36 +44,36 @@ def test_a_role_sees_only_its_keys_and_history_says_which_version():
     ("result", "code"), [(writing(1), "not_permitted"), (Result(1, effects=[1]), "invalid_output")]
 )
 def test_a_result_with_effects_that_are_refused_has_none(result, code):
-    world = chain("a", "b")
-    world.play(a=0, b=result)
-    assert (world.head().error.code, world.emitted, world.history("board_written")) == (code, [], [])
+    sim = chain("a", "b")
+    sim.play(a=0, b=result)
+    assert (sim.head().error.code, sim.emitted, sim.history("board_written")) == (code, [], [])
 
 
 def test_a_stale_write_is_tried_again_on_the_new_value():
-    world = team({"role": "a", "for_each": [1, 2]}, board=BOARD, output="{{ board.k }}")
-    for request in (world.take(), world.take()):
-        world.reply(request, writing(1))
-    world.finish(lambda request: writing(request.briefing["board"]["k"]["value"] + 1))
-    assert (world.output(), len(world.emitted)) == (2, 2)
-    assert [each["code"] for each in world.history("attempt_failed")] == ["stale_write"]
+    sim = team({"role": "a", "for_each": [1, 2]}, board=BOARD, output="{{ board.k }}")
+    for request in (sim.take(), sim.take()):
+        sim.reply(request, writing(1))
+    sim.finish(lambda request: writing(request.briefing["board"]["k"]["value"] + 1))
+    assert (sim.output(), len(sim.emitted)) == (2, 2)
+    assert [each["code"] for each in sim.history("attempt_failed")] == ["stale_write"]
 
 
 def test_an_expired_key_keeps_only_its_version():
-    world = chain("a", "b")
-    world.play(a=writing(1))
-    world.wait(60)
-    cell = world.take("b").briefing["board"]["k"]
+    sim = chain("a", "b")
+    sim.play(a=writing(1))
+    sim.wait(60)
+    cell = sim.take("b").briefing["board"]["k"]
     assert (cell["version"], cell["present"], cell["value"]) == (1, False, None)
 
 
 @pytest.mark.parametrize(("second", "outdated"), [(2, True), (1, False)])
 def test_a_correction_marks_what_was_built_on_the_old_value(second, outdated):
-    world = chain("a", "b", "c", "a", output=[f"{{{{ steps.{name}.outdated }}}}" for name in ("s", "s1", "s2", "s3")])
-    world.play(a=writing(1))
-    world.play(b=0)
-    world.wait(60)
-    world.play(c=0, a=writing(second))
-    assert world.output() == [False, outdated, outdated, False]
+    sim = chain("a", "b", "c", "a", output=[f"{{{{ steps.{name}.outdated }}}}" for name in ("s", "s1", "s2", "s3")])
+    sim.play(a=writing(1))
+    sim.play(b=0)
+    sim.wait(60)
+    sim.play(c=0, a=writing(second))
+    assert sim.output() == [False, outdated, outdated, False]
 
 
 @pytest.mark.parametrize(
@@ -91,63 +91,63 @@ def test_a_correction_marks_what_was_built_on_the_old_value(second, outdated):
     ],
 )
 def test_only_the_chosen_answer_has_effects(step, roles):
-    world = team(step, board=BOARD, output="{{ board.k }}")
-    world.play(**roles)
-    assert (world.output(), [each.event.payload for each in world.emitted]) == (2, [2])
+    sim = team(step, board=BOARD, output="{{ board.k }}")
+    sim.play(**roles)
+    assert (sim.output(), [each.event.payload for each in sim.emitted]) == (2, [2])
 
 
 def test_pinned_constraints_reach_children_and_delegates():
-    world = Simulator("""
+    sim = Simulator("""
         name: test
         roles: {a: {handler: x:y, delegates: [b]}, b: {handler: x:y}}
         workflows:
           main: {pinned: [No names.], steps: {s: {workflow: inner}}}
           inner: {pinned: [Be brief., No names.], steps: {s: {role: a}}}
     """)
-    world.submit("main")
-    asked = world.play(a=(delegating("b"), 1), b=2)
+    sim.submit("main")
+    asked = sim.play(a=(delegating("b"), 1), b=2)
     assert [each.briefing for each in asked["a"] + asked["b"]] == [{"pinned": ["No names.", "Be brief."]}] * 3
 
 
 def test_a_later_step_can_take_the_hand_off_of_a_reviewed_draft():
-    world = team({"role": "a", "review": {"role": "boss"}}, more={"t": {"value": "{{ steps.s.handoff.done }}"}})
+    sim = team({"role": "a", "review": {"role": "boss"}}, more={"t": {"value": "{{ steps.s.handoff.done }}"}})
     handoff = Handoff(done="drafted")
-    world.play(a=Result("long", handoff=handoff), boss={"verdict": "pass"})
-    assert world.output() == {"t": "drafted"}
+    sim.play(a=Result("long", handoff=handoff), boss={"verdict": "pass"})
+    assert sim.output() == {"t": "drafted"}
 
 
 def test_endless_delegation_ends_at_the_depth_limit():
-    world = team({"role": "a"}, roles={"a": {"delegates": ["a"]}})
+    sim = team({"role": "a"}, roles={"a": {"delegates": ["a"]}})
 
     def endless(request):
-        settled = world.journals[request.idempotency_key].get(0)
+        settled = sim.journals[request.idempotency_key].get(0)
         return error(code=settled.error.code) if settled else delegating("a")
 
-    assert len({request.task_id for request in world.play(a=endless)["a"]}) == 4
-    assert (world.head().error.code, len(world.letters)) == ("depth_exceeded", 1)
+    assert len({request.task_id for request in sim.play(a=endless)["a"]}) == 4
+    assert (sim.head().error.code, len(sim.letters)) == ("depth_exceeded", 1)
 
 
 def test_a_role_that_is_not_listed_gets_no_delegation():
-    world = team({"role": "a"})
-    request, _ = world.play(a=(delegating("b"), 1))["a"]
-    assert world.journals[request.idempotency_key][0].error.code == "not_permitted"
+    sim = team({"role": "a"})
+    request, _ = sim.play(a=(delegating("b"), 1))["a"]
+    assert sim.journals[request.idempotency_key][0].error.code == "not_permitted"
 
 
 def test_an_unanswered_question_expires_into_the_journal():
-    world = team({"role": "a"})
+    sim = team({"role": "a"})
     question = Question(kind="tool", question="May I?", expires_in=5)
-    (request,) = world.play(a=Suspension(waits=(Wait(key=0, question=question),)))["a"]
-    assert world.head().status == "waiting"
-    world.wait(5)
-    assert world.journals[request.idempotency_key][0].verdict == "expired"
-    assert world.take("a").attempt == 1
+    (request,) = sim.play(a=Suspension(waits=(Wait(key=0, question=question),)))["a"]
+    assert sim.head().status == "waiting"
+    sim.wait(5)
+    assert sim.journals[request.idempotency_key][0].verdict == "expired"
+    assert sim.take("a").attempt == 1
 
 
 def test_an_undo_cannot_hand_over_a_run_that_has_stopped():
-    world = team({"role": "a", "undo": {"role": "undoer"}}, more={"t": {"role": "b", "input": 0, "needs": ["s"]}})
-    world.play(a=1, b=error(), undoer=Suspension(handover="help"))
-    assert world.head().status == "failed"
-    assert {letter.kind for letter in world.letters.values()} == {"task", "undo"}
+    sim = team({"role": "a", "undo": {"role": "undoer"}}, more={"t": {"role": "b", "input": 0, "needs": ["s"]}})
+    sim.play(a=1, b=error(), undoer=Suspension(handover="help"))
+    assert sim.head().status == "failed"
+    assert {letter.kind for letter in sim.letters.values()} == {"task", "undo"}
 
 
 def test_a_task_for_a_list_of_roles_goes_to_the_one_with_most_room():
@@ -162,16 +162,16 @@ def test_a_task_for_a_list_of_roles_goes_to_the_one_with_most_room():
 
 
 def test_the_role_that_took_a_task_keeps_it_through_waits_and_revisions():
-    world = team({"role": ["a", "b"], "review": {"role": "boss"}}, roles={"b": {"delegates": ["c"]}})
-    world.assign(*world.ready, "b")
+    sim = team({"role": ["a", "b"], "review": {"role": "boss"}}, roles={"b": {"delegates": ["c"]}})
+    sim.assign(*sim.ready, "b")
     for answers in ({"b": delegating("c")}, {"b": "draft"}):
-        world.play(**answers)
-        world.play(c=1, boss={"verdict": "revise"})
-        assert [(ticket.role, ticket.choices) for ticket in world.ready.values()] == [("b", ())]
+        sim.play(**answers)
+        sim.play(c=1, boss={"verdict": "revise"})
+        assert [(ticket.role, ticket.choices) for ticket in sim.ready.values()] == [("b", ())]
 
 
 def test_events_start_runs_until_the_chain_is_too_long():
-    world = Simulator("""
+    sim = Simulator("""
         name: test
         max_chain: 2
         roles: {a: {handler: x:y}}
@@ -179,14 +179,14 @@ def test_events_start_runs_until_the_chain_is_too_long():
           main: {triggers: [{event: again, input: "{{ event + 1 }}"}], steps: {s: {role: a}}}
           never: {triggers: [other, {event: again, when: "{{ event < 0 }}"}], steps: {s: {role: a}}}
     """)
-    world.submit("main", 0)
+    sim.submit("main", 0)
     run_id, inputs = "r", []
     for _ in range(3):
-        asked = world.play(
+        asked = sim.play(
             a=lambda request: Result(0, effects={"events": [{"name": "again", "payload": request.payload}]})
         )
         inputs.append(asked["a"][0].payload)
-        (started,) = Triggers(world.mesh).runs_for(world.emitted.pop(), world.run(run_id).run)
+        (started,) = Triggers(sim.mesh).runs_for(sim.emitted.pop(), sim.run(run_id).run)
         if isinstance(started, tuple):
-            run_id = world.admit(*started)
-    assert (inputs, started.code, world.head(run_id).origin) == ([0, 1, 2], "depth_exceeded", "r")
+            run_id = sim.admit(*started)
+    assert (inputs, started.code, sim.head(run_id).origin) == ([0, 1, 2], "depth_exceeded", "r")

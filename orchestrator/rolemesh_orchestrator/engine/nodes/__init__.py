@@ -1,1 +1,1 @@
-"""The kinds of node that a step compiles to."""
+"""Each module here holds one kind of node that a step can compile to."""

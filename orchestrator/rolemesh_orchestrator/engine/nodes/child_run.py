@@ -1,49 +1,46 @@
-"""A child run, inside its parent's deadline. It is a run of its own; the two talk through the inbox."""
+"""A step with `workflow` starts a child run. That is a run of its own, and the two talk through the inbox."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from rolemesh_orchestrator.engine.commands import PostEvent, StartChild
-from rolemesh_orchestrator.engine.nodes.base import Node
 from rolemesh_orchestrator.engine.tasks.outage import has_fallback
+from rolemesh_orchestrator.engine.tree import Node
 from rolemesh_protocol import ids, jsonvalue
 from rolemesh_protocol.bounds import MAX_DEPTH
 from rolemesh_protocol.errors import Code, RolemeshError
 from rolemesh_protocol.expressions import Template
 from rolemesh_protocol.inbox.events import Cancel, ChildEnded, ChildWaiting, Redrive, Resume
 from rolemesh_protocol.messages.result import NO_USAGE, Failure, readable
+from rolemesh_protocol.runs import history
 from rolemesh_protocol.runs.records import FORMAT, Parent, RunHead, RunStatus
 from rolemesh_protocol.runs.states import ChildRunState, Halt, Status
 
 
-@dataclass(frozen=True)
-class ChildRunSpec:
-    workflow: str
-    input: Template
-
-
 class ChildRun(Node[ChildRunState]):
-    def __init__(self, spec: ChildRunSpec) -> None:
+    """The node that stands for a child run in its parent. The child shares the parent's deadline and budgets."""
+
+    def __init__(self, workflow: str, input: Template) -> None:
         super().__init__(ChildRunState(kind="child"))
-        self._spec = spec
+        self._workflow = workflow
+        self._input = input
 
-    def restored(self) -> None:
-        going = self.state.status is Status.RUNNING
-        self.run.classify(self.path, busy=going and not self.state.waiting, asking=going and self.state.waiting)
+    def on_restored(self) -> None:
+        running = self.state.status is Status.RUNNING
+        self.run.set_activity(self.path, busy=running and not self.state.waiting, asking=running and self.state.waiting)
 
-    def move(self, status: Status) -> None:
-        super().move(status)
+    def set_status(self, status: Status) -> None:
+        super().set_status(status)
         self.state.waiting = False
-        self.restored()
+        self.on_restored()
 
-    def run_waiting(self, event: ChildWaiting) -> None:
+    def on_run_waiting(self, event: ChildWaiting) -> None:
         if not self.ended and event.child == self.state.child:
             self.state.waiting = event.waiting
-            self.touch()
-            self.restored()
+            self.mark_changed()
+            self.on_restored()
 
     def undo_targets(self) -> list[Node[Any]]:
-        return [self] if self.state.status is Status.SUCCEEDED else []
+        return [self] if self.succeeded else []
 
     def start(self) -> None:
         self.begin()
@@ -56,19 +53,19 @@ class ChildRun(Node[ChildRunState]):
             self.fail(error)
         else:
             self.run.mark_running()
-            self.run.record("child_started", path=self.path, child=self.state.child)
+            self.run.record(history.ChildStarted(self.path, self.state.child))
 
     def _submit(self) -> None:
         run, head, state = self.run, self.run.head, self.state
         if head.depth >= MAX_DEPTH:
             message = f"child runs are nested {MAX_DEPTH} deep, which is the limit"
             raise RolemeshError(message, code=Code.DEPTH_EXCEEDED)
-        state.input = run.values.put(self._spec.input.render(self.scope()))
+        state.input = run.values.put(self._input.render(self.scope()))
         state.child = ids.child_id(run.id, run.next_number())
         child = RunHead(
             format=FORMAT,
             id=state.child,
-            workflow=self._spec.workflow,
+            workflow=self._workflow,
             priority=head.priority,
             input=state.input,
             metadata=head.metadata,
@@ -90,10 +87,10 @@ class ChildRun(Node[ChildRunState]):
         run.commands.append(StartChild(child, run.values.copy([state.input, head.metadata, head.pinned])))
 
     def _resume(self, child: str) -> None:
-        """A fork leaves the original's children alone, and forks them in turn."""
+        """Resume the child run. If this run is a fork and the child belongs to its original, fork the child too."""
         run, state = self.run, self.state
         fork_id = None
-        if child.rpartition("~")[0] != run.id:
+        if ids.parent_of(child) != run.id:
             state.child = fork_id = ids.child_id(run.id, run.next_number())
             state.usage = None
         event = Resume(
@@ -109,16 +106,17 @@ class ChildRun(Node[ChildRunState]):
         run.commands.append(PostEvent(event))
 
     def redrive(self, tasks: dict[str, Redrive]) -> None:
+        """Keep these redrives, to pass them on when the child run is resumed."""
         plain = {task: redrive.model_dump() for task, redrive in tasks.items()}
         self.state.redrives = self.run.values.put_record(jsonvalue.dumps(plain))
-        self.touch()
+        self.mark_changed()
 
-    def halted(self) -> None:
+    def on_halt(self) -> None:
         if self.state.child:
             gently = self.state.halt is Halt.DRAIN
             self.run.commands.append(PostEvent(Cancel(run_id=self.state.child, gently=gently)))
 
-    def run_ended(self, event: ChildEnded) -> None:
+    def on_run_ended(self, event: ChildEnded) -> None:
         run, state = self.run, self.state
         if self.ended or event.child != state.child:
             return

@@ -1,24 +1,25 @@
-"""A question for a person. It holds no worker, and is decided once."""
+"""A decision is a question for a person. It holds no worker while it waits, and it is decided once."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from rolemesh_orchestrator.engine.commands import AssignThread, StoreApproval
-from rolemesh_orchestrator.engine.nodes.base import Node
+from rolemesh_orchestrator.engine.tree import Node
 from rolemesh_protocol import ids, jsonvalue
 from rolemesh_protocol.errors import Code, RolemeshError
 from rolemesh_protocol.expressions import Template
 from rolemesh_protocol.inbox.events import Decide
 from rolemesh_protocol.messages.waits import Approval, Question
+from rolemesh_protocol.runs import history
+from rolemesh_protocol.runs.paths import PERSON, TRY
 from rolemesh_protocol.runs.states import DecisionState, Status
-
-PERSON = "!person"
-"""The path of the question that a run ends in when it is handed over."""
 
 
 @dataclass(frozen=True)
 class HumanSpec:
+    """The settings of a `human` step."""
+
     question: Template
     input: Template
     output_schema: dict[str, Any] | None
@@ -37,12 +38,15 @@ class HumanSpec:
 
 
 def ask_to_take_over(node: Node[Any]) -> Question:
+    """The question that a run ends in when it is handed over."""
     head = node.run.head
     question = f"Handed over: {head.handover}\nAnswer with the run's output, or reject to let it fail."
     return Question(kind="handover", question=question, arguments=node.run.values.get(head.input))
 
 
 class Decision(Node[DecisionState]):
+    """The node for one question. `ask` makes the question when the node starts."""
+
     def __init__(self, ask: Callable[[Node[Any]], Question] | None) -> None:
         super().__init__(DecisionState(kind="decision"))
         self.ask = ask
@@ -55,13 +59,13 @@ class Decision(Node[DecisionState]):
     def approved(self) -> bool:
         return self.state.approval is not None and self.approval.status == "approved"
 
-    def restored(self) -> None:
+    def on_restored(self) -> None:
         if self.state.status is Status.WAITING:
-            self.run.tasks[self.approval.id] = self.path
-            self.run.classify(self.path, asking=True)
+            self.run.paths_by_id[self.approval.id] = self.path
+            self.run.set_activity(self.path, asking=True)
 
     def start(self) -> None:
-        """Each time is a new question, with an id of its own."""
+        """Ask the question. Each start asks a new one, with an id of its own."""
         assert self.ask
         run, head = self.run, self.run.head
         self.begin(Status.WAITING)
@@ -74,7 +78,7 @@ class Decision(Node[DecisionState]):
             self.fail(error)
             return
         expires = run.now + question.expires_in if question.expires_in else None
-        asker = self.parent.children["try"] if self.parent and question.kind == "error" else self.parent
+        asker = self.parent.children[TRY] if self.parent and question.kind == "error" else self.parent
         approval = Approval(
             **dict(question),
             id=ids.approval_id(run.id, number),
@@ -86,22 +90,22 @@ class Decision(Node[DecisionState]):
             asked_at=run.now,
             expires_at=expires,
         )
-        self._file(approval)
-        self.restored()
-        self.wake(head.deadline if self.path == PERSON else expires)
+        self._store(approval)
+        self.on_restored()
+        self.set_timer(head.deadline if self.path == PERSON else expires)
         run.mark_running()
-        run.record("person_asked", path=self.path, approval=approval.id, kind=approval.kind, tool=approval.tool)
+        run.record(history.PersonAsked(self.path, approval.id, approval.kind, approval.tool))
 
-    def _file(self, approval: Approval) -> None:
+    def _store(self, approval: Approval) -> None:
         self.state.approval = self.run.values.put_record(jsonvalue.dumps(approval.model_dump()))
         self.run.commands.append(StoreApproval(approval))
 
     def _close(self, status: str, **decision: Any) -> Approval:
         approval = self.approval.model_copy(update={"status": status, "decided_at": self.run.now, **decision})
-        self._file(approval)
-        self.run.classify(self.path)
-        del self.run.tasks[approval.id]
-        self.run.record(f"approval_{status}", path=self.path, approval=approval.id, by=approval.by)
+        self._store(approval)
+        self.run.set_activity(self.path)
+        del self.run.paths_by_id[approval.id]
+        self.run.record(history.ApprovalClosed(self.path, status, approval.id, approval.by))
         return approval
 
     def decide(self, event: Decide) -> None:
@@ -119,11 +123,11 @@ class Decision(Node[DecisionState]):
         except RolemeshError as error:
             self.fail(error)
 
-    def timer(self) -> None:
+    def on_timer(self) -> None:
         approval = self._close("expired")
         code = Code.DEADLINE_EXCEEDED if self.path == PERSON else Code.EXPIRED
         self.fail(RolemeshError(f"nobody decided {approval.id} in time", code=code))
 
-    def halted(self) -> None:
+    def on_halt(self) -> None:
         self._close("cancelled")
         self.end(Status.CANCELLED)

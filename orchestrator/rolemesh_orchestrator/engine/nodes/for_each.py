@@ -1,22 +1,25 @@
-"""`for_each`: one child for each item, a bounded number at once, outputs in the order of the items."""
+"""A `for_each` runs one child for each item, a bounded number at once, and keeps the outputs in the items' order."""
 
+import math
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from rolemesh_orchestrator.engine.nodes.base import Node, NodeFactory, Scope
 from rolemesh_orchestrator.engine.nodes.group import Group
-from rolemesh_orchestrator.engine.nodes.on_error import OnError
+from rolemesh_orchestrator.engine.tree import Node, NodeFactory, Scope
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.bounds import MAX_PAYLOAD_BYTES, MAX_TASKS, MIB
 from rolemesh_protocol.errors import Code, ExpressionError, RolemeshError, TooLarge
 from rolemesh_protocol.expressions import Template
 from rolemesh_protocol.messages.result import Failure
 from rolemesh_protocol.runs.states import ForEachState, Status
+from rolemesh_protocol.runs.step_views import handled_failure
 
 
 @dataclass(frozen=True)
 class ForEachSpec:
+    """The settings of a `for_each`. `build` makes the node for one item."""
+
     items: Template
     build: NodeFactory
     max_parallel: int
@@ -24,13 +27,9 @@ class ForEachSpec:
     max_failures: int | None
 
 
-def _handled(child: Node[Any]) -> Failure | None:
-    """The failure that `on_error` dealt with for this item."""
-    succeeded = child.state.status is Status.SUCCEEDED
-    return child.state.handled if succeeded and isinstance(child, OnError) else None
-
-
 class ForEach(Group[ForEachState]):
+    """The node for a `for_each`. With `batch_size`, each child takes a list of items."""
+
     def __init__(self, spec: ForEachSpec) -> None:
         super().__init__(ForEachState(kind="map"))
         self._spec = spec
@@ -38,7 +37,7 @@ class ForEach(Group[ForEachState]):
         self._active = 0
         self._failures = 0
         self._outputs: list[Any] = []
-        """Those gathered so far, once every item has ended."""
+        """The outputs gathered so far. Gathering starts once every item has ended."""
         self._output_bytes = 0
 
     def build(self, key: str) -> Node[Any]:
@@ -46,27 +45,25 @@ class ForEach(Group[ForEachState]):
 
     def _count(self) -> int:
         items = self.run.values.get(self.state.items) or ()
-        return -(-len(items) // (self._spec.batch_size or 1))
-
-    def _keys(self) -> list[str]:
-        return list(map(str, range(self._count())))
+        return math.ceil(len(items) / (self._spec.batch_size or 1))
 
     def recount(self) -> None:
         self._outputs = []
         self._output_bytes = 0
         children = self.children
         self._active = sum(not child.ended for child in children.values())
-        self._failures = sum(_handled(child) is not None for child in children.values())
+        self._failures = sum(handled_failure(child.state) is not None for child in children.values())
         self._pending = deque(
             key
-            for key in self._keys()
+            for key in map(str, range(self._count()))
             if key not in children or children[key].state.status in (Status.FAILED, Status.CANCELLED)
         )
 
     def start(self) -> None:
         if self.state.error and self.state.error.code == Code.TOO_MANY_FAILURES:
-            for child in filter(_handled, self.children.values()):
-                child.move(Status.CANCELLED)
+            for child in self.children.values():
+                if handled_failure(child.state):
+                    child.set_status(Status.CANCELLED)
         self.begin()
         try:
             self.state.items = self.state.items or self.run.values.put(self._render_items())
@@ -87,12 +84,12 @@ class ForEach(Group[ForEachState]):
             )
         return items
 
-    def child_ended(self, child: Node[Any]) -> None:
+    def on_child_ended(self, child: Node[Any]) -> None:
         self._active -= 1
         if child.state.status is Status.FAILED:
             error = child.state.error
-            self.doom(Failure(code=error.code, message=f"item {child.key}: {error.message}", step=self.step))
-        elif error := _handled(child):
+            self.fail_fast(Failure(code=error.code, message=f"item {child.key}: {error.message}", step=self.step))
+        elif error := handled_failure(child.state):
             self._failures += 1
             allowed = self._spec.max_failures
             if allowed is not None and self._failures > allowed:
@@ -100,21 +97,21 @@ class ForEach(Group[ForEachState]):
                     f"{self._failures} items failed, and max_failures is {allowed}. "
                     f"The last was item {child.key}: {error.message}"
                 )
-                self.doom(Failure(code=Code.TOO_MANY_FAILURES, message=message, step=self.step))
+                self.fail_fast(Failure(code=Code.TOO_MANY_FAILURES, message=message, step=self.step))
         self.advance()
 
-    def _can_launch(self) -> bool:
+    def _can_start_item(self) -> bool:
         return bool(self._pending) and self._active < self._spec.max_parallel and not self.state.halt
 
     def has_work(self) -> bool:
-        return self._can_launch() or not self._active
+        return self._can_start_item() or not self._active
 
     def advance(self) -> None:
-        while self._can_launch():
-            if not self.may_work():
+        while self._can_start_item():
+            if not self.may_continue():
                 return
             self._active += 1
-            self.launch(self._pending.popleft())
+            self.start_child(self._pending.popleft())
         if self._active:
             return
         if self.state.error or self._pending:
@@ -126,13 +123,14 @@ class ForEach(Group[ForEachState]):
             self.fail(error)
 
     def _gather(self) -> None:
+        """Collect the items' outputs, over as many time slices as that takes, and then end."""
         values = self.run.values
         for index in range(len(self._outputs), self._count()):
             item = self.children[str(index)].state
             if item.status is not Status.SUCCEEDED:
                 self.end_halted()
                 return
-            if not self.may_work():
+            if not self.may_continue():
                 return
             self._output_bytes += len(values.encoded[item.output]) if item.output else 0
             if self._output_bytes > MAX_PAYLOAD_BYTES:
@@ -141,26 +139,13 @@ class ForEach(Group[ForEachState]):
                     "for one value. Store them elsewhere and return their addresses"
                 )
             self._outputs.append(values.get(item.output))
-            values.get(item.notes)  # `view` needs all notes decoded, and cannot pause.
-        if self.may_work():
+            values.get(item.notes)  # Decode the notes now, because `view` needs them all and cannot pause.
+        if self.may_continue():
             self.succeed(values.put(self._outputs))
 
     def scope_of(self, key: str) -> Scope:
-        items, index, size = self.run.values.get(self.state.items), int(key), self._spec.batch_size
+        items = self.run.values.get(self.state.items)
+        index = int(key)
+        size = self._spec.batch_size
         item = items[index * size : (index + 1) * size] if size else items[index]
         return {**self.scope(), "item": item, "index": index}
-
-    def view(self) -> dict[str, Any]:
-        items = (self.children[key] for key in self._keys())
-        views = {int(item.key): item.view() for item in items if item.state.notes or _handled(item)}
-        handoffs = [None] * len(self.children)
-        for index, view in views.items():
-            handoffs[index] = view["handoff"]
-        confidences = (view["confidence"] for view in views.values() if view["confidence"] is not None)
-        return super().view() | {
-            "confidence": min(confidences, default=None),
-            "evidence": [item for view in views.values() for item in view["evidence"]],
-            "handoff": handoffs,
-            "stale": any(view["stale"] for view in views.values()),
-            "errors": [{"index": index, **error} for index, view in views.items() for error in view["errors"]],
-        }

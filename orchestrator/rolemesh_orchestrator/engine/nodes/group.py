@@ -1,10 +1,10 @@
-"""The base of the nodes that can have thousands of children: a graph and a `for_each`."""
+"""Group is the base class of the nodes that can have thousands of children: a graph and a `for_each`."""
 
 from abc import abstractmethod
 from collections import deque
 from typing import Any
 
-from rolemesh_orchestrator.engine.nodes.base import Node, S
+from rolemesh_orchestrator.engine.tree import Node, S
 from rolemesh_protocol.runs.states import Status
 
 
@@ -29,7 +29,7 @@ class Group(Node[S]):
     def advance(self) -> None:
         """Start the children that may start, and end if none is left."""
 
-    def restored(self) -> None:
+    def on_restored(self) -> None:
         if self.state.status is Status.RUNNING:
             self.recount()
             self._find_unhalted()
@@ -40,7 +40,7 @@ class Group(Node[S]):
         self._halt_children()
         self.advance()
 
-    def halted(self) -> None:
+    def on_halt(self) -> None:
         self._find_unhalted()
         self._halt_children()
 
@@ -49,5 +49,5 @@ class Group(Node[S]):
         self._unhalted = deque(child for child in self.children.values() if child.state.halt < halt and not child.ended)
 
     def _halt_children(self) -> None:
-        while self._unhalted and self.may_work():
+        while self._unhalted and self.may_continue():
             self._unhalted.popleft().halt(self.state.halt)

@@ -1,23 +1,24 @@
-"""`on_error`: try one node, and turn to another when it fails."""
+"""An `on_error` tries the step's own work, and turns to a fallback when that fails."""
 
 from typing import Any
 
 from rolemesh_orchestrator.engine.commands import FindStaleResult
-from rolemesh_orchestrator.engine.nodes.base import Node, NodeFactory, Scope
 from rolemesh_orchestrator.engine.nodes.decision import Decision
 from rolemesh_orchestrator.engine.nodes.task import Task
 from rolemesh_orchestrator.engine.tasks.results import store_result
+from rolemesh_orchestrator.engine.tree import Node, NodeFactory, Scope
 from rolemesh_protocol.duration import format_duration
 from rolemesh_protocol.errors import RolemeshError
 from rolemesh_protocol.messages.result import Failure, Result
 from rolemesh_protocol.messages.waits import Question
+from rolemesh_protocol.runs import history
+from rolemesh_protocol.runs.paths import FALLBACK as FALLBACK
+from rolemesh_protocol.runs.paths import TRY
 from rolemesh_protocol.runs.states import OnErrorState, PlainState, Status
-
-TRY, FALLBACK = "try", "fallback"
 
 
 class OnError(Node[OnErrorState]):
-    """With no fallback this is `continue`: the output is null, and the failed task is a dead letter."""
+    """The node for an `on_error`. With no fallback it means `continue`: null output, and a dead letter for the task."""
 
     def __init__(self, first: NodeFactory, fallback: NodeFactory | None) -> None:
         super().__init__(OnErrorState(kind="recover"))
@@ -30,15 +31,15 @@ class OnError(Node[OnErrorState]):
     def handles(self, child: Node[Any]) -> bool:
         return child.key == TRY and self._fallback is not None
 
-    def doom(self, error: Failure) -> None:
-        """A failure below is for `on_error` to deal with, so it stops nothing above."""
+    def fail_fast(self, error: Failure) -> None:
+        """Do nothing: `on_error` deals with a failure below it, so that failure stops nothing above."""
 
     def start(self) -> None:
         self.begin()
         self.state.handled = None
-        self.launch(TRY)
+        self.start_child(TRY)
 
-    def child_ended(self, child: Node[Any]) -> None:
+    def on_child_ended(self, child: Node[Any]) -> None:
         state = child.state
         if isinstance(child, Decision) and child.key == FALLBACK and child.approved:
             if self.state.halt:
@@ -55,21 +56,21 @@ class OnError(Node[OnErrorState]):
             self.end(Status.CANCELLED)
         else:
             self.state.handled = state.error
-            self.touch()
+            self.mark_changed()
             if self._fallback is None:
                 self.succeed(None)
                 return
-            if FALLBACK in self.children and self.children[FALLBACK].state.status is Status.SUCCEEDED:
+            if FALLBACK in self.children and self.children[FALLBACK].succeeded:
                 self.children[FALLBACK].drop()
-            if self.may_work():
-                self.launch(FALLBACK)
+            if self.may_continue():
+                self.start_child(FALLBACK)
 
-    def restored(self) -> None:
+    def on_restored(self) -> None:
         if self.state.status is Status.RUNNING and all(child.ended for child in self.children.values()):
             self.pause()
 
     def proceed(self) -> None:
-        self.child_ended(self.children[TRY])
+        self.on_child_ended(self.children[TRY])
 
     def _fallback_failed(self, fallback: Node[Any]) -> None:
         first = self.children[TRY]
@@ -77,7 +78,7 @@ class OnError(Node[OnErrorState]):
             self.end(Status.CANCELLED)
             return
         if not isinstance(fallback, Task):
-            first.give_up()
+            first.store_dead_letters()
         self.fail(fallback.state.error or first.state.error)
 
     def scope_of(self, key: str) -> Scope:
@@ -86,17 +87,9 @@ class OnError(Node[OnErrorState]):
             return self.scope()
         return {**self.scope(), "error": {"code": error.code, "message": error.message}}
 
-    def view(self) -> dict[str, Any]:
-        view, error = super().view(), self.state.handled
-        if error:
-            view["errors"] = [{"code": error.code, "message": error.message}]
-            if self._fallback is None:
-                view["status"] = str(Status.FAILED)
-        return view
-
 
 def ask_about_failure(node: Node[Any]) -> Question:
-    """`on_error: human`."""
+    """The question that `on_error: human` asks."""
     assert node.parent
     failed = node.parent.children[TRY].state
     question = (
@@ -108,7 +101,7 @@ def ask_about_failure(node: Node[Any]) -> Question:
 
 
 class StaleResult(Node[PlainState]):
-    """`on_error: cached`: the last result for the failed task's input, however old."""
+    """The fallback for `on_error: cached`. It gives the last result for the failed task's input, however old."""
 
     def __init__(self) -> None:
         super().__init__(PlainState(kind="stale"))
@@ -119,10 +112,10 @@ class StaleResult(Node[PlainState]):
         if isinstance(task, Task) and task.state.input:
             self.run.commands.append(FindStaleResult(self.path, task.state.role, task.cache_input()))
         else:
-            self.recalled(None, 0)
+            self.on_result(None, 0)
 
-    def recalled(self, result: Result[Any] | None, stored_at: float) -> None:
-        """With no result this ends without an error of its own, so the task's error stands."""
+    def on_result(self, result: Result[Any] | None, stored_at: float) -> None:
+        """End with what the cache had. With no result, end with no error, so that the task's own error is reported."""
         if result is None:
             self.end(Status.CANCELLED)
             return
@@ -133,5 +126,5 @@ class StaleResult(Node[PlainState]):
             return
         age = format_duration(max(0, self.run.now - stored_at))
         self.run.warn(f"step {self.step} failed, and used a stale result from {age} earlier")
-        self.run.record("stale_result_used", path=self.path, stored_at=stored_at)
+        self.run.record(history.StaleResultUsed(self.path, stored_at))
         self.succeed(*stored)

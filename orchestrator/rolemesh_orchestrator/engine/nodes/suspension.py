@@ -1,25 +1,28 @@
-"""A task that can step aside: for a person, for its delegates, or for a limit. That uses no attempt and no worker.
+"""A task can be suspended while it waits for a person, a delegate or a limit. That uses no retry and no worker.
 
-Each wait is a child. How it ended goes into the task's journal, and the task is then offered again.
+Each wait is a child node. How it ended is written to the task's journal, and the task is then offered again.
 """
 
 from dataclasses import replace
 from typing import Any
 
 from rolemesh_orchestrator.engine.commands import AssignThread, PostEvent, ReportAttempt, SettleWait
-from rolemesh_orchestrator.engine.nodes.base import Node
 from rolemesh_orchestrator.engine.nodes.decision import Decision
 from rolemesh_orchestrator.engine.nodes.task import Task, TaskOffer
+from rolemesh_orchestrator.engine.tree import Node
 from rolemesh_protocol import ids
 from rolemesh_protocol.cache_keys import RUN_ATTRIBUTES
 from rolemesh_protocol.errors import Code, RolemeshError
 from rolemesh_protocol.inbox.events import HandOver
 from rolemesh_protocol.messages.result import Failure
 from rolemesh_protocol.messages.waits import Delegation, Settlement, Suspension, Wait
+from rolemesh_protocol.runs import history
 from rolemesh_protocol.runs.states import Halt, NodeState, Status, TaskState
 
 
 class SuspendableTask(Task):
+    """A task with its waits. The compiler makes this class for every task."""
+
     def rebuild(self, key: str, stored: NodeState) -> Node[Any]:
         return self._delegate(stored.role) if isinstance(stored, TaskState) else Decision(None)
 
@@ -35,7 +38,7 @@ class SuspendableTask(Task):
 
     def correct(self, value: Any) -> None:
         super().correct(value)
-        for child in list(self.children.values()):  # They belong to the old journal.
+        for child in list(self.children.values()):  # Its waits belong to the old idempotency key's journal.
             child.drop()
 
     def offer(self) -> TaskOffer:
@@ -43,33 +46,34 @@ class SuspendableTask(Task):
         return super().offer()
 
     def suspend(self, suspension: Suspension) -> None:
-        self.started(None)
+        self.on_started(None)
         state, run = self.state, self.run
-        only_time = not suspension.waits and suspension.handover is None
-        if not (only_time and state.throttled):
-            run.record("attempt_suspended", path=self.path, attempt=state.attempt, seconds=suspension.seconds)
-        state.throttled = only_time
+        throttled = not suspension.waits and suspension.handover is None
+        if not (throttled and state.throttled):
+            run.record(history.AttemptSuspended(self.path, state.attempt, suspension.seconds))
+        state.throttled = throttled
         if state.halt:
             self.end(Status.CANCELLED)
         elif suspension.handover is not None and self._spec.undoes:
             self.fail(self._failure(Code.NOT_PERMITTED, f"an undo cannot hand its run over: {suspension.handover}"))
-        elif only_time:
-            self._pause(suspension.seconds or 0)
+        elif throttled:
+            self._back_off(suspension.seconds or 0)
         else:
-            self.move(Status.WAITING)
+            self.set_status(Status.WAITING)
             state.held_since = None
             run.commands.append(ReportAttempt(state.role, not state.failures, None, self.id, waits=True))
-            self.wake(None if suspension.seconds is None else run.now + suspension.seconds)
+            self.set_timer(None if suspension.seconds is None else run.now + suspension.seconds)
             if suspension.handover is not None:
-                if run.head.thread:  # Before the run can give up its place in the thread.
+                if run.head.thread:  # Assign it now, before the run can leave the thread's queue.
                     run.commands.append(AssignThread(run.head.thread, suspension.handover))
                 run.commands.append(PostEvent(HandOver(run_id=ids.root_of(run.id), reason=suspension.handover)))
                 return
             for wait in suspension.waits:
-                self._open(wait)
-            self._go_on()
+                self._start_wait(wait)
+            self._resume_if_ready()
 
-    def _open(self, wait: Wait) -> None:
+    def _start_wait(self, wait: Wait) -> None:
+        """Start the question or delegate of a wait, unless it is under way or already has its outcome."""
         key = str(wait.key)
         child = self.children.get(key)
         again = wait.delegation is not None and wait.delegation.again
@@ -79,9 +83,9 @@ class SuspendableTask(Task):
         try:
             if child is None:
                 child = self._new_delegate(wait.delegation) if wait.delegation else Decision(None)
-                child.place(self.run, self, key)
+                child.attach(self.run, self, key)
         except RolemeshError as error:
-            self._deliver(key, Settlement(error=Failure.of(error, self.step)))
+            self._settle_wait(key, Settlement(error=Failure.of(error, self.step)))
             return
         if isinstance(child, Decision) and (question := wait.question):
             child.ask = lambda _: question
@@ -90,30 +94,33 @@ class SuspendableTask(Task):
     def _new_delegate(self, delegation: Delegation) -> Node[Any]:
         state, spec = self.state, self._spec
         depth_left = spec.max_depth if state.depth_left is None else min(state.depth_left, spec.max_depth)
-        depth_left += delegation.guards  # No guard can lead back to itself, so guards need no bound.
+        if delegation.guards:  # A guard uses up no level, because no guard can lead back to itself.
+            depth_left += 1
         if depth_left == 0:
             message = f"delegation has gone as deep as max_depth allows, and {state.role} asked for {delegation.role}"
             raise RolemeshError(message, code=Code.DEPTH_EXCEEDED)
         child = self._delegate(delegation.role)
         child.state.input = self.run.values.put(delegation.input)
-        child.state.key, child.state.round = delegation.key or "", int(delegation.again)
-        child.state.depth_left, child.state.budget_scope = depth_left - 1, state.budget_scope or state.key
+        child.state.key = delegation.key or ""
+        child.state.round = 1 if delegation.again else 0
+        child.state.depth_left = depth_left - 1
+        child.state.budget_scope = state.budget_scope or state.key
         return child
 
-    def _deliver(self, key: str, settlement: Settlement) -> None:
+    def _settle_wait(self, key: str, settlement: Settlement) -> None:
         self.state.news = True
-        self.touch()
+        self.mark_changed()
         self.run.commands.append(
             SettleWait(self.state.key, int(key), settlement.model_copy(update={"round": self.state.round}))
         )
 
-    def child_ended(self, child: Node[Any]) -> None:
+    def on_child_ended(self, child: Node[Any]) -> None:
         state = child.state
         if state.status is not Status.CANCELLED:
             if isinstance(child, Decision) and state.approval:
                 asked = child.approval
                 decided = {"verdict": asked.status, "by": asked.by, "note": asked.note, "output": asked.answer}
-                self._deliver(child.key, Settlement.model_validate(decided | {"reads": ()}))
+                self._settle_wait(child.key, Settlement.model_validate(decided | {"reads": ()}))
             else:
                 notes = self.run.values.get(state.notes) or {}
                 settlement = Settlement(
@@ -122,11 +129,14 @@ class SuspendableTask(Task):
                     emitted=bool(notes.get("effects", {}).get("events")),
                     reads=tuple(child.reads) if isinstance(child, Task) else RUN_ATTRIBUTES,
                 )
-                self._deliver(child.key, settlement)
-        self._go_on()
+                self._settle_wait(child.key, settlement)
+        self._resume_if_ready()
 
-    def _go_on(self) -> None:
-        """Not while a delegate works, so a task that ends has only questions left to take back."""
+    def _resume_if_ready(self) -> None:
+        """Queue the task again if a wait has ended, or end it if it was halted.
+
+        Neither happens while a delegate works. So a task that ends has only open questions left to cancel.
+        """
         if self.state.status is not Status.WAITING:
             return
         if any(isinstance(child, Task) and not child.ended for child in self.children.values()):
@@ -134,20 +144,20 @@ class SuspendableTask(Task):
         if self.state.halt or self.state.news:
             self._requeue()
 
-    def timer(self) -> None:
+    def on_timer(self) -> None:
         if self.state.status is Status.WAITING:
             self.state.news = True
-            self._go_on()
+            self._resume_if_ready()
         else:
-            super().timer()
+            super().on_timer()
 
-    def halted(self) -> None:
+    def on_halt(self) -> None:
         if self.state.status is not Status.WAITING:
-            super().halted()
+            super().on_halt()
             return
         for child in self.children.values():
             child.halt(self.state.halt)
-        self._go_on()
+        self._resume_if_ready()
 
     def end(self, status: Status) -> None:
         for child in self.children.values():

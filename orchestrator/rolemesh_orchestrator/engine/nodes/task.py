@@ -1,4 +1,4 @@
-"""One request to one role, through all of its attempts.
+"""A task is one request to one role, through all of its attempts.
 
 A result is committed once: only the current offer can answer, and only from the role that it was sent to.
 """
@@ -6,10 +6,10 @@ A result is committed once: only the current offer can answer, and only from the
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rolemesh_orchestrator.engine import commands
-from rolemesh_orchestrator.engine.nodes.base import Node
-from rolemesh_orchestrator.engine.tasks import outage, results, transitions
+from rolemesh_orchestrator.engine import blackboard, commands
+from rolemesh_orchestrator.engine.tasks import losses, outage, results, transitions
 from rolemesh_orchestrator.engine.tasks.spec import TaskSpec
+from rolemesh_orchestrator.engine.tree import Node
 from rolemesh_protocol import ids, jsonvalue
 from rolemesh_protocol.cache_keys import RUN_ATTRIBUTES, CacheInput, RunAttribute, entry_name
 from rolemesh_protocol.dispatch.tickets import Ticket
@@ -17,38 +17,47 @@ from rolemesh_protocol.duration import format_duration
 from rolemesh_protocol.errors import Code, RolemeshError
 from rolemesh_protocol.inbox.events import Lost, Returned
 from rolemesh_protocol.messages.result import NO_USAGE, AttemptError, Failure, Result, Usage, readable
-from rolemesh_protocol.runs import backoff as retry
+from rolemesh_protocol.runs import history
+from rolemesh_protocol.runs.backoff import backoff
 from rolemesh_protocol.runs.records import FailedAttempt
 from rolemesh_protocol.runs.states import Halt, Status, TaskState
 
 OVERRUN = 60.0
-"""Workers enforce timeouts. This long after one, the lease of a worker that has not is revoked."""
+"""Workers enforce timeouts themselves. If a worker has not replied this long after one, its lease is revoked."""
 
 STOP_GRACE = 3.0
+"""The seconds that a worker has to end an attempt after it was told to stop."""
+
 NEWER_PAUSE = 0.25
+"""The seconds before a task is offered again, when a worker handed it back because its envelope is too new."""
+
 _ERRORS_KEPT = 101
 _BUSY = frozenset({Status.READY, Status.OFFERED, Status.RUNNING, Status.BACKOFF})
 
 
 class TaskOffer(NamedTuple):
+    """One delivery of a task: the offer's id, and the encoded envelope to put on the role's queue."""
+
     offer: str
     envelope: bytes
     expires: float | None
-    """From then on it cannot be claimed."""
+    """From this time on, no worker can claim the offer."""
 
 
 class Task(Node[TaskState]):
+    """The node for a task. It offers the task, takes the reply, and retries or fails."""
+
     def __init__(self, spec: TaskSpec) -> None:
         super().__init__(TaskState(kind="task", role=spec.role))
-        self._given = spec
+        self._step_spec = spec
         self.id = ""
-        """Set by `restored`, once it has a number."""
+        """Empty until the task has its number."""
         self.reads: Sequence[RunAttribute] = RUN_ATTRIBUTES
-        """What its result read of the run, for the task that delegated to it. It is not stored."""
+        """The run's attributes that the result depends on, for the task that delegated to this one. Not stored."""
 
     @property
     def _spec(self) -> TaskSpec:
-        return self._given.of_role(self.state.role)
+        return self._step_spec.of_role(self.state.role)
 
     @property
     def offer_id(self) -> str:
@@ -58,46 +67,48 @@ class Task(Node[TaskState]):
     def step(self) -> str:
         return self._spec.undoes or super().step
 
-    def restored(self) -> None:
+    def on_restored(self) -> None:
         self.id = ids.task_id(self.run.id, self.state.number)
-        self.run.tasks[self.id] = self.path
-        self.run.classify(self.path, busy=self.state.status in _BUSY)
+        self.run.paths_by_id[self.id] = self.path
+        self.run.set_activity(self.path, busy=self.state.status in _BUSY)
 
-    def move(self, status: Status) -> None:
-        was_busy, self.state.status = self.state.status in _BUSY, transitions.check(self.state.status, status)
-        self.touch()
+    def set_status(self, status: Status) -> None:
+        was_busy = self.state.status in _BUSY
+        self.state.status = transitions.check(self.state.status, status)
+        self.mark_changed()
         if was_busy != (status in _BUSY):
-            self.run.classify(self.path, busy=not was_busy)
+            self.run.set_activity(self.path, busy=not was_busy)
 
     def undo_targets(self) -> list[Node[Any]]:
-        return [self] if self.state.status is Status.SUCCEEDED else []
+        return [self] if self.succeeded else []
 
     def start(self) -> None:
         state = self.state
-        self.close_letter()
-        state.round += state.status is Status.FAILED
+        self.close_dead_letter()
+        if state.status is Status.FAILED:
+            state.round += 1
         self.begin(Status.NEW)
         state.failures = state.losses = state.crashes = 0
-        state.queue_by, state.briefed = None, False
-        state.held_since = None
+        state.queue_by = state.held_since = None
+        state.briefed = False
         try:
             if not state.number:
                 state.number = self.run.next_number()
-                self.restored()
+                self.on_restored()
                 state.key = state.key or jsonvalue.digest(f"{self.id} {self.run.head.traceparent}".encode())
-                state.input = (self.run.nodes[""].state.corrections or {}).get(self.path, state.input)
+                state.input = (self.run.root.state.corrections or {}).get(self.path, state.input)
             state.input = state.input or self.run.values.put(self._spec.input.render(self.scope()))
             self._enqueue()
         except RolemeshError as error:
             self.fail(error)
         else:
-            self.run.record("task_ready", path=self.path, task=self.id, role=state.role, input=state.input)
+            self.run.record(history.TaskReady(self.path, self.id, state.role, state.input))
 
     def correct(self, value: Any) -> None:
-        """Another input is another request, so it gets another idempotency key."""
+        """Replace the task's input. That makes it another request, so it gets another idempotency key."""
         self.state.input = self.run.values.put(value)
         self.state.key = jsonvalue.digest(f"{self.state.key} {self.state.input}".encode())
-        self.touch()
+        self.mark_changed()
 
     def cache_input(self) -> CacheInput:
         head = self.run.head
@@ -107,11 +118,11 @@ class Task(Node[TaskState]):
     def _enqueue(self) -> None:
         state, spec = self.state, self._spec
         # Delegates and approvals belong to the role that asked for them, so a task that has any stays with it.
-        ticket = self._ticket(() if self.children else self._given.choices)
+        ticket = self._ticket(() if self.children else self._step_spec.choices)
         if spec.queue_timeout and state.queue_by is None:
             state.queue_by = self.run.now + spec.queue_timeout
-        self.move(Status.READY)
-        self.wake(state.queue_by)
+        self.set_status(Status.READY)
+        self.set_timer(state.queue_by)
         self.run.commands.append(commands.Enqueue(ticket))
 
     def _ticket(self, choices: tuple[TaskSpec, ...]) -> Ticket:
@@ -121,72 +132,75 @@ class Task(Node[TaskState]):
         ticket.has_fallback = outage.has_fallback(self)
         return ticket
 
-    def _request(self) -> bytes:
+    def _envelope(self) -> bytes:
         run, state, spec = self.run, self.state, self._spec
         briefing = dict(run.values.get(state.briefing) or ())
         if run.head.pinned:
             briefing["pinned"] = run.values.get(run.head.pinned)
-        if run.board.keys and (board := run.board.briefing(self, state.role, spec.reads)):
+        if run.board_keys and (board := blackboard.briefing(self, spec.reads)):
             briefing["board"] = board
-        return spec.request(run, state, self.step, briefing)
+        return spec.envelope(run, state, self.step, briefing)
 
     # What dispatch decides.
 
     def assign(self, role: str) -> None:
-        self.state.briefed &= role == self.state.role
+        if role != self.state.role:
+            self.state.briefed = False
         self.state.role = role
-        self.touch()
+        self.mark_changed()
         try:
             self.run.commands.append(commands.Enqueue(self._ticket(())))
         except RolemeshError as error:
             self.fail(error)
 
     def offer(self) -> TaskOffer:
-        if self.run.board.keys and not self.state.briefed:
+        if self.run.board_keys and not self.state.briefed:
             self.state.briefed = True
-            self.run.board.note_reading(self, self.run.board.visible_to(self.state.role, self._spec.reads))
-        self.move(Status.OFFERED)
+            blackboard.read(self, blackboard.visible_keys(self.run, self.state.role, self._spec.reads))
+        self.set_status(Status.OFFERED)
         self.state.turn += 1
-        clocks = (self.state.queue_by, None if self._spec.undoes else self.run.head.deadline)
-        expires = min(filter(None, clocks), default=None)
-        return TaskOffer(self.offer_id, self._request(), expires)
+        deadlines = (self.state.queue_by, None if self._spec.undoes else self.run.head.deadline)
+        expires = min(filter(None, deadlines), default=None)
+        return TaskOffer(self.offer_id, self._envelope(), expires)
 
     def cache_hit(self, result: Result[Any]) -> None:
         self.state.cached = True
         self.run.mark_running()
-        self.run.record("cache_hit", path=self.path)
+        self.run.record(history.CacheHit(self.path))
         self._accept(result)
 
     # What becomes of an offer.
 
-    def started(self, worker: str | None) -> None:
+    def on_started(self, worker: str | None) -> None:
         if self.state.status is not Status.OFFERED:
             return
-        self.move(Status.RUNNING)
-        self.state.worker, self.state.queue_by = worker, None
+        self.set_status(Status.RUNNING)
+        self.state.worker = worker
+        self.state.queue_by = None
         self.run.mark_running()
         if not self.state.throttled:
-            self.run.record("attempt_started", path=self.path, attempt=self.state.attempt, worker=worker)
-        self.wake(self.run.now + self._spec.timeout + OVERRUN)
-        self.halted()
+            self.run.record(history.AttemptStarted(self.path, self.state.attempt, worker))
+        self.set_timer(self.run.now + self._spec.timeout + OVERRUN)
+        self.on_halt()
 
     def charge(self, usage: Usage, *, budgeted: bool) -> None:
-        """`budgeted` usage was counted against the budgets when its call was settled."""
+        """Add usage to the task and the run. `budgeted` usage was already counted against the budgets in the store."""
         state, head = self.state, self.run.head
         state.usage = (state.usage or NO_USAGE) + usage
         head.usage += usage
-        self.touch()
+        self.mark_changed()
         scopes = () if budgeted else tuple(budget.scope for budget in head.budgets)
         self.run.commands.append(commands.ChargeUsage(state.role, usage, scopes, reported=not budgeted))
 
-    def replied(self, outcome: Result[Any] | AttemptError, revision: str | None) -> None:
-        self.started(None)
-        spec, self.state.throttled = self._spec, False
+    def on_replied(self, outcome: Result[Any] | AttemptError, revision: str | None) -> None:
+        self.on_started(None)
+        spec = self._spec
+        self.state.throttled = False
         if outcome.usage:
             self.charge(outcome.usage, budgeted=False)
         if isinstance(outcome, AttemptError):
             if outcome.code == Code.WORKER_LOST:
-                self._lose(outcome, blamed=True)
+                self._attempt_lost(outcome, blamed=True)
             else:
                 self._attempt_failed(outcome)
             return
@@ -197,19 +211,14 @@ class Task(Node[TaskState]):
             self._attempt_failed(AttemptError(code=refused.code, message=str(refused), retryable=stale))
             return
         self.run.commands.append(commands.ReportAttempt(spec.role, not self.state.failures, None, self.id))
-        self.run.record("attempt_succeeded", path=self.path, attempt=self.state.attempt)
+        self.run.record(history.AttemptSucceeded(self.path, self.state.attempt))
         self._accept(outcome)
-        if (
-            (spec.cache or spec.keep_stale)
-            and revision
-            and not outcome.effects
-            and self.state.status is Status.SUCCEEDED
-        ):
+        if (spec.cache or spec.keep_stale) and revision and not outcome.effects and self.succeeded:
             result = jsonvalue.dumps({"output": outcome.output, **results.notes_of(outcome)})
-            given = self.cache_input()
-            self.state.cache_key = entry_name(spec.role, revision, given.key(self.reads))
+            cache_input = self.cache_input()
+            self.state.cache_key = entry_name(spec.role, revision, cache_input.key(self.reads))
             self.run.commands.append(
-                commands.CacheResult(spec.role, revision, given, result, spec.cache or 0, self.reads)
+                commands.CacheResult(spec.role, revision, cache_input, result, spec.cache or 0, self.reads)
             )
 
     def _accept(self, result: Result[Any]) -> None:
@@ -225,24 +234,24 @@ class Task(Node[TaskState]):
             self.run.warn(readable(f"step {self.step}: {warning}"), relayed=True)
         self.succeed(*stored)
 
-    def returned(self, event: Returned) -> None:
+    def on_returned(self, event: Returned) -> None:
         if self.state.status is Status.RUNNING:
-            self.run.record("attempt_handed_back", path=self.path, attempt=self.state.attempt)
+            self.run.record(history.AttemptHandedBack(self.path, self.state.attempt))
         if event.reason == "newer" and not self.state.halt:
-            self._pause(NEWER_PAUSE)
+            self._back_off(NEWER_PAUSE)
         else:
             self._requeue()
 
-    def lost(self, event: Lost) -> None:
-        self.started(event.worker)
+    def on_lost(self, event: Lost) -> None:
+        self.on_started(event.worker)
         if event.died:
             message = f"worker {event.worker} died or fell silent while it held the task"
-            self._lose(AttemptError(code=Code.WORKER_LOST, message=message), blamed=event.alone)
+            self._attempt_lost(AttemptError(code=Code.WORKER_LOST, message=message), blamed=event.alone)
         else:
             message = f"worker {event.worker} did not answer within {format_duration(self._spec.timeout)}"
             self._attempt_failed(AttemptError(code=Code.TIMEOUT, message=message, retryable=True))
 
-    def timer(self) -> None:
+    def on_timer(self) -> None:
         state = self.state
         if state.status is Status.OFFERED:
             self.run.commands.append(commands.WithdrawOffer(state.role, self.offer_id))
@@ -253,7 +262,7 @@ class Task(Node[TaskState]):
         else:
             self._requeue()
 
-    def halted(self) -> None:
+    def on_halt(self) -> None:
         state = self.state
         if not state.halt:
             return
@@ -264,7 +273,7 @@ class Task(Node[TaskState]):
         elif state.halt is Halt.ABORT and state.worker:
             self.run.commands.append(commands.StopAttempt(state.worker, self.offer_id))
             if not self._spec.undoable and state.wake_at is not None:
-                self.wake(min(state.wake_at, self.run.now + STOP_GRACE))
+                self.set_timer(min(state.wake_at, self.run.now + STOP_GRACE))
 
     # Trying again, or giving up.
 
@@ -276,9 +285,9 @@ class Task(Node[TaskState]):
         else:
             self._enqueue()
 
-    def _pause(self, seconds: float) -> None:
-        self.move(Status.BACKOFF)
-        self.wake(self.run.now + seconds)
+    def _back_off(self, seconds: float) -> None:
+        self.set_status(Status.BACKOFF)
+        self.set_timer(self.run.now + seconds)
 
     def _queue_timeout(self) -> Failure:
         waited = format_duration(self._spec.queue_timeout or 0)
@@ -288,20 +297,24 @@ class Task(Node[TaskState]):
     def _failure(self, code: str, message: str) -> Failure:
         return Failure(code=code, message=message, step=self.step)
 
-    def _note(self, event: str, error: AttemptError, **details: Any) -> None:
+    def _record_error(self, error: AttemptError, event: history.AttemptEnded) -> None:
+        """Store the error of the current attempt, and move on to the next attempt's number."""
         state = self.state
         failed = FailedAttempt(**dict(error), attempt=state.attempt, at=self.run.now, worker=state.worker)
         stored = self.run.values.put_record(failed.model_dump_json(exclude_none=True).encode())
         state.errors = (*state.errors, stored)[-_ERRORS_KEPT:]
-        self.run.record(event, path=self.path, attempt=state.attempt, code=error.code, message=error.message, **details)
-        state.attempt, state.briefed = state.attempt + 1, False
+        self.run.record(event)
+        state.attempt += 1
+        state.briefed = False
 
-    def _lose(self, error: AttemptError, *, blamed: bool) -> None:
+    def _attempt_lost(self, error: AttemptError, *, blamed: bool) -> None:
+        """Deal with the death of the attempt's process. `blamed` means that the process held no other task."""
         state = self.state
-        self._note("attempt_lost", error, offer=state.turn)
+        self._record_error(error, history.AttemptLost(self.path, state.attempt, error.code, error.message, state.turn))
         state.losses += 1
-        state.crashes += blamed
-        if state.halt is not Halt.ABORT and (state.crashes >= retry.MAX_CRASHES or state.losses >= retry.MAX_LOSSES):
+        if blamed:
+            state.crashes += 1
+        if state.halt is not Halt.ABORT and (state.crashes >= losses.MAX_CRASHES or state.losses >= losses.MAX_LOSSES):
             message = f"{state.losses} processes died while they ran this task. The last: {error.message}"
             self.fail(self._failure(Code.WORKER_LOST, message))
         else:
@@ -310,10 +323,10 @@ class Task(Node[TaskState]):
     def _attempt_failed(self, error: AttemptError) -> None:
         state, spec = self.state, self._spec
         if state.halt is Halt.ABORT:
-            self._note("attempt_stopped", error)
+            self._record_error(error, history.AttemptStopped(self.path, state.attempt, error.code, error.message))
             self.end(Status.CANCELLED)
             return
-        self._note("attempt_failed", error)
+        self._record_error(error, history.AttemptFailed(self.path, state.attempt, error.code, error.message))
         self.run.commands.append(commands.ReportAttempt(spec.role, not state.failures, error, self.id))
         if outage.is_outage(error) and spec.role in self.run.held_roles and not outage.has_fallback(self):
             # The breaker holds the task, so the attempt uses no retry and does not restart `queue_timeout`.
@@ -322,7 +335,7 @@ class Task(Node[TaskState]):
         else:
             state.failures += 1
             state.held_since = None
-        delay = retry.backoff(spec.backoff, max(1, state.failures), state.key, error.after)
+        delay = backoff(spec.backoff, max(1, state.failures), state.key, error.after)
         deadline = None if spec.undoes else self.run.head.deadline
         if not error.retryable or state.failures > spec.retries:
             self.fail(self._failure(error.code, error.message))
@@ -332,33 +345,33 @@ class Task(Node[TaskState]):
             message = f"a retry in {format_duration(delay)} could not start before the deadline. {error.message}"
             self.fail(self._failure(Code.DEADLINE_EXCEEDED, message))
         else:
-            self._pause(delay)
+            self._back_off(delay)
 
     def end(self, status: Status) -> None:
         if self.state.status is Status.READY:
             self.run.commands.append(commands.Dequeue(self.id))
         super().end(status)
         if status is Status.FAILED and not (self.parent and self.parent.handles(self)):
-            self.give_up()
+            self.store_dead_letters()
 
-    def give_up(self) -> None:
-        """File the failed task as a dead letter."""
+    def store_dead_letters(self) -> None:
+        """Store this failed task as a dead letter."""
         state, run = self.state, self.run
         if not state.number or state.error is None:
             return
         state.letter = True
-        self.touch()
-        letter = self._spec.dead_letter(run, state, self.path, self._request())
+        self.mark_changed()
+        letter = self._spec.dead_letter(run, state, self.path, self._envelope())
         run.commands.append(commands.StoreDeadLetter(letter))
-        run.record("dead_letter", path=self.path, task=self.id, code=letter.code, message=letter.message)
+        run.record(history.DeadLetterStored(self.path, self.id, letter.code, letter.message))
 
-    def close_letter(self) -> None:
+    def close_dead_letter(self) -> None:
         if self.state.letter:
             self.state.letter = False
-            self.touch()
+            self.mark_changed()
             self.run.commands.append(commands.CloseDeadLetter(self.id, self.state.role))
 
     def drop(self) -> None:
-        self.close_letter()
-        self.run.tasks.pop(self.id, None)
+        self.close_dead_letter()
+        self.run.paths_by_id.pop(self.id, None)
         super().drop()

@@ -1,20 +1,24 @@
-"""`undo`: after a run fails or is cancelled, reverse what it did, latest first and one at a time."""
+"""After a run fails or is cancelled, the steps' `undo` tasks reverse its work, latest first and one at a time."""
 
 from collections import deque
 from typing import Any
 
-from rolemesh_orchestrator.engine.nodes.base import Node, Scope
 from rolemesh_orchestrator.engine.nodes.graph import Graph
 from rolemesh_orchestrator.engine.nodes.suspension import SuspendableTask
 from rolemesh_orchestrator.engine.tasks.spec import TaskSpec
+from rolemesh_orchestrator.engine.tree import Node, Scope
 from rolemesh_protocol.messages.result import readable
+from rolemesh_protocol.runs import history
+from rolemesh_protocol.runs.paths import UNDO as UNDO
+from rolemesh_protocol.runs.paths import step_of
 from rolemesh_protocol.runs.states import Status, UndoState
-
-UNDO = "!undo"
 
 
 class UndoSequence(Node[UndoState]):
-    """It stands beside the graph, so halting the run does not halt it. One failed undo does not stop the rest."""
+    """The node that runs the undo tasks. One that fails does not stop the rest.
+
+    This node is not a child of the graph, so halting the run does not halt it.
+    """
 
     def __init__(self, graph: Graph, specs: dict[str, TaskSpec]) -> None:
         super().__init__(UndoState(kind="unwind"))
@@ -32,9 +36,9 @@ class UndoSequence(Node[UndoState]):
         return self.run.nodes[self.state.targets[int(key)]]
 
     def build(self, key: str) -> Node[Any]:
-        return SuspendableTask(self._specs[self.state.targets[int(key)].partition("/")[0]])
+        return SuspendableTask(self._specs[step_of(self.state.targets[int(key)])])
 
-    def restored(self) -> None:
+    def on_restored(self) -> None:
         self._find_pending()
         if self.state.status is Status.RUNNING and all(child.ended for child in self.children.values()):
             self.pause()
@@ -48,12 +52,12 @@ class UndoSequence(Node[UndoState]):
         self._find_pending()
         self.proceed()
 
-    def child_ended(self, child: Node[Any]) -> None:
+    def on_child_ended(self, child: Node[Any]) -> None:
         target = self._target(child.key)
-        if child.state.status is Status.SUCCEEDED:
+        if child.succeeded:
             target.state.undone = True
-            target.touch()
-            self.run.record("undone", path=target.path)
+            target.mark_changed()
+            self.run.record(history.Undone(target.path))
         else:
             self.run.warn(readable(f"undoing {target.path} failed: {child.state.error.message}"))
         self.proceed()
@@ -62,18 +66,18 @@ class UndoSequence(Node[UndoState]):
         if not self._pending:
             self.succeed(None)
             return
-        if not self.may_work():
+        if not self.may_continue():
             return
         key = self._pending.popleft()
         if key in self.state.redriven:
             self.state.redriven = tuple(other for other in self.state.redriven if other != key)
-            self.touch()
-        self.launch(key)
+            self.mark_changed()
+        self.start_child(key)
 
     def scope_of(self, key: str) -> Scope:
         target = self._target(key)
-        scope, graph = target.scope(), self._graph
+        scope = target.scope()
         # A for_each that failed has items to undo, but no output of its own.
-        whole = graph.children[target.step].state.status is Status.SUCCEEDED
-        own = {target.step: graph.view_of(target.step)} if whole else {}
+        has_output = self._graph.children[target.step].succeeded
+        own = {target.step: self._graph.view_of(target.step)} if has_output else {}
         return {**scope, "steps": scope["steps"] | own, "output": self.run.values.get(target.state.output)}

@@ -1,1 +1,1 @@
-"""Review, vote, debate and plan, built from tasks and graphs."""
+"""The patterns review, vote, debate and plan are nodes whose children are ordinary tasks and graphs."""

@@ -1,6 +1,6 @@
-"""A pattern is a plain function of its tasks' results, run again from the top whenever a round of them has ended.
+"""A pattern is a plain function of its tasks' results, run again from the top whenever a round of tasks has ended.
 
-So it stores nothing but its tasks, and survives whatever they survive.
+A pattern therefore needs little state besides its tasks, and a new leader can continue it from them.
 """
 
 from abc import abstractmethod
@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from rolemesh_orchestrator.engine.nodes.base import Node
 from rolemesh_orchestrator.engine.nodes.suspension import SuspendableTask
 from rolemesh_orchestrator.engine.tasks import results
 from rolemesh_orchestrator.engine.tasks.spec import Renderable, TaskSpec
+from rolemesh_orchestrator.engine.tree import Node
 from rolemesh_protocol.errors import Code, RolemeshError
 from rolemesh_protocol.messages.envelope import describe_errors
 from rolemesh_protocol.messages.result import Failure
@@ -24,7 +24,7 @@ M = TypeVar("M", bound=BaseModel)
 
 @dataclass(frozen=True)
 class PatternSpec:
-    """What every pattern is made from."""
+    """What every pattern needs: the step's input, and the task spec for each role."""
 
     input: Renderable
     role: Callable[[str], TaskSpec]
@@ -32,6 +32,8 @@ class PatternSpec:
 
 @dataclass(frozen=True)
 class TaskRequest:
+    """A task that a pattern asks for."""
+
     role: str
     input: Any
     briefing: dict[str, Any] | None = None
@@ -40,17 +42,18 @@ class TaskRequest:
 
 
 class _Pending(Exception):
-    """Tasks are under way."""
+    """Raised to leave `decide` while the tasks of a round are under way."""
 
 
 class TaskFailed(Exception):
-    """A task that the pattern cannot do without."""
+    """Raised to leave `decide` when a task that the pattern cannot do without has failed."""
 
     def __init__(self, error: Failure) -> None:
         self.error = error
 
 
 def expecting(answer: type[BaseModel], *, insists: bool = True) -> dict[str, Any]:
+    """The briefing that tells a role which shape its answer should have. With `insists`, the shape is required."""
     return {"expects": answer.model_json_schema(), "insists": insists}
 
 
@@ -59,7 +62,7 @@ def is_empty(output: Any) -> bool:
 
 
 def comparable(value: Any) -> Any:
-    """Case and spacing make no difference to an answer, and neither does 1 against 1.0."""
+    """Normalise an answer, so that case, spacing and 1 against 1.0 make no difference."""
     if isinstance(value, dict):
         return {key: comparable(inner) for key, inner in value.items()}
     if isinstance(value, list):
@@ -70,20 +73,22 @@ def comparable(value: Any) -> Any:
 
 
 class Pattern(Node[PatternState]):
+    """The base class of the patterns. A subclass writes `decide` as if `ask` waited for its tasks."""
+
     defers_effects = True
 
-    def __init__(self, kind: Any, cast: PatternSpec) -> None:
+    def __init__(self, kind: Any, spec: PatternSpec) -> None:
         super().__init__(PatternState(kind=kind))
-        self._cast = cast
+        self._spec = spec
         self._active: set[str] = set()
-        self._again: set[str] = set()
+        self._to_start: set[str] = set()
 
     @abstractmethod
     def decide(self) -> None:
-        """Call `ask` for each round, then end. It must give the same rounds each time."""
+        """Call `ask` for each round, and then end the node. Each call must ask for the same rounds as the last."""
 
     def spec_for(self, key: str, role: str) -> TaskSpec:
-        return self._cast.role(role)
+        return self._spec.role(role)
 
     def rebuild(self, key: str, stored: NodeState) -> Node[Any]:
         assert isinstance(stored, TaskState)
@@ -92,11 +97,11 @@ class Pattern(Node[PatternState]):
     def handles(self, child: Node[Any]) -> bool:
         return self.tolerates(child.key) or bool(self.parent and self.parent.handles(self))
 
-    def restored(self) -> None:
+    def on_restored(self) -> None:
         self._active = {key for key, child in self.children.items() if not child.ended}
 
     def undo_targets(self) -> list[Node[Any]]:
-        return [self] if self.state.status is Status.SUCCEEDED else []
+        return [self] if self.succeeded else []
 
     @property
     def input(self) -> Any:
@@ -106,12 +111,14 @@ class Pattern(Node[PatternState]):
         return self.run.values.get(task.state.output)
 
     def read(self, task: Node[Any], answer: type[M]) -> M:
+        """Parse a task's output. Raises if it does not have the expected shape."""
         try:
             return answer.model_validate(self.output_of(task))
         except ValidationError as error:
             raise self.unusable(task, f"gave no valid {answer.__name__}: {describe_errors(error)}") from None
 
     def unusable(self, task: Node[Any], fault: str) -> RolemeshError:
+        """Note that the task's answer is invalid, and return the error to raise."""
         self.state.unusable = task.key
         return RolemeshError(f"role {task.state.role} {fault}", code=Code.INVALID_OUTPUT)
 
@@ -121,27 +128,28 @@ class Pattern(Node[PatternState]):
         elif self.state.stalemate:
             self.after_stalemate()
         self.begin()
-        self.state.stalemate, self.state.unusable, self.state.detail = False, None, None
-        # A failure that the pattern has gone on from stays as it was.
+        self.state.stalemate = False
+        self.state.unusable = self.state.detail = None
+        # A failed task is not started again if the pattern has already continued without it.
         failed = (key for key, child in self.children.items() if child.state.status is Status.FAILED)
-        self._again = {key for key in failed if not self.tolerates(key)}
+        self._to_start = {key for key in failed if not self.tolerates(key)}
         self._advance()
 
     def after_stalemate(self) -> None:
-        """Its tasks answered, but the answers led nowhere, and a person has asked for another try."""
+        """Prepare to start again, after the tasks' answers led to no result. By default all tasks are made anew."""
         for child in list(self.children.values()):
             child.drop()
 
-    def child_ended(self, child: Node[Any]) -> None:
+    def on_child_ended(self, child: Node[Any]) -> None:
         self._active.discard(child.key)
         self._advance()
 
     def _advance(self) -> None:
         if self._active:
             return
-        self.touch()
+        self.mark_changed()
         try:
-            self.state.input = self.state.input or self.run.values.put(self._cast.input.render(self.scope()))
+            self.state.input = self.state.input or self.run.values.put(self._spec.input.render(self.scope()))
             self.decide()
         except _Pending:
             if not self._active:
@@ -153,11 +161,11 @@ class Pattern(Node[PatternState]):
             self.fail(error)
 
     def ask(self, asks: Mapping[str, TaskRequest], *, late: bool = False) -> dict[str, Node[Any]]:
-        """The tasks that succeeded, once all have ended. If `late`, those that have not begun never will."""
+        """Run one round of tasks, and return those that succeeded. If `late`, start none that has not begun."""
         missing = [] if late else [key for key in asks if key not in self.children]
         if missing and self.state.halt:
             raise _Pending
-        # All are made before any is placed, as making one can fail.
+        # Make all tasks before attaching any, because making one can fail.
         for key, task in [(key, self._task(key, asks[key])) for key in missing]:
             self.add(key, task)
         return self.run_children(list(asks), late=late)
@@ -175,17 +183,18 @@ class Pattern(Node[PatternState]):
         return task
 
     def add(self, key: str, child: Node[Any]) -> None:
-        """It starts with the next `run_children` that names it."""
-        child.place(self.run, self, key)
-        self._again.add(key)
+        """Attach a child. It starts with the next call of `run_children` that names it."""
+        child.attach(self.run, self, key)
+        self._to_start.add(key)
 
     def _is_due(self, key: str) -> bool:
-        return key in self._again or self.children[key].state.status is Status.CANCELLED
+        return key in self._to_start or self.children[key].state.status is Status.CANCELLED
 
     def run_children(self, keys: list[str], *, late: bool = False) -> dict[str, Node[Any]]:
+        """Start the children that are due, and raise _Pending. If none is due, return those that succeeded."""
         starting = [key for key in keys if not late and self._is_due(key)]
         if starting and not self.state.halt:
-            self._again.difference_update(starting)
+            self._to_start.difference_update(starting)
             self._active.update(starting)
             for key in starting:
                 self.children[key].start()
@@ -195,7 +204,7 @@ class Pattern(Node[PatternState]):
         for child in ended:
             if child.state.status is Status.FAILED and not self.tolerates(child.key):
                 raise TaskFailed(child.state.error)
-        return {child.key: child for child in ended if child.state.status is Status.SUCCEEDED}
+        return {child.key: child for child in ended if child.succeeded}
 
     def adopt(self, task: Node[Any], output: str | None = None, **notes: Any) -> None:
         """End with this task's result. Only its effects apply, not those of drafts or of outvoted answers."""

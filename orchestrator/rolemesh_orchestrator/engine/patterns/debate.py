@@ -1,4 +1,4 @@
-"""`debate`: bounded rounds of argument, and then always the judge."""
+"""In a `debate`, roles argue for a bounded number of rounds, and then a judge always decides."""
 
 from typing import Any
 
@@ -13,10 +13,12 @@ from rolemesh_orchestrator.engine.patterns.base import (
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.mesh.model import Debate
 from rolemesh_protocol.messages.teamwork import Argument, Judgement
+from rolemesh_protocol.runs import history
 from rolemesh_protocol.runs.states import Halt
 
 _JUDGE = "judge"
-_ARGUMENT, _JUDGEMENT = expecting(Argument, insists=False), expecting(Judgement)
+_ARGUMENT = expecting(Argument, insists=False)
+_JUDGEMENT = expecting(Judgement)
 
 
 def _position(said: Any) -> str:
@@ -24,8 +26,10 @@ def _position(said: Any) -> str:
 
 
 class DebatePattern(Pattern):
-    def __init__(self, cast: PatternSpec, rule: Debate) -> None:
-        super().__init__("debate", cast)
+    """The node for a `debate`. It continues without a debater that fails, but not without the judge."""
+
+    def __init__(self, spec: PatternSpec, rule: Debate) -> None:
+        super().__init__("debate", spec)
         self._rule = rule
 
     def tolerates(self, key: str) -> bool:
@@ -34,17 +38,18 @@ class DebatePattern(Pattern):
     def start(self) -> None:
         if _JUDGE not in self.children or self.state.stalemate:
             self.state.time_up = False
-            self.wake(self.run.now + self._rule.time)
+            self.set_timer(self.run.now + self._rule.time)
         super().start()
 
-    def timer(self) -> None:
+    def on_timer(self) -> None:
         if _JUDGE not in self.children and not self.state.halt:
             self.state.time_up = True
             for child in self.children.values():
                 child.halt(Halt.ABORT)
 
     def decide(self) -> None:
-        rule, late = self._rule, self.state.time_up
+        rule = self._rule
+        late = self.state.time_up
         transcript: list[dict[str, Any]] = []
         ended = "time" if late else "rounds"
         for round in range(1, rule.rounds + 1):
@@ -63,7 +68,7 @@ class DebatePattern(Pattern):
                 break
         ask = TaskRequest(rule.judge, {"input": self.input, "transcript": transcript, "ended": ended}, _JUDGEMENT)
         judgement = self.read(self.ask_one(_JUDGE, ask), Judgement)
-        self.run.record("debate_ended", path=self.path, ended=ended, speeches=len(transcript))
+        self.run.record(history.DebateEnded(self.path, ended, len(transcript)))
         if not transcript:
             self.run.warn(f"step {self.step}: no debater spoke, so the judge decided alone")
         notes = judgement.model_dump(include={"confidence"}, exclude_none=True)

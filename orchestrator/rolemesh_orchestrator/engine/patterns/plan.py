@@ -1,4 +1,7 @@
-"""`plan`: a planner proposes a graph, which is checked and then run. A plan is data: nothing in it is rendered."""
+"""In a `plan`, a planner proposes a graph of tasks, which is checked and then run.
+
+A plan is data that a model wrote, so no expression in it is ever evaluated.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -7,18 +10,21 @@ from functools import partial
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from rolemesh_orchestrator.engine.nodes.base import Node, Scope
 from rolemesh_orchestrator.engine.nodes.graph import Graph, graph_steps
 from rolemesh_orchestrator.engine.nodes.suspension import SuspendableTask
 from rolemesh_orchestrator.engine.patterns.base import Pattern, PatternSpec, TaskRequest, expecting
 from rolemesh_orchestrator.engine.tasks.results import apply_effects
+from rolemesh_orchestrator.engine.tree import Node, Scope
 from rolemesh_protocol.errors import Code, ExpressionError, RolemeshError
 from rolemesh_protocol.mesh.model import PlanRule
 from rolemesh_protocol.messages.result import readable
 from rolemesh_protocol.messages.teamwork import Plan, PlanStep
-from rolemesh_protocol.runs.states import NodeState, Status
+from rolemesh_protocol.runs import history
+from rolemesh_protocol.runs.states import NodeState
 
-_RUN, _FROM, _INPUT = "run", "$from", "input"
+_RUN = "run"
+_FROM = "$from"
+_INPUT = "input"
 _ID = re.compile(r"\w{1,64}")
 
 
@@ -38,7 +44,8 @@ def faults(plan: Plan, rule: PlanRule) -> list[str]:
     """Why the plan cannot be run, in words for the planner."""
     if not 0 < len(plan.steps) <= rule.max_steps:
         return [f"the plan has {len(plan.steps)} steps, and must have from 1 to {rule.max_steps}"]
-    found, known = [], [step.id for step in plan.steps]
+    found = []
+    known = [step.id for step in plan.steps]
     for index, step in enumerate(plan.steps):
         name = f"step {step.id!r:.70}"
         if not _ID.fullmatch(step.id) or step.id == _INPUT or step.id in known[:index]:
@@ -57,8 +64,8 @@ def faults(plan: Plan, rule: PlanRule) -> list[str]:
 
 
 @dataclass(frozen=True)
-class _Data:
-    """A value with its references filled in."""
+class _PlanValue:
+    """A value from a plan. Rendering it only fills in its `$from` references."""
 
     value: Any
     steps: frozenset[str] = frozenset()
@@ -85,8 +92,10 @@ class _Data:
 
 
 class PlanPattern(Pattern):
-    def __init__(self, cast: PatternSpec, rule: PlanRule, descriptions: Mapping[str, str]) -> None:
-        super().__init__("plan", cast)
+    """The node for a `plan`. Its children are the planner's tasks, and then the graph of the accepted plan."""
+
+    def __init__(self, spec: PatternSpec, rule: PlanRule, descriptions: Mapping[str, str]) -> None:
+        super().__init__("plan", spec)
         self._rule, self._descriptions = rule, descriptions
 
     def rebuild(self, key: str, stored: NodeState) -> Node[Any]:
@@ -98,16 +107,16 @@ class PlanPattern(Pattern):
     def _graph(self) -> Graph:
         plan = Plan.model_validate(self.run.values.get(self.state.plan))
         builds = {
-            step.id: partial(SuspendableTask, replace(self._cast.role(step.role), input=_Data(step.input)))
+            step.id: partial(SuspendableTask, replace(self._spec.role(step.role), input=_PlanValue(step.input)))
             for step in plan.steps
         }
-        outputs = _Data({step.id: {_FROM: step.id} for step in plan.steps}, frozenset(builds))
+        outputs = _PlanValue({step.id: {_FROM: step.id} for step in plan.steps}, frozenset(builds))
         return Graph(graph_steps(builds, {step.id: _needs(step) for step in plan.steps}), outputs)
 
     def undo_targets(self) -> list[Node[Any]]:
         """The step's `undo` takes the whole plan's output, so it cannot reverse a plan that ran only in part."""
         graph = self.children.get(_RUN)
-        if graph and self.state.status is not Status.SUCCEEDED and (done := graph.undo_targets()):
+        if graph and not self.succeeded and (done := graph.undo_targets()):
             names = ", ".join(task.key for task in done)
             self.run.warn(readable(f"the plan of {self.path} ran only in part, so these were not undone: {names}"))
         return super().undo_targets()
@@ -120,7 +129,7 @@ class PlanPattern(Pattern):
                 return
             self.state.plan = self.run.values.put(plan.model_dump())
             apply_effects(planner, self.run.values.get(planner.state.notes) or {})
-            self.run.record("plan_accepted", path=self.path, plan=self.state.plan)
+            self.run.record(history.PlanAccepted(self.path, self.state.plan))
             self.add(_RUN, self._graph())
         done = self.run_children([_RUN])[_RUN]
         self.succeed(done.state.output, self.run.values.put({"plan": self.run.values.get(self.state.plan)}))

@@ -1,4 +1,4 @@
-"""`review`: a reviewer finds faults and the author revises. Only an author's or editor's text can be the output."""
+"""In a `review`, a reviewer finds faults and the author revises. The output is never the reviewer's own text."""
 
 import re
 from collections import Counter
@@ -6,15 +6,15 @@ from dataclasses import replace
 from itertools import count, pairwise
 from typing import Any
 
-from rolemesh_orchestrator.engine.nodes.base import Node
 from rolemesh_orchestrator.engine.patterns.base import Pattern, PatternSpec, TaskRequest, expecting
 from rolemesh_orchestrator.engine.tasks.spec import TaskSpec
+from rolemesh_orchestrator.engine.tree import Node
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Code, RolemeshError
 from rolemesh_protocol.mesh.model import ReviewRule
 from rolemesh_protocol.messages.result import readable
 from rolemesh_protocol.messages.teamwork import Finding, Review
-from rolemesh_protocol.runs.states import Status
+from rolemesh_protocol.runs import history
 
 _BARELY_CHANGED = 0.97
 _EXPECTS = expecting(Review)
@@ -38,14 +38,16 @@ def similarity(one: str, other: str) -> float:
 
 
 def is_rewrite(suggestion: str, draft: str) -> bool:
-    """It could stand in for the draft: about as long, and either much like it or too long for advice."""
+    """Whether a suggestion could replace the draft: it is about as long, and much like it or too long for advice."""
     size, whole = (len(text.encode(errors="replace")) for text in (suggestion, draft))
     return size >= 0.6 * whole and (size >= 300 or (size >= 30 and similarity(suggestion, draft) >= 0.5))
 
 
 class ReviewPattern(Pattern):
-    def __init__(self, cast: PatternSpec, author: TaskSpec, rule: ReviewRule) -> None:
-        super().__init__("review", cast)
+    """The node for a `review`. Its children are drafts, reviews and edits, each with its round in its key."""
+
+    def __init__(self, spec: PatternSpec, author: TaskSpec, rule: ReviewRule) -> None:
+        super().__init__("review", spec)
         self._author, self._rule = author, rule
 
     def spec_for(self, key: str, role: str) -> TaskSpec:
@@ -54,20 +56,21 @@ class ReviewPattern(Pattern):
         return self._author if key == "draft1" else replace(self._author.of_role(role), cache=None, keep_stale=False)
 
     def undo_targets(self) -> list[Node[Any]]:
-        """Drafts share their writes, so they are undone once, whatever the reviewer said."""
+        """The last draft that succeeded. Drafts share their writes, so they are undone once, whatever the verdict."""
         drafts = [task for key, task in self.children.items() if key.startswith("draft")]
-        done = [task for task in drafts if task.state.status is Status.SUCCEEDED]
+        done = [task for task in drafts if task.succeeded]
         return sorted(done, key=lambda task: task.state.order)[-1:]
 
     def after_stalemate(self) -> None:
         self.state.rounds_before = sum(key.startswith("review") for key in self.children)
 
     def decide(self) -> None:
-        rule, before = self._rule, self.state.rounds_before
+        rule = self._rule
+        before = self.state.rounds_before
         draft = authored = self.ask_one("draft1", TaskRequest(self._author.role, self.input))
         feedback: list[dict[str, Any]] = []
         earlier: list[dict[str, Any]] = []
-        settled = False
+        converged = False
         for round in count(1):
             given = self.run.values.get(authored.state.input)  # A redrive may have corrected it.
             about = {"input": given, "output": self.output_of(draft)}
@@ -76,9 +79,9 @@ class ReviewPattern(Pattern):
             findings, rewritten = self._without_rewrites(review, draft)
             serious = [finding for finding in findings if finding.severity != "minor"]
             passed = review.verdict == "pass" and not serious
-            if round > before and (
-                passed or settled or review.verdict == "reject" or round >= before + rule.max_rounds
-            ):
+            is_last = passed or converged or review.verdict == "reject" or round >= before + rule.max_rounds
+            is_new = round > before  # A person has asked to continue past the earlier rounds.
+            if is_new and is_last:
                 return self._conclude(draft, review, findings, round)
             earlier = [finding.model_dump() for finding in findings]
             if rewritten and rule.editor:
@@ -91,15 +94,14 @@ class ReviewPattern(Pattern):
                 ask = TaskRequest(authored.state.role, given, briefing, continues=authored)
                 revised = authored = self.ask_one(f"draft{round + 1}", ask)
             # A small change may be the very one that was asked for, so it is reviewed once more.
-            settled = (
-                round > before and similarity(_text(about["output"]), _text(self.output_of(revised))) >= _BARELY_CHANGED
-            )
-            if revised.state.output == draft.state.output and round > before:
+            converged = is_new and similarity(_text(about["output"]), _text(self.output_of(revised))) >= _BARELY_CHANGED
+            if revised.state.output == draft.state.output and is_new:
                 return self._conclude(revised, review, findings, round)
             draft = revised
         return None
 
     def _without_rewrites(self, review: Review, draft: Node[Any]) -> tuple[list[Finding], bool]:
+        """The findings with any rewrite of the draft left out, and whether there was one."""
         text = _text(self.output_of(draft))
         findings = [
             finding.model_copy(update={"suggestion": _SET_ASIDE}) if is_rewrite(finding.suggestion, text) else finding
@@ -112,8 +114,7 @@ class ReviewPattern(Pattern):
         left = [finding.model_dump() for finding in findings]
         refused = bool(serious) or review.verdict == "reject" or (review.verdict == "revise" and not findings)
         revisions = sum(key.startswith(("draft", "edit")) for key in self.children) - 1
-        details = {"role": self._author.role, "rounds": rounds, "revisions": revisions, "passed": not refused}
-        self.run.record("review_ended", path=self.path, **details)
+        self.run.record(history.ReviewEnded(self.path, self._author.role, rounds, revisions, passed=not refused))
         if refused:
             self.state.detail = self.run.values.put(
                 {"input": self.input, "output": self.output_of(draft), "findings": left}

@@ -1,4 +1,4 @@
-"""`vote`: several roles get the same input, and one of their answers is chosen. A tie is a failure."""
+"""In a `vote`, several roles get the same input, and one of their answers is chosen. A tie is a failure."""
 
 import math
 from collections import defaultdict
@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from rolemesh_orchestrator.engine.nodes.base import Node
 from rolemesh_orchestrator.engine.patterns.base import (
     Pattern,
     PatternSpec,
@@ -16,12 +15,14 @@ from rolemesh_orchestrator.engine.patterns.base import (
     is_empty,
 )
 from rolemesh_orchestrator.engine.tasks.spec import TaskSpec
+from rolemesh_orchestrator.engine.tree import Node
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Code, ExpressionError, RolemeshError
 from rolemesh_protocol.expressions import Template
 from rolemesh_protocol.mesh.model import Arbiter, Vote
 from rolemesh_protocol.messages.result import readable
 from rolemesh_protocol.messages.teamwork import Choice
+from rolemesh_protocol.runs import history
 
 _DATES = ("date", "as_of", "published", "updated", "timestamp", "at")
 _ARBITER = "arbiter"
@@ -33,7 +34,7 @@ class _Ballot:
     role: str
     view: dict[str, Any]
     answer: str
-    """The same for answers that agree."""
+    """A fingerprint that is the same for answers that agree."""
     weight: float
 
     def shown(self) -> dict[str, Any]:
@@ -54,24 +55,26 @@ def _freshness(ballot: _Ballot) -> float:
 
 
 class VotePattern(Pattern):
-    def __init__(self, cast: PatternSpec, rule: Vote, key: Template, min_confidence: float | None) -> None:
-        super().__init__("vote", cast)
+    """The node for a `vote`. It continues without a voter that fails, as long as it has its quorum."""
+
+    def __init__(self, spec: PatternSpec, rule: Vote, key: Template, min_confidence: float | None) -> None:
+        super().__init__("vote", spec)
         self._rule, self._key, self._min_confidence = rule, key, min_confidence
 
     def tolerates(self, key: str) -> bool:
         return key != _ARBITER
 
     def spec_for(self, key: str, role: str) -> TaskSpec:
-        """An answer that lacks confidence is dropped, not asked for again."""
+        """Voters have no `min_confidence`, because an unsure answer is dropped and not asked for again."""
         return replace(super().spec_for(key, role), min_confidence=None)
 
     def decide(self) -> None:
         rule = self._rule
         asks = {f"vote{index + 1}": TaskRequest(role, self.input) for index, role in enumerate(rule.roles)}
         self.ask(asks)
-        cast = [self._ballot(self.children[key]) for key in asks]
-        ballots = [ballot for ballot in cast if isinstance(ballot, _Ballot)]
-        dropped = [readable(reason) for reason in cast if isinstance(reason, str)]
+        answers = [self._ballot(self.children[key]) for key in asks]
+        ballots = [ballot for ballot in answers if isinstance(ballot, _Ballot)]
+        dropped = [readable(reason) for reason in answers if isinstance(reason, str)]
         self.state.detail = self.run.values.put({"input": self.input, "answers": [each.shown() for each in ballots]})
         if len(ballots) < (quorum := rule.quorum or len(rule.roles) // 2 + 1):
             message = f"{len(ballots)} usable answers, and the quorum is {quorum}: {'; '.join(dropped)}"
@@ -79,18 +82,18 @@ class VotePattern(Pattern):
         chosen = self._choose(ballots)
         share = sum(each.weight for each in ballots if each.answer == chosen.answer) / sum(b.weight for b in ballots)
         dissent = [each.shown() for each in ballots if each.answer != chosen.answer]
-        details = {"chosen": chosen.role, "dissent": [each["role"] for each in dissent], "dropped": dropped}
-        self.run.record("vote_ended", path=self.path, **details)
+        self.run.record(history.VoteEnded(self.path, chosen.role, [each["role"] for each in dissent], dropped))
         self.adopt(
             chosen.task, dissent=dissent, confidence=share if rule.by == "majority" else chosen.view["confidence"]
         )
 
     def _ballot(self, task: Node[Any]) -> _Ballot | str:
-        """Or why the answer does not count."""
-        role, view = task.state.role, task.view()
+        """The task's ballot, or the reason why its answer does not count."""
+        role = task.state.role
+        view = task.view()
         if task.state.error:
             return f"{role} failed with {task.state.error.code}: {task.state.error.message:.200}"
-        least = self._min_confidence or self._cast.role(role).min_confidence
+        least = self._min_confidence or self._spec.role(role).min_confidence
         if least and (view["confidence"] or 0) < least:
             return f"{role} is less confident than {least:g}"
         try:

@@ -1,8 +1,8 @@
-"""What counts as a provider's outage, and which tasks need not wait for its end."""
+"""These rules say which errors are a provider's outage, and which tasks need not wait for the outage to end."""
 
 from typing import Any
 
-from rolemesh_orchestrator.engine.nodes.base import Node
+from rolemesh_orchestrator.engine.tree import Node
 from rolemesh_protocol.errors import Code
 from rolemesh_protocol.messages.result import AttemptError
 from rolemesh_protocol.runs.states import OnErrorState

@@ -1,9 +1,10 @@
-"""What a task is made from: its role's policy with its step's overrides, and the records that follow."""
+"""A TaskSpec holds a task's settings, and makes the task's tickets, envelopes and dead letters from them."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from rolemesh_orchestrator.engine.tasks import losses
 from rolemesh_orchestrator.engine.tree import RunState
 from rolemesh_protocol import ids, jsonvalue
 from rolemesh_protocol.bounds import INLINE_BYTES
@@ -11,7 +12,7 @@ from rolemesh_protocol.dispatch.limit_needs import LimitNeeds
 from rolemesh_protocol.dispatch.tickets import LimitNeed, Ticket
 from rolemesh_protocol.messages.envelope import ORCHESTRATOR, Envelope
 from rolemesh_protocol.messages.result import default_budget
-from rolemesh_protocol.runs import backoff as retry
+from rolemesh_protocol.runs.paths import step_of
 from rolemesh_protocol.runs.records import DeadLetter, FailedAttempt
 from rolemesh_protocol.runs.states import TaskState
 
@@ -23,7 +24,7 @@ class Sampling:
 
 
 class Renderable(Protocol):
-    """A template, or a plan's data."""
+    """A value that is filled in from a scope: a template, or the input of a step in a plan."""
 
     @property
     def steps(self) -> frozenset[str]: ...
@@ -33,6 +34,8 @@ class Renderable(Protocol):
 
 @dataclass(frozen=True)
 class TaskSpec:
+    """The settings of a role, with the overrides of the step that uses it."""
+
     role: str
     input: Renderable
     timeout: float
@@ -42,13 +45,14 @@ class TaskSpec:
     needs: LimitNeeds
     min_confidence: float | None
     delegate: Callable[[str], "TaskSpec | None"]
-    """The spec of a role that this one may delegate to."""
+    """Gives the spec of another role, or None if this role may not delegate to it."""
     max_depth: int
     reads: tuple[str, ...]
     choices: tuple["TaskSpec", ...] = ()
-    """One for each role, if the task may go to any of several."""
+    """The spec for each role, if the task may go to any of several."""
     cache: float | None = None
     keep_stale: bool = False
+    """Whether to cache the result for `on_error: cached`."""
     undoable: bool = False
     undoes: str | None = None
     """The step that this task reverses. Such a task has no deadline, and only the default budget."""
@@ -62,15 +66,17 @@ class TaskSpec:
     def ticket(
         self, run: RunState, state: TaskState, choices: tuple["TaskSpec", ...], cache_input: str | None
     ) -> Ticket:
+        """What dispatch needs to know of the task while it is ready."""
         head = run.head
         return Ticket(
             ids.task_id(run.id, state.number),
             self.role,
             (-head.priority, head.root_submitted_at or head.submitted_at, state.number),
             () if choices else self._needs(run, state),
-            failures=state.attempt - 1,  # With those that used no retry, so that held tasks take turns to probe.
-            suspect=state.losses >= retry.ISOLATE_AFTER_LOSSES,
-            alone=state.losses >= retry.ALONE_AFTER_LOSSES,
+            # This counts failures that used no retry too, so that the tasks that a breaker holds probe in rotation.
+            failures=state.attempt - 1,
+            suspect=state.losses >= losses.ISOLATE_AFTER_LOSSES,
+            alone=state.losses >= losses.ALONE_AFTER_LOSSES,
             cache_input=cache_input,
             cache_age=self.cache or 0,
             choices=tuple(each.role for each in choices),
@@ -88,20 +94,21 @@ class TaskSpec:
             role=state.role,
             run_id=run.id,
             workflow=run.head.workflow,
-            step=self.undoes or path.partition("/")[0],
+            step=self.undoes or step_of(path),
             path=path,
             attempts=tuple(FailedAttempt.model_validate(run.values.get(error)) for error in state.errors),
             envelope=jsonvalue.loads(request),
         )
 
-    def request(self, run: RunState, state: TaskState, step: str, briefing: dict[str, Any]) -> bytes:
+    def envelope(self, run: RunState, state: TaskState, step: str, briefing: dict[str, Any]) -> bytes:
         """The envelope for the task's current offer."""
-        head, task = run.head, ids.task_id(run.id, state.number)
+        head = run.head
+        task = ids.task_id(run.id, state.number)
         payload = run.values.encoded[state.input] if state.input else b"null"
         inline = len(payload) <= INLINE_BYTES
         delegated_budget = default_budget(state.budget_scope) if state.budget_scope else None
-        briefed = jsonvalue.dumps(briefing) if briefing else b""
-        briefing_ref = run.values.put_record(briefed) if len(briefed) > INLINE_BYTES else None
+        encoded_briefing = jsonvalue.dumps(briefing) if briefing else b""
+        briefing_ref = run.values.put_record(encoded_briefing) if len(encoded_briefing) > INLINE_BYTES else None
         envelope = Envelope(
             msg_id=ids.offer_id(task, state.turn),
             sender=ORCHESTRATOR,
@@ -116,11 +123,11 @@ class TaskSpec:
             deadline=None if self.undoes else head.deadline,
             priority=head.priority,
             depth=head.depth,
-            traceparent=ids.span_for(head.traceparent, run.id, Sampling.decide(head.traceparent)),
+            traceparent=ids.span_for(head.traceparent, run.id, run.is_traced(head.traceparent)),
             timeout=self.timeout,
             idempotency_key=state.key,
             metadata=run.values.get(head.metadata),
-            isolate=state.losses >= retry.ISOLATE_AFTER_LOSSES,
+            isolate=state.losses >= losses.ISOLATE_AFTER_LOSSES,
             undoable=self.undoable,
             budgets=None if self.undoes else head.budgets or delegated_budget,
             min_confidence=self.min_confidence,

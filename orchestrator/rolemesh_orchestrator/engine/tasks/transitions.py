@@ -1,4 +1,4 @@
-"""The legal moves of a task. A task changes its status in no other way."""
+"""This table holds the legal changes of a task's status. A task changes its status in no other way."""
 
 from rolemesh_protocol.runs.states import Status
 
@@ -20,7 +20,7 @@ TRANSITIONS: dict[Status, frozenset[Status]] = {
 
 
 class IllegalTransition(AssertionError):
-    """A bug in the engine. It fails the one run."""
+    """The engine tried a change that the table forbids. That is a bug, and it fails only the one run."""
 
 
 def check(old: Status, new: Status) -> Status:
