@@ -7,7 +7,7 @@ import pytest
 from rolemesh_protocol.mesh.checks import design_warnings
 from rolemesh_protocol.mesh.parsing.parser import parse_mesh
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 MESH = """\
 name: demo
 limits: {lock: {concurrency: 1}}

@@ -243,7 +243,7 @@ def test_the_editor_schema_allows_variables_only_outside_workflows() -> None:
 
 
 def test_the_published_schema_is_current() -> None:
-    published = json.loads((Path(__file__).parents[2] / "docs/mesh.schema.json").read_text())
+    published = json.loads((Path(__file__).parents[3] / "docs/mesh.schema.json").read_text())
     assert published == mesh_schema(), (
         "run: python -m rolemesh_protocol.mesh.parsing.editor_schema > docs/mesh.schema.json"
     )
