@@ -1,4 +1,4 @@
-"""Find the values of named fields in data and in text, and blank them and their copies."""
+"""This module finds the values of named fields in data and in text, and blanks those values and their copies."""
 
 import html
 import json
@@ -12,18 +12,18 @@ from rolemesh_protocol.redaction.matching import Matcher
 
 MARK = "[redacted]"
 _SHORTEST = 3
-"""A copy of anything shorter cannot be told from ordinary text."""
+"""Copies of a shorter value are not blanked, because they cannot be told from ordinary text."""
 
 _decode = json.JSONDecoder(strict=False).decode
 _QUOTED = r"""'(?P<single>(?:[^'\\]++|\\.)*+)'?|"(?P<double>(?:[^"\\]++|\\.)*+)"?"""
-"""JSON's or Python's, and perhaps cut off."""
+"""This matches a JSON or Python string, even if its end was cut off."""
 _NUMBER = r"(?P<number>-?\d++(?:\.\d++)?(?:[eE][-+]?\d++)?)"
 _SCALAR = re.compile(rf"{_QUOTED}|{_NUMBER}|(?P<word>(?i:true|false|null|none)\b)|(?P<rest>[^,}}\n]*+)", re.DOTALL)
 _TOKEN = re.compile(rf"(?:{_QUOTED}|{_NUMBER})(?P<key>\s*+:)?|(?P<open>[\[{{])|(?P<close>[\]}}])", re.DOTALL)
 
 
 class FieldFinder:
-    """The first pass. It gives back all that it is given, and gathers `secrets`."""
+    """The finder is the first pass of a redaction. It collects the fields' values in `secrets`, and changes nothing."""
 
     def __init__(self, fields: Collection[str]) -> None:
         self.fields = {field.casefold() for field in fields}
@@ -33,7 +33,7 @@ class FieldFinder:
         self._named = re.compile(rf"""["'](?:{names})["']\s*:\s*""", re.IGNORECASE)
 
     def data(self, value: Any, *, named: bool = True) -> Any:
-        """Without `named` the keys and numbers are Rolemesh's own, and only the texts are users'."""
+        """Visit a JSON value. If `named` is false, its keys and numbers are Rolemesh's, and only texts are visited."""
         match value:
             case str():
                 return self.text(value)
@@ -51,6 +51,7 @@ class FieldFinder:
         return value
 
     def field(self, value: Any) -> Any:
+        """Visit the value of a field that is to be redacted."""
         if isinstance(value, dict | list):
             for each in value.values() if isinstance(value, dict) else value:
                 self.field(each)
@@ -74,7 +75,7 @@ class FieldFinder:
 
 
 class Blanker(FieldFinder):
-    """The second pass."""
+    """The blanker is the second pass of a redaction. It replaces the fields' values and their copies with MARK."""
 
     def __init__(self, fields: Collection[str], secrets: Collection[str]) -> None:
         super().__init__(fields)
@@ -89,7 +90,8 @@ class Blanker(FieldFinder):
 
 
 def _replace(text: str, spans: Iterable[tuple[int, int]], mark: str) -> str:
-    parts, done = list[str](), 0
+    parts: list[str] = []
+    done = 0
     for start, end in spans:
         parts += (text[done:start], mark)
         done = end
@@ -97,15 +99,17 @@ def _replace(text: str, spans: Iterable[tuple[int, int]], mark: str) -> str:
 
 
 def _value_at(text: str, start: int) -> tuple[Any, int]:
-    """The value that is written there, and where it ends. A list or an object is given as the list of its leaves.
+    """Parse the value at `start`, and return it with its end. A list or an object becomes the list of its leaves.
 
-    It reads no further than that end. JSON's decoder would, and it counts the lines of the whole text for each error.
+    JSON's decoder is not used, because for each error it counts the lines of the whole text, which is quadratic.
     """
     if not text.startswith(("[", "{"), start):
         scalar = _SCALAR.match(text, start)
         assert scalar
         return _leaf(scalar), scalar.end()
-    leaves, depth, end = list[Any](), 0, start
+    leaves: list[Any] = []
+    depth = 0
+    end = start
     for token in _TOKEN.finditer(text, start):
         depth += bool(token["open"]) - bool(token["close"])
         if token.lastgroup not in ("open", "close", "key"):
@@ -127,7 +131,7 @@ def _leaf(token: re.Match[str]) -> Any:
 
 
 def _forms(secret: str) -> set[str]:
-    """As it is, and as JSON (up to twice over), Python, a page and an address would write it."""
+    """Return the secret as it is, and escaped for JSON (once and twice), Python, HTML and URLs."""
     forms = {secret}
     for _ in range(2):
         forms |= {json.dumps(form, ensure_ascii=plain)[1:-1] for form in forms for plain in (True, False)}

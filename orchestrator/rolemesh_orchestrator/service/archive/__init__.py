@@ -1,1 +1,1 @@
-"""What becomes of ended runs: archived, brought back, redacted or deleted."""
+"""This package archives, restores, redacts and deletes runs that have ended."""

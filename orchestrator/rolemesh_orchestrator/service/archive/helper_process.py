@@ -1,18 +1,18 @@
-"""Run the Keeper's work on large runs in a helper process.
+"""The rewrites of large runs are prepared in a helper process.
 
-Decoding, redacting and even freeing a large run hold the GIL for seconds, so a thread of the leader would stall its
-loop. The helper only reads and stages. It changes no run, and its writes are fenced by the leader's epoch.
+Decoding, redacting and even freeing a large run hold the GIL for seconds, so a thread would stall the leader's loop.
+The helper process only reads and stages. It changes no run, and its writes are fenced by the leader's epoch.
 """
 
 import os
 import pickle
-import subprocess
 import sys
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
+from subprocess import PIPE, Popen
 from threading import Lock
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -28,20 +28,24 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 IN_THREAD_BYTES = 256 * KIB
-"""Work that reads more than this is started again in the helper."""
+"""Work begins in the calling thread. If it reads more than this, it is started again in the helper process."""
 
 _IDLE_SECONDS = 30
 
 
 class HelperProcess:
+    """This class starts the helper process when a large run needs it, and passes calls to it through pipes."""
+
     def __init__(self, policy: ArchivePolicy, connection: Connection, now: Callable[[], float]) -> None:
-        self._policy, self._connection, self._now = policy, connection, now
+        self._policy = policy
+        self._connection = connection
+        self._now = now
         self._group: ProcessGroup | None = None
         self._used_at = 0.0
         self._closing = Lock()
 
     def call(self, work: Callable[Concatenate[RewritePreparer, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Call a method of Keeper: in this thread if the run is small, and otherwise in the process."""
+        """Call a method of RewritePreparer: in this thread if the run is small, and otherwise in the process."""
         with suppress(ReadLimitExceeded):
             return work(RewritePreparer(self._policy, self._connection, self._now, IN_THREAD_BYTES), *args, **kwargs)
         process = self._started()
@@ -52,28 +56,28 @@ class HelperProcess:
             outcome: T | Exception = pickle.load(process.stdout)
         except (EOFError, OSError, ValueError, pickle.UnpicklingError):
             self.close()
-            status = process.returncode
-            raise RuntimeError(f"the helper process ended with status {status}. It may lack memory") from None
+            message = f"the helper process ended with status {process.returncode}. It may lack memory"
+            raise RuntimeError(message) from None
         self._used_at = time.monotonic()
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
 
-    def _started(self) -> subprocess.Popen[bytes]:
+    def _started(self) -> Popen[bytes]:
         if self._group and self._group.process.poll() is not None:
             self.close()
-        command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
-        group = self._group or ProcessGroup(command, cwd=Path.cwd(), env=os.environ, stdin=pipe, stdout=pipe, stderr=2)
+        command = [sys.executable, "-P", "-m", __name__]
+        group = self._group or ProcessGroup(command, cwd=Path.cwd(), env=os.environ, stdin=PIPE, stdout=PIPE, stderr=2)
         self._group = group
         return group.process
 
     def close_if_idle(self) -> None:
-        """That gives its memory back, and with it what is left there of erased runs."""
+        """End an idle process. That frees its memory, which may still hold data of erased runs."""
         if time.monotonic() - self._used_at > _IDLE_SECONDS:
             self.close()
 
     def close(self) -> None:
-        """From any thread."""
+        """End the process. Any thread may call this."""
         with self._closing:
             group, self._group = self._group, None
         if group:
@@ -84,23 +88,22 @@ class HelperProcess:
 
 
 def _carry_out(policy: ArchivePolicy, url: str, now: float, work: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    offset, connection = now - time.monotonic(), Connection(url, policy.mesh)
+    clock_offset = now - time.monotonic()
     try:
-        return work(RewritePreparer(policy, connection, lambda: offset + time.monotonic()), *args, **kwargs)
+        with closing(Connection(url, policy.mesh)) as connection:
+            return work(RewritePreparer(policy, connection, lambda: clock_offset + time.monotonic()), *args, **kwargs)
     except (LeadershipLost, RolemeshError) as error:
         return error
     except Exception:  # noqa: BLE001 - the leader logs it
         return RuntimeError(traceback.format_exc())
-    finally:
-        connection.close()
 
 
 def _serve() -> None:
-    requests, answers = sys.stdin.buffer, sys.stdout.buffer
-    sys.stdout = sys.stderr
+    answers = sys.stdout.buffer
+    sys.stdout = sys.stderr  # A stray print must not corrupt the answers.
     with suppress(EOFError):
         while True:
-            pickle.dump(_carry_out(*pickle.load(requests)), answers)
+            pickle.dump(_carry_out(*pickle.load(sys.stdin.buffer)), answers)
             answers.flush()
 
 

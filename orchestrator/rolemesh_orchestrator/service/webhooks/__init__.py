@@ -1,1 +1,1 @@
-"""Deliver the announcements that commits leave for each webhook."""
+"""This package delivers the webhook events that commits leave in each webhook's outbox."""

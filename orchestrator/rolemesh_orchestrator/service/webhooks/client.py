@@ -1,4 +1,7 @@
-"""One request to one webhook. What it reports holds no address, no secret and none of the receiver's words."""
+"""This module sends one HTTP request to one webhook.
+
+Its reports of failures are logged and stored, so they never hold the URL, the secret or the receiver's text.
+"""
 
 import asyncio
 import base64
@@ -21,47 +24,49 @@ from rolemesh_protocol.mesh.model import Webhook
 from rolemesh_protocol.runs.webhook_events import WebhookEvent
 
 TIMEOUT = 15.0
-"""For a whole request, however slowly its answer trickles in."""
+"""The seconds that a whole request may take, however slowly its response arrives."""
 
 _SHORTEST_KEY = 24
 _ANSWER_BYTES = 16 * KIB
 _WECOM_WAITS = {-1: 0, 45033: 0, 45009: 60}
-"""The errors that pass, with the seconds to wait: busy, too many at once, and too many in a minute."""
+"""The seconds to wait after each of WeCom's temporary errors: busy, too many at once, and too many in a minute."""
 
 
 @dataclass(frozen=True, slots=True)
 class DeliveryFailure:
+    """A delivery failure says why one request failed, and when to try again."""
+
     why: str
     refused: bool = False
-    """The receiver is there, and does not want this request."""
-    after: float = 0
+    """The receiver is reachable, but rejects this request."""
+    retry_after: float = 0
 
 
 class WebhookClient:
+    """A webhook client formats, signs and posts the events for one webhook. It checks its settings when created."""
+
     def __init__(self, name: str, webhook: Webhook, environ: Mapping[str, str]) -> None:
-        self.name, self._webhook = name, webhook
+        self.name = name
+        self._webhook = webhook
         self._key = _signing_key(name, webhook.secret_env or "", environ) if webhook.format == "json" else b""
         try:
-            self.client()
+            self.open_http()
         except (OSError, ValueError, ImportError, httpx2.InvalidURL) as error:
             advice = "Check HTTPS_PROXY, ALL_PROXY and SSL_CERT_FILE"
             raise Misconfigured(f"webhook {name} has no HTTP client ({type(error).__name__}). {advice}") from None
 
-    def client(self) -> httpx2.AsyncClient:
+    def open_http(self) -> httpx2.AsyncClient:
         return httpx2.AsyncClient(timeout=None, follow_redirects=False)
 
-    async def send(
-        self, http: httpx2.AsyncClient, message_id: str, announcement: WebhookEvent
-    ) -> DeliveryFailure | None:
-        body, headers = self._body(announcement), {"content-type": "application/json"}
+    async def send(self, http: httpx2.AsyncClient, message_id: str, event: WebhookEvent) -> DeliveryFailure | None:
+        body = self._body(event)
+        headers = {"content-type": "application/json"}
         if self._key:
             now = str(int(time.time()))
             signature = base64.b64encode(hmac.digest(self._key, f"{message_id}.{now}.".encode() + body, "sha256"))
-            headers |= {
-                "webhook-id": message_id,
-                "webhook-timestamp": now,
-                "webhook-signature": f"v1,{signature.decode()}",
-            }
+            headers["webhook-id"] = message_id
+            headers["webhook-timestamp"] = now
+            headers["webhook-signature"] = f"v1,{signature.decode()}"
         try:
             async with (
                 asyncio.timeout(TIMEOUT),
@@ -71,17 +76,17 @@ class WebhookClient:
                     status = response.status_code
                     refused = status < 500 and status not in (408, 425, 429)
                     return DeliveryFailure(f"HTTP {status}", refused, _seconds(response.headers.get("retry-after", "")))
-                return await _wecom_verdict(response) if self._webhook.format == "wecom" else None
+                return await _wecom_failure(response) if self._webhook.format == "wecom" else None
         except TimeoutError:
             return DeliveryFailure(f"no answer in {TIMEOUT:g} s")
         except httpx2.HTTPError as error:
             return DeliveryFailure(type(error).__name__)
 
-    def _body(self, announcement: WebhookEvent) -> bytes:
+    def _body(self, event: WebhookEvent) -> bytes:
         if self._webhook.format != "json":
-            return jsonvalue.dumps((chat.slack if self._webhook.format == "slack" else chat.wecom)(announcement))
-        when = datetime.fromtimestamp(announcement.at, UTC).isoformat()
-        return jsonvalue.dumps({"type": announcement.event, "timestamp": when, "data": announcement.data})
+            return jsonvalue.dumps((chat.slack if self._webhook.format == "slack" else chat.wecom)(event))
+        when = datetime.fromtimestamp(event.at, UTC).isoformat()
+        return jsonvalue.dumps({"type": event.event, "timestamp": when, "data": event.data})
 
 
 def _signing_key(name: str, variable: str, environ: Mapping[str, str]) -> bytes:
@@ -106,7 +111,8 @@ def _seconds(retry_after: str) -> float:
         return 0
 
 
-async def _wecom_verdict(response: httpx2.Response) -> DeliveryFailure | None:
+async def _wecom_failure(response: httpx2.Response) -> DeliveryFailure | None:
+    """Read the error from the body, because WeCom reports its errors with status 200."""
     body = b""
     async for chunk in response.aiter_bytes():
         body += chunk

@@ -1,6 +1,6 @@
-"""Deliver announcements for one term, beside the leader's loop: at least once, and in order for each webhook.
+"""The webhook sender delivers each webhook's events in order and at least once, in a thread beside the leader's loop.
 
-An announcement leaves the store only with a commit that follows its delivery, or that files its dead letter.
+An event leaves the outbox only with a commit that follows its delivery, or that stores it as a dead letter.
 """
 
 import asyncio
@@ -9,8 +9,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import aclosing, suppress
 
-import httpx2
 import structlog
+from httpx2 import AsyncClient
 
 from rolemesh_broker.process.settings import Settings
 from rolemesh_broker.store.leader.commit import Commit
@@ -25,111 +25,111 @@ from rolemesh_protocol.runs.webhook_events import WebhookEvent
 log = structlog.get_logger()
 
 TRIES = 3
-"""Refusals that end an announcement, and the fewest tries that any gets."""
+"""An event becomes a dead letter after this many refusals, and never with fewer tries than this."""
 
-PATIENCE = 3600.0
-"""How old an announcement gets while its receiver is away. Neither a restart nor a backlog adds to that."""
+MAX_AGE_SECONDS = 3600.0
+"""An event is retried up to this age while its receiver is away. A restart or a backlog does not extend the time."""
 
 _LONGEST_WAIT = 900.0
-_GRACE = 1.0
-"""For requests that are under way when the term ends."""
+_GRACE_SECONDS = 1.0
+"""Requests that are in flight when the term ends get this long to finish."""
 
 
 class WebhookSender:
+    """A webhook sender lives for one term, and runs one asyncio task for each webhook."""
+
     def __init__(
-        self, mesh: str, receivers: Sequence[WebhookClient], settings: Settings, now: Callable[[], float]
+        self, mesh: str, clients: Sequence[WebhookClient], settings: Settings, now: Callable[[], float]
     ) -> None:
-        self._mesh, self._receivers, self._settings, self._now = mesh, receivers, settings, now
+        self._mesh = mesh
+        self._settings = settings
+        self._now = now
         self._finished: deque[tuple[str, OutboxEntry, DeadLetter | None]] = deque()
         self._sending: set[asyncio.Task[object] | None] = set()
         self._closing = asyncio.Event()
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._run, name="webhooks", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=[clients], name="webhooks", daemon=True)
         self._thread.start()
 
     def save(self, commit: Commit) -> None:
-        """Called by the leader's loop. Its dead letters are not announced, as that could fail in turn, for ever."""
+        """Commit the finished deliveries. Their dead letters cause no webhook events, which could fail without end."""
         while self._finished:
-            webhook, notice, letter = self._finished.popleft()
-            commit.announced(webhook, notice.position)
+            webhook, entry, letter = self._finished.popleft()
+            commit.announced(webhook, entry.position)
             if letter:
                 commit.save_dead_letter(letter)
                 log.warning("dead letter", id=letter.id, code=letter.code, message=letter.message)
 
     def close(self) -> None:
-        with suppress(RuntimeError):  # It is closed already.
+        with suppress(RuntimeError):  # The event loop may be closed already.
             self._loop.call_soon_threadsafe(self._closing.set)
-        self._thread.join(2 * _GRACE)
+        self._thread.join(2 * _GRACE_SECONDS)
 
-    def _run(self) -> None:
+    def _run(self, clients: Sequence[WebhookClient]) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._serve_all())
+            runner.run(self._serve_all(clients))
 
-    async def _serve_all(self) -> None:
-        tasks = [asyncio.create_task(self._serve(receiver)) for receiver in self._receivers]
+    async def _serve_all(self, clients: Sequence[WebhookClient]) -> None:
+        tasks = [asyncio.create_task(self._serve(client)) for client in clients]
         await self._closing.wait()
         for task in set(tasks) - self._sending:
             task.cancel()
-        await asyncio.wait(tasks, timeout=_GRACE)
+        await asyncio.wait(tasks, timeout=_GRACE_SECONDS)
 
-    async def _serve(self, receiver: WebhookClient) -> None:
-        async with (
-            aclosing(Outbox(self._settings.store_url, self._mesh, receiver.name)) as outbox,
-            receiver.client() as http,
-        ):
+    async def _serve(self, client: WebhookClient) -> None:
+        outbox = Outbox(self._settings.store_url, self._mesh, client.name)
+        async with aclosing(outbox), client.open_http() as http:
             while not self._closing.is_set():
                 try:
-                    notice = await outbox.take()
-                except RolemeshError:  # The leader's loop meets the same error, and reports it.
+                    entry = await outbox.take()
+                except RolemeshError:  # The leader's loop gets the same error, and reports it.
                     await asyncio.sleep(self._settings.heartbeat_interval)
                 else:
-                    await self._deliver(receiver, http, outbox, notice)
+                    await self._deliver(client, http, outbox, entry)
 
-    async def _deliver(
-        self, receiver: WebhookClient, http: httpx2.AsyncClient, outbox: Outbox, notice: OutboxEntry
-    ) -> None:
-        name, tries, refusals = receiver.name, 0, 0
-        message_id = "msg_" + jsonvalue.digest(f"{self._mesh} {name} {notice.position} ".encode() + notice.body)
-        while miss := await self._try(receiver, http, message_id, notice):
-            tries, refusals = tries + 1, refusals + miss.refused
-            if refusals >= TRIES or (tries >= TRIES and self._now() - notice.at > PATIENCE):
-                if await _is_withdrawn(outbox, notice):
+    async def _deliver(self, client: WebhookClient, http: AsyncClient, outbox: Outbox, entry: OutboxEntry) -> None:
+        name = client.name
+        tries = refusals = 0
+        message_id = "msg_" + jsonvalue.digest(f"{self._mesh} {name} {entry.position} ".encode() + entry.body)
+        while failure := await self._post(client, http, message_id, entry.body):
+            tries += 1
+            refusals += int(failure.refused)
+            if refusals >= TRIES or (tries >= TRIES and self._now() - entry.at > MAX_AGE_SECONDS):
+                if await _is_withdrawn(outbox, entry):
                     return
                 letter = DeadLetter(
-                    id=f"webhook-{name}-{notice.position}",
+                    id=f"webhook-{name}-{entry.position}",
                     kind="message",
                     at=self._now(),
                     code=Code.UNAVAILABLE,
-                    message=f"webhook {name} did not take an announcement in {tries} tries. The last: {miss.why}",
-                    envelope=notice.body.decode(errors="replace"),
+                    message=f"webhook {name} did not take an announcement in {tries} tries. The last: {failure.why}",
+                    envelope=entry.body.decode(errors="replace"),
                 )
-                self._finished.append((name, notice, letter))
+                self._finished.append((name, entry, letter))
                 return
             if self._closing.is_set():
                 return
-            wait = backoff(self._settings.heartbeat_interval, tries, message_id, None) + min(
-                max(miss.after, 0), _LONGEST_WAIT
-            )
-            log.warning("webhook failed", webhook=name, why=miss.why, tries=tries, retry_in=round(wait, 1))
+            wait = backoff(self._settings.heartbeat_interval, tries, message_id, None)
+            wait += min(max(failure.retry_after, 0), _LONGEST_WAIT)
+            log.warning("webhook failed", webhook=name, why=failure.why, tries=tries, retry_in=round(wait, 1))
             await asyncio.sleep(wait)
-            if await _is_withdrawn(outbox, notice):
+            if await _is_withdrawn(outbox, entry):
                 return
-        self._finished.append((name, notice, None))
+        self._finished.append((name, entry, None))
 
-    async def _try(
-        self, receiver: WebhookClient, http: httpx2.AsyncClient, message_id: str, notice: OutboxEntry
-    ) -> DeliveryFailure | None:
+    async def _post(self, client: WebhookClient, http: AsyncClient, id: str, body: bytes) -> DeliveryFailure | None:
         self._sending.add(asyncio.current_task())
         try:
-            return await receiver.send(http, message_id, WebhookEvent.model_validate(jsonvalue.loads(notice.body)))
-        except Exception as error:  # noqa: BLE001  It must not end the deliveries, and its text may hold the address.
+            return await client.send(http, id, WebhookEvent.model_validate(jsonvalue.loads(body)))
+        except Exception as error:  # noqa: BLE001  No error may end the deliveries, and its text may hold the URL.
             return DeliveryFailure(f"it could not be sent ({type(error).__name__})", refused=True)
         finally:
             self._sending.discard(asyncio.current_task())
 
 
-async def _is_withdrawn(outbox: Outbox, notice: OutboxEntry) -> bool:
+async def _is_withdrawn(outbox: Outbox, entry: OutboxEntry) -> bool:
+    """Return whether the entry has left the outbox or was replaced, as when its run is deleted or redacted."""
     try:
-        return not await outbox.holds(notice)
-    except RolemeshError:  # The leader's loop meets the same error, and ends the term.
+        return not await outbox.holds(entry)
+    except RolemeshError:  # The leader's loop gets the same error, and ends the term.
         return False

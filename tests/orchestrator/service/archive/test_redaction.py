@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from rolemesh_protocol.errors import Conflict
-from rolemesh_protocol.redaction import matching
 from rolemesh_protocol.redaction.blanking import Blanker, FieldFinder
+from rolemesh_protocol.redaction.matching import Matcher
 from tests.orchestrator.service.archive.payment_mesh import CARD, address, discard, order, payment_mesh, stored
 from tests.support.cluster import json_lines, rolemesh
 from tests.support.processes import until
@@ -94,16 +94,16 @@ def test_values_are_blanked_with_their_copies(given, expected):
     assert json.dumps(blanked).replace("[redacted]", "#") == json.dumps(expected)
 
 
-def test_the_matcher_finds_what_a_plain_search_finds(monkeypatch):
-    monkeypatch.setattr(matching, "_WINDOW", 7)
-    monkeypatch.setattr(matching, "_PREFIX", 6)
+def test_the_matcher_finds_what_a_plain_search_finds():
     rng = random.Random(1)
     for _ in range(300):
         wanted = ["".join(rng.choices("abé", k=rng.randint(3, 6))) for _ in range(4)]
         text = "".join(rng.choices("aAbéÉ", k=60))
         places = ((start, each) for each in wanted for start in range(60) if text.lower().startswith(each, start))
         covered = {start + offset for start, each in places for offset in range(len(each))}
-        assert [at for span in matching.Matcher(wanted).spans(text) for at in range(*span)] == sorted(covered)
+        assert [at for span in Matcher(wanted, prefix=6, window=7).spans(text) for at in range(*span)] == sorted(
+            covered
+        )
 
 
 def test_many_values_and_hostile_text_are_redacted_in_full():

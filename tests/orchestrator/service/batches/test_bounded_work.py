@@ -8,13 +8,12 @@ from types import SimpleNamespace
 import pytest
 
 from rolemesh_broker.store.connection import Connection
-from rolemesh_broker.store.leader import store as leadership
 from rolemesh_broker.store.leader.commit import Commit
 from rolemesh_broker.store.leader.store import LeaderStore
 from rolemesh_broker.store.worker.leases import OfferReport
 from rolemesh_orchestrator.engine.execution import Execution
-from rolemesh_orchestrator.service.batches import time_slice as slices
-from rolemesh_orchestrator.service.runs import cache as memory
+from rolemesh_orchestrator.service.batches import time_slice
+from rolemesh_orchestrator.service.runs import cache
 from rolemesh_protocol.bounds import KIB, MIB, SLICE_BYTES
 from rolemesh_protocol.errors import Unavailable
 from rolemesh_protocol.inbox import events
@@ -48,7 +47,8 @@ class Mesh(Cluster):
         """The leader dies where it is, and another begins a term."""
         if leader := getattr(self, "leader", None):
             leader.term.close()
-        self.leader = Leader(self.mesh, self.connection, batch_seconds=600)  # Only slices end a batch.
+        self.leader = Leader(self.mesh, self.connection, batch_seconds=600)  # Only time slices end a batch.
+        self.leader.store.fields_per_read = 12  # A run with more fields counts as large.
 
     def step_until(self, condition):
         for _ in range(5000):
@@ -102,10 +102,11 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture
 def mesh(cluster, monkeypatch):
-    """A slice lasts for twenty looks at the clock, and a run of more than twelve fields is large."""
+    """A slice lasts for twenty looks at the clock."""
     ticks = count()
-    monkeypatch.setattr(slices, "time", SimpleNamespace(monotonic=lambda: next(ticks) * slices.SLICE_SECONDS / 20))
-    monkeypatch.setattr(leadership, "_FIELDS_AT_ONCE", 12)
+    monkeypatch.setattr(
+        time_slice, "time", SimpleNamespace(monotonic=lambda: next(ticks) * time_slice.SLICE_SECONDS / 20)
+    )
     cluster.redis.flushall()
     cluster.take_over()
     yield cluster
@@ -301,8 +302,8 @@ def test_leaders_that_die_once_on_each_job_or_lose_the_store_fail_no_run(mesh, m
 
 
 def test_a_run_that_cannot_be_stored_fails_alone(mesh, monkeypatch):
-    encode = memory.encode_state
-    monkeypatch.setattr(memory, "encode_state", lambda state: 1 / 0 if state.kind == "map" else encode(state))
+    encode = cache.encode_state
+    monkeypatch.setattr(cache, "encode_state", lambda state: 1 / 0 if state.kind == "map" else encode(state))
     run = mesh.client.submit("doubled", [1])
     mesh.probe()
     assert "cannot be stored" in run.info().error.message

@@ -8,9 +8,7 @@ import redis
 from standardwebhooks import Webhook
 
 from rolemesh.testing import Harness
-from rolemesh_orchestrator.service.webhooks import chat
-from rolemesh_orchestrator.service.webhooks import client as sending
-from rolemesh_orchestrator.service.webhooks import sender as courier
+from rolemesh_orchestrator.service.webhooks import chat, client, sender
 from rolemesh_protocol.errors import Misconfigured
 from rolemesh_protocol.runs.webhook_events import WebhookEvent
 from tests.support.cluster import write_project
@@ -61,7 +59,7 @@ def test_each_webhook_gets_its_events_signed_and_the_store_lets_go_of_them(start
 
 
 def test_retries_keep_their_id_and_the_order_and_wait_as_told(start, receiver, monkeypatch):
-    monkeypatch.setattr(sending, "TIMEOUT", 0.5)
+    monkeypatch.setattr(client, "TIMEOUT", 0.5)
     receiver.script["ops"] += [(429, {"retry-after": "0.5"}, ""), HANG, (503, {"retry-after": "soon"}, "")]
     mesh = start(ops={})
     for name in "abc":
@@ -76,7 +74,7 @@ def test_retries_keep_their_id_and_the_order_and_wait_as_told(start, receiver, m
 
 
 def test_a_stuck_receiver_holds_up_nothing_else(start, receiver, monkeypatch):
-    monkeypatch.setattr(sending, "TIMEOUT", 600)
+    monkeypatch.setattr(client, "TIMEOUT", 600)
     receiver.script["stuck"].append(HANG)
     mesh = start(stuck={}, fine={})
     run = mesh.client.submit("ask", id="a")
@@ -89,7 +87,7 @@ def test_a_stuck_receiver_holds_up_nothing_else(start, receiver, monkeypatch):
 
 
 def test_what_is_given_up_on_is_a_dead_letter_that_is_not_announced(start, receiver, monkeypatch):
-    monkeypatch.setattr(courier, "PATIENCE", 0)
+    monkeypatch.setattr(sender, "MAX_AGE_SECONDS", 0)
     receiver.script["moved"] += [(307, {"location": receiver.url("elsewhere")}, "")] * 3
     receiver.script["down"] += [(500, {}, receiver.url("down"))] * 3
     receiver.script["wecom"] += [(200, {}, body) for body in ("<html>", '{"errcode": -1}', '{"errcode": 93000}')]
@@ -115,9 +113,9 @@ def test_a_refusal_does_not_block_the_line_for_as_long_as_an_outage(start, recei
 
 @pytest.mark.parametrize(("secret", "problem"), [("", "is not set"), ("hunter2!", "base64"), ("whsec_YWJj", "24")])
 def test_an_unusable_secret_is_named_but_not_shown(secret, problem):
-    webhook = sending.Webhook(url="http://127.0.0.1/", secret_env="HOOK_SECRET")
+    webhook = client.Webhook(url="http://127.0.0.1/", secret_env="HOOK_SECRET")
     with pytest.raises(Misconfigured, match=f"webhook ops .*HOOK_SECRET.*{problem}") as caught:
-        sending.WebhookClient("ops", webhook, {"HOOK_SECRET": secret})
+        client.WebhookClient("ops", webhook, {"HOOK_SECRET": secret})
     assert not secret or secret not in str(caught.value)
 
 
@@ -125,7 +123,7 @@ def test_an_unusable_proxy_setting_is_reported_at_the_start(monkeypatch):
     monkeypatch.setenv("https_proxy", "gopher://127.0.0.1")
     monkeypatch.setenv("no_proxy", "")
     with pytest.raises(Misconfigured, match="HTTPS_PROXY"):
-        sending.WebhookClient("ops", sending.Webhook(url="http://127.0.0.1/", format="slack"), {})
+        client.WebhookClient("ops", client.Webhook(url="http://127.0.0.1/", format="slack"), {})
 
 
 def texts(**data):
