@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import dataclass_transform
 
 from rolemesh_protocol.cache_keys import CacheInput, RunAttribute
 from rolemesh_protocol.dispatch.tickets import Ticket
@@ -12,27 +13,26 @@ from rolemesh_protocol.messages.waits import Approval, Settlement
 from rolemesh_protocol.runs.records import DeadLetter, RunHead
 
 
+@dataclass_transform()
 class Command:
-    """The base class of all commands."""
+    """The base class of all commands. It makes each subclass a dataclass."""
 
-    __slots__ = ()
+    def __init_subclass__(cls) -> None:
+        dataclass(cls)
 
 
-@dataclass(frozen=True, slots=True)
 class Enqueue(Command):
     """Hand a ready task to dispatch, which offers it when its role has a free slot."""
 
     ticket: Ticket
 
 
-@dataclass(frozen=True, slots=True)
 class Dequeue(Command):
     """Take a ready task back from dispatch."""
 
     task: str
 
 
-@dataclass(frozen=True, slots=True)
 class WithdrawOffer(Command):
     """Take back an offer that no worker has claimed. The engine then gets Returned, or Started if it was too late."""
 
@@ -40,7 +40,6 @@ class WithdrawOffer(Command):
     offer: str
 
 
-@dataclass(frozen=True, slots=True)
 class StopAttempt(Command):
     """Ask a worker to end an attempt."""
 
@@ -48,7 +47,6 @@ class StopAttempt(Command):
     offer: str
 
 
-@dataclass(frozen=True, slots=True)
 class RevokeLease(Command):
     """End a worker's lease on an offer. The engine then gets Lost, or Replied if it was too late."""
 
@@ -56,14 +54,12 @@ class RevokeLease(Command):
     offer: str
 
 
-@dataclass(frozen=True, slots=True)
 class PostEvent(Command):
     """Put an event in the inbox, usually for another run."""
 
     event: PostedEvent
 
 
-@dataclass(frozen=True, slots=True)
 class StartChild(Command):
     """Store and submit a child run."""
 
@@ -71,14 +67,12 @@ class StartChild(Command):
     values: dict[str, bytes]
 
 
-@dataclass(frozen=True, slots=True)
 class StoreDeadLetter(Command):
     """Store a failed task as a dead letter."""
 
     letter: DeadLetter
 
 
-@dataclass(frozen=True, slots=True)
 class CloseDeadLetter(Command):
     """Remove a dead letter that was redriven or discarded."""
 
@@ -86,7 +80,6 @@ class CloseDeadLetter(Command):
     role: str
 
 
-@dataclass(frozen=True, slots=True)
 class ReportAttempt(Command):
     """Tell the role's circuit breaker how an attempt went."""
 
@@ -99,7 +92,6 @@ class ReportAttempt(Command):
     """Whether the attempt has not ended, but waits for a person or a delegate."""
 
 
-@dataclass(frozen=True, slots=True)
 class CacheResult(Command):
     """Put a result in the cache."""
 
@@ -111,7 +103,6 @@ class CacheResult(Command):
     reads: Sequence[RunAttribute]
 
 
-@dataclass(frozen=True, slots=True)
 class FindStaleResult(Command):
     """Look up a cached result of any age, and call `Execution.stale_result_found` within the same batch."""
 
@@ -120,14 +111,12 @@ class FindStaleResult(Command):
     input: CacheInput
 
 
-@dataclass(frozen=True, slots=True)
 class StoreApproval(Command):
     """Store a question for a person, when it is asked and again when it is closed."""
 
     approval: Approval
 
 
-@dataclass(frozen=True, slots=True)
 class SettleWait(Command):
     """Write how a wait ended into a task's journal."""
 
@@ -136,7 +125,6 @@ class SettleWait(Command):
     settlement: Settlement
 
 
-@dataclass(frozen=True, slots=True)
 class ChargeUsage(Command):
     """Add usage to a role's totals, and to the budgets in `scopes`, which have not counted it yet."""
 
@@ -147,21 +135,18 @@ class ChargeUsage(Command):
     """Whether a handler reported the usage, for calls of its own."""
 
 
-@dataclass(frozen=True, slots=True)
 class JoinThread(Command):
     """Queue the run in its thread. The engine gets FirstInThread when the run may start."""
 
     thread: str
 
 
-@dataclass(frozen=True, slots=True)
 class LeaveThread(Command):
     """Take the run out of its thread's queue, so that the next run may start."""
 
     thread: str
 
 
-@dataclass(frozen=True, slots=True)
 class AssignThread(Command):
     """Give a thread's later turns to a person. With no reason, give them back to the roles."""
 
@@ -169,14 +154,12 @@ class AssignThread(Command):
     reason: str | None
 
 
-@dataclass(frozen=True, slots=True)
 class AnnounceEnd(Command):
     """Act on the end of a run: add its turn to its thread, and send its webhooks."""
 
     head: RunHead
 
 
-@dataclass(frozen=True, slots=True)
 class EmitEvent(Command):
     """Start the runs that an emitted event triggers. `key` makes sure that each starts only once."""
 

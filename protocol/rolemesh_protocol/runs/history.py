@@ -5,9 +5,9 @@ An event is stored, exported and shown to users as one flat JSON object with `at
 the run's values.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, TypeVar, dataclass_transform
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any, ClassVar, dataclass_transform
 
 from rolemesh_protocol.messages.result import Usage
 from rolemesh_protocol.runs.records import RunStatus
@@ -16,13 +16,38 @@ from rolemesh_protocol.runs.states import ENDED, Status
 _LEFT_OUT_IF_NULL = frozenset({"forked_from", "code", "message", "call"})
 
 
-@dataclass(slots=True)
-class HistoryEvent:
-    """The base class of all events. `parse` also returns it for a type that only a later release knows."""
+EVENT_CLASSES: dict[str, type["HistoryEvent"]] = {}
+"""The class of each stored type."""
+
+_STATUSES: dict[str, str] = {}
+"""The status that a type such as `step_failed` stands for."""
+
+
+@dataclass_transform()
+class _Stored:
+    """Makes each subclass a dataclass, and registers it under the type in `stored_as`.
+
+    With `statuses`, the class has one type for each: its `status` is stored as the end of its type, not as a field.
+    """
 
     _type: ClassVar[str] = "unknown"
     _stored_fields: ClassVar[tuple[str, ...]] = ()
-    at: float = field(default=0, kw_only=True)
+
+    def __init_subclass__(cls: Any, stored_as: str | None = None, statuses: Iterable[str] = ()) -> None:
+        dataclass(cls)
+        if stored_as:
+            cls._type = f"{stored_as}_{{0.status}}" if statuses else stored_as
+            cls._stored_fields = tuple(each.name for each in fields(cls) if each.name not in ("at", "status"))
+            types = {f"{stored_as}_{status}": status for status in statuses}
+            _STATUSES.update(types)
+            EVENT_CLASSES.update(dict.fromkeys(types or [stored_as], cls))
+
+
+class HistoryEvent(_Stored):
+    """The base class of all events. `parse` also returns it for a type that only a later release knows."""
+
+    _: KW_ONLY
+    at: float = 0
 
     @property
     def type(self) -> str:
@@ -36,31 +61,6 @@ class HistoryEvent:
             if value is not None or name not in _LEFT_OUT_IF_NULL:
                 stored[name] = value
         return stored
-
-
-E = TypeVar("E", bound=HistoryEvent)
-
-EVENT_CLASSES: dict[str, type[HistoryEvent]] = {}
-"""The class of each stored type."""
-
-_STATUSES: dict[str, str] = {}
-"""The status that a type such as `step_failed` stands for."""
-
-
-@dataclass_transform()
-def _stored_as(name: str, statuses: Iterable[str] = ()) -> Callable[[type[E]], type[E]]:
-    """Declare an event. If it has `statuses`, its `status` is stored as the end of its type, and not as a field."""
-
-    def declare(cls: type[E]) -> type[E]:
-        cls = dataclass(slots=True)(cls)
-        cls._type = f"{name}_{{0.status}}" if statuses else name
-        cls._stored_fields = tuple(each.name for each in fields(cls) if each.name not in ("at", "status"))
-        types = {f"{name}_{status}": status for status in statuses}
-        _STATUSES.update(types)
-        EVENT_CLASSES.update(dict.fromkeys(types or [name], cls))
-        return cls
-
-    return declare
 
 
 def parse(stored: Mapping[str, Any]) -> HistoryEvent:
@@ -81,16 +81,14 @@ def path_of(event: HistoryEvent) -> str | None:
 # Events about the whole run.
 
 
-@_stored_as("run_submitted")
-class RunSubmitted(HistoryEvent):
+class RunSubmitted(HistoryEvent, stored_as="run_submitted"):
     """An orchestrator took up the run. `forked_from` is set on a copy that was made to redrive a dead letter."""
 
     workflow: str
     forked_from: str | None = None
 
 
-@_stored_as("run", [status for status in RunStatus if status.ended])
-class RunEnded(HistoryEvent):
+class RunEnded(HistoryEvent, stored_as="run", statuses=[status for status in RunStatus if status.ended]):
     """The run succeeded, failed or was cancelled. Unless it succeeded, `code` and `message` say why."""
 
     status: RunStatus
@@ -98,47 +96,40 @@ class RunEnded(HistoryEvent):
     message: str | None = None
 
 
-@_stored_as("run_resumed")
-class RunResumed(HistoryEvent):
+class RunResumed(HistoryEvent, stored_as="run_resumed"):
     """The run had ended, and was started again."""
 
 
-@_stored_as("run_forked")
-class RunForked(HistoryEvent):
+class RunForked(HistoryEvent, stored_as="run_forked"):
     """The run was copied, so that a redrive could go on in the run `fork`."""
 
     fork: str
 
 
-@_stored_as("steps_kept")
-class StepsKept(HistoryEvent):
+class StepsKept(HistoryEvent, stored_as="steps_kept"):
     """The run is a fork from a step, and took over the outcomes of these steps from its original."""
 
     steps: list[str]
     forked_from: str | None
 
 
-@_stored_as("cancel_requested")
-class CancelRequested(HistoryEvent):
+class CancelRequested(HistoryEvent, stored_as="cancel_requested"):
     """A client or the parent run asked to cancel the run."""
 
 
-@_stored_as("handed_over")
-class HandedOver(HistoryEvent):
+class HandedOver(HistoryEvent, stored_as="handed_over"):
     """The run's work was stopped, so that a person can give its output."""
 
     reason: str
 
 
-@_stored_as("budget_warning")
-class BudgetWarning(HistoryEvent):
+class BudgetWarning(HistoryEvent, stored_as="budget_warning"):
     """80% of a budget has been spent. `scope` is a run's id, or the key of a task with the default budget."""
 
     scope: str
 
 
-@_stored_as("model_call")
-class ModelCall(HistoryEvent):
+class ModelCall(HistoryEvent, stored_as="model_call"):
     """A model call was charged. `path` is null if the task that made it has since left the run."""
 
     path: str | None
@@ -161,22 +152,19 @@ class ModelCall(HistoryEvent):
 # Events about one node.
 
 
-@dataclass(slots=True)
 class NodeEvent(HistoryEvent):
     """The base class of the events about one node of the run's tree."""
 
     path: str
 
 
-@_stored_as("step", ENDED)
-class StepEnded(NodeEvent):
+class StepEnded(NodeEvent, stored_as="step", statuses=ENDED):
     """A step of the workflow, or of a plan, succeeded, failed, was skipped or was cancelled."""
 
     status: Status
 
 
-@_stored_as("task_ready")
-class TaskReady(NodeEvent):
+class TaskReady(NodeEvent, stored_as="task_ready"):
     """A task was queued for its role. `input` is a digest."""
 
     task: str
@@ -184,20 +172,17 @@ class TaskReady(NodeEvent):
     input: str | None
 
 
-@_stored_as("cache_hit")
-class CacheHit(NodeEvent):
+class CacheHit(NodeEvent, stored_as="cache_hit"):
     """A task's result came from the cache, so it had no attempt."""
 
 
-@_stored_as("stale_result_used")
-class StaleResultUsed(NodeEvent):
+class StaleResultUsed(NodeEvent, stored_as="stale_result_used"):
     """A step with `on_error: cached` failed, and used the result that was cached at `stored_at`."""
 
     stored_at: float
 
 
-@_stored_as("dead_letter")
-class DeadLetterStored(NodeEvent):
+class DeadLetterStored(NodeEvent, stored_as="dead_letter"):
     """A task failed for good, and became a dead letter."""
 
     task: str
@@ -205,27 +190,23 @@ class DeadLetterStored(NodeEvent):
     message: str
 
 
-@_stored_as("dead_letter_discarded")
-class DeadLetterDiscarded(NodeEvent):
+class DeadLetterDiscarded(NodeEvent, stored_as="dead_letter_discarded"):
     """A task's dead letter was discarded."""
 
     task: str
 
 
-@_stored_as("child_started")
-class ChildStarted(NodeEvent):
+class ChildStarted(NodeEvent, stored_as="child_started"):
     """A step started or resumed the child run with the id `child`."""
 
     child: str | None
 
 
-@_stored_as("undone")
-class Undone(NodeEvent):
+class Undone(NodeEvent, stored_as="undone"):
     """The step's `undo` reversed the work at this path."""
 
 
-@_stored_as("event_emitted")
-class EventEmitted(NodeEvent):
+class EventEmitted(NodeEvent, stored_as="event_emitted"):
     """A task emitted an event, which may trigger other runs. `payload` is a digest."""
 
     name: str
@@ -235,15 +216,13 @@ class EventEmitted(NodeEvent):
 # Events about one attempt of a task.
 
 
-@_stored_as("attempt_started")
-class AttemptStarted(NodeEvent):
+class AttemptStarted(NodeEvent, stored_as="attempt_started"):
     """A worker began an attempt, or went on with one that was suspended."""
 
     attempt: int
     worker: str | None
 
 
-@dataclass(slots=True)
 class AttemptEnded(NodeEvent):
     """The base class of the events with which an attempt leaves its worker."""
 
@@ -255,41 +234,35 @@ class AttemptEnded(NodeEvent):
         return self.type.removeprefix("attempt_")
 
 
-@_stored_as("attempt_succeeded")
-class AttemptSucceeded(AttemptEnded):
+class AttemptSucceeded(AttemptEnded, stored_as="attempt_succeeded"):
     """The attempt returned a result."""
 
 
-@_stored_as("attempt_suspended")
-class AttemptSuspended(AttemptEnded):
+class AttemptSuspended(AttemptEnded, stored_as="attempt_suspended"):
     """The attempt waits without a worker: for a person or a delegate, or for `seconds` because of a limit."""
 
     seconds: float | None
 
 
-@_stored_as("attempt_handed_back")
-class AttemptHandedBack(AttemptEnded):
+class AttemptHandedBack(AttemptEnded, stored_as="attempt_handed_back"):
     """The worker returned the task unfinished. That uses no retry."""
 
 
-@_stored_as("attempt_failed")
-class AttemptFailed(AttemptEnded):
+class AttemptFailed(AttemptEnded, stored_as="attempt_failed"):
     """The attempt ended with an error."""
 
     code: str
     message: str
 
 
-@_stored_as("attempt_stopped")
-class AttemptStopped(AttemptEnded):
+class AttemptStopped(AttemptEnded, stored_as="attempt_stopped"):
     """The attempt ended with an error after it was told to stop, as when its run is cancelled."""
 
     code: str
     message: str
 
 
-@_stored_as("attempt_lost")
-class AttemptLost(AttemptEnded):
+class AttemptLost(AttemptEnded, stored_as="attempt_lost"):
     """The process that ran the attempt died or fell silent. `offer` is the number of the offer that it held."""
 
     code: str
@@ -300,8 +273,7 @@ class AttemptLost(AttemptEnded):
 # Events about questions for people.
 
 
-@_stored_as("person_asked")
-class PersonAsked(NodeEvent):
+class PersonAsked(NodeEvent, stored_as="person_asked"):
     """A question for a person was opened. `approval` is its id."""
 
     approval: str
@@ -309,8 +281,9 @@ class PersonAsked(NodeEvent):
     tool: str | None
 
 
-@_stored_as("approval", ["approved", "rejected", "answered", "expired", "cancelled"])
-class ApprovalClosed(NodeEvent):
+class ApprovalClosed(
+    NodeEvent, stored_as="approval", statuses=["approved", "rejected", "answered", "expired", "cancelled"]
+):
     """A question was approved, rejected or answered by the person `by`, or it expired or was cancelled."""
 
     status: str
@@ -321,23 +294,20 @@ class ApprovalClosed(NodeEvent):
 # Events about the blackboard.
 
 
-@_stored_as("board_read")
-class BoardRead(NodeEvent):
+class BoardRead(NodeEvent, stored_as="board_read"):
     """A task or a step's expression read these versions of the blackboard's keys."""
 
     versions: dict[str, int]
 
 
-@_stored_as("board_written")
-class BoardWritten(NodeEvent):
+class BoardWritten(NodeEvent, stored_as="board_written"):
     """A task wrote a new version of a key."""
 
     key: str
     version: int
 
 
-@_stored_as("board_corrected")
-class BoardCorrected(NodeEvent):
+class BoardCorrected(NodeEvent, stored_as="board_corrected"):
     """A task changed a key that others had read. `outdated` holds the first 50 paths that built on the old value."""
 
     key: str
@@ -347,8 +317,7 @@ class BoardCorrected(NodeEvent):
 # Events about patterns.
 
 
-@_stored_as("review_ended")
-class ReviewEnded(NodeEvent):
+class ReviewEnded(NodeEvent, stored_as="review_ended"):
     """A review ended. `role` is the author's."""
 
     role: str
@@ -357,8 +326,7 @@ class ReviewEnded(NodeEvent):
     passed: bool
 
 
-@_stored_as("vote_ended")
-class VoteEnded(NodeEvent):
+class VoteEnded(NodeEvent, stored_as="vote_ended"):
     """A vote chose the answer of the role `chosen`."""
 
     chosen: str
@@ -368,16 +336,14 @@ class VoteEnded(NodeEvent):
     """For each answer that did not count, the reason."""
 
 
-@_stored_as("debate_ended")
-class DebateEnded(NodeEvent):
+class DebateEnded(NodeEvent, stored_as="debate_ended"):
     """A debate was judged. `ended` says why the argument stopped: `agreement`, `silence`, `time` or `rounds`."""
 
     ended: str
     speeches: int
 
 
-@_stored_as("plan_accepted")
-class PlanAccepted(NodeEvent):
+class PlanAccepted(NodeEvent, stored_as="plan_accepted"):
     """A planner's plan passed its checks. `plan` is a digest."""
 
     plan: str

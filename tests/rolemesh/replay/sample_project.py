@@ -3,29 +3,29 @@
 from tests.support.cluster import write_project
 
 MESH = """
-name: studio
+name: sample
 models:
   small: {model: tiny, base_url: "http://127.0.0.1:1/v1"}
 tools:
-  look: {handler: "crew:look", effect: read}
-  pay: {handler: "crew:pay"}
-  stamp: {handler: "crew:stamp", approval: none}
+  look: {handler: "handlers:look", effect: read}
+  pay: {handler: "handlers:pay"}
+  stamp: {handler: "handlers:stamp", approval: none}
 roles:
   clerk: {model: small, prompt: Settle the claim., tools: [look, pay], delegates: [upper]}
-  upper: {handler: "crew:upper"}
-  flaky: {handler: "crew:flaky"}
-  picky: {handler: "crew:picky"}
-  slow: {handler: "crew:slow"}
-  author: {handler: "crew:author"}
-  critic: {handler: "crew:critic"}
-  planner: {handler: "crew:planner", description: Plans.}
-  scribe: {handler: "crew:scribe"}
-  early: {handler: "crew:early", reads: [fact]}
-  reader: {handler: "crew:reader", reads: [fact]}
-  quitter: {handler: "crew:quitter"}
-  stamper: {handler: "crew:stamper", tools: [stamp]}
-  leaky: {handler: "crew:leaky"}
-  closing: {handler: "crew:Closing"}
+  upper: {handler: "handlers:upper"}
+  flaky: {handler: "handlers:flaky"}
+  picky: {handler: "handlers:picky"}
+  slow: {handler: "handlers:slow"}
+  author: {handler: "handlers:author"}
+  critic: {handler: "handlers:critic"}
+  planner: {handler: "handlers:planner", description: Plans.}
+  scribe: {handler: "handlers:scribe"}
+  early: {handler: "handlers:early", reads: [fact]}
+  reader: {handler: "handlers:reader", reads: [fact]}
+  quitter: {handler: "handlers:quitter"}
+  stamper: {handler: "handlers:stamper", tools: [stamp]}
+  leaky: {handler: "handlers:leaky"}
+  closing: {handler: "handlers:Closing"}
   eager: {handler: "eager:note"}
 workflows:
   claim:
@@ -70,7 +70,7 @@ workflows:
   lifelong: {steps: {a: {role: closing}, b: {role: eager}}}
 """
 
-CREW = """
+HANDLERS = """
 import asyncio, atexit, os, socket, sqlite3, subprocess, threading
 from contextlib import suppress
 from pathlib import Path
@@ -183,10 +183,10 @@ def note(text):
 
 def project(folder, *changes):
     """The mesh, with each (old, new) replaced in its file or its code."""
-    mesh, crew = MESH, CREW
+    mesh, handlers = MESH, HANDLERS
     for old, new in changes:
-        assert old in mesh + crew
-        mesh, crew = mesh.replace(old, new), crew.replace(old, new)
-    file = write_project(folder, mesh, crew=crew, eager=EAGER)
+        assert old in mesh + handlers
+        mesh, handlers = mesh.replace(old, new), handlers.replace(old, new)
+    file = write_project(folder, mesh, handlers=handlers, eager=EAGER)
     (folder / "go").touch()
     return file

@@ -16,7 +16,7 @@ from tests.support.processes import until
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("studio")
+    return tmp_path_factory.mktemp("sample")
 
 
 @pytest.fixture(scope="module")

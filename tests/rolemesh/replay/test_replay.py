@@ -51,7 +51,7 @@ def listener():
 
 @pytest.fixture(scope="module")
 def exports(tmp_path_factory, listener):
-    folder = tmp_path_factory.mktemp("studio")
+    folder = tmp_path_factory.mktemp("sample")
     file = project(folder)
     (folder / "go").unlink()
     model = ScriptedModel(

@@ -111,9 +111,7 @@ class Task(Node[TaskState]):
         self.mark_changed()
 
     def cache_input(self) -> CacheInput:
-        head = self.run.head
-        request = [self.run.values.get(self.state.input), self._spec.min_confidence, head.pinned]
-        return CacheInput.of(request, head.metadata, head.thread)
+        return self.run.head.cache_input(self.run.values.get(self.state.input), self._spec.min_confidence)
 
     def _enqueue(self) -> None:
         state, spec = self.state, self._spec
