@@ -8,6 +8,7 @@ scratch folder, which holds a copy of examples/, and its blocks are taken from t
     ```sh                      Is run by `bash -e`, with this environment's `rolemesh`, `python` and `pytest`.
                                `uv run COMMAND` is just COMMAND, so that nothing is installed.
     ```sh status=1             The same, and must exit with that status.
+    ```sh stay_in="demo"       The block changes to this folder, and the page's later blocks start there.
     ```sh background="TEXT"    One command that is left running, once it has printed TEXT, until the page ends.
     ```sh ports="9464 8700"    From this block on, a free port takes the place of each of these numbers.
     ```LANGUAGE output         Each line must appear in what the last block printed. `...` stands for anything.
@@ -46,7 +47,7 @@ from tests.support.servers import free_port
 
 UV = 'uv() { [ "$1" = run ] && shift && { [ "$1" != --no-dev ] || shift; } && "$@"; }'
 INTERPRETERS = {"python": [sys.executable, "-c"], "sh": ["bash", "-c", f'set -eo pipefail; {UV}; eval "$0"']}
-MARKS = {"title", "status", "background", "ports", "output", "eventually", "at"}
+MARKS = {"title", "status", "stay_in", "background", "ports", "output", "eventually", "at"}
 SLOW_PAGES = {"docs/tutorial.md"}
 
 
@@ -82,6 +83,7 @@ class Project:
             self.start(text, block.marks["background"])
         elif block.language in INTERPRETERS:
             self.run([*INTERPRETERS[block.language], text], int(block.marks.get("status", 0)))
+            self.folder /= block.marks.get("stay_in", ".")
         elif block.language == "yaml":
             fragment = YAML(typ="safe").load(text)
             for key in reversed(block.marks["at"].split(".") if "at" in block.marks else []):
