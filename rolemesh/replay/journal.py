@@ -7,10 +7,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+from rolemesh_agents.calls.tool_schema import ToolSchema
+
 from rolemesh.replay.json_diff import first_difference, shown
 from rolemesh.replay.sandbox import outside_sandbox
-from rolemesh_agents.models.chat import Chat, Provider, ProviderError, Reply, ToolResults, ToolSchema, UserMessage
-from rolemesh_agents.roles.context import Context
+from rolemesh_agents.models.chat import Chat, Provider, ProviderError, Reply, ToolResults, UserMessage
 from rolemesh_agents.tools.gateway import BoundCall, ToolImplementation
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import PermanentError
@@ -174,7 +175,7 @@ class RecordedTool:
                 journal, f"with other arguments: {change}" if change else "and the recording has no such call"
             )
 
-        async def run(_ctx: Context) -> Any:
+        async def run(_ctx: object) -> Any:
             for entry in own:
                 # A live model may spell the same call in another way, which the journal does not match.
                 if entry.request == arguments and entry.done and not entry.error and journal.live_model:

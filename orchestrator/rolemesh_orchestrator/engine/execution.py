@@ -52,7 +52,6 @@ class Execution:
     ) -> None:
         self.run = RunState(head, values)
         self.compiled_mesh = mesh
-        self.plan = mesh
         self.unreadable: Failure | None = None
         """Why the run's stored nodes could not be read. It then has no nodes in memory, and must not be resumed."""
         for _ in self.restore(states):
@@ -316,11 +315,6 @@ class Execution:
         if isinstance(node, StaleResult) and not node.ended:
             node.on_result(result, stored_at)
             self.settle()
-
-    spent = record_model_call
-    near_budget = warn_of_budget
-    turn = first_in_thread
-    recalled = stale_result_found
 
     # Ending.
 

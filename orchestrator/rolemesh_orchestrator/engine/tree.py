@@ -44,7 +44,7 @@ class Changes:
     paths: set[str] = field(default_factory=set)
     """The nodes that were changed or dropped."""
     events: list[HistoryEvent] = field(default_factory=list)
-    history: list[dict[str, Any]] = field(default_factory=list)
+    """The history events that were recorded."""
 
 
 class RunState:
@@ -96,7 +96,6 @@ class RunState:
         """Add an event to the history. Users' data goes in as a digest, and other text must be `readable`."""
         event.at = round(self.now, 3) if at is None else at
         self.changes.events.append(event)
-        self.changes.history.append(event.to_stored())
 
     def must_pause(self) -> bool:
         return self.slice_is_over(self.values.written + _COMMAND_BYTES * len(self.commands))

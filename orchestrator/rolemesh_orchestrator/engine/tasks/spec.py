@@ -17,12 +17,6 @@ from rolemesh_protocol.runs.records import DeadLetter, FailedAttempt
 from rolemesh_protocol.runs.states import TaskState
 
 
-class Sampling:
-    """Whether a run is traced. Workers follow their envelopes, so a process's sampler goes here and decides for all."""
-
-    decide: Callable[[str], bool] = ids.is_sampled
-
-
 class Renderable(Protocol):
     """A value that is filled in from a scope: a template, or the input of a step in a plan."""
 
