@@ -7,11 +7,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from rolemesh_agents.calls.tool_schema import ToolSchema
 
 from rolemesh.replay.json_diff import first_difference, shown
 from rolemesh.replay.sandbox import outside_sandbox
-from rolemesh_agents.models.chat import Chat, Provider, ProviderError, Reply, ToolResults, UserMessage
+from rolemesh_agents.models.chat import Chat, Provider, ProviderError, Reply, ToolResults, ToolSchema, UserMessage
 from rolemesh_agents.tools.gateway import BoundCall, ToolImplementation
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import PermanentError

@@ -1,5 +1,6 @@
-"""A fork from a step inherits the earlier steps of its original. It takes only their outcomes, not their nodes,
-so the workflow may have changed in between.
+"""A fork from a step inherits the earlier steps of its original.
+
+It takes only their outcomes, not their nodes, so the workflow may have changed in between.
 """
 
 from rolemesh_orchestrator.engine.tree import Node

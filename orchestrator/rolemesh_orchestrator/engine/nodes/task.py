@@ -179,7 +179,7 @@ class Task(Node[TaskState]):
         if not self.state.throttled:
             self.run.record(history.AttemptStarted(self.path, self.state.attempt, worker))
         self.set_timer(self.run.now + self._spec.timeout + OVERRUN)
-        self.on_halt()
+        self.on_halt()  # The task may have been halted while its offer was on the way.
 
     def charge(self, usage: Usage, *, budgeted: bool) -> None:
         """Add usage to the task and the run. `budgeted` usage was already counted against the budgets in the store."""
@@ -190,7 +190,7 @@ class Task(Node[TaskState]):
         scopes = () if budgeted else tuple(budget.scope for budget in head.budgets)
         self.run.commands.append(commands.ChargeUsage(state.role, usage, scopes, reported=not budgeted))
 
-    def on_replied(self, outcome: Result[Any] | AttemptError, revision: str | None) -> None:
+    def on_replied(self, outcome: Result[Any] | AttemptError, code_version: str | None) -> None:
         self.on_started(None)
         spec = self._spec
         self.state.throttled = False
@@ -198,7 +198,7 @@ class Task(Node[TaskState]):
             self.charge(outcome.usage, budgeted=False)
         if isinstance(outcome, AttemptError):
             if outcome.code == Code.WORKER_LOST:
-                self._attempt_lost(outcome, blamed=True)
+                self._attempt_lost(outcome, alone=True)
             else:
                 self._attempt_failed(outcome)
             return
@@ -211,12 +211,12 @@ class Task(Node[TaskState]):
         self.run.commands.append(commands.ReportAttempt(spec.role, not self.state.failures, None, self.id))
         self.run.record(history.AttemptSucceeded(self.path, self.state.attempt))
         self._accept(outcome)
-        if (spec.cache or spec.keep_stale) and revision and not outcome.effects and self.succeeded:
+        if (spec.cache or spec.keep_stale) and code_version and not outcome.effects and self.succeeded:
             result = jsonvalue.dumps({"output": outcome.output, **results.notes_of(outcome)})
             cache_input = self.cache_input()
-            self.state.cache_key = entry_name(spec.role, revision, cache_input.key(self.reads))
+            self.state.cache_key = entry_name(spec.role, code_version, cache_input.key(self.reads))
             self.run.commands.append(
-                commands.CacheResult(spec.role, revision, cache_input, result, spec.cache or 0, self.reads)
+                commands.CacheResult(spec.role, code_version, cache_input, result, spec.cache or 0, self.reads)
             )
 
     def _accept(self, result: Result[Any]) -> None:
@@ -244,7 +244,7 @@ class Task(Node[TaskState]):
         self.on_started(event.worker)
         if event.died:
             message = f"worker {event.worker} died or fell silent while it held the task"
-            self._attempt_lost(AttemptError(code=Code.WORKER_LOST, message=message), blamed=event.alone)
+            self._attempt_lost(AttemptError(code=Code.WORKER_LOST, message=message), alone=event.alone)
         else:
             message = f"worker {event.worker} did not answer within {format_duration(self._spec.timeout)}"
             self._attempt_failed(AttemptError(code=Code.TIMEOUT, message=message, retryable=True))
@@ -305,12 +305,12 @@ class Task(Node[TaskState]):
         state.attempt += 1
         state.briefed = False
 
-    def _attempt_lost(self, error: AttemptError, *, blamed: bool) -> None:
-        """Deal with the death of the attempt's process. `blamed` means that the process held no other task."""
+    def _attempt_lost(self, error: AttemptError, *, alone: bool) -> None:
+        """Deal with the death of the attempt's process. `alone` means that the process held no other task."""
         state = self.state
         self._record_error(error, history.AttemptLost(self.path, state.attempt, error.code, error.message, state.turn))
         state.losses += 1
-        if blamed:
+        if alone:
             state.crashes += 1
         if state.halt is not Halt.ABORT and (state.crashes >= losses.MAX_CRASHES or state.losses >= losses.MAX_LOSSES):
             message = f"{state.losses} processes died while they ran this task. The last: {error.message}"

@@ -80,7 +80,7 @@ class ReviewPattern(Pattern):
             serious = [finding for finding in findings if finding.severity != "minor"]
             passed = review.verdict == "pass" and not serious
             is_last = passed or converged or review.verdict == "reject" or round >= before + rule.max_rounds
-            is_new = round > before  # A person has asked to continue past the earlier rounds.
+            is_new = round > before  # The rounds before a person asked for more cannot end the review again.
             if is_new and is_last:
                 return self._conclude(draft, review, findings, round)
             earlier = [finding.model_dump() for finding in findings]
