@@ -7,7 +7,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-
 from rolemesh.replay.json_diff import first_difference, shown
 from rolemesh.replay.sandbox import outside_sandbox
 from rolemesh_agents.models.chat import Chat, Provider, ProviderError, Reply, ToolResults, ToolSchema, UserMessage

@@ -54,8 +54,9 @@ class Execution:
         self.compiled_mesh = mesh
         self.unreadable: Failure | None = None
         """Why the run's stored nodes could not be read. It then has no nodes in memory, and must not be resumed."""
-        for _ in self.restore(states):
-            pass
+        if states:
+            for _ in self.restore(states):
+                pass
 
     def restore(self, states: Mapping[str, NodeState]) -> Iterator[None]:
         """Rebuild the tree of a run that has no nodes yet. Yields after each small piece of that work."""

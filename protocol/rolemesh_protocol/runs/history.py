@@ -13,9 +13,6 @@ from rolemesh_protocol.messages.result import Usage
 from rolemesh_protocol.runs.records import RunStatus
 from rolemesh_protocol.runs.states import ENDED, Status
 
-_LEFT_OUT_IF_NULL = frozenset({"forked_from", "code", "message", "call"})
-
-
 EVENT_CLASSES: dict[str, type["HistoryEvent"]] = {}
 """The class of each stored type."""
 
@@ -31,13 +28,13 @@ class _Stored:
     """
 
     _type: ClassVar[str] = "unknown"
-    _stored_fields: ClassVar[tuple[str, ...]] = ()
+    _optional_fields: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls: Any, stored_as: str | None = None, statuses: Iterable[str] = ()) -> None:
         dataclass(cls)
         if stored_as:
             cls._type = f"{stored_as}_{{0.status}}" if statuses else stored_as
-            cls._stored_fields = tuple(each.name for each in fields(cls) if each.name not in ("at", "status"))
+            cls._optional_fields = tuple(each.name for each in fields(cls) if each.default is None)
             types = {f"{stored_as}_{status}": status for status in statuses}
             _STATUSES.update(types)
             EVENT_CLASSES.update(dict.fromkeys(types or [stored_as], cls))
@@ -55,11 +52,12 @@ class HistoryEvent(_Stored):
         return self._type.format(self)
 
     def to_stored(self) -> dict[str, Any]:
-        stored = {"at": self.at, "type": self.type}
-        for name in self._stored_fields:
-            value = getattr(self, name)
-            if value is not None or name not in _LEFT_OUT_IF_NULL:
-                stored[name] = value
+        """The event as it is stored. A field whose default is None is left out unless it is set."""
+        stored = {"at": self.at, "type": self.type, **self.__dict__}
+        stored.pop("status", None)
+        for name in self._optional_fields:
+            if stored[name] is None:
+                del stored[name]
         return stored
 
 
@@ -67,10 +65,10 @@ def parse(stored: Mapping[str, Any]) -> HistoryEvent:
     """Read a stored event. Its values are not validated, because redaction may have replaced any text in it."""
     name = stored["type"]
     cls = EVENT_CLASSES.get(name, HistoryEvent)
-    arguments = {each: stored.get(each) for each in cls._stored_fields}
+    arguments: dict[str, Any] = {each.name: stored.get(each.name) for each in fields(cls)}
     if name in _STATUSES:
         arguments["status"] = _STATUSES[name]
-    return cls(**arguments, at=stored["at"])
+    return cls(**arguments)
 
 
 def path_of(event: HistoryEvent) -> str | None:
