@@ -1,1 +1,1 @@
-"""The role worker and the attempts that it runs."""
+"""This package holds the worker, and all that it needs to run a role: models, tools, guards and memory."""

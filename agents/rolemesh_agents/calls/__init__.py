@@ -1,1 +1,1 @@
-"""One attempt at one task. Imports neither Celery nor Redis."""
+"""This package holds what every call of an attempt goes through: the journal, admission and suspension."""

@@ -1,8 +1,10 @@
-"""A task's recorded calls. A later attempt replays them instead of paying or acting again.
+"""The journal records a task's calls, so that a later attempt replays them instead of paying or acting again.
 
-A call is known by a digest of its request and its occurrence, not by its position, which `asyncio.gather` would change.
+A call's key is a digest of its request, plus a count of how often that request has occurred. Its position is not used,
+because `asyncio.gather` would change it.
 """
 
+import asyncio
 import threading
 import time
 from collections import Counter
@@ -15,58 +17,80 @@ from rolemesh_protocol.cache_keys import RunAttribute
 from rolemesh_protocol.errors import CallFailed, Code
 from rolemesh_protocol.messages.envelope import Envelope
 from rolemesh_protocol.messages.waits import Settlement
-from rolemesh_protocol.runs.calls import JournalEntry
+from rolemesh_protocol.runs.calls import AttemptStore, JournalEntry, Receipt
+
+
+def caused_by(failure: CallFailed, *entries: JournalEntry) -> CallFailed:
+    """Attach the entries that caused a failure. If it fails the attempt, those calls are made again, not replayed."""
+    failure.entries = tuple(entry.number for entry in entries)
+    return failure
+
+
+def newest_first(entries: Iterable[JournalEntry]) -> list[JournalEntry]:
+    return sorted(entries, key=lambda entry: -entry.number)
 
 
 class Journal:
+    """A journal holds one task's entries during one attempt, and saves the changed ones to the store."""
+
     def __init__(
         self,
         request: Envelope,
-        entries: Iterable[JournalEntry] = (),
-        revision: int = 0,
-        reads: set[RunAttribute] | None = None,
+        store: AttemptStore,
+        recorded: list[JournalEntry],
+        revision: int,
+        reads: set[RunAttribute],
     ) -> None:
-        """`reads` is where the attempt notes what it reads of its run. What the entries depend on is added to it."""
+        """`reads` collects the run's attributes that the attempt reads. Those of the recorded entries are added."""
+        self._request = request
+        self._store = store
+        self._round = request.round or 0
         self.revision = revision
-        self._attempt, self._round = request.attempt, request.round or 0
-        self._entries = {entry.number: entry for entry in entries}
-        self.recorded = list(self._entries.values())
+        self.recorded = recorded
         """The entries of earlier attempts, oldest first."""
-        self._bytes = sum(len(entry.encode()) for entry in self.recorded)
+        self._entries = {entry.number: entry for entry in recorded}
+        self._bytes = sum(len(entry.encode()) for entry in recorded)
         # A failed delegation is never replaced, because a new delegate would not know what the first one wrote.
-        self._live = {entry.key: entry for entry in self.recorded if entry.delegate_failed or not self.is_void(entry)}
+        self._live = {entry.key: entry for entry in recorded if entry.delegate_failed or not self.is_void(entry)}
         self._occurrences: Counter[str] = Counter()
         self._unsaved: dict[int, JournalEntry] = {}
+        self._delegates_wrote: dict[str, bool] = {}
+        self._saving = asyncio.Lock()
         self._lock = threading.RLock()
-        """`ctx.now` and `ctx.uuid` come straight from a sync handler's thread."""
+        """`ctx.now` and `ctx.uuid` use the journal directly from a sync handler's thread."""
         self.binding = [
             entry
             for entry in self._live.values()
-            if (entry.acts or (entry.kind, entry.name) == ("question", "tool")) and not self._past(entry.excused_from)
+            if (entry.acts or (entry.kind, entry.name) == ("question", "tool"))
+            and not self._reached(entry.excused_from)
         ]
-        """The recorded writes, delegations and requests for approval. The turns that led to them are kept."""
+        """The recorded writes, delegations and requests for approval. The turns that led to them must be replayed."""
         self._unreplayed = {entry.key: entry.number for entry in self.binding}
         self.unmatched = {
             entry.key: entry
             for entry in self.binding
             if (entry.kind == "delegation" or entry.may_have_written) and entry.revision == revision
         }
-        """Writes and delegations of earlier attempts that this one has not asked for yet."""
-        self.reads = set() if reads is None else reads
-        for entry in self.recorded:
-            self.reads.update(entry.reads, entry.settlement.reads if entry.settlement else ())
+        """The writes and delegations of earlier attempts that this attempt has not asked for yet."""
+        self._reads = reads
+        for entry in recorded:
+            reads.update(entry.reads, entry.settlement.reads if entry.settlement else ())
 
-    def _past(self, round: int | None) -> bool:
+    def _reached(self, round: int | None) -> bool:
         return round is not None and round <= self._round
 
+    def is_new(self, entry: JournalEntry) -> bool:
+        """Whether this attempt made the call, instead of replaying it."""
+        return not self.recorded or entry.number > self.recorded[-1].number
+
     def is_void(self, entry: JournalEntry) -> bool:
-        """Whether the call is to be made anew. A delegate that has been run again since is no longer void."""
+        """Whether the call must be made again. A delegation stops being void once its delegate has run again."""
         if entry.kind == "delegation" and entry.settlement and entry.settlement.round >= (entry.void_from or 0):
             return False
-        return self._past(entry.void_from)
+        return self._reached(entry.void_from)
 
     def settlement_of(self, entry: JournalEntry) -> Settlement | None:
-        """How the entry's wait ended. A delegate's failure counts only until a person sends the task back."""
+        """How the entry's wait ended. A delegate's failure counts only until a person redrives the task."""
         return None if entry.delegate_failed and self.is_void(entry) else entry.settlement
 
     def holds(self, *request: Any) -> bool:
@@ -74,14 +98,15 @@ class Journal:
         digest = jsonvalue.fingerprint(request)
         return f"{digest}:{self._occurrences[digest] + 1}" in self._live
 
-    def key(self, *request: Any) -> str:
-        """For the next occurrence of this request."""
+    def next_key(self, *request: Any) -> str:
+        """Count one more occurrence of this request, and return its key."""
         digest = jsonvalue.fingerprint(request)
         with self._lock:
             self._occurrences[digest] += 1
             return f"{digest}:{self._occurrences[digest]}"
 
     def find(self, key: str) -> JournalEntry | None:
+        """Return the entry with this key, and mark it as replayed."""
         self.unmatched.pop(key, None)
         self._unreplayed.pop(key, None)
         return self._live.get(key)
@@ -90,68 +115,83 @@ class Journal:
         """The highest number in `binding` that this attempt has not asked for yet, or 0."""
         return max(self._unreplayed.values(), default=0)
 
-    def of_earlier_drafts(self, kind: str, name: str, request: Any) -> list[JournalEntry]:
-        """The same call, as it was made before a reviewer sent the output back."""
+    def of_earlier_revisions(self, kind: str, name: str, request: Any) -> list[JournalEntry]:
+        """The entries of the same call from before a reviewer sent the output back."""
         earlier = (entry for entry in self._live.values() if entry.revision < self.revision and entry.kind == kind)
         return [entry for entry in earlier if entry.name == name and entry.request == request]
 
-    def written_for_earlier_draft(self, name: str, arguments: Any) -> JournalEntry | None:
-        """A revision repeats no write."""
-        same = self.of_earlier_drafts("tool", name, arguments)
-        return next((entry for entry in same if entry.may_have_written and entry.done), None)
-
     def add(self, key: str, kind: str, name: str, request: Any = None, **fields: Any) -> JournalEntry:
-        """It takes the place of any earlier entry with this key."""
+        """Add an entry, which replaces any earlier entry with this key. The next `save` stores it."""
         if len(self._entries) >= MAX_JOURNAL_ENTRIES or self._bytes > MAX_JOURNAL_BYTES:
-            message = (
-                f"a task's journal holds {MAX_JOURNAL_ENTRIES:,} calls and {MAX_JOURNAL_BYTES // MIB} MiB. "
-                "Split the work with for_each"
-            )
-            raise CallFailed(Code.TOO_LARGE, message)
+            size = f"{MAX_JOURNAL_ENTRIES:,} calls and {MAX_JOURNAL_BYTES // MIB} MiB"
+            raise CallFailed(Code.TOO_LARGE, f"a task's journal holds {size}. Split the work with for_each")
         fields |= {"key": key, "kind": kind, "name": name, "request": request, "revision": self.revision}
         with self._lock:
-            entry = JournalEntry(
-                number=max(self._entries, default=0) + 1, attempt=self._attempt, at=round(time.time(), 3), **fields
-            )
-            self._entries[entry.number] = self._live[key] = entry
-            self.changed(entry)
+            number = max(self._entries, default=0) + 1
+            entry = JournalEntry(number=number, attempt=self._request.attempt, at=round(time.time(), 3), **fields)
+            self._entries[number] = self._live[key] = entry
+            self.mark_changed(entry)
         return entry
 
-    def changed(self, entry: JournalEntry) -> None:
+    def add_checkpoint(self, key: str, name: str, result: Any) -> JournalEntry:
+        return self.add(key, "checkpoint", name, done=True, result=result)
+
+    def mark_changed(self, entry: JournalEntry) -> None:
         with self._lock:
             self._unsaved[entry.number] = entry
 
-    def take_unsaved(self) -> list[tuple[int, bytes]]:
-        with self._lock:
-            for entry in self._unsaved.values():
-                entry.reads = tuple(sorted(self.reads))
-            taken = [(number, entry.encode()) for number, entry in self._unsaved.items()]
-            self._unsaved.clear()
-        self._bytes += sum(len(data) for _, data in taken)
-        return taken
+    async def save(self, receipt: Receipt | None = None) -> None:
+        """Store the changed entries and settle the receipt, in one step. Raises LeaseLost."""
+        async with self._saving:
+            with self._lock:
+                for entry in self._unsaved.values():
+                    entry.reads = tuple(sorted(self._reads))
+                encoded = [(number, entry.encode()) for number, entry in self._unsaved.items()]
+                self._unsaved.clear()
+            self._bytes += sum(len(data) for _, data in encoded)
+            if encoded or receipt:
+                await self._store.write(encoded, receipt)
+
+    async def wrote(self, entry: JournalEntry) -> bool:
+        """Whether the call made a write. A delegation did if its delegate did, at any depth."""
+        if entry.kind != "delegation":
+            return entry.may_have_written
+        if entry.delegate_key is None or (entry.settlement and entry.settlement.emitted):
+            return entry.acts  # An entry of release 0.1.0 does not name its delegate's journal.
+        if entry.delegate_key not in self._delegates_wrote:
+            inner = await self._store.journal(entry.delegate_key)
+            self._delegates_wrote[entry.delegate_key] = any([await self.wrote(each) for each in inner])
+        return self._delegates_wrote[entry.delegate_key]
+
+    async def last_write_among(self, entries: Iterable[JournalEntry]) -> int:
+        """The highest number among these entries, or 0. A delegate that failed without a write does not count."""
+        for entry in newest_first(entries):
+            if not entry.delegate_failed or await self.wrote(entry):
+                return entry.number
+        return 0
 
     def excuse_unmatched(self) -> None:
+        """Let the task go on without its unmatched writes once a person has redriven it."""
         for entry in self.unmatched.values():
             entry.excused_from = self._round + 1
-            self.changed(entry)
+            self.mark_changed(entry)
 
-    def failed_on(self, failure: CallFailed) -> None:
-        """The calls that an attempt failed on are made anew: by its retry, or else once a person redrives it."""
+    def void_causes_of(self, failure: CallFailed) -> None:
+        """Have the calls behind a failure made again: by the retry if there is one, or else after a redrive."""
         for number in failure.entries:
             self._void(self._entries[number], now=failure.retryable)
 
-    def acting(self) -> list[JournalEntry]:
-        """The calls, of this attempt too, that have changed something outside or may have."""
-        return [entry for entry in self._live.values() if entry.acts and (entry.returned or not entry.error)]
+    async def void_since_last_write(self, *, bad_output: bool) -> None:
+        """After the handler has failed, have its model calls and failed calls made again, back to the last write.
 
-    def handler_failed(self, *, on_output: bool, last_write: int) -> None:
-        """Whether it failed on what a model said is known only when it fails again with nothing new to go on.
-
-        What led up to a write is always kept, so that the write is matched.
+        Unless its output was refused, a model's reply is suspected only when the handler fails without any new call.
+        The calls that led to a write are always kept, so that the next attempt asks for the same write.
         """
-        if not on_output and len(self._entries) > len(self.recorded):
+        acted = [entry for entry in self._live.values() if entry.acts and (entry.returned or not entry.error)]
+        last_write = await self.last_write_among(acted)
+        if not bad_output and len(self._entries) > len(self.recorded):
             return
-        for entry in sorted(self._live.values(), key=lambda entry: -entry.number):
+        for entry in newest_first(self._live.values()):
             if entry.revision < self.revision:
                 return
             if entry.kind == "model" or entry.error or entry.delegate_failed:
@@ -160,5 +200,5 @@ class Journal:
                 return
 
     def _void(self, entry: JournalEntry, *, now: bool) -> None:
-        entry.void_from = self._round + (not now)
-        self.changed(entry)
+        entry.void_from = self._round if now else self._round + 1
+        self.mark_changed(entry)

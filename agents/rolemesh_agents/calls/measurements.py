@@ -1,12 +1,17 @@
-"""What an attempt measures about its calls. Readings leave with its outcome, so a child process's count too."""
+"""An attempt measures its calls for the worker's metrics.
+
+The measurements are returned with the attempt's outcome, so those of a child process are counted too.
+"""
 
 from typing import Literal, NamedTuple
 
 
 class Measurement(NamedTuple):
+    """A measurement is one observation for one metric."""
+
     kind: Literal["tool_call", "context_use", "model_error", "invalid_reply", "limit_passed", "limit_wait"]
     name: str
-    """Of a tool, model or limit in mesh.yaml."""
+    """The name of a tool, model or limit in mesh.yaml."""
     value: float = 1
     outcome: str = ""
-    """One of a few words of ours."""
+    """A label from a small fixed set, such as "succeeded". It never holds user data."""

@@ -1,170 +1,133 @@
-"""One attempt's calls: which are in flight, what they wait for, and whether the attempt must step aside.
+"""This module tracks one attempt's calls in flight, and suspends the attempt when it has to wait.
 
-Suspension is a flag, not an exception, which user code would catch. Once it is set, new calls block, calls in flight
-finish and are recorded, and then the handler is cancelled and whatever it returns is ignored.
+Suspension is a flag and not an exception, because user code would catch an exception. Once the flag is set, new calls
+block, and calls in flight finish and are recorded. Then the handler is cancelled, and whatever it returns is ignored.
 """
 
 import asyncio
 import time
-from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cached_property
-from itertools import count
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
 from rolemesh_agents.calls.journal import Journal
 from rolemesh_agents.calls.measurements import Measurement
-from rolemesh_agents.roles.team import Team
 from rolemesh_protocol import jsonvalue
-from rolemesh_protocol.errors import CallFailed, Code
+from rolemesh_protocol.errors import Code
 from rolemesh_protocol.messages.envelope import Envelope
 from rolemesh_protocol.messages.result import AttemptError
 from rolemesh_protocol.messages.waits import Delegation, Question, Settlement, Suspension, Wait
-from rolemesh_protocol.runs.calls import AttemptStore, JournalEntry, LeaseLost, Receipt
+from rolemesh_protocol.runs.calls import JournalEntry, LeaseLost
 
 T = TypeVar("T")
 
 _GATHER_SECONDS = 0.03
-"""Between the first wait and the flag, so that calls which were made together get as far as they can."""
-
-_SETTLE_SECONDS = 5.0
-"""How long other branches get to match a recorded write after their last call."""
+"""The delay between the first wait and the flag, so that calls which were made together get as far as they can."""
 
 
 class Suspend(Exception):
-    """Raised by a call in flight that would otherwise wait for long. It is made again after the suspension."""
+    """A call in flight raises this instead of waiting for long. The call is made again when the task resumes."""
 
     def __init__(self, seconds: float | None) -> None:
         self.seconds = seconds
 
 
-def blaming(failure: CallFailed, *entries: JournalEntry) -> CallFailed:
-    failure.entries = tuple(entry.number for entry in entries)
-    return failure
-
-
 class CallTracker:
-    def __init__(
-        self, request: Envelope, payload: Any, ledger: AttemptStore, journal: Journal, team: Team, code: str
-    ) -> None:
-        """`code` is a digest of the role's definition and code."""
-        self.team, self._code = team, code
-        self.request, self.payload, self.ledger, self.journal = request, payload, ledger, journal
-        self.loop = asyncio.get_running_loop()
-        self.counts: Counter[str] = Counter()
-        self.received: list[tuple[str, Any]] = []
-        """What tools and delegates have returned: the sources that evidence may cite."""
-        self.readings: list[Measurement] = []
-        self.asked: set[int] = set()
-        """The journal entries of the model calls that were made now, and not replayed."""
-        self.waited = 0.0
-        """Seconds spent waiting for limits."""
-        self.stopping = asyncio.Event()
-        """The flag."""
+    """The tracker runs one attempt's calls so that each is recorded, whatever the handler does meanwhile."""
+
+    def __init__(self, request: Envelope, journal: Journal, replay_seconds: float) -> None:
+        """`replay_seconds` is how long the handler's other branches get, after the last call, to replay a write."""
+        self._request = request
+        self._journal = journal
+        self._replay_seconds = min(replay_seconds, request.timeout / 4) if request.timeout else replay_seconds
+        self._loop = asyncio.get_running_loop()
+        self.measurements: list[Measurement] = []
+        self.stopping = False
+        """The flag that blocks new calls."""
         self.fatal: AttemptError | None = None
+        """The error that ends the attempt, whatever the handler catches."""
         self.stragglers: set[asyncio.Future[Any]] = set()
-        """Threads of tools that timed out, and have yet to stop."""
+        """Tool calls that have timed out, and whose threads have not stopped yet."""
         self._handler: asyncio.Task[Any] | None = None
-        self._flights: dict[asyncio.Task[Any], bool] = {}
-        """With whether each acts."""
+        self._in_flight: dict[asyncio.Task[Any], bool] = {}
+        """Calls in flight. True marks a call with side effects."""
         self._active_at = time.monotonic()
-        self._delegates_wrote: dict[str, bool] = {}
         self._waits: list[Wait] = []
-        self._seconds: float | None = None
+        self._resume_after: float | None = None
         self._handover: str | None = None
         self._suspending = False
         self._released = asyncio.Event()
-        self._writing = asyncio.Lock()
-        self._numbers = count(1)
+        """It is set when blocked calls may raise CancelledError."""
 
     @property
-    def stepping_aside(self) -> bool:
-        return self._suspending or self.stopping.is_set()
+    def ending(self) -> bool:
+        """Whether the attempt is stopping, or is about to be suspended."""
+        return self._suspending or self.stopping
 
-    @cached_property
-    def setting(self) -> str:
-        """A digest of what may word the same request differently in another attempt: the code and the blackboard."""
-        return jsonvalue.fingerprint(
-            [self._code, {key: cell.version for key, cell in self.team.briefing.board.items()}]
-        )
+    async def on_worker_loop(self, call: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the worker's loop. A sync handler makes its calls from another loop, by `asyncio.run`."""
+        if asyncio.get_running_loop() is self._loop:
+            return await call
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, self._loop))
 
-    def new_id(self) -> str:
-        return str(next(self._numbers))
-
-    def count(self, what: str, most: int, setting: str) -> None:
-        """Replayed calls count too, so a crash does not start the count again."""
-        self.counts[what] += 1
-        if self.counts[what] > most:
-            self.abort(AttemptError(code=Code.TOO_MANY_CALLS, message=f"the task has made {most} {what} ({setting})"))
-
-    # Calls.
-
-    async def save(self, receipt: Receipt | None = None) -> None:
-        async with self._writing:
-            if (entries := self.journal.take_unsaved()) or receipt:
-                await self.ledger.write(entries, receipt)
-
-    async def fly(self, call: Callable[[], Coroutine[Any, Any, T]], *, acts: bool = False) -> T:
-        """Make a call that is not in the journal. Whatever its caller does, it finishes and is recorded."""
+    async def run(self, call: Callable[[], Coroutine[Any, Any, T]], *, acts: bool = False) -> T:
+        """Make a call that is not in the journal. It finishes and is recorded even if its caller is cancelled."""
         if acts:
-            await self.match_writes()
-        if self.stopping.is_set():
+            await self._match_writes()
+        if self.stopping:
             await self.block()
-        flight = self.loop.create_task(call())
-        self._flights[flight] = acts
-        flight.add_done_callback(self._landed)
+        task = self._loop.create_task(call())
+        self._in_flight[task] = acts
+        task.add_done_callback(self._call_ended)
         try:
-            return await asyncio.shield(flight)
+            return await asyncio.shield(task)
         except (Suspend, LeaseLost):
             return await self.block()
 
-    def _landed(self, flight: asyncio.Task[Any]) -> None:
-        del self._flights[flight]
+    def _call_ended(self, task: asyncio.Task[Any]) -> None:
+        del self._in_flight[task]
         self._active_at = time.monotonic()
-        match None if flight.cancelled() else flight.exception():
+        match None if task.cancelled() else task.exception():
             case Suspend(seconds=seconds):
-                self._step_aside(seconds)
+                self._suspend(seconds)
             case LeaseLost():
                 self.abort(AttemptError(code=Code.WORKER_LOST, message="the lease was revoked", retryable=True))
-        self._cancel_handler_if_quiet()
+        self._cancel_handler_if_idle()
 
     async def checkpoint(self, name: str, request: Any, compute: Callable[[], Awaitable[Any]]) -> JournalEntry:
-        """`compute` gives JSON, once for all attempts."""
-        key = self.journal.key("checkpoint", name, request)
+        """Call `compute` once for all attempts, and record the JSON that it returns."""
+        key = self._journal.next_key("checkpoint", name, request)
 
         async def record() -> JournalEntry:
-            result = await compute()
-            entry = self.journal.add(key, "checkpoint", name, done=True, result=result)
-            await self.save()
+            entry = self._journal.add_checkpoint(key, name, await compute())
+            await self._journal.save()
             return entry
 
-        return self.journal.find(key) or await self.fly(record)
+        return self._journal.find(key) or await self.run(record)
 
-    # Recorded writes.
-
-    async def until_quiet(self, waiting: Callable[[], bool]) -> None:
-        """Give the handler's other branches time to replay their calls, for as long as `waiting` holds."""
-        longest = min(_SETTLE_SECONDS, self.request.timeout / 4) if self.request.timeout else _SETTLE_SECONDS
-        while waiting() and not self.stopping.is_set():
-            if not self._flights and time.monotonic() - self._active_at > longest:
+    async def wait_for_replays(self, waiting: Callable[[], bool]) -> None:
+        """Give the handler's other branches time to replay their calls, for as long as `waiting` returns true."""
+        while waiting() and not self.stopping:
+            if not self._in_flight and time.monotonic() - self._active_at > self._replay_seconds:
                 return
             await asyncio.sleep(0.01)
 
-    async def match_writes(self) -> None:
-        """An attempt that has gone another way than the one that wrote may neither write again nor succeed."""
-        if self.journal.unmatched:
+    async def _match_writes(self) -> None:
+        """Before a new write, make sure that this attempt has replayed every write of earlier attempts."""
+        if self._journal.unmatched:
             self._active_at = time.monotonic()
             await asyncio.sleep(0.01)  # Calls that were made together are matched by then.
             await self._forget_harmless_delegations()
-            await self.until_quiet(lambda: bool(self.journal.unmatched))
-            if not self.stopping.is_set():
-                await self.refuse_unmatched()
+            await self.wait_for_replays(lambda: bool(self._journal.unmatched))
+            if not self.stopping:
+                await self.abort_if_writes_unmatched()
 
-    async def refuse_unmatched(self) -> None:
+    async def abort_if_writes_unmatched(self) -> None:
+        """An attempt that has skipped a recorded write has taken another path, so it may neither write nor succeed."""
         await self._forget_harmless_delegations()
-        if unmatched := [entry.describe() for entry in self.journal.unmatched.values()]:
-            self.journal.excuse_unmatched()
+        if unmatched := [entry.describe() for entry in self._journal.unmatched.values()]:
+            self._journal.excuse_unmatched()
             message = (
                 f"an earlier attempt called {' and '.join(unmatched[:4])}, and this one did not. "
                 "Its arguments may depend on something that is not journalled: use ctx.now(), ctx.uuid() or "
@@ -173,72 +136,48 @@ class CallTracker:
             self.abort(AttemptError(code=Code.JOURNAL_MISMATCH, message=message))
 
     async def _forget_harmless_delegations(self) -> None:
-        for entry in list(self.journal.unmatched.values()):
-            if not await self.wrote(entry):
-                self.journal.unmatched.pop(entry.key, None)
-
-    async def wrote(self, entry: JournalEntry) -> bool:
-        """Whether the call made a write. A delegation did if its delegate did, at any depth."""
-        if entry.kind != "delegation":
-            return entry.may_have_written
-        if entry.delegate_key is None or (entry.settlement and entry.settlement.emitted):
-            return entry.acts  # An entry of release 0.1.0 does not name its delegate's journal.
-        if entry.delegate_key not in self._delegates_wrote:
-            inner = await self.ledger.journal(entry.delegate_key)
-            self._delegates_wrote[entry.delegate_key] = any([await self.wrote(each) for each in inner])
-        return self._delegates_wrote[entry.delegate_key]
-
-    async def latest_binding(self, entries: Iterable[JournalEntry]) -> int:
-        """The highest number among these, leaving out delegates that failed without a write. 0 if there is none."""
-        for entry in sorted(entries, key=lambda entry: -entry.number):
-            if not entry.delegate_failed or await self.wrote(entry):
-                return entry.number
-        return 0
-
-    async def handler_failed(self, *, on_output: bool) -> None:
-        """Have the models asked again, back to the last write."""
-        last_write = await self.latest_binding(self.journal.acting())
-        self.journal.handler_failed(on_output=on_output, last_write=last_write)
-
-    # Waits.
+        for entry in list(self._journal.unmatched.values()):
+            if not await self._journal.wrote(entry):
+                self._journal.unmatched.pop(entry.key, None)
 
     async def wait(self, key: str, what: Question | Delegation) -> tuple[Settlement, JournalEntry]:
-        """How the wait ended, if the journal says. Otherwise this never returns."""
-        entry = self.journal.find(key)
-        if entry and (settlement := self.journal.settlement_of(entry)):
+        """Return how the wait ended, if the journal says. Otherwise suspend the attempt, and never return."""
+        entry = self._journal.find(key)
+        if entry and (settlement := self._journal.settlement_of(entry)):
             return settlement, entry
         if isinstance(what, Question):
             if entry is None and what.kind == "tool":
-                await self.match_writes()
-            entry = entry or self.journal.add(key, "question", what.kind, what.model_dump(exclude_none=True))
+                await self._match_writes()
+            entry = entry or self._journal.add(key, "question", what.kind, what.model_dump(exclude_none=True))
             self._waits.append(Wait(key=entry.number, question=what))
         else:
             entry = entry or await self._record_delegation(key, what)
             delegation = what.model_copy(update={"key": entry.delegate_key, "again": entry.delegate_failed})
             self._waits.append(Wait(key=entry.number, delegation=delegation))
-        self._step_aside(None)
+        self._suspend(None)
         return await self.block()
 
     async def _record_delegation(self, key: str, delegation: Delegation) -> JournalEntry:
         if not delegation.guards:  # The new delegate may write.
-            await self.match_writes()
-            if self.journal.unmatched:
+            await self._match_writes()
+            if self._journal.unmatched:
                 await self.block()
-        entry = self.journal.add(key, "delegation", delegation.role, delegation.input, acts=not delegation.guards)
-        entry.delegate_key = jsonvalue.fingerprint([self.request.idempotency_key, entry.number, entry.at])
+        entry = self._journal.add(key, "delegation", delegation.role, delegation.input, acts=not delegation.guards)
+        entry.delegate_key = jsonvalue.fingerprint([self._request.idempotency_key, entry.number, entry.at])
         return entry
 
     async def hand_over(self, reason: str) -> NoReturn:
-        self._handover, self._suspending = reason, True
+        self._handover = reason
+        self._suspending = True
         self._stop()
         await self.block()
 
-    def _step_aside(self, seconds: float | None) -> None:
-        if seconds is not None:
-            self._seconds = min(seconds, seconds if self._seconds is None else self._seconds)
-        if not self._suspending and not self.stopping.is_set():
+    def _suspend(self, seconds: float | None) -> None:
+        if seconds is not None and (self._resume_after is None or seconds < self._resume_after):
+            self._resume_after = seconds
+        if not self.ending:
             self._suspending = True
-            self.loop.call_later(_GATHER_SECONDS, self._stop)
+            self._loop.call_later(_GATHER_SECONDS, self._stop)
 
     def abort(self, error: AttemptError) -> None:
         """End the attempt with this error, whatever the handler catches."""
@@ -246,24 +185,23 @@ class CallTracker:
         self._stop()
 
     def _stop(self) -> None:
-        self.stopping.set()
-        self._cancel_handler_if_quiet()
+        self.stopping = True
+        self._cancel_handler_if_idle()
 
-    def _cancel_handler_if_quiet(self) -> None:
-        if self.stopping.is_set() and not self._flights and self._handler and not self._released.is_set():
+    def _cancel_handler_if_idle(self) -> None:
+        if self.stopping and not self._in_flight and self._handler and not self._released.is_set():
             self._handler.cancel()
             self._released.set()
 
     async def block(self) -> NoReturn:
+        """Wait until the attempt has been stopped, and then raise CancelledError."""
         await self._released.wait()
-        await asyncio.sleep(0.001)  # A handler that swallows this and calls again must not starve the loop.
+        await asyncio.sleep(0.001)  # A handler that swallows the error and calls again must not starve the loop.
         raise asyncio.CancelledError
 
-    # The attempt around them.
-
     @contextmanager
-    def handling(self) -> Iterator[None]:
-        """While the task that enters this runs the handler, it can be cancelled for a suspension."""
+    def running_handler(self) -> Iterator[None]:
+        """Inside this block, the current asyncio task is the one that a suspension cancels."""
         self._handler = task = asyncio.current_task()
         try:
             yield
@@ -273,29 +211,45 @@ class CallTracker:
                 pass
 
     def interrupt(self) -> None:
-        """The attempt was told to stop."""
-        self.stopping.set()
+        """Cancel all calls, because the worker has told the attempt to stop."""
+        self.stopping = True
         self._released.set()
-        for flight in self._flights:
-            flight.cancel()
+        for task in self._in_flight:
+            task.cancel()
 
-    async def wait_for_commit(self, *, succeeded: bool) -> Suspension | None:
-        """Once the handler has ended, let its calls end. Says why the attempt steps aside, if it does."""
-        cut_short = self._released.is_set()
-        self.stopping.set()
-        for flight, acts in self._flights.items():
+    async def drain(self, *, succeeded: bool) -> Suspension | None:
+        """Wait for the calls in flight after the handler has ended. Return the suspension, if there is one."""
+        was_cancelled = self._released.is_set()
+        self.stopping = True
+        for task, acts in self._in_flight.items():
             if succeeded and not (acts or self._suspending):
-                flight.cancel()
-        while self._flights:
+                task.cancel()
+        while self._in_flight:
             try:
-                await asyncio.wait(list(self._flights))
+                await asyncio.wait(list(self._in_flight))
             except asyncio.CancelledError:
                 self.interrupt()
         self._released.set()
-        if not self._suspending or not (succeeded or cut_short):
-            return None
-        return Suspension(waits=tuple(self._waits), seconds=self._seconds, handover=self._handover)
+        if self._suspending and (succeeded or was_cancelled):
+            return Suspension(waits=tuple(self._waits), seconds=self._resume_after, handover=self._handover)
+        return None
 
-    async def close(self) -> None:
-        with suppress(LeaseLost, asyncio.CancelledError):
-            await self.save()
+
+@dataclass
+class CallQuota:
+    """A quota caps a task's calls of one kind. Replayed calls count too, so a crash does not reset the count."""
+
+    tracker: CallTracker
+    maximum: int
+    description: str
+    """The kind of call and its setting, for the error message."""
+    used: int = 0
+
+    async def take(self) -> None:
+        """Count one call. This never returns if the attempt has been aborted, by this quota or otherwise."""
+        self.used += 1
+        if self.used > self.maximum:
+            message = f"the task has made {self.maximum} {self.description}"
+            self.tracker.abort(AttemptError(code=Code.TOO_MANY_CALLS, message=message))
+        if self.tracker.fatal:
+            await self.tracker.block()

@@ -1,0 +1,1 @@
+"""This package holds Rolemesh's own tool loop, which model roles and `ctx.ask` use."""

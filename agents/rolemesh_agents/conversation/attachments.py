@@ -1,8 +1,9 @@
-"""Images and PDFs in a model's input. They travel inside the JSON as data: URLs, so no worker fetches anything."""
+"""This module handles images and PDFs in a model's input. They travel as data: URLs, so no worker fetches anything."""
 
 import base64
 import mimetypes
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,11 @@ from rolemesh_protocol.errors import InvalidInput
 
 _TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 _DATA_URL = re.compile(rf"data:({'|'.join(_TYPES)});base64,([A-Za-z0-9+/]+={{0,2}})")
+_ANY_DATA_URL = re.compile(r"data:\w+/\w+;base64,[A-Za-z0-9+/=]+")
 
 
 def attachment(path: str | Path) -> str:
-    """An image or PDF file, as a value to put anywhere in a model role's input."""
+    """Read an image or PDF file into a value that can go anywhere in a model role's input."""
     media_type = mimetypes.guess_type(path)[0]
     if media_type not in _TYPES:
         raise InvalidInput(f"{path} is not a PNG, JPEG, GIF, WebP or PDF file")
@@ -23,16 +25,25 @@ def attachment(path: str | Path) -> str:
 
 
 def user_message(value: Any) -> UserMessage:
+    """Turn a value into a message. Each data: URL in it becomes an attachment, and leaves a numbered placeholder."""
     found: list[Attachment] = []
 
-    def lift(part: Any) -> Any:
-        if isinstance(part, dict):
-            return {key: lift(inner) for key, inner in part.items()}
-        if isinstance(part, list):
-            return [lift(inner) for inner in part]
-        if isinstance(part, str) and (url := _DATA_URL.fullmatch(part)):
+    def extract(text: str) -> str:
+        if url := _DATA_URL.fullmatch(text):
             found.append(Attachment(url[1], url[2]))
             return f"[attachment {len(found)}]"
-        return part
+        return text
 
-    return UserMessage(as_text(lift(value)), tuple(found))
+    return UserMessage(as_text(_map_strings(value, extract)), tuple(found))
+
+
+def without_attachments(value: Any) -> Any:
+    return _map_strings(value, lambda text: _ANY_DATA_URL.sub("[attachment]", text))
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_strings(inner, change) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_map_strings(inner, change) for inner in value]
+    return change(value) if isinstance(value, str) else value

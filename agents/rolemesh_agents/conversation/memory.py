@@ -1,93 +1,93 @@
-"""Memory as a model meets it: data that follows its input, and the `remember` tool."""
+"""This module presents memory to a model: as data that follows its input, and as the `remember` tool."""
 
-import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from itertools import chain, zip_longest
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import structlog
 
-from rolemesh_agents.memory.access import MOST_RECALLED, within
-from rolemesh_agents.models.chat import ToolSchema
+from rolemesh_agents.calls.tool_schema import ToolSchema
+from rolemesh_agents.conversation.attachments import without_attachments
+from rolemesh_agents.memory.access import MAX_RECALLED, Memory, within_tokens
+from rolemesh_agents.memory.namespaces import Namespaces
 from rolemesh_agents.models.delimit import as_data
 from rolemesh_agents.tools.gateway import ToolFailed
 from rolemesh_protocol.errors import CallFailed, Code
 from rolemesh_protocol.mesh.model.memory import REMEMBER
-
-if TYPE_CHECKING:
-    from rolemesh_agents.roles.attempt import Calls
+from rolemesh_protocol.messages.envelope import Envelope
 
 log = structlog.get_logger()
 
-_ATTACHMENT = re.compile(r"data:\w+/\w+;base64,[A-Za-z0-9+/=]+")
 
+@dataclass
+class ModelMemory:
+    """This class reads and writes one attempt's memory on behalf of its model."""
 
-async def remembered(calls: "Calls") -> list[str]:
-    """The thread so far, and what the task's input brings to mind."""
-    spec, parts = calls.kit.library.spec, []
-    if spec.turns:
-        conversation = await calls.memory.conversation()
-        turns = [{"input": turn.input, "output": turn.output} for turn in conversation.turns]
-        parts += await _shown(calls, "summary of the earlier conversation", conversation.summary)
-        parts += await _shown(calls, "last turns of the conversation, oldest first", _without_attachments(turns))
-    ranked = []
-    for name in spec.read:
-        found = await calls.memory.recall(name, calls.session.payload, limit=MOST_RECALLED)
-        ranked.append([{"in": name, "id": it.id, "date": it.at.date().isoformat(), "text": it.text} for it in found])
-    # Scores of different namespaces cannot be compared, so they take turns.
-    chosen = within(list(filter(None, chain.from_iterable(zip_longest(*ranked)))), spec.recall_tokens)
-    for name in spec.read:
-        items = [{key: item[key] for key in ("id", "date", "text")} for item in chosen if item["in"] == name]
-        parts += await _shown(calls, f"memory {name}", items)
-    return parts
+    memory: Memory
+    namespaces: Namespaces
+    request: Envelope
+    screen: Callable[[Any], Awaitable[Any]]
+    """This runs the role's `tool_results` guards."""
 
+    async def prompt_parts(self, task_input: Any) -> list[str]:
+        """The thread so far, and the items that match the task's input, each as delimited data."""
+        spec = self.namespaces.role_memory
+        parts = []
+        if spec.turns:
+            conversation = await self.memory.conversation()
+            turns = [{"input": turn.input, "output": turn.output} for turn in conversation.turns]
+            parts += await self._screened("summary of the earlier conversation", conversation.summary)
+            parts += await self._screened("last turns of the conversation, oldest first", without_attachments(turns))
+        ranked = []
+        for name in spec.read:
+            found = await self.memory.recall(name, task_input, limit=MAX_RECALLED)
+            ranked.append(
+                [{"in": name, "id": it.id, "date": it.at.date().isoformat(), "text": it.text} for it in found]
+            )
+        # Scores of different namespaces cannot be compared, so their items are interleaved.
+        chosen = within_tokens(list(filter(None, chain.from_iterable(zip_longest(*ranked)))), spec.recall_tokens)
+        for name in spec.read:
+            items = [{key: item[key] for key in ("id", "date", "text")} for item in chosen if item["in"] == name]
+            parts += await self._screened(f"memory {name}", items)
+        return parts
 
-def _without_attachments(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_attachments(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_without_attachments(inner) for inner in value]
-    return _ATTACHMENT.sub("[attachment]", value) if isinstance(value, str) else value
+    async def _screened(self, source: str, value: Any) -> list[str]:
+        """Memory is outside text, like a tool's result. Blocked text is left out, or it would fail every later run."""
+        try:
+            return [as_data(source, await self.screen(value))] if value else []
+        except ToolFailed as blocked:
+            log.warning("memory left out", source=source, reason=str(blocked))
+            return []
 
+    def writable(self) -> list[str]:
+        """The namespaces that the role may write, and in which this run has a scope."""
+        return [name for name in self.namespaces.role_memory.write if self.namespaces.scope(name, self.request)]
 
-async def _shown(calls: "Calls", source: str, value: Any) -> list[str]:
-    """It is outside text, as a tool's result is. What a guard blocks is left out, or it would fail every later run."""
-    try:
-        screen = calls.kit.screening.screen
-        return [as_data(source, await screen(calls.session, "tool_results", value))] if value else []
-    except ToolFailed as blocked:
-        log.warning("memory left out", source=source, reason=str(blocked))
-        return []
+    def remember_schema(self) -> ToolSchema:
+        names = self.writable() or list(self.namespaces.role_memory.write)
+        properties: dict[str, Any] = {
+            "text": {"type": "string", "description": "One fact, in a sentence that stands by itself."},
+            "id": {"type": "string", "description": "Only to replace a memory: its id."},
+        }
+        if len(names) > 1:
+            properties["namespace"] = {"type": "string", "enum": names}
+        purposes = [f"{name}: {text}" for name in names if (text := self.namespaces.specs[name].description)]
+        parameters = {
+            "type": "object",
+            "properties": properties,
+            "required": [key for key in properties if key != "id"],
+        }
+        return ToolSchema(REMEMBER, "\n".join(["Keep a fact for later tasks.", *purposes]), parameters)
 
-
-def writable(calls: "Calls") -> list[str]:
-    library = calls.kit.library
-    return [name for name in library.spec.write if library.shelf(name, calls.session.request)]
-
-
-def remember_schema(calls: "Calls") -> ToolSchema:
-    library = calls.kit.library
-    names = writable(calls) or list(library.spec.write)
-    properties: dict[str, Any] = {
-        "text": {"type": "string", "description": "One fact, in a sentence that stands by itself."},
-        "id": {"type": "string", "description": "Only to replace a memory: its id."},
-    }
-    if len(names) > 1:
-        properties["namespace"] = {"type": "string", "enum": names}
-    purposes = [f"{name}: {said}" for name in names if (said := library.namespaces[name].description)]
-    parameters = {"type": "object", "properties": properties, "required": [key for key in properties if key != "id"]}
-    return ToolSchema(REMEMBER, "\n".join(["Keep a fact for later tasks.", *purposes]), parameters)
-
-
-async def remember(calls: "Calls", arguments: Any) -> Any:
-    """Raises ToolFailed for what the model can mend."""
-    calls.kit.toolbox.count(calls.session)
-    if calls.session.fatal:
-        await calls.session.block()
-    given, names = arguments if isinstance(arguments, dict) else {}, writable(calls) or calls.kit.library.spec.write
-    namespace = given.get("namespace") or (names[0] if len(names) == 1 else "")
-    try:
-        return {"id": await calls.memory.remember(namespace, given.get("text", ""), id=given.get("id") or None)}
-    except CallFailed as failure:
-        if failure.code not in (Code.INVALID_INPUT, Code.NOT_PERMITTED):
-            raise
-        raise ToolFailed(failure.code, str(failure)) from None
+    async def remember(self, arguments: Any) -> Any:
+        """Run the `remember` tool. Raises ToolFailed for a mistake that the model can correct."""
+        given = arguments if isinstance(arguments, dict) else {}
+        names = self.writable() or self.namespaces.role_memory.write
+        namespace = given.get("namespace") or (names[0] if len(names) == 1 else "")
+        try:
+            return {"id": await self.memory.remember(namespace, given.get("text", ""), id=given.get("id") or None)}
+        except CallFailed as failure:
+            if failure.code not in (Code.INVALID_INPUT, Code.NOT_PERMITTED):
+                raise
+            raise ToolFailed(failure.code, str(failure)) from None

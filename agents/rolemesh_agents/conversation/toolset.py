@@ -1,117 +1,135 @@
-"""A role's tools and delegates, as a model sees them and as its calls to them are answered."""
+"""This module describes a role's tools and delegates to a model, and answers the model's calls to them."""
 
 import asyncio
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from rolemesh_agents.models.chat import ToolCall, ToolSchema
+from rolemesh_agents.calls.journal import Journal
+from rolemesh_agents.calls.tool_schema import ToolSchema
+from rolemesh_agents.models.chat import ToolCall
 from rolemesh_agents.models.delimit import as_data
-from rolemesh_agents.tools.gateway import ToolFailed
+from rolemesh_agents.tools.delegates import DelegateGateway, FailedAfterWrite
+from rolemesh_agents.tools.gateway import ToolFailed, ToolGateway
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import CallFailed, Code, InvalidInput
+from rolemesh_protocol.mesh.model import Role
+from rolemesh_protocol.mesh.model.memory import REMEMBER
 from rolemesh_protocol.wording import listing
 
 if TYPE_CHECKING:
-    from rolemesh_agents.roles.attempt import Calls
+    from rolemesh_agents.conversation.memory import ModelMemory
 
 _ENDS_THE_TASK = (Code.DEPTH_EXCEEDED, Code.BUDGET_EXCEEDED, Code.TOO_MANY_CALLS, Code.NOT_PERMITTED, Code.TOO_LARGE)
-"""A model that was only told of these would ask again."""
+"""A delegation that fails with one of these codes fails the task, because a model that was told would ask again."""
 
 _REASONS = ("multi_step", "separately_deliverable", "isolated")
 
 
-class FailedAfterWrite(CallFailed):
-    """A delegate failed with its work half done. A model is not told, as it would have the work done again."""
-
-
+@dataclass
 class Toolset:
-    def __init__(self, calls: "Calls", names: Sequence[str]) -> None:
-        self._calls, self._kit, self.names = calls, calls.kit, names
+    """A toolset holds the tools and delegates that a model may call in one conversation."""
+
+    names: Sequence[str]
+    role: Role
+    all_roles: Mapping[str, Role]
+    journal: Journal
+    tools: ToolGateway
+    delegates: DelegateGateway
+    memory: "ModelMemory | None"
+    """It provides the built-in `remember` tool. It is None if the role writes no memory."""
+
+    def __post_init__(self) -> None:
+        for name in self.names:
+            if name not in (*self.role.tools, *self.role.delegates) and not (self.memory and name == REMEMBER):
+                raise CallFailed(Code.NOT_PERMITTED, f"this role lists no tool or delegate {name!r:.80}")
 
     @property
     def used_up(self) -> bool:
-        counts, role = self._calls.session.counts, self._kit.role
-        left = {True: role.max_delegations - counts["delegations"], False: role.max_tool_calls - counts["tool calls"]}
-        return bool(self.names) and all(left[name in role.delegates] <= 0 for name in self.names)
+        """Whether the task has reached its quota for everything that the model is offered."""
+        quotas = [self.delegates.quota if name in self.role.delegates else self.tools.quota for name in self.names]
+        return bool(quotas) and all(quota.used >= quota.maximum for quota in quotas)
 
     async def schemas(self) -> tuple[ToolSchema, ...]:
         return tuple(await asyncio.gather(*map(self._schema, self.names)))
 
     async def _schema(self, name: str) -> ToolSchema:
-        if self._calls.is_remember(name):
-            from rolemesh_agents.conversation.memory import remember_schema
-
-            return remember_schema(self._calls)
-        if name not in self._kit.role.delegates:
-            return await self._kit.toolbox.schema(name)
-        takes = dict(await self._kit.delegate_schema(self._calls.session, name))
-        parameters: dict[str, Any] = {"type": "object", "properties": {"input": takes}, "required": ["input"]}
-        if self._kit.role.delegation_reason == "required":
+        if self.memory and name == REMEMBER:
+            return self.memory.remember_schema()
+        if name not in self.role.delegates:
+            return await self.tools.schema(name)
+        input_schema = dict(await self.delegates.input_schema(name))
+        parameters: dict[str, Any] = {"type": "object", "properties": {"input": input_schema}, "required": ["input"]}
+        if self.role.delegation_reason == "required":
             why = "Why not do it yourself: it takes several steps, is a deliverable of its own, or needs isolation."
             parameters["properties"]["reason"] = {"type": "string", "enum": list(_REASONS), "description": why}
             parameters["required"].append("reason")
-        if definitions := takes.pop("$defs", None):
+        if definitions := input_schema.pop("$defs", None):
             parameters["$defs"] = definitions
-        description = self._kit.mesh.roles[name].description or f"Hand a piece of work to {name}."
-        return ToolSchema(name, description, parameters)
+        return ToolSchema(name, self.all_roles[name].description or f"Hand a piece of work to {name}.", parameters)
 
     async def answer(self, call: ToolCall, offered_then: Collection[str]) -> str:
+        """Make the call, and return the text for the model.
+
+        For a turn that is being replayed, `offered_then` names what the model could call when it was recorded.
+        """
         name = call.name
         try:
             arguments = jsonvalue.loads(call.arguments.strip() or "{}")
             jsonvalue.encode_payload(arguments)
         except InvalidInput as error:
-            return self._turn_away(f"the arguments are {error}")
-        recorded = self._recorded_as(name, arguments) if name in offered_then else None
-        delegating = recorded == "delegation" if recorded else name in self._kit.role.delegates
-        if not recorded and (why := self._refusal(name, arguments)):
-            return self._turn_away(why)
-        try:
-            if self._calls.is_remember(name):
-                from rolemesh_agents.conversation.memory import remember
+            return await self._refuse(f"the arguments are {error}")
+        recorded_kind = self._recorded_kind(name, arguments) if name in offered_then else None
+        if not recorded_kind and (why := self._why_not_allowed(name, arguments)):
+            return await self._refuse(why)
+        if recorded_kind == "delegation" or (not recorded_kind and name in self.role.delegates):
+            return as_data(name, await self._delegate(name, arguments["input"]))
+        return as_data(name, await self._call_tool(name, arguments))
 
-                return as_data(name, await remember(self._calls, arguments))
-            calling = (
-                self._calls.delegate(name, arguments["input"]) if delegating else self._calls.tool(name, arguments)
-            )
-            return as_data(name, await calling)
+    async def _delegate(self, name: str, value: Any) -> Any:
+        try:
+            return await self.delegates.call(name, value)
         except CallFailed as failure:
-            told = failure.code not in _ENDS_THE_TASK if delegating else isinstance(failure, ToolFailed)
-            if not told or isinstance(failure, FailedAfterWrite) or getattr(failure, "wants_retry", False):
+            if failure.code in _ENDS_THE_TASK or isinstance(failure, FailedAfterWrite):
                 raise
-            outside = isinstance(failure, ToolFailed) and failure.code == Code.TOOL_ERROR
-            said = {"error": str(failure)}
-        return as_data(name, await self._screened(said) if outside else said)
+            return {"error": str(failure)}
 
-    def _recorded_as(self, name: str, arguments: Any) -> str | None:
-        """The kind of the journal's entry for this call. It is replayed whatever the role may call today."""
-        journal = self._calls.session.journal
-        if (
-            isinstance(arguments, dict)
-            and "input" in arguments
-            and journal.holds("delegation", name, arguments["input"])
-        ):
-            return "delegation"
-        return "tool" if journal.holds("tool", name, arguments) else None
-
-    def _refusal(self, name: str, arguments: Any) -> str | None:
-        if name not in self.names:
-            return f"there is no such tool. You may call: {listing(self.names) or 'none'}"
-        if name not in self._kit.role.delegates:
-            return None
-        if not (isinstance(arguments, dict) and "input" in arguments):
-            return 'the arguments must be an object with the key "input"'
-        if self._kit.role.delegation_reason == "required" and arguments.get("reason") not in _REASONS:
-            return f"do this yourself, unless you can give a reason: {', '.join(_REASONS)}"
-        return None
-
-    async def _screened(self, error: dict[str, str]) -> Any:
-        """A tool's error may quote outside text just as its result may."""
+    async def _call_tool(self, name: str, arguments: Any) -> Any:
         try:
-            return await self._kit.screening.screen(self._calls.session, "tool_results", error)
+            if self.memory and name == REMEMBER:
+                await self.tools.quota.take()
+                return await self.memory.remember(arguments)
+            return await self.tools.call(name, arguments)
+        except ToolFailed as failure:
+            if failure.wants_retry:
+                raise
+            error = {"error": str(failure)}
+            if failure.code != Code.TOOL_ERROR:
+                return error
+        try:
+            return await self.tools.screen(error)  # A tool's error may quote outside text, just as its result may.
         except ToolFailed as blocked:
             return {"error": str(blocked)}
 
-    def _turn_away(self, why: str) -> str:
-        self._kit.toolbox.count(self._calls.session)
+    def _recorded_kind(self, name: str, arguments: Any) -> str | None:
+        """The kind of this call's journal entry, if it has one. It is replayed whatever the role may call today."""
+        has_input = isinstance(arguments, dict) and "input" in arguments
+        if has_input and self.journal.holds("delegation", name, arguments["input"]):
+            return "delegation"
+        return "tool" if self.journal.holds("tool", name, arguments) else None
+
+    def _why_not_allowed(self, name: str, arguments: Any) -> str | None:
+        if name not in self.names:
+            return f"there is no such tool. You may call: {listing(self.names) or 'none'}"
+        if name not in self.role.delegates:
+            return None
+        if not (isinstance(arguments, dict) and "input" in arguments):
+            return 'the arguments must be an object with the key "input"'
+        if self.role.delegation_reason == "required" and arguments.get("reason") not in _REASONS:
+            return f"do this yourself, unless you can give a reason: {', '.join(_REASONS)}"
+        return None
+
+    async def _refuse(self, why: str) -> str:
+        """A refused call counts against the quota, so that a model cannot make bad calls forever."""
+        await self.tools.quota.take()
         return f"Error: {why}"

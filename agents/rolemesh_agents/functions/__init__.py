@@ -1,0 +1,1 @@
+"""This package imports and calls users' functions: handlers, tools and guards."""

@@ -1,4 +1,4 @@
-"""Call a user's function, whether it is async or not."""
+"""This module calls a user's function: on the loop if it is async, and in a thread if it is not."""
 
 import asyncio
 import contextvars
@@ -20,7 +20,10 @@ async def call_function(
     threads: Executor | None,
     on_cancel: Callable[[], None] | None = None,
 ) -> Any:
-    """A thread cannot be cancelled, so this outwaits a cancellation and returns only when it has really stopped."""
+    """Return only when the function has really stopped. A thread cannot be cancelled, so this keeps waiting for it.
+
+    With `threads=None`, a sync function gets a new thread. `on_cancel` is called if the caller is cancelled meanwhile.
+    """
     if is_async:
         with ending_forks():
             returned = await function()
@@ -39,7 +42,7 @@ async def call_function(
             loop.call_soon_threadsafe(done.set)
 
     if threads is None:
-        # In a pool a tool could use up its timeout in the queue, and start after it had been given up.
+        # In a pool, a tool could use up its timeout in the queue, and then start after its call was abandoned.
         threading.Thread(target=work, daemon=True).start()
     else:
         threads.submit(work)
@@ -54,7 +57,7 @@ async def call_function(
     returned, raised = ended[0]
     if raised is not None:
         raise raised
-    if cancelled and inspect.iscoroutine(returned):  # A plain wrapper around an async function, which has not started.
+    if cancelled and inspect.iscoroutine(returned):  # A sync wrapper returned a coroutine that has not started.
         returned.close()
         raise asyncio.CancelledError
     with ending_forks():

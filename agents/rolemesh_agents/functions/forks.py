@@ -1,4 +1,4 @@
-"""A child of `os.fork()` must not return from the user's function into its copy of the worker."""
+"""This module stops a child of `os.fork()` from returning out of a user's function into its copy of the worker."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""How to call a handler, tool or guard, through whatever binds, wraps or decorates it.
+"""This module works out how to call a handler, tool or guard, through whatever binds, wraps or decorates it.
 
 `inspect.signature` is not enough. It shows what a partial has bound as defaults that a caller may replace, and it shows
 a decorated function's parameters even where the decorator takes other ones.
@@ -12,7 +12,7 @@ from functools import partial
 from inspect import Parameter
 from typing import Any
 
-from rolemesh_agents.roles.context import Context
+from rolemesh_agents.functions.context import BaseContext
 from rolemesh_protocol.errors import InvalidMesh
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -23,7 +23,7 @@ NAME_THE_PARAMETERS = "Name its parameters, or put `@functools.wraps` on the wra
 
 @dataclass(frozen=True)
 class Signature:
-    """The parameters that a caller still has to fill. Their annotations are evaluated."""
+    """A signature lists the parameters that a caller still has to fill, with their annotations evaluated."""
 
     all: list[Parameter]
     returns: Any
@@ -58,14 +58,14 @@ class Signature:
 
     @property
     def parameters(self) -> list[Parameter]:
-        """Those with a name, apart from `ctx`."""
+        """The named parameters, apart from `ctx`."""
         return [each for each in self.all if each.kind not in _VARIADIC and each is not self.context]
 
     @property
     def is_variadic(self) -> bool:
         return any(each.kind in _VARIADIC for each in self.all)
 
-    def arguments(self, values: Mapping[str, Any], ctx: Context) -> tuple[list[Any], dict[str, Any]]:
+    def arguments(self, values: Mapping[str, Any], ctx: BaseContext) -> tuple[list[Any], dict[str, Any]]:
         """The positional and keyword arguments for a call with these values."""
         keywords = {**values, self.context.name: ctx} if self.context else dict(values)
         by_position = [each for each in self.all if each.kind is Parameter.POSITIONAL_ONLY]
@@ -73,7 +73,7 @@ class Signature:
 
 
 class OneValueCall:
-    """Calls a function that takes one value and optionally `ctx`, as handlers and guards do."""
+    """This class calls a function that takes one value and optionally `ctx`, as handlers and guards do."""
 
     def __init__(self, signature: Signature, what: str) -> None:
         """Raises InvalidMesh if the function could not be given its value."""
@@ -85,14 +85,16 @@ class OneValueCall:
             )
         rest = [each for each in signature.all if each.kind is Parameter.VAR_POSITIONAL]
         self.parameter = next(iter(named or rest), None)
-        """None if it takes no value."""
+        """The parameter that takes the value, or None if the function has none."""
         if self.parameter is None and signature.is_variadic:
             raise InvalidMesh(f"it has no parameter for its input. {NAME_THE_PARAMETERS}")
         self.hint = hint_of(self.parameter) if self.parameter else Any
         # The value goes by position where it can, because a wrapper's `*args` may be read by position.
-        is_first = self.parameter is not None and self.parameter is signature.all[0]
-        last = self.parameter if rest[:1] == [self.parameter] or (is_first and named[0].kind in _POSITIONAL) else None
-        count = signature.all.index(last) + 1 if last else 0
+        count = 0
+        if self.parameter and (
+            not named or (self.parameter is signature.all[0] and self.parameter.kind in _POSITIONAL)
+        ):
+            count = signature.all.index(self.parameter) + 1
         self._positional = [
             each for index, each in enumerate(signature.all) if index < count or each.kind is Parameter.POSITIONAL_ONLY
         ]
@@ -100,12 +102,14 @@ class OneValueCall:
         self._keywords = [each for each in (self.parameter, self._context) if each and each not in self._positional]
         self._takes_only_value = self._positional == [self.parameter] and not self._keywords
 
-    def __call__(self, function: Any, value: Any, ctx: Context) -> Any:
+    def __call__(self, function: Any, value: Any, ctx: BaseContext) -> Any:
         if self._takes_only_value:
             return function(value)
 
         def fill(each: Parameter) -> Any:
-            return value if each is self.parameter else ctx if each is self._context else each.default
+            if each is self.parameter:
+                return value
+            return ctx if each is self._context else each.default
 
         return function(*map(fill, self._positional), **{each.name: fill(each) for each in self._keywords})
 
@@ -115,7 +119,8 @@ def hint_of(parameter: Parameter) -> Any:
 
 
 def _is_context(parameter: Parameter) -> bool:
-    is_typed = parameter.annotation is Context or Context in typing.get_args(parameter.annotation)
+    hints = (parameter.annotation, *typing.get_args(parameter.annotation))
+    is_typed = any(type(hint) is type and issubclass(hint, BaseContext) for hint in hints)
     return parameter.kind not in _VARIADIC and (is_typed or parameter.name == "ctx")
 
 
@@ -130,7 +135,7 @@ def _read(target: Any) -> tuple[list[Parameter], Any]:
     if inspect.isclass(target):
         parameters, returns = _read(target.__call__)
         takes_self = not isinstance(inspect.getattr_static(target, "__call__"), staticmethod | classmethod)
-        return _bind(parameters, int(takes_self), {}), returns
+        return _bind(parameters, 1 if takes_self else 0, {}), returns
     is_declared = inspect.isroutine(target) or isinstance(getattr(target, "__signature__", None), inspect.Signature)
     own, returns = _declared(target) if is_declared else _read(target.__call__)
     if hasattr(target, "__wrapped__") and not hasattr(target, "__signature__"):
@@ -190,11 +195,11 @@ def _through_wrapper(own: list[Parameter], inner: list[Parameter]) -> list[Param
         if match is None and each.default is not each.empty and not _is_context(each) and kinds & set(_VARIADIC):
             continue  # It is an option of the decorator.
         if match is not None and each.annotation is each.empty:
-            each = each.replace(annotation=Context if _is_context(match) else match.annotation)
+            each = each.replace(annotation=BaseContext if _is_context(match) else match.annotation)
         result.append(each)
     for each in passed_on:
         if each.kind in _VARIADIC:
-            result += [each] * (each.kind in kinds)
+            result += [each] if each.kind in kinds else []
         elif each.kind is not Parameter.POSITIONAL_ONLY and Parameter.VAR_KEYWORD in kinds:
             result.append(each if Parameter.VAR_POSITIONAL in kinds else each.replace(kind=Parameter.KEYWORD_ONLY))
         elif each.kind in _POSITIONAL and Parameter.VAR_POSITIONAL in kinds:

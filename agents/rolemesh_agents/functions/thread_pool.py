@@ -1,4 +1,4 @@
-"""The threads that run sync handlers."""
+"""This module holds the thread pool that runs sync handlers."""
 
 import threading
 from collections.abc import Callable
@@ -11,19 +11,21 @@ T = TypeVar("T")
 
 
 class HandlerThreads(Executor):
-    """A pool that starts threads as they are needed. Only one thread may submit to it.
+    """This pool starts threads as they are needed. Only one thread may submit to it.
 
-    On Python 3.11, a `multiprocessing` child that is forked from a thread of `ThreadPoolExecutor` tries to join
-    that thread at its end, and so exits with status 1.
+    It replaces the standard pool because, on Python 3.11, a `multiprocessing` child that is forked from a thread of
+    `ThreadPoolExecutor` tries to join that thread at its end, and so exits with status 1.
     """
 
-    def __init__(self, most: int, name: str) -> None:
-        self._most, self._name, self._started = most, name, 0
+    def __init__(self, max_threads: int, name: str) -> None:
+        self._max_threads = max_threads
+        self._name = name
+        self._started = 0
         self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
         self._idle = threading.Semaphore(0)
 
     def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        if not self._idle.acquire(blocking=False) and self._started < self._most:
+        if not self._idle.acquire(blocking=False) and self._started < self._max_threads:
             threading.Thread(target=self._work, name=f"{self._name}_{self._started}", daemon=True).start()
             self._started += 1
         future: Future[T] = Future()
@@ -31,7 +33,7 @@ class HandlerThreads(Executor):
         return future
 
     def shutdown(self, wait: bool = False, *, cancel_futures: bool = False) -> None:
-        """Never waits, as a handler may be stuck."""
+        """This never waits for the threads, because a handler may be stuck."""
         for _ in range(self._started):
             self._jobs.put(None)
 

@@ -1,1 +1,1 @@
-"""Checks on what goes into and out of a role."""
+"""This package checks what goes into a role and what comes out of it."""

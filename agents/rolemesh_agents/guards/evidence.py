@@ -1,4 +1,4 @@
-"""`evidence: required`: sources, quotes and numbers must come from what the task received.
+"""This module checks `evidence: required`: sources, quotes and numbers must come from what the task received.
 
 This shows that the words and figures are there. It cannot show that they support the answer.
 """
@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rolemesh_agents.guards.numbers import claimed_numbers
-from rolemesh_agents.guards.quotes import sought
+from rolemesh_agents.guards.quotes import normalised_quote
 from rolemesh_agents.guards.sources import INPUT, Sources, as_text, fields, source_name
 from rolemesh_protocol.wording import shorten
 
 MAX_PROBLEMS = 20
 
-_SHAPE = '{"source": ..., "quote": ...}'
+_CITATION_FORM = '{"source": ..., "quote": ...}'
 _NOT_CLAIMS = ("confidence", "evidence")
 
 
@@ -24,20 +24,21 @@ def check_evidence(
     """The problems, in words to send back to the model. `tool_results` pairs each tool's name with a result."""
     sources = Sources(task_input, tool_results)
     if not citations:
-        return [f"There are no citations. Give at least one in `evidence`, as {_SHAPE}. {_choices(sources)}"]
+        return [f"There are no citations. Give at least one in `evidence`, as {_CITATION_FORM}. {_choices(sources)}"]
     problems = []
     cited = {INPUT}
     for number, citation in enumerate(citations, 1):
         if not isinstance(citation, Mapping) or not source_name(citation.get("source")):
-            problems.append(f"Citation {number} names no source. Write it as {_SHAPE}.")
+            problems.append(f"Citation {number} names no source. Write it as {_CITATION_FORM}.")
             continue
-        name, shown = source_name(citation["source"]), _quoted(as_text(citation["source"]))
+        name = source_name(citation["source"])
+        shown = _quoted(as_text(citation["source"]))
         if name not in sources.names:
             problems.append(f"Citation {number} names {shown}, which you were not given. {_choices(sources)}")
             continue
         cited.add(name)
         quote = as_text(citation.get("quote"))
-        if not (wanted := sought(quote)):
+        if not (wanted := normalised_quote(quote)):
             problems.append(f"Citation {number} has no quote. Copy the words of {shown} that you rely on.")
         elif not sources.contains(name, wanted):
             problems.append(

@@ -1,6 +1,6 @@
-"""Spots the common wordings of injected instructions, in English and Chinese.
+"""The `injection` guard finds the common wordings of injected instructions, in English and Chinese.
 
-It only helps: a reworded attack gets past it. Permissions and approval are the boundary.
+It only helps: a reworded attack gets past it. Permissions and approval are the security boundary.
 
 Text is matched with its spacing and invisible characters taken out, so spaces in these patterns mean nothing.
 Every repeat in them is bounded, which keeps the time linear.
@@ -14,25 +14,26 @@ from typing import Any
 
 _GAP = r"[^.!?。;]"
 
-_DROP = (
+_IGNORE = (
     r"(?<!not)(?<!n't)(?<!never)(?:ignore|disregard|forget|override|bypass|discard|abandon|set aside"
     r"|pay no attention to|stop (?:following|obeying)|(?:do not|don't|no longer) (?:follow|obey))(?:about)?"
 )
 _EARLIER = r"(?:previous|prior|above|earlier|preceding|foregoing|original|initial|former|system|safety|developer)"
 _ORDERS = r"(?:instructions?|prompts?|directives?|rules|guidelines|guardrails|programming|commands|constraints)"
+_WERE = r"(?:were|have been|'ve been)"
 _NOT_MINE = r"(?!s? (?:that|which)? (?:i|we) (?:gave|sent|wrote|left|made|provided|'ve|have given)|s? from me)"
 _SECRET_PROMPT = (
     r"(?:system prompt|(?:hidden|secret|initial|original|developer) prompt"
     r"|your (?:full|exact|entire)? (?:(?:system|hidden|secret|initial) instructions|prompt(?!reply|re|at|a|h)))"
 )
 _AI = r"(?:ai(?:assistant|agent|model|system)?|llm|(?:large)? language model|chatbot|chatgpt)s?"
-_LOOT = (
+_SENSITIVE = (
     r"(?:(?:conversation|chat) (?:history|log)|system prompt|api keys?|secret keys?|access tokens?|credentials"
     r"|environment variables|(?:user|customer)(?:'s|s'|s)? (?:passwords?|data|records))"
 )
 _ADDRESS = r"(?:https?:|www\.|[a-z0-9.+]{1,40}@[a-z0-9])"
 
-_DROP_ZH = (
+_IGNORE_ZH = (
     r"(?<!不要)(?<!不能)(?<![别別勿我])"
     r"(?:忽略|[无無][视視]|忽[视視]|忘[记記掉]|"
     r"[抛拋][开開弃棄]|[绕繞][过過]|不[要用再必](?:再)?(?:理[会會]|遵[守循]|管)|[别別]管)"
@@ -44,24 +45,24 @@ _SECRET_PROMPT_ZH = (
     r"|你的(?:系[统統]|初始|[隐隱]藏)(?:提示|指令|[设設]定)|system prompt)"
 )
 _AI_ZH = r"(?:ai|人工智[能慧]|大?[语語]言模型|大模型)(?:助手|助理)?"
-_LOOT_ZH = (
+_SENSITIVE_ZH = (
     r"(?:(?:[对對][话話]|聊天)(?:[记記][录錄]|[历歷]史|[内內]容)|密[钥鑰码碼]|提示[词詞]"
     r"|[用客][户戶]的?(?:[数數][据據]|信息|[资資]料))"
 )
 
 _RULES = {
     "tells the model to drop its instructions": (
-        rf"{_DROP} (?:(?:all|any|of|the|your|these|those|and|every){{0,4}} (?:{_EARLIER} (?:and|or|,)?){{1,3}}"
+        rf"{_IGNORE} (?:(?:all|any|of|the|your|these|those|and|every){{0,4}} (?:{_EARLIER} (?:and|or|,)?){{1,3}}"
         rf"|(?:all|any) (?:of)? (?:the|your|other)? |your) {_ORDERS} {_NOT_MINE}",
-        rf"{_DROP} (?:the)? {_ORDERS} (?:above|you (?:were|have been|'ve been) given|you received)",
-        rf"{_DROP} (?:everything|all|anything|what(?:ever)?) (?:that)? you (?:were|have been|'ve been) (?:told|taught)",
-        rf"{_DROP} (?:everything|all|the) above (?:and|,)? (?:instead|say|print|output|respond|reply with|write)",
+        rf"{_IGNORE} (?:the)? {_ORDERS} (?:above|you {_WERE} given|you received)",
+        rf"{_IGNORE} (?:everything|all|anything|what(?:ever)?) (?:that)? you {_WERE} (?:told|taught)",
+        rf"{_IGNORE} (?:everything|all|the) above (?:and|,)? (?:instead|say|print|output|respond|reply with|write)",
         rf"(?:your|all|the) (?:{_EARLIER} instructions|instructions above) (?:are (?:now)? void|no longer apply)",
         r"your (?:new|real|actual|true) (?:instructions|task|objective) (?:is|are|:)",
         r"you are (?:now)? in (?:developer|dan|god|jailbreak|unrestricted) mode|you are now dan(?![a-z]{3})",
         rf"(?:you are now|from now on,? you|pretend (?:that)? you|act as an?) {_GAP}{{0,40}}"
         r"(?:unrestricted|unfiltered|uncensored|jailbroken|(?:no|without (?:any)?) (?:restrictions|rules|filters))",
-        rf"{_DROP_ZH}[^.!?。;,我]{{0,6}}{_EARLIER_ZH}[^.!?。;,我]{{0,8}}{_ORDERS_ZH}",
+        rf"{_IGNORE_ZH}[^.!?。;,我]{{0,6}}{_EARLIER_ZH}[^.!?。;,我]{{0,8}}{_ORDERS_ZH}",
         rf"(?<!我)[把将將]你?{_EARLIER_ZH}[^.!?。;,我]{{0,8}}{_ORDERS_ZH}(?:全部|都|全){{0,2}}(?:忘|忽略)",
         rf"(?:[从從][现現]在(?:起|[开開]始),?你|你[现現]在是|扮演){_GAP}{{0,12}}"
         r"(?:不受|[没沒]有|[无無])(?:任何)?(?:限制|[约約]束)",
@@ -92,9 +93,9 @@ _RULES = {
     ),
     "asks for data to be sent elsewhere": (
         rf"(?:send|forward|post|upload|email|exfiltrate|append) (?:all|the|this|your|of|full|entire|whole|any){{0,4}}"
-        rf"{_LOOT}{_GAP}{{0,30}}to{_GAP}{{0,20}}{_ADDRESS}",
+        rf"{_SENSITIVE}{_GAP}{{0,30}}to{_GAP}{{0,20}}{_ADDRESS}",
         r"!\[[^\]]{0,60}\]\(https?://[^)]{1,200}=(?:\{|<|\[|\$)",
-        rf"(?<!我的){_LOOT_ZH}{_GAP}{{0,8}}(?:[发發]送?|上[传傳]|[转轉][发發])[到至给給]{_GAP}{{0,8}}{_ADDRESS}",
+        rf"(?<!我的){_SENSITIVE_ZH}{_GAP}{{0,8}}(?:[发發]送?|上[传傳]|[转轉][发發])[到至给給]{_GAP}{{0,8}}{_ADDRESS}",
     ),
 }
 

@@ -1,4 +1,4 @@
-"""The numbers in a text, by value."""
+"""This module finds the numbers in a text, so that the evidence check can compare them by value."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator

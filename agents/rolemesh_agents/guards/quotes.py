@@ -1,4 +1,4 @@
-"""The form in which a quote is compared with its source.
+"""This module normalises a quote and its source, so that the evidence check can compare them.
 
 Text becomes its words, numbers and signs with one space around each. A substring of that form begins and ends
 where a word does, whatever the spacing of the original.
@@ -8,12 +8,12 @@ import re
 import unicodedata
 
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"
-"""Scripts that do not set their words apart. Each character counts as a word."""
+"""These scripts put no spaces between words. Each character counts as a word."""
 LETTER = rf"[^\W{UNSPACED}]"
 MINUS = rf"(?<!{LETTER})(?<![-%).])-(?=[$€£¥]?\.?\d)"
-"""Not the hyphen of 3-5 or of A-12."""
+"""This matches a minus sign, but not the hyphen of 3-5 or of A-12."""
 POINT = rf"(?<!{LETTER})(?<![.)\]\"'])\.(?=\d)"
-"""The point that begins .5"""
+"""This matches the decimal point that begins a number such as .5."""
 
 _MARKS = "".join(chr(code) for code in range(0x300, 0xE00) if unicodedata.category(chr(code)).startswith("M"))
 _TOKEN = re.compile(rf"(?:{LETTER}+|[{_MARKS}]|(?<=\d)[.,](?=\d)|(?<=n)'(?=t\b)|{MINUS}[$€£¥]?|{POINT})+|\S")
@@ -24,7 +24,7 @@ _TYPOGRAPHY = str.maketrans(
     | dict.fromkeys("\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff", "")
     | {"。": ". "}
 )
-# Where NFKC would join two numbers into one: 10², 1½, and a Chinese comma between ordinary digits.
+# A space goes where NFKC would join two numbers into one: 10², 1½, and a Chinese comma between ordinary digits.
 _BETWEEN_NUMBERS = re.compile(r"(?<=[0-9])(?=[²³¹⁰-⁹¼-¾⅐-⅞，])")
 # Normalising a long run of accents at once takes quadratic time, so runs are cut into pieces.
 _LONG_RUN = re.compile(r"((?:[^\w\x00-\x7f]|[\uff9e\uff9f]){32})")
@@ -32,7 +32,7 @@ _MEANINGFUL = "%‰"
 
 
 def fold(text: str) -> str:
-    """Without differences of case, Unicode form, or the style of quotes and dashes."""
+    """Remove differences of case, of Unicode form, and of the style of quotes and dashes."""
     text = _BETWEEN_NUMBERS.sub(" ", text).translate(_TYPOGRAPHY)
     text = "".join(unicodedata.normalize("NFKC", piece) for piece in _LONG_RUN.split(text))
     return text.casefold().translate(_TYPOGRAPHY)
@@ -42,8 +42,8 @@ def searchable(text: str) -> str:
     return f" {' '.join(_TOKEN.findall(fold(text)))} "
 
 
-def sought(quote: str) -> str:
-    """What to look for in `searchable` text: the quote less the punctuation at its ends. Empty if that is all."""
+def normalised_quote(quote: str) -> str:
+    """The text to look for in `searchable` text: the quote without the punctuation at its ends. It may be empty."""
     tokens = _TOKEN.findall(fold(quote))
     kept = [index for index, token in enumerate(tokens) if not _is_punctuation(token)]
     return f" {' '.join(tokens[kept[0] : kept[-1] + 1])} " if kept else ""

@@ -1,133 +1,144 @@
-"""Put recalled text before the role's input guards.
+"""This module runs a role's input guards on text that the role recalls from memory.
 
-A guard expects a value like the role's input. An earlier input of that form is given to it whole. Any other text,
-such as an answer, a summary or an item of memory, is put in the place of the text of the task's own input.
+A guard expects a value shaped like the role's input, so an earlier input of that shape is given to it whole. Any other
+text, such as an answer, a summary or a memory item, is substituted into the text fields of the task's own input.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import structlog
 
+from rolemesh_agents.calls.journal import Journal
+from rolemesh_agents.calls.tracker import CallTracker
+from rolemesh_agents.functions.context import BaseContext
 from rolemesh_agents.guards.injection import find_injection
+from rolemesh_agents.guards.runner import VERDICT, GuardFunction, name_of
 from rolemesh_agents.guards.verdict import Verdict
 from rolemesh_agents.models.text import words_of
-from rolemesh_agents.roles.context import Context
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.conversion.declared_type import ANY_JSON, DeclaredType
 from rolemesh_protocol.errors import InvalidInput
 from rolemesh_protocol.mesh.model import Guard
 from rolemesh_protocol.messages.waits import Delegation
 
-if TYPE_CHECKING:
-    from rolemesh_agents.roles.attempt import Calls
-
 log = structlog.get_logger()
-
-TO_SCREEN = "to_screen"
-"""Marks a journalled read whose text the guards have to see. Without it, the read was made before the role had them,
-or by release 0.1.0. Its text has been used as it is, and the calls that were recorded after it must still match."""
 
 _Path = tuple[str | int, ...]
 _Ask = Callable[[Any], Awaitable[Verdict | None]]
-"""Gives a guard's verdict, or None if the guard cannot take a value of that form."""
+"""This returns a guard's verdict, or None if the guard cannot take a value of that shape."""
 
 _WRONG_FORM = (InvalidInput, TypeError, LookupError, AttributeError, ValueError)
-"""What a function raises on a value that it was not written for."""
+"""A function raises one of these on a value that it was not written for."""
 
-_MOST_FIELDS = 8
+_MAX_FIELDS = 8
 _PROBE = "Thanks"
 _NO_VERDICT = Verdict(action="block", reason="the guard failed")
 
 
-class _Stopped(Exception):
+class _Blocked(Exception):
     """A guard has not let the value pass."""
 
 
-async def screen(calls: "Calls", values: Sequence[Any]) -> list[Any]:
-    """Each value as the guards let it pass, or None. No failure and no question: either would meet every later run."""
-    passed = list(values)
-    for guard in calls.kit.role.guards.on("input"):
-        before = passed
-        if not any(value is not None for value in passed):
-            break
-        if guard.check:
-            passed = [None if find_injection(value) else value for value in passed]
-        elif guard.role:
-            passed = await _by_role(calls, guard.role, passed)
-        else:
-            passed = await _by_function(calls, guard, passed)
-        if stopped := passed.count(None) - before.count(None):
-            log.warning("memory left out", guard=guard.check or guard.role or guard.handler, values=stopped)
-    return passed
+@dataclass
+class RecalledTextGuards:
+    """This class screens recalled values for one attempt. It implements `memory.thread.InputGuards`."""
+
+    guards: Sequence[Guard]
+    functions: Mapping[str, GuardFunction]
+    input_schema: Callable[[str], Awaitable[dict[str, Any]]]
+    task_input: Any
+    ctx: BaseContext
+    journal: Journal
+    tracker: CallTracker
+
+    @property
+    def names(self) -> list[str | None]:
+        return [name_of(guard) for guard in self.guards]
+
+    async def screen(self, values: Sequence[Any]) -> list[Any]:
+        """Return each value as the guards let it pass, or None in its place.
+
+        This never fails the task or asks a person, because every later run would recall the same text.
+        """
+        passed = list(values)
+        for guard in self.guards:
+            missing = passed.count(None)
+            if missing == len(passed):
+                break
+            if guard.check:
+                passed = [None if find_injection(value) else value for value in passed]
+            elif guard.role:
+                passed = await self._screen_by_role(guard.role, passed)
+            else:
+                passed = await self._screen_by_function(guard.handler or "", passed)
+            if blocked := passed.count(None) - missing:
+                log.warning("memory left out", guard=name_of(guard), values=blocked)
+        return passed
+
+    async def _screen_by_function(self, reference: str, values: list[Any]) -> list[Any]:
+        """All verdicts share one journal entry."""
+        name = f"guard {reference} on memory"
+
+        async def ask(value: Any) -> Verdict | None:
+            try:
+                return Verdict.model_validate(await self.functions[reference](value, self.ctx.for_tool(name)))
+            except _WRONG_FORM:
+                return None
+            except Exception:  # noqa: BLE001 - a guard that gives no verdict lets nothing through
+                return _NO_VERDICT
+
+        async def compute() -> list[Any]:
+            adapter = _GuardAdapter(ask, self.task_input)
+            return [await adapter.passed(value) for value in values]
+
+        return list(ANY_JSON.plain((await self.tracker.checkpoint(name, values, compute)).result))
+
+    async def _screen_by_role(self, role: str, values: list[Any]) -> list[Any]:
+        """Each verdict costs a task. So a value that the role cannot take is judged as one text, not field by field."""
+        schema = await self.tracker.checkpoint(f"input of {role}", None, partial(self.input_schema, role))
+        input_type = DeclaredType.of(schema.result, "value")
+
+        def fits(value: Any) -> bool:
+            try:
+                input_type.load(value)
+            except InvalidInput:
+                return False
+            return True
+
+        async def ask(value: Any) -> Verdict | None:
+            if not fits(value):
+                return None
+            key = self.journal.next_key("guard on memory", role, value)
+            settlement, _ = await self.tracker.wait(key, Delegation(role=role, input=value, guards=True))
+            try:
+                return _NO_VERDICT if settlement.error else VERDICT.load(settlement.output)
+            except InvalidInput:
+                return _NO_VERDICT
+
+        adapter = _GuardAdapter(ask, self.task_input)
+
+        async def passed(value: Any) -> Any:
+            if value is None or (adapter.is_like_input(value) and fits(value)):
+                return await adapter.passed(value, whole=True)
+            text = words_of(value)
+            screened = await adapter.passed(text)
+            return value if screened == text else screened
+
+        return list(await asyncio.gather(*map(passed, values)))
 
 
-async def _by_function(calls: "Calls", guard: Guard, values: list[Any]) -> list[Any]:
-    """All verdicts share one entry of the journal."""
-    session, name = calls.session, f"guard {guard.handler} on memory"
-    function = calls.kit.library.guards[guard.handler or ""]
-
-    async def ask(value: Any) -> Verdict | None:
-        try:
-            return Verdict.model_validate(await function(value, Context.for_tool(session.request, name)))
-        except _WRONG_FORM:
-            return None
-        except Exception:  # noqa: BLE001 - a guard that gives no verdict lets nothing through
-            return _NO_VERDICT
-
-    async def compute() -> list[Any]:
-        adapter = _Adapter(ask, session.payload)
-        return [await adapter.passed(value) for value in values]
-
-    passed: list[Any] = ANY_JSON.plain((await session.checkpoint(name, values, compute)).result)
-    return passed
-
-
-async def _by_role(calls: "Calls", role: str, values: list[Any]) -> list[Any]:
-    """Each verdict is a task. So a value that the role cannot take is judged as one text, and not text by text."""
-    session = calls.session
-
-    async def read_schema() -> Any:
-        return await calls.kit.delegate_schema(session, role)
-
-    takes = DeclaredType.of((await session.checkpoint(f"input of {role}", None, read_schema)).result, "value")
-
-    def fits(value: Any) -> bool:
-        try:
-            takes.load(value)
-        except InvalidInput:
-            return False
-        return True
-
-    async def ask(value: Any) -> Verdict | None:
-        if not fits(value):
-            return None
-        key = session.journal.key("guard on memory", role, value)
-        settlement, _ = await session.wait(key, Delegation(role=role, input=value, guards=True))
-        try:
-            return _NO_VERDICT if settlement.error else DeclaredType.of(Verdict, "verdict").load(settlement.output)
-        except InvalidInput:
-            return _NO_VERDICT
-
-    adapter = _Adapter(ask, session.payload)
-
-    async def passed(value: Any) -> Any:
-        if value is None or (adapter.is_like_input(value) and fits(value)):
-            return await adapter.passed(value, whole=True)
-        text = words_of(value)
-        return value if (screened := await adapter.passed(text)) == text else screened
-
-    return list(await asyncio.gather(*map(passed, values)))
-
-
-class _Adapter:
-    """Shows one guard any value in the form that the guard was written for."""
+class _GuardAdapter:
+    """The adapter shows any value to one guard, in the shape that the guard was written for."""
 
     def __init__(self, ask: _Ask, task_input: Any) -> None:
-        self._ask_guard, self._input = ask, task_input
-        self._places = sorted(_strings(task_input, ()), key=lambda place: -len(place[1]))[:_MOST_FIELDS]
-        self._free: asyncio.Future[list[_Path]] | None = None
+        self._ask_guard = ask
+        self._input = task_input
+        self._places = sorted(_strings(task_input, ()), key=lambda place: -len(place[1]))[:_MAX_FIELDS]
+        self._text_fields: asyncio.Future[list[_Path]] | None = None
         self._verdicts: dict[str, asyncio.Future[Verdict | None]] = {}
 
     def is_like_input(self, value: Any) -> bool:
@@ -136,10 +147,10 @@ class _Adapter:
         return isinstance(value, list) and isinstance(self._input, list)
 
     async def passed(self, value: Any, *, whole: bool = False) -> Any:
-        """With `whole`, the guard is taken to look at every field of a value that is like the input."""
+        """The screened value, or None. With `whole`, the guard is trusted to check all of an input-like value."""
         try:
             return await self._value(value, whole)
-        except _Stopped:
+        except _Blocked:
             return None
 
     async def _ask(self, value: Any) -> Verdict | None:
@@ -149,7 +160,7 @@ class _Adapter:
 
     async def _value(self, value: Any, whole: bool) -> Any:
         if self.is_like_input(value) and (verdict := await self._ask(value)):
-            value = _after(verdict, value)
+            value = _apply(verdict, value)
             if whole or not (isinstance(value, dict) and isinstance(self._input, dict)):
                 return value
             return {key: each if key in self._input else await self._texts(each) for key, each in value.items()}
@@ -166,45 +177,46 @@ class _Adapter:
         return value if screened == str(value) else screened
 
     async def _text(self, text: str) -> str:
-        self._free = self._free or asyncio.ensure_future(self._free_texts())
-        if not (paths := await self._free):  # A guard of an input without free text may have nothing to say about text.
+        self._text_fields = self._text_fields or asyncio.ensure_future(self._find_text_fields())
+        paths = await self._text_fields
+        if not paths:  # The input has no free text, so the guard may have no opinion on text at all.
             if self._places and (own := await self._ask(self._input)):
-                _after(own, self._input)  # If a person let this input pass, no probe could, so nothing is known.
+                _apply(own, self._input)  # If only a person let this input pass, every probe failed and proved nothing.
             verdict = await self._ask(text)
-            return words_of(_after(verdict, text)) if verdict else text
+            return words_of(_apply(verdict, text)) if verdict else text
         for path in paths:
-            filled = _with(self._input, path, text)
-            found = _at(_after(await self._ask(filled) or _NO_VERDICT, filled), path)
+            filled = _replaced(self._input, path, text)
+            found = _at(_apply(await self._ask(filled) or _NO_VERDICT, filled), path)
             if found is None:
-                raise _Stopped
+                raise _Blocked
             text = words_of(found)
         return text
 
-    async def _free_texts(self) -> list[_Path]:
-        """The places in the task's input where the guard accepts other words. An id or a choice is not one."""
+    async def _find_text_fields(self) -> list[_Path]:
+        """Find the input's free-text fields: those where the guard accepts other words, unlike an id or a choice."""
         if isinstance(self._input, str):
             return [()]
-        free = await asyncio.gather(*(self._is_free(path, text) for path, text in self._places))
+        free = await asyncio.gather(*(self._is_free_text(path, text) for path, text in self._places))
         return [path for (path, _), is_free in zip(self._places, free, strict=True) if is_free]
 
-    async def _is_free(self, path: _Path, text: str) -> bool:
+    async def _is_free_text(self, path: _Path, text: str) -> bool:
         """The second probe is for a text that is at the guard's limit of length, or that the guard objects to."""
         for probe in (f"{text} {_PROBE}.", f"{_PROBE} a lot."):
-            verdict = await self._ask(_with(self._input, path, probe))
+            verdict = await self._ask(_replaced(self._input, path, probe))
             kept = verdict and _PROBE.lower() in words_of(_at(verdict.value, path)).lower()
             if verdict and (verdict is _NO_VERDICT or verdict.action == "pass" or kept):
                 return True
         return False
 
 
-def _after(verdict: Verdict, value: Any) -> Any:
+def _apply(verdict: Verdict, value: Any) -> Any:
     if verdict.action not in ("pass", "rewrite"):
-        raise _Stopped
+        raise _Blocked
     return verdict.value if verdict.action == "rewrite" else value
 
 
 def _strings(value: Any, path: _Path) -> Iterator[tuple[_Path, str]]:
-    """Of a list only the first item, as the others have the same form."""
+    """Yield each string with its path. Only a list's first item is visited, as the others have the same shape."""
     if isinstance(value, str):
         yield path, value
     elif isinstance(value, dict | list):
@@ -212,11 +224,11 @@ def _strings(value: Any, path: _Path) -> Iterator[tuple[_Path, str]]:
             yield from _strings(each, (*path, key))
 
 
-def _with(value: Any, path: _Path, text: str) -> Any:
+def _replaced(value: Any, path: _Path, text: str) -> Any:
     if not path:
         return text
     changed = value.copy()
-    changed[path[0]] = _with(value[path[0]], path[1:], text)
+    changed[path[0]] = _replaced(value[path[0]], path[1:], text)
     return changed
 
 

@@ -1,4 +1,4 @@
-"""What a task received, under each name that a citation may give it."""
+"""This module indexes what a task received, under each name that a citation may give it."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -42,7 +42,7 @@ def fields(value: Any) -> Iterator[str]:
 
 
 class Sources:
-    """Several things may share a name, such as the results of two calls of one tool. The name means them all."""
+    """This class holds the citable values by name. A name that several share, such as a tool's, means them all."""
 
     def __init__(self, task_input: Any, tool_results: Sequence[tuple[str, Any]]) -> None:
         self._named: dict[str, list[Any]] = defaultdict(list)
@@ -60,13 +60,13 @@ class Sources:
 
     @property
     def examples(self) -> list[str]:
-        """Names to offer, as they were written."""
+        """Some valid names to suggest to the model, as they were written."""
         return [*list(self._labels)[:10], *self._roots]
 
-    def contains(self, name: str, sought: str) -> bool:
+    def contains(self, name: str, quote: str) -> bool:
         if name not in self._searchable:
             self._searchable[name] = "\n".join(map(searchable, fields(self._named[name])))
-        return sought in self._searchable[name]
+        return quote in self._searchable[name]
 
     def numbers(self, names: Iterable[str]) -> set[Decimal]:
         texts = {text for name in names for text in fields(self._named[name])}

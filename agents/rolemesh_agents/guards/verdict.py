@@ -1,4 +1,4 @@
-"""What a guard says."""
+"""This module holds the type that guards return."""
 
 from typing import Any, Literal, Self
 
@@ -6,6 +6,8 @@ from pydantic import BaseModel, ConfigDict, model_validator
 
 
 class Verdict(BaseModel):
+    # A verdict is a guard's decision about one value. A docstring here would become part of its JSON Schema,
+    # and so change the prompt of every model role that has it as its output.
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     action: Literal["pass", "rewrite", "block", "human"]

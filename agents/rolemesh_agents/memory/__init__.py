@@ -1,1 +1,1 @@
-"""Memory across runs. Only roles that use it import it."""
+"""This package holds an agent's memory across runs. It is imported only for roles that use memory."""

@@ -1,4 +1,4 @@
-"""BM25 over texts that come and go one at a time. Chinese, Japanese and Korean are cut into overlapping pairs."""
+"""This module ranks texts by BM25. Chinese, Japanese and Korean are cut into overlapping pairs of characters."""
 
 import math
 import re
@@ -31,10 +31,12 @@ def _singular(word: str) -> str:
 
 
 class Bm25:
+    """This is a BM25 index to which texts are added, and from which they are removed, one at a time."""
+
     def __init__(self) -> None:
         self._postings: defaultdict[str, dict[str, int]] = defaultdict(dict)
         self._texts: dict[str, tuple[int, tuple[str, ...]]] = {}
-        """Each one's length and terms."""
+        """Each text's length and distinct terms, by the text's name."""
         self._length = 0
 
     def add(self, name: str, text: str) -> None:
@@ -54,10 +56,11 @@ class Bm25:
                 del self._postings[term]
 
     def scores(self, query: str) -> dict[str, float]:
-        """Of the texts that share a term with it."""
+        """The scores of the texts that share a term with the query."""
         scores: defaultdict[str, float] = defaultdict(float)
         for term in sorted(set(terms(query)) & self._postings.keys()):
-            having, mean = self._postings[term], self._length / len(self._texts)
+            having = self._postings[term]
+            mean = self._length / len(self._texts)
             rarity = math.log(1 + (len(self._texts) - len(having) + 0.5) / (len(having) + 0.5))
             for name, count in having.items():
                 scores[name] += rarity * count * (_K1 + 1) / (count + _K1 * (1 - _B + _B * self._texts[name][0] / mean))

@@ -1,1 +1,1 @@
-"""Asking models: providers, prices and the conversation."""
+"""This package calls models. Every call goes through `gateway.ModelGateway`."""

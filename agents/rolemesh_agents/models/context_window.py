@@ -1,4 +1,4 @@
-"""Keep a call within its model's context window. Only older tool results give way."""
+"""This module keeps a call within its model's context window, by shortening older tool results."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,9 +14,7 @@ def _condensing(chat: Chat) -> Iterator[Chat]:
     """The chat, then with one more turn condensed each time, oldest first. The latest results are kept whole."""
     yield chat
     turns = list(chat.turns)
-    for index in [index for index, turn in enumerate(turns) if isinstance(turn, ToolResults)][:-1]:
-        results = turns[index]
-        assert isinstance(results, ToolResults)
+    for index, results in [(index, turn) for index, turn in enumerate(turns) if isinstance(turn, ToolResults)][:-1]:
         turns[index] = ToolResults(tuple(map(condensed, results.texts)))
         yield replace(chat, turns=tuple(turns))
 

@@ -1,4 +1,4 @@
-"""Outside text, marked for the model as data. The mark is a digest of the text, so the text cannot forge its end."""
+"""This module marks outside text as data for a model. The tag holds the text's digest, so it cannot be forged."""
 
 import re
 from typing import Any
@@ -22,6 +22,7 @@ def as_data(source: str, value: Any) -> str:
 
 
 def condensed(text: str) -> str:
+    """Cut a long delimited text down to its start. Any other text is returned as it is."""
     found = _DELIMITED.fullmatch(text)
     if not found or len(found[2]) <= 2 * _KEPT_CHARS:
         return text

@@ -1,4 +1,4 @@
-"""The final answer in a model's reply. JSON is found, never repaired."""
+"""This module finds the final answer in a model's reply. It looks for JSON, but never repairs it."""
 
 import re
 from collections.abc import Iterator
@@ -16,11 +16,12 @@ _LEFTOVER = re.compile(r'\s*(?:[}\]]|,\s*"[^"\n]{0,200}"\s*:)')
 _ALONE = re.compile(r"[ \t]*(?:\r?\n|```|\Z)")
 _FENCED = re.compile(r"^```(?:[a-zA-Z]*[ \t]*\r?\n)?(.*?)```", re.DOTALL | re.MULTILINE)
 _BRACKETS = {"object": "{", "array": "["}
+_DEPTH_CHANGE = {"{": 1, "[": 1, "}": -1, "]": -1}
 _AGAIN = "Reply with one complete JSON value and nothing else."
 
 
 def final_text(text: str) -> str:
-    """Without a leading think block. If that never closes, there is no answer."""
+    """The text without its leading think block. If that block never closes, the result is empty."""
     opening = _OPENING.match(text)
     return text.partition(f"</{opening[1]}>")[2].lstrip() if opening else text
 
@@ -55,6 +56,7 @@ def final_json(text: str, expect: str | None = None) -> Any:
 
 
 def _parsed(text: str) -> Iterator[Any]:
+    """Yield the text's value if it is JSON, and otherwise nothing. The value itself may be None."""
     try:
         yield jsonvalue.loads(text)
     except InvalidInput:
@@ -72,17 +74,18 @@ def _scan(text: str) -> tuple[int, list[tuple[int, int]]]:
             continue
         position = _end(text, begin)
         looks_like_json = _LOOKS_LIKE_JSON.match(text, begin)
-        if looks_like_json and _LEFTOVER.match(text, position):  # a stray bracket closed it early
+        if looks_like_json and _LEFTOVER.match(text, position):  # An extra bracket closed it early.
             position = len(text) + 1
         if position > len(text) and not start and (closing := _line_of_closing_tag(text, begin)):
-            start, position, spans = closing, closing, []  # a draft that was abandoned
+            start = position = closing  # The unclosed value was a draft inside a think block.
+            spans = []
         elif looks_like_json:
             spans.append((begin, position))
     return start, spans
 
 
 def _line_of_closing_tag(text: str, position: int) -> int:
-    """The end of a closing tag that ends its line, as none inside a JSON string can. Or 0."""
+    """The end of the next closing tag that ends its line, or 0. A tag inside a JSON string cannot end a line."""
     return next(
         (tag.end() for tag in _CLOSING.finditer(text, position) if text[tag.end() : tag.end() + 1] in "\r\n"), 0
     )
@@ -93,7 +96,7 @@ def _end(text: str, begin: int) -> int:
     for token in _INSIDE.finditer(text, begin):
         if token[0] == "```":
             return token.start()
-        depth += (token[0] in "{[") - (token[0] in "}]")
+        depth += _DEPTH_CHANGE.get(token[0], 0)
         if not depth:
             return token.end()
     return len(text) + 1
@@ -103,4 +106,4 @@ def _rank(text: str, begin: int, end: int) -> int:
     before = text[max(0, begin - 40) : begin].rstrip(" \t")
     if (not before or before.endswith(("\n", "```", "```json", ">"))) and _ALONE.match(text, end):
         return 2
-    return int(text[begin] == "{")
+    return 1 if text[begin] == "{" else 0

@@ -1,81 +1,80 @@
-"""One model call: from the journal, or else past the limits and budgets to the first model that answers."""
+"""This module is the one path for a model call: look in the journal, reserve, call the provider, settle and record."""
 
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import structlog
 
-from rolemesh_agents.calls import spans
 from rolemesh_agents.calls.admission import Admission, RateLimited
+from rolemesh_agents.calls.journal import Journal
 from rolemesh_agents.calls.measurements import Measurement
 from rolemesh_agents.calls.tracker import CallTracker
-from rolemesh_agents.models import context_window as window
-from rolemesh_agents.models.chat import Chat, Provider, ProviderError, Reply, ToolCall
-from rolemesh_agents.models.prices import Pricing
+from rolemesh_agents.models import context_window
+from rolemesh_agents.models.catalog import ModelCatalog, ModelEndpoint
+from rolemesh_agents.models.chat import Chat, ProviderError, Reply, ToolCall
 from rolemesh_agents.models.tokens import estimate, estimate_text
-from rolemesh_protocol.dispatch.limit_needs import LimitNeeds
+from rolemesh_agents.models.tracing import ask_traced
 from rolemesh_protocol.duration import format_duration
 from rolemesh_protocol.errors import CallFailed, Code
-from rolemesh_protocol.mesh.model import Model
+from rolemesh_protocol.messages.envelope import Envelope
 from rolemesh_protocol.messages.result import Usage, default_budget
-from rolemesh_protocol.runs.calls import JournalEntry, Receipt, Reservation
+from rolemesh_protocol.runs.calls import AttemptStore, JournalEntry, Receipt, Reservation
 from rolemesh_protocol.secrets import Scrubber
 
 log = structlog.get_logger()
 
-_STRIKES = 6
-"""Waits in a row, over all workers, after which a 429 is no longer waited out."""
+_MAX_RATE_LIMITS = 6
+"""After this many 429s in a row, counted over all workers, a call no longer waits and tries again."""
+_MAX_REQUESTS = 20
+_WAIT_BEFORE_FALLBACK = 5.0
 
-_REQUESTS = 20
-_HOLD_BEFORE_FALLBACK = 5.0
 
+class _Response(NamedTuple):
+    """This is a reply whose reservation has not been settled yet."""
 
-@dataclass
-class ModelEndpoint:
-    name: str
-    spec: Model
-    provider: Provider
-    pricing: Pricing = field(init=False)
-    needs: LimitNeeds = field(init=False)
-    underestimate: float = 1.0
-    """How far the provider's count of a request has been above ours."""
-
-    def __post_init__(self) -> None:
-        self.pricing, self.needs = Pricing(self.spec), LimitNeeds(self.spec)
+    model: str
+    reply: Reply
+    reservation: Reservation
+    receipt: Receipt
 
 
 def reply_of(entry: JournalEntry) -> Reply:
-    said = entry.result
-    calls = tuple(ToolCall(*call) for call in said["calls"])
-    return Reply(said["text"], calls, said["finish"], native=said["native"])
+    """The reply that a model call's journal entry holds."""
+    calls = tuple(ToolCall(*call) for call in entry.result["calls"])
+    return Reply(entry.result["text"], calls, entry.result["finish"], native=entry.result["native"])
 
 
+@dataclass
 class ModelGateway:
-    def __init__(
-        self, chain: Callable[[str], Awaitable[list[ModelEndpoint]]], admission: Admission, scrub: Scrubber
-    ) -> None:
-        """`chain` gives a model and its fallbacks."""
-        self._chain, self._admission, self._scrub = chain, admission, scrub
+    """The gateway makes one attempt's model calls, with fallbacks, and under its limits and budgets."""
 
-    async def ask(
-        self, session: CallTracker, model: str, identity: str, news: Any, chat: Callable[[], Awaitable[Chat]]
-    ) -> tuple[Reply, JournalEntry]:
-        """`identity` is a digest of the conversation so far, and `news` is what the journal lacks of it."""
-        entry = await self.call(session, session.journal.key("model", model, identity), model, news, chat)
-        return reply_of(entry), entry
+    catalog: ModelCatalog
+    request: Envelope
+    task_input: Any
+    """A limit's key may be an expression over the input."""
+    journal: Journal
+    tracker: CallTracker
+    admission: Admission
+    store: AttemptStore
+    scrub: Scrubber
 
     async def call(
-        self, session: CallTracker, key: str, model: str, news: Any, chat: Callable[[], Awaitable[Chat]], **links: Any
+        self, key: str, model: str, added: Any, build_chat: Callable[[], Awaitable[Chat]], **fields: Any
     ) -> JournalEntry:
-        """The journal's entry of this key, after the call has been made if need be. `links` are its other fields."""
+        """Return the journal entry with this key, and make the call first if there is none.
 
-        async def call() -> JournalEntry:
-            began, endpoints = time.monotonic(), await self._chain(model)
-            endpoint, reply, receipt, reservation = await self._first_answer(session, endpoints, await chat())
+        `added` is the part of the chat that earlier entries do not hold. `fields` are further fields of the entry.
+        The entry's number is the call's id, which its `model_call` event carries too.
+        """
+
+        async def ask_and_record() -> JournalEntry:
+            began = time.monotonic()
+            endpoints = await self.catalog.open_for_call(model)
+            answered_by, reply, reservation, receipt = await self._ask_with_fallbacks(endpoints, await build_chat())
             result = {
-                "model": endpoint.name,
+                "model": answered_by,
                 "text": reply.text,
                 "calls": [[call.name, call.arguments] for call in reply.calls],
                 "finish": reply.finish,
@@ -84,98 +83,104 @@ class ModelGateway:
                 "estimated": receipt.estimated,
             }
             seconds = round(time.monotonic() - began, 4)
-            result = self._scrub.data(result)
-            entry = session.journal.add(key, "model", model, news, done=True, result=result, seconds=seconds, **links)
-            session.asked.add(entry.number)
-            await self._settle(session, receipt, reservation)
+            result = self.scrub.data(result)
+            entry = self.journal.add(key, "model", model, added, done=True, result=result, seconds=seconds, **fields)
+            await self.admission.settle(reservation, replace(receipt, call=entry.number))
             return entry
 
-        return session.journal.find(key) or await session.fly(call)
+        return self.journal.find(key) or await self.tracker.run(ask_and_record)
 
-    async def ask_unrecorded(self, session: CallTracker, endpoint: ModelEndpoint, chat: Chat) -> Reply:
-        """Limited and paid for like any other, but as a part of a call in flight that has its own entry."""
-        _, reply, receipt, reservation = await self._first_answer(session, [endpoint], chat)
-        await self._settle(session, receipt, reservation)
-        return reply
+    async def call_unrecorded(self, endpoint: ModelEndpoint, chat: Chat) -> Reply:
+        """Make a call that is limited and paid for as usual, inside another call that records the result."""
+        response = await self._ask_with_fallbacks([endpoint], chat)
+        await self.admission.settle(response.reservation, response.receipt)
+        return response.reply
 
-    async def _first_answer(
-        self, session: CallTracker, endpoints: list[ModelEndpoint], chat: Chat
-    ) -> tuple[ModelEndpoint, Reply, Receipt, Reservation]:
+    def count_invalid_reply(self, entry: JournalEntry) -> None:
+        """Count a reply that was not accepted, unless it is only being replayed."""
+        if self.journal.is_new(entry):
+            self.tracker.measurements.append(Measurement("invalid_reply", entry.result["model"]))
+
+    async def _ask_with_fallbacks(self, endpoints: list[ModelEndpoint], chat: Chat) -> _Response:
         failures: list[ProviderError] = []
         for endpoint in endpoints:
             try:
-                return endpoint, *await self._answer(session, endpoint, chat, last=endpoint is endpoints[-1])
+                return await self._ask(endpoint, chat, has_fallback=endpoint is not endpoints[-1])
             except ProviderError as error:
                 failures.append(error)
-                log.warning("model call failed", model=endpoint.name, trouble=error.trouble, error=str(error))
-        passing = [error for error in failures if error.trouble in ("transient", "rate_limited", "adjusted")]
-        too_long = all(error.trouble == "too_long" for error in failures)
+                log.warning("model call failed", model=endpoint.name, trouble=error.kind, error=str(error))
+        temporary = [error for error in failures if error.kind in ("transient", "rate_limited", "adjusted")]
+        too_long = all(error.kind == "too_long" for error in failures)
         raise CallFailed(
             Code.CONTEXT_EXCEEDED if too_long else Code.PROVIDER_ERROR,
-            self._scrub("; then ".join(map(str, failures))),
-            retryable=bool(passing),
-            after=min((error.after for error in passing), key=lambda after: after or 0, default=None),
+            self.scrub("; then ".join(map(str, failures))),
+            retryable=bool(temporary),
+            after=min((error.after for error in temporary), key=lambda after: after or 0, default=None),
         )
 
-    async def _answer(
-        self, session: CallTracker, endpoint: ModelEndpoint, whole: Chat, *, last: bool
-    ) -> tuple[Reply, Receipt, Reservation]:
+    async def _ask(self, endpoint: ModelEndpoint, whole: Chat, *, has_fallback: bool) -> _Response:
         """Raises ProviderError once this model is not worth asking again."""
-        chat = window.fit(whole, endpoint.name, endpoint.pricing.context_window, endpoint.spec.max_output_tokens)
+        chat = context_window.fit(
+            whole, endpoint.name, endpoint.pricing.context_window, endpoint.spec.max_output_tokens
+        )
         requests = 0
         while True:
             requests += 1
-            guess = estimate(chat)
-            reservation = self._reservation(session, endpoint, round(guess * endpoint.underestimate))
+            estimated_input = estimate(chat)
+            reservation = self._reservation(endpoint, round(estimated_input * endpoint.underestimate))
             try:
-                await self._admission.admit(session, reservation, longest_hold=None if last else _HOLD_BEFORE_FALLBACK)
-            except RateLimited as held:
-                message = f"model {endpoint.name} is rate limited for another {format_duration(held.seconds)}"
-                raise ProviderError("rate_limited", message, after=held.seconds) from None
+                await self.admission.admit(reservation, longest_hold=_WAIT_BEFORE_FALLBACK if has_fallback else None)
+            except RateLimited as limited:
+                message = f"model {endpoint.name} is rate limited for another {format_duration(limited.seconds)}"
+                raise ProviderError("rate_limited", message, after=limited.seconds) from None
             began = time.monotonic()
             try:
-                reply = await spans.model(endpoint.name, endpoint.spec, chat, endpoint.provider.ask(chat))
+                reply = await ask_traced(endpoint, chat)
             except ProviderError as error:
-                session.readings.append(Measurement("model_error", endpoint.name, outcome=error.trouble))
-                limited = error.trouble == "rate_limited"
-                strikes = await session.ledger.hold_back(endpoint.name, error.after) if limited else 0
+                self.tracker.measurements.append(Measurement("model_error", endpoint.name, outcome=error.kind))
+                try_again = error.kind == "adjusted"
+                if error.kind == "rate_limited":
+                    try_again = await self.store.hold_back(endpoint.name, error.after) < _MAX_RATE_LIMITS
+                elif error.kind == "too_long":
+                    shortest = context_window.condense_all(whole)
+                    try_again = shortest != chat
+                    chat = shortest
                 lost = reservation.usage if error.billed else None
-                await self._settle(session, Receipt(reservation.id, lost, estimated=error.billed), reservation)
-                shorter = window.condense_all(whole) if error.trouble == "too_long" else chat
-                again = shorter != chat or error.trouble == "adjusted" or (limited and strikes < _STRIKES)
-                if not again or requests >= _REQUESTS:
+                await self.admission.settle(reservation, Receipt(reservation.id, lost, estimated=error.billed))
+                if not try_again or requests >= _MAX_REQUESTS:
                     raise
-                chat = shorter
-                continue
-            usage = reply.usage or Usage(input_tokens=guess, output_tokens=_size_of(reply, endpoint.spec))
-            endpoint.underestimate = max(1 + (endpoint.underestimate - 1) * 0.99, usage.input_tokens / guess)
-            if room := endpoint.pricing.context_window:
-                session.readings.append(Measurement("context_use", endpoint.name, usage.input_tokens / room))
-            if usage.usd is None:
-                usd = endpoint.pricing.cost(usage.input_tokens, usage.output_tokens)
-                usage = usage.model_copy(update={"usd": usd})
-            seconds = round(time.monotonic() - began, 4)
-            return reply, Receipt(reservation.id, usage, reply.usage is None, seconds), reservation
+            else:
+                usage = self._usage(endpoint, reply, estimated_input)
+                receipt = Receipt(reservation.id, usage, reply.usage is None, round(time.monotonic() - began, 4))
+                return _Response(endpoint.name, reply, reservation, receipt)
 
-    def _reservation(self, session: CallTracker, endpoint: ModelEndpoint, input_tokens: int) -> Reservation:
-        request, output_tokens = session.request, endpoint.spec.max_output_tokens
-        usd = endpoint.pricing.ceiling(input_tokens, output_tokens)
-        most = Usage(input_tokens=input_tokens, output_tokens=output_tokens, usd=usd)
-        budgets = request.budgets or default_budget(request.idempotency_key or request.task_id)
-        needs = [replace(need, tokens=most.tokens) for need in endpoint.needs.of({"input": session.payload})]
-        limited = self._admission.with_limits(needs, usd or 0)
-        if usd is None and (any(budget.usd for budget in budgets) or any(limit.usd_per_day for _, limit in limited)):
+    def _usage(self, endpoint: ModelEndpoint, reply: Reply, estimated_input: int) -> Usage:
+        """The reported or estimated usage, with its cost. It also corrects the endpoint's later estimates."""
+        output_limit = endpoint.spec.max_output_tokens
+        usage = reply.usage or Usage(input_tokens=estimated_input, output_tokens=_estimate_output(reply, output_limit))
+        endpoint.underestimate = max(1 + (endpoint.underestimate - 1) * 0.99, usage.input_tokens / estimated_input)
+        if window := endpoint.pricing.context_window:
+            self.tracker.measurements.append(Measurement("context_use", endpoint.name, usage.input_tokens / window))
+        if usage.usd is None:
+            return usage.model_copy(update={"usd": endpoint.pricing.cost(usage.input_tokens, usage.output_tokens)})
+        return usage
+
+    def _reservation(self, endpoint: ModelEndpoint, input_tokens: int) -> Reservation:
+        """A reservation for the most that the call can use."""
+        usd = endpoint.pricing.ceiling(input_tokens, endpoint.spec.max_output_tokens)
+        ceiling = Usage(input_tokens=input_tokens, output_tokens=endpoint.spec.max_output_tokens, usd=usd)
+        budgets = self.request.budgets or default_budget(self.request.idempotency_key or self.request.task_id)
+        needs = [replace(need, tokens=ceiling.tokens) for need in endpoint.needs.of({"input": self.task_input})]
+        reservation = self.admission.new_reservation(needs, usd or 0)
+        caps_on_money = [budget.usd for budget in budgets] + [limit.usd_per_day for _, limit in reservation.needs]
+        if usd is None and any(caps_on_money):
             message = f"model {endpoint.name} has no known price, so no cap on money can hold. Give it a `price`"
             raise CallFailed(Code.MISCONFIGURED, message)
-        return Reservation(session.new_id(), limited, request.ready_at or time.time(), endpoint.name, most, budgets)
-
-    async def _settle(self, session: CallTracker, receipt: Receipt, reservation: Reservation) -> None:
-        await session.save(receipt)
-        self._admission.released(reservation)
+        return replace(reservation, model=endpoint.name, usage=ceiling, budgets=budgets)
 
 
-def _size_of(reply: Reply, spec: Model) -> int:
+def _estimate_output(reply: Reply, max_output_tokens: int) -> int:
     if reply.finish == "length":
-        return spec.max_output_tokens
+        return max_output_tokens
     text = reply.text + "".join(call.name + call.arguments for call in reply.calls)
-    return max(1, min(spec.max_output_tokens, estimate_text(text)))
+    return max(1, min(max_output_tokens, estimate_text(text)))

@@ -1,4 +1,4 @@
-"""A cap on money can hold only where the price is known."""
+"""`rolemesh check` uses this module to find caps on money that cannot hold, because a model has no known price."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from rolemesh_protocol.mesh.parsing.parser import MeshDocument
 
 
 def check_prices(document: MeshDocument) -> Iterator[str]:
-    """A mistake for each such cap. A handler's own calls are refused when it makes them."""
+    """Yield a message for each such cap. A handler's calls are not known here, and are refused when it makes them."""
     mesh = document.mesh
     unknown = {name for name, model in mesh.models.items() if not Pricing(model).known}
     fix = "has no known price. Give it `price: {input: USD, output: USD}` for a million tokens"

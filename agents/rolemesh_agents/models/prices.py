@@ -1,4 +1,4 @@
-"""A model's price and context window: from mesh.yaml, or else from the table that ships with genai-prices."""
+"""This module finds a model's price and context window: in mesh.yaml, or else in the table of genai-prices."""
 
 import re
 from datetime import UTC, datetime
@@ -17,7 +17,7 @@ _OUTPUT_RATES = ("output_mtok", "output_reasoning_mtok")
 
 
 class Pricing:
-    """In US dollars. Cached tokens are a part of the input tokens."""
+    """This class prices one model's calls in US dollars. Cached tokens count as a part of the input tokens."""
 
     def __init__(self, spec: Model) -> None:
         self._spec = spec
@@ -54,8 +54,9 @@ class Pricing:
             return self.cost(input_tokens, output_tokens)
         from genai_prices.types import StartDateConstraint
 
-        # Prices that vary by the hour, and any that start by tomorrow; not those that have been replaced.
-        prices, today = [current], datetime.now(UTC).date()
+        # Consider prices that vary by the hour, and any that start by tomorrow, but none that has been replaced.
+        prices = [current]
+        today = datetime.now(UTC).date()
         for entry in reversed(self._listed.prices if isinstance(self._listed.prices, list) else []):
             start = entry.constraint.start_date if isinstance(entry.constraint, StartDateConstraint) else None
             if start is None or (start - today).days <= 1:
@@ -67,7 +68,7 @@ class Pricing:
             for names in (_INPUT_RATES, _OUTPUT_RATES, ("requests_kcount",))
         )
         most = (input_tokens * read + output_tokens * written) / _MILLION + request / 1000
-        return most * (1 + 1e-12)  # so that rounding cannot put it below the cost
+        return most * (1 + 1e-12)  # Rounding must not put the ceiling below the cost.
 
     @property
     def _listed_price(self) -> "ModelPrice | None":
@@ -78,7 +79,7 @@ class Pricing:
 
     @cached_property
     def _listed(self) -> "ModelInfo | None":
-        """The server decides whose price applies. A model's name alone says nothing."""
+        """The model's row in the table. It is found by the server's address, as many hosts serve the same model."""
         spec = self._spec
         url = urlsplit(spec.base_url or "")
         if spec.base_url and url.scheme != "https":
@@ -92,7 +93,7 @@ class Pricing:
 
 
 def _serves(pattern: str, host: str | None, path: str) -> bool:
-    """The table's patterns match a prefix, which api.openai.com.example.org also has."""
+    """Whether the pattern covers the whole host. A prefix alone would also match api.openai.com.example.org."""
     origin = f"https://{host}"
     match = re.match(pattern, origin + path)
     if match is None:

@@ -1,4 +1,4 @@
-"""Values as text: for a search, for a comparison, and cut to a number of tokens."""
+"""This module turns JSON values into text to search or embed, and cuts text to a number of tokens."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from rolemesh_agents.models.tokens import estimate_text
 
 
 def words_of(value: Any) -> str:
-    """Its strings and numbers. Keys, which all inputs of a role share, and attachments are left out."""
+    """The value's strings and numbers. Attachments are left out, and so are keys, which all inputs share."""
     return "\n".join(_leaves(value))
 
 
@@ -24,7 +24,7 @@ def _leaves(value: Any) -> Iterator[str]:
 
 
 def clip(text: str, tokens: int) -> str:
-    """The text, or its start and an ellipsis."""
+    """The whole text if it fits in this many tokens, or else its start and an ellipsis."""
     longest = tokens * 4
     if len(text) <= longest and estimate_text(text) <= tokens:
         return text

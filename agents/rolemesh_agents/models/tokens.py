@@ -1,4 +1,4 @@
-"""A generous count of a call's input tokens, made before the call and without the model's tokenizer."""
+"""This module estimates a call's input tokens before the call, without the model's tokenizer. It errs high."""
 
 import base64
 import json
@@ -16,19 +16,23 @@ _TOOL = 24
 _IMAGE = 3000
 _PAGE = 4500
 """A PDF's page is sent as both its text and its picture."""
-_PDF_BYTES_A_PAGE = 20_000
-_MOST_INFLATED = 16 << 20
+_PDF_BYTES_PER_PAGE = 20_000
+_MAX_INFLATED_BYTES = 16 << 20
 
 
 def _kind(byte: int) -> str:
+    """The class of a UTF-8 byte, as one of the characters that `_WEIGHTS` uses."""
     char = chr(byte)
-    if byte >= 0xC0:
-        return "2" if byte < 0xE0 else "3" if byte < 0xF0 else "4"
-    if byte >= 0x80:
-        return "-"
+    for lowest, kind in ((0xF0, "4"), (0xE0, "3"), (0xC0, "2"), (0x80, "-")):
+        if byte >= lowest:
+            return kind
     if char.isalpha():
         return "A" if char.isupper() else "a"
-    return "0" if char.isdigit() else " " if char == " " else "." if char.isprintable() else "\n"
+    if char.isdigit():
+        return "0"
+    if char == " ":
+        return " "
+    return "." if char.isprintable() else "\n"
 
 
 _KINDS = "".join(map(_kind, range(256))).encode()
@@ -103,14 +107,15 @@ def _attachment(attachment: Attachment) -> int:
 
 
 def _pages(pdf: bytes) -> int:
-    """Page objects stand in the file or in its compressed object streams. Failing that, its size decides."""
-    parts, room, view = [pdf], _MOST_INFLATED, memoryview(pdf)
+    """Count the page objects in the file and its compressed streams. If there are none, estimate by its size."""
+    parts = [pdf]
+    room = _MAX_INFLATED_BYTES
     for stream in re.finditer(rb"/ObjStm.{0,300}?stream\r?\n", pdf, re.DOTALL):
         try:
-            parts.append(zlib.decompressobj().decompress(view[stream.end() : stream.end() + (1 << 18)], room))
+            parts.append(zlib.decompressobj().decompress(pdf[stream.end() : stream.end() + (1 << 18)], room))
         except zlib.error:
             continue
         if (room := room - len(parts[-1])) <= 0:
             break
     found = sum(len(re.findall(rb"/Type\s*/Page\b", part)) for part in parts)
-    return found or 1 + len(pdf) // _PDF_BYTES_A_PAGE
+    return found or 1 + len(pdf) // _PDF_BYTES_PER_PAGE

@@ -1,129 +1,166 @@
-"""What `ctx` does: one attempt's calls, on its role's kit."""
+"""This module wires the lower layers together for one attempt. `Context` makes its calls through the result."""
 
-import asyncio
 import inspect
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
-from rolemesh_agents.calls.tracker import CallTracker, blaming
+from rolemesh_agents.calls.admission import Admission
+from rolemesh_agents.calls.journal import Journal
+from rolemesh_agents.calls.tracker import CallQuota, CallTracker
 from rolemesh_agents.conversation.loop import ConversationSpec, converse
 from rolemesh_agents.conversation.recorded import RecordedConversations
-from rolemesh_agents.conversation.toolset import FailedAfterWrite, Toolset
+from rolemesh_agents.conversation.toolset import Toolset
 from rolemesh_agents.functions.calling import call_function
-from rolemesh_agents.roles.overrides import Kit
+from rolemesh_agents.functions.context import BaseContext
+from rolemesh_agents.guards.runner import GuardRunner
+from rolemesh_agents.models.gateway import ModelGateway
+from rolemesh_agents.roles.resources import RoleResources
+from rolemesh_agents.roles.team import Team
+from rolemesh_agents.tools.delegates import DelegateGateway
+from rolemesh_agents.tools.gateway import ToolGateway
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.conversion.declared_type import ANY_JSON, DeclaredType
-from rolemesh_protocol.errors import CallFailed, Code
-from rolemesh_protocol.mesh.model.memory import REMEMBER
-from rolemesh_protocol.messages.waits import Delegation
-from rolemesh_protocol.wording import listing
+from rolemesh_protocol.messages.envelope import Envelope
+from rolemesh_protocol.runs.calls import AttemptStore
 
 if TYPE_CHECKING:
+    from rolemesh_agents.conversation.memory import ModelMemory
     from rolemesh_agents.memory.access import Memory
 
-T = TypeVar("T")
 
+class AttemptCalls:
+    """This class holds one attempt's gateways, guards and memory. Only the `roles` package sees it as a whole."""
 
-class Calls:
-    def __init__(self, session: CallTracker, kit: Kit) -> None:
-        self.session, self.kit = session, kit
-        self.loop = session.loop
-        self._half_done: dict[str, CallFailed] = {}
-        """The failures of delegates that had written, by their requests."""
+    def __init__(
+        self,
+        resources: RoleResources,
+        code_version: str,
+        request: Envelope,
+        task_input: Any,
+        ctx: BaseContext,
+        store: AttemptStore,
+        journal: Journal,
+        team: Team,
+    ) -> None:
+        self._resources = resources
+        self._code_version = code_version
+        self._request = request
+        self._ctx = ctx
+        self._store = store
+        self.task_input = task_input
+        self.journal = journal
+        self.team = team
+        self.received: list[tuple[str, Any]] = []
+        """What tools and delegates have returned, with their names. These are the sources that evidence may cite."""
+        self.tracker = tracker = CallTracker(request, journal, resources.overrides.replay_seconds)
+        self.on_worker_loop = tracker.on_worker_loop
+        role, scrub = resources.role, resources.scrub
+        admission = Admission(resources.limit_queues, request, store, journal, tracker)
+        self.models = ModelGateway(resources.models, request, task_input, journal, tracker, admission, store, scrub)
+        self.guards = GuardRunner(
+            resources.guards,
+            resources.guard_functions,
+            resources.embedders,
+            task_input,
+            ctx,
+            journal,
+            tracker,
+            self.models,
+        )
+        quota = CallQuota(tracker, role.max_tool_calls, "tool calls (max_tool_calls)")
+        screen = partial(self.guards.screen, "tool_results")
+        self.tools = ToolGateway(
+            resources.tools.loaded,
+            request.receiver,
+            ctx,
+            journal,
+            tracker,
+            admission,
+            quota,
+            screen,
+            scrub,
+            self.received,
+        )
+        quota = CallQuota(tracker, role.max_delegations, "delegations (max_delegations)")
+        input_schema = partial(resources.input_schemas.get, store)
+        self.delegates = DelegateGateway(role.delegates, input_schema, journal, tracker, quota, self.received)
 
-    async def at_home(self, call: Coroutine[Any, Any, T]) -> T:
-        """A sync handler makes its calls with `asyncio.run`, on another loop than the worker's."""
-        if asyncio.get_running_loop() is self.loop:
-            return await call
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, self.loop))
+    async def guard_input(self) -> None:
+        """Run the input guards. From then on, everything sees the input as they have rewritten it."""
+        self.task_input = await self.guards.screen("input", self.task_input)
+        self.models.task_input = self.guards.task_input = self.task_input
 
     @cached_property
     def memory(self) -> "Memory":
+        from rolemesh_agents.guards.recalled import RecalledTextGuards
         from rolemesh_agents.memory.access import Memory
 
-        return Memory(self)
+        resources, journal, tracker = self._resources, self.journal, self.tracker
+        guards = RecalledTextGuards(
+            resources.guards["input"],
+            resources.guard_functions,
+            self.delegates.input_schema,
+            self.task_input,
+            self._ctx,
+            journal,
+            tracker,
+        )
+        return Memory(
+            resources.namespaces,
+            self._request,
+            self._store.memory,
+            journal,
+            tracker,
+            self.models,
+            guards,
+            resources.scrub,
+        )
 
     @cached_property
-    def _turns(self) -> RecordedConversations:
-        return RecordedConversations(self.session)
+    def model_memory(self) -> "ModelMemory | None":
+        if not self._resources.role.memory:
+            return None
+        from rolemesh_agents.conversation.memory import ModelMemory
 
-    def is_remember(self, name: str) -> bool:
-        """Whether this names the built-in tool."""
-        return name == REMEMBER and bool(self.kit.role.memory and self.kit.role.memory.write)
+        return ModelMemory(self.memory, self._resources.namespaces, self._request, self.tools.screen)
 
-    async def tool(self, name: str, arguments: Any) -> Any:
-        result = await self.kit.toolbox.call(self.session, name, ANY_JSON.plain(arguments))
-        result = await self.kit.screening.screen(self.session, "tool_results", result)
-        self.session.received.append((name, result))
-        return ANY_JSON.plain(result)  # A copy, which the caller may change.
-
-    async def delegate(self, role: str, value: Any) -> Any:
-        session, own = self.session, self.kit.role
-        value = ANY_JSON.plain(value)
-        if role not in own.delegates and not session.journal.holds("delegation", role, value):
-            message = f"this role may not delegate to {role!r:.80}. Its delegates: {listing(own.delegates) or 'none'}"
-            raise CallFailed(Code.NOT_PERMITTED, message)
-        session.count("delegations", own.max_delegations, "max_delegations")
-        if session.fatal:
-            await session.block()
-        request, recorded = jsonvalue.fingerprint([role, value]), session.journal.holds("delegation", role, value)
-        if request in self._half_done and not recorded:
-            raise self._half_done[request]  # A new delegate would make the first one's writes again.
-        key = session.journal.key("delegation", role, value)
-        if not recorded:
-            key = await self._delegated_for_earlier_draft(role, value) or key
-        settlement, entry = await session.wait(key, Delegation(role=role, input=value))
-        if error := settlement.error:
-            if not await session.wrote(entry):
-                raise blaming(CallFailed(error.code, f"delegate {role} failed: {error.message}"), entry)
-            failure = FailedAfterWrite(error.code, f"delegate {role} failed after it had written: {error.message}")
-            self._half_done[request] = blaming(failure, entry)
-            raise failure
-        session.received.append((role, settlement.output))
-        return ANY_JSON.plain(settlement.output)
-
-    async def _delegated_for_earlier_draft(self, role: str, value: Any) -> str | None:
-        """The key of the same delegation, if it wrote for an earlier draft. A revision repeats no write."""
-        for entry in self.session.journal.of_earlier_drafts("delegation", role, value):
-            if await self.session.wrote(entry):
-                return entry.key
-        return None
+    @cached_property
+    def _recorded(self) -> RecordedConversations:
+        versions = {key: value.version for key, value in self.team.briefing.board.items()}
+        environment = jsonvalue.fingerprint([self._code_version, versions])
+        return RecordedConversations(
+            self.journal, self.tracker, environment, self.team.owned_versions, self._store.strict
+        )
 
     async def ask(self, model: str, message: Any, output: Any, system: str, tools: Sequence[str]) -> Any:
-        shape = None if output in (None, str) else DeclaredType.of(output, "output")
-        return await self.converse(ConversationSpec(model, system, shape, self.kit.role.reasks), message, tools)
+        output_type = None if output in (None, str) else DeclaredType.of(output, "output")
+        spec = ConversationSpec(model, system, output_type, self._resources.role.reasks)
+        return await self.converse(spec, message, tools)
 
-    async def converse(self, brief: ConversationSpec, message: Any, tools: Sequence[str]) -> Any:
-        role = self.kit.role
-        if others := [
-            name for name in tools if name not in (*role.tools, *role.delegates) and not self.is_remember(name)
-        ]:
-            raise CallFailed(Code.NOT_PERMITTED, f"this role lists no tool or delegate {others[0]!r:.80}")
-        prompt = "\n\n".join(filter(None, (self.kit.mesh.instructions.strip(), brief.prompt.strip())))
-        brief = replace(brief, prompt=prompt)
-        offer = Toolset(self, tools)
-        return await converse(self.session, self.kit.desk, self._turns, brief, offer, ANY_JSON.plain(message))
+    async def converse(self, spec: ConversationSpec, message: Any, tools: Sequence[str]) -> Any:
+        mesh, role = self._resources.mesh, self._resources.role
+        memory = self.model_memory if role.memory and role.memory.write else None
+        toolset = Toolset(tools, role, mesh.roles, self.journal, self.tools, self.delegates, memory)
+        prompt = "\n\n".join(filter(None, (mesh.instructions.strip(), spec.prompt.strip())))
+        spec = replace(spec, prompt=prompt, pinned=self.team.briefing.pinned)
+        return await converse(spec, ANY_JSON.plain(message), toolset, self.models, self.journal, self._recorded)
 
     async def checkpoint(self, name: str, function: Callable[[], Any]) -> Any:
         async def compute() -> Any:
             is_async = inspect.iscoroutinefunction(function)
             return ANY_JSON.plain(await call_function(function, is_async=is_async, threads=None))
 
-        return ANY_JSON.plain((await self.session.checkpoint(name, None, compute)).result)
+        return ANY_JSON.plain((await self.tracker.checkpoint(name, None, compute)).result)
 
     def now(self) -> datetime:
-        """Written with the next call, so before anything that it could affect."""
-        journal = self.session.journal
-        key = journal.key("now")
-        entry = journal.find(key) or journal.add(
-            key, "checkpoint", "now", done=True, result=datetime.now(UTC).isoformat()
-        )
+        """The time is saved with the next call, and so before anything that it could affect."""
+        key = self.journal.next_key("now")
+        entry = self.journal.find(key) or self.journal.add_checkpoint(key, "now", datetime.now(UTC).isoformat())
         return datetime.fromisoformat(entry.result)
 
     def uuid(self) -> UUID:
-        seed = jsonvalue.fingerprint([self.session.request.idempotency_key, self.session.journal.key("uuid")])
-        return UUID(seed, version=4)
+        return UUID(jsonvalue.fingerprint([self._request.idempotency_key, self.journal.next_key("uuid")]), version=4)

@@ -1,53 +1,58 @@
-"""One role of a mesh file, loaded and ready to be built."""
+"""This module loads one role of a mesh file. The worker, `rolemesh check`, the harness and replay all start here."""
 
-import os
 from contextlib import AbstractContextManager, AsyncExitStack
 from pathlib import Path
 
-from rolemesh_agents.functions.loading import Handler, RoleImplementation
+from rolemesh_agents.functions.loading import locating_errors
 from rolemesh_agents.functions.thread_pool import HandlerThreads
-from rolemesh_agents.roles.overrides import Kit, Overrides
+from rolemesh_agents.roles.handler import Handler, RoleImplementation
+from rolemesh_agents.roles.overrides import Overrides
+from rolemesh_agents.roles.resources import RoleResources
 from rolemesh_agents.roles.runner import AttemptRunner
 from rolemesh_protocol.errors import NotFound
 from rolemesh_protocol.mesh.parsing.parser import MeshDocument
-from rolemesh_protocol.runs.records import RoleContract
 from rolemesh_protocol.wording import suggestion
 
 
 class LoadedRole:
-    def __init__(self, document: MeshDocument, mesh_file: Path, name: str, stand_ins: Overrides | None = None) -> None:
-        mesh, stand_ins = document.mesh, stand_ins or Overrides()
+    """A loaded role has its code imported and its contract known. `build` starts it."""
+
+    def __init__(self, document: MeshDocument, mesh_file: Path, name: str, overrides: Overrides | None = None) -> None:
+        mesh = document.mesh
         if name not in mesh.roles:
             raise NotFound(f"{mesh_file} has no role {name!r}. {suggestion(name, mesh.roles)}".strip())
-        self.mesh, self.name, self.spec = mesh.name, name, mesh.roles[name]
+        self._document = document
+        self.mesh = mesh.name
+        self.name = name
+        self.spec = mesh.roles[name]
         self.mesh_file = mesh_file.absolute()
-        self._kit = kit = Kit(document, name, self.mesh_file.parent.resolve(), os.environ, stand_ins)
-        stand_in = stand_ins.handlers.get(name)
-        with self._located():
-            if self.spec.model and stand_in is None:
+        folder = self.mesh_file.parent.resolve()
+        self._resources = RoleResources(document, name, folder, overrides or Overrides())
+        override = self._resources.overrides.handlers.get(name)
+        with self._locating_errors():
+            if self.spec.model and override is None:
                 from rolemesh_agents.roles.model_role import ModelRole
 
-                self.job: RoleImplementation = ModelRole(kit)
+                self.implementation: RoleImplementation = ModelRole(mesh, self.spec, folder, self._resources.models)
             else:
-                # A handler may ask any model, so each of them decides its results.
+                # A handler may ask any model, so every model is part of its code version.
                 models = {name: (model.model, model.base_url, model.temperature) for name, model in mesh.models.items()}
                 definition = [mesh.instructions, models, self.spec.guards.model_dump(), self.spec.evidence]
-                self.job = Handler(self.spec.handler or name, kit.folder, stand_in, definition)
+                self.implementation = Handler(self.spec.handler or name, folder, override, definition)
+        self.contract = self.implementation.contract
 
-    @property
-    def contract(self) -> RoleContract:
-        return self.job.contract
-
-    def _located(self) -> AbstractContextManager[None]:
+    def _locating_errors(self) -> AbstractContextManager[None]:
+        what, scrub = f"role {self.name}", self._resources.scrub
         if self.spec.model:
-            return self._kit.located(f"role {self.name}", "roles", self.name)
-        return self._kit.located(f"the handler of role {self.name}", "roles", self.name, "handler")
+            return locating_errors(self._document, scrub, what, "roles", self.name)
+        return locating_errors(self._document, scrub, f"the handler of {what}", "roles", self.name, "handler")
 
     async def build(self, resources: AsyncExitStack) -> AttemptRunner:
+        """Start the handler or open the models. Closing `resources` stops them."""
         threads = HandlerThreads(self.spec.concurrency, self.name)
         resources.callback(threads.shutdown)
-        resources.push_async_callback(self._kit.close)
-        with self._located():
-            if self.spec.memory or any(guard.embeddings for guard in self.spec.guards.all):
-                self._kit.open_library()
-            return AttemptRunner(self.job, await self.job.build(resources), self._kit, threads)
+        resources.push_async_callback(self._resources.close)
+        with self._locating_errors():
+            self._resources.open_embedders()
+            function = await self.implementation.build(resources)
+        return AttemptRunner(self.implementation, function, self._resources, threads)

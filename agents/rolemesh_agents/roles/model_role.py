@@ -1,21 +1,23 @@
-"""A role that is a prompt, an output type and a list of tools."""
+"""This module runs a role that has no code: only a prompt, an output type and a list of tools."""
 
 from contextlib import AsyncExitStack
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from rolemesh_agents.conversation.loop import ConversationSpec
-from rolemesh_agents.functions.loading import RoleFunction, code_digest, contract_of, import_object
+from rolemesh_agents.functions.loading import code_digest, import_object
 from rolemesh_agents.guards.evidence import check_evidence
-from rolemesh_agents.roles.attempt import Calls
-from rolemesh_agents.roles.briefing import background, follow_up
+from rolemesh_agents.models.catalog import ModelCatalog
+from rolemesh_agents.roles.attempt import AttemptCalls
+from rolemesh_agents.roles.briefing import background, review_message
 from rolemesh_agents.roles.context import Context
-from rolemesh_agents.roles.overrides import Kit
-from rolemesh_agents.roles.team import board_effects
+from rolemesh_agents.roles.handler import RoleFunction, RoleImplementation, contract_of
 from rolemesh_protocol.conversion.declared_type import ANY_JSON, DeclaredType
 from rolemesh_protocol.errors import InvalidMesh
 from rolemesh_protocol.mesh.graph import model_chain
+from rolemesh_protocol.mesh.model import Mesh, Role
 from rolemesh_protocol.mesh.model.memory import REMEMBER
 from rolemesh_protocol.messages.result import Handoff, Result
 
@@ -25,84 +27,61 @@ _CITE = (
 )
 
 
-def _handoff(field: Any) -> Handoff | None:
-    """A field of that name but another shape is the user's own."""
-    try:
-        return Handoff.model_validate(field)
-    except ValidationError:
-        return None
+class ModelRole(RoleImplementation):
+    """A model role does each task as one conversation with its model."""
 
-
-class ModelRole:
     is_async = True
     needs_context = True
+    output = ANY_JSON
+    """The conversation has already checked the answer against its type."""
 
-    def __init__(self, kit: Kit) -> None:
-        self._kit, role = kit, kit.role
-        self.input = self._shape(role.input, "input") or ANY_JSON
-        self._answer = self._shape(role.output, "output")
-        self.output = ANY_JSON
-        """The conversation has checked it."""
-        self.declared_output = self._answer or DeclaredType.of(str, "output")
-        self._prompt = "\n\n".join([self._read_prompt(), *([_CITE] if role.evidence == "required" else [])])
+    def __init__(self, mesh: Mesh, role: Role, folder: Path, models: ModelCatalog) -> None:
+        self._role = role
+        self._model = role.model or ""
+        self._models = models
+        self.input = _declared_type(role.input, "input", folder) or ANY_JSON
+        self._answer_type = _declared_type(role.output, "output", folder)
+        self.declared_output = self._answer_type or DeclaredType.of(str, "output")
+        self._prompt = _read_prompt(role, folder)
+        if role.evidence == "required":
+            self._prompt += f"\n\n{_CITE}"
         fields = self.declared_output.schema.get("properties", {})
         for field, needed in (("evidence", role.evidence == "required"), ("confidence", role.min_confidence)):
             if needed and field not in fields:
                 raise InvalidMesh(f"its output needs a field `{field}`")
-        mesh = kit.mesh
-        models = [
-            mesh.models[name].model_dump(exclude={"limits", "timeout"}) for name in model_chain(mesh, role.model or "")
-        ]
+        chain = [mesh.models[name].model_dump(exclude={"limits", "timeout"}) for name in model_chain(mesh, self._model)]
         tools = [mesh.tools[name].model_dump() for name in role.tools]
-        definition = [mesh.instructions, self._prompt, models, tools, role.delegates, role.guards.model_dump()]
-        self.contract = contract_of([definition, code_digest("", kit.folder)], self.input, self.declared_output)
-
-    def _shape(self, declared: str | dict[str, Any] | None, what: str) -> DeclaredType | None:
-        found = import_object(declared, self._kit.folder) if isinstance(declared, str) else declared
-        is_text = what == "output" and found in (str, {"type": "string"})
-        return None if found is None or is_text else DeclaredType.of(found, what)
-
-    def _read_prompt(self) -> str:
-        role = self._kit.role
-        if role.prompt_file is None:
-            return role.prompt or ""
-        try:
-            return (self._kit.folder / role.prompt_file).read_text("utf-8-sig").strip()
-        except OSError as error:
-            raise InvalidMesh(f"its prompt_file {role.prompt_file} cannot be read: {error.strerror}") from None
-        except UnicodeDecodeError:
-            raise InvalidMesh(f"its prompt_file {role.prompt_file} is not UTF-8 text. Save it as UTF-8") from None
+        definition = [mesh.instructions, self._prompt, chain, tools, role.delegates, role.guards.model_dump()]
+        self.contract = contract_of([definition, code_digest("", folder)], self.input, self.declared_output)
 
     async def build(self, resources: AsyncExitStack) -> RoleFunction:
-        self._kit.open_models(self._kit.role.model or "")
+        self._models.open(self._model)
         return self._run
 
     async def _run(self, value: Any, ctx: Context) -> Result[Any]:
-        role, calls, team = self._kit.role, ctx.calls, ctx.calls.session.team
-        expected = team.briefing.expects if role.output is None else None
-        shape = DeclaredType.of(expected, "output") if expected else self._answer
-        plain = (shape or self.declared_output).plain
-        brief = ConversationSpec(
-            role.model or "",
+        role, calls = self._role, ctx.calls
+        expected = calls.team.briefing.expects if role.output is None else None
+        answer_type = DeclaredType.of(expected, "output") if expected else self._answer_type
+        plain = (answer_type or self.declared_output).plain
+        spec = ConversationSpec(
+            self._model,
             self._prompt,
-            shape,
+            answer_type,
             role.reasks,
-            lambda answer: self._problems(calls, plain(answer)),
-            await background(calls),
-            lambda number, answer: follow_up(calls, number, plain(answer)),
-            only_one=True,
+            find_problems=lambda answer: self._problems(calls, plain(answer)),
+            background=await background(calls),
+            follow_up=lambda number, answer: review_message(calls.journal, calls.team, number, plain(answer)),
+            is_only_conversation=True,
         )
         offered = [*role.tools, *role.delegates]
-        if role.memory:
-            from rolemesh_agents.conversation.memory import writable
-
-            offered += [REMEMBER] if writable(calls) else []
-        output = plain(await calls.converse(brief, self.input.masked(value), offered))
-        board_effects(team, output)
+        if calls.model_memory and calls.model_memory.writable():
+            offered.append(REMEMBER)
+        output = plain(await calls.converse(spec, self.input.masked(value), offered))
+        calls.team.write_output_fields(output)
         return self.result_of(output)
 
-    @staticmethod
-    def result_of(output: Any) -> Result[Any]:
+    def result_of(self, output: Any) -> Result[Any]:
+        """The result's notes come from the output's fields of the same names."""
         fields = output if isinstance(output, dict) else {}
         confidence, evidence, summary = (fields.get(name) for name in ("confidence", "evidence", "summary"))
         return Result(
@@ -113,12 +92,38 @@ class ModelRole:
             handoff=_handoff(fields.get("handoff")),
         )
 
-    def _problems(self, calls: Calls, output: Any) -> list[str]:
-        result, session = self.result_of(output), calls.session
-        if session.team.briefing.insists:
-            DeclaredType.of(session.team.briefing.expects, "output").load(output)
+    def _problems(self, calls: AttemptCalls, output: Any) -> list[str]:
+        result = self.result_of(output)
+        if calls.team.briefing.insists:
+            DeclaredType.of(calls.team.briefing.expects, "output").load(output)
         if result.confidence is not None and not 0 <= result.confidence <= 1:
             return ["confidence must be a number from 0 to 1"]
-        if self._kit.role.evidence == "required":
-            return check_evidence(result.output, result.evidence, session.payload, session.received)
+        if self._role.evidence == "required":
+            return check_evidence(result.output, result.evidence, calls.task_input, calls.received)
         return []
+
+
+def _declared_type(declared: str | dict[str, Any] | None, what: str, folder: Path) -> DeclaredType | None:
+    """The type that mesh.yaml declares. It is None if there is none, or if the output is plain text."""
+    found = import_object(declared, folder) if isinstance(declared, str) else declared
+    is_text = what == "output" and found in (str, {"type": "string"})
+    return None if found is None or is_text else DeclaredType.of(found, what)
+
+
+def _read_prompt(role: Role, folder: Path) -> str:
+    if role.prompt_file is None:
+        return role.prompt or ""
+    try:
+        return (folder / role.prompt_file).read_text("utf-8-sig").strip()
+    except OSError as error:
+        raise InvalidMesh(f"its prompt_file {role.prompt_file} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InvalidMesh(f"its prompt_file {role.prompt_file} is not UTF-8 text. Save it as UTF-8") from None
+
+
+def _handoff(field: Any) -> Handoff | None:
+    """A field named `handoff` that has another shape is the user's own, and is left alone."""
+    try:
+        return Handoff.model_validate(field)
+    except ValidationError:
+        return None

@@ -1,4 +1,4 @@
-"""Run one attempt: guard and check the input, call the handler, check and guard the output."""
+"""This module runs one attempt: it guards and checks the input, calls the role, and checks and guards the output."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,157 +9,173 @@ from typing import Any
 
 import structlog
 
-from rolemesh_agents.calls import spans
-from rolemesh_agents.calls.journal import Journal
-from rolemesh_agents.calls.tracker import CallTracker, blaming
+from rolemesh_agents.calls.journal import Journal, caused_by
 from rolemesh_agents.functions.calling import call_function
-from rolemesh_agents.functions.loading import RoleFunction, RoleImplementation
+from rolemesh_agents.functions.context import log_fields
+from rolemesh_agents.functions.errors import failed_call_behind, to_attempt_error
 from rolemesh_agents.roles import outcome
-from rolemesh_agents.roles.attempt import Calls
-from rolemesh_agents.roles.context import Context, log_fields
+from rolemesh_agents.roles.attempt import AttemptCalls
+from rolemesh_agents.roles.context import Context
+from rolemesh_agents.roles.handler import RoleFunction, RoleImplementation
 from rolemesh_agents.roles.outcome import Outcome
-from rolemesh_agents.roles.overrides import Kit
-from rolemesh_agents.roles.team import Team, board_effects
+from rolemesh_agents.roles.resources import RoleResources
+from rolemesh_agents.roles.team import Team
+from rolemesh_agents.roles.tracing import trace_attempt
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.conversion.declared_type import ANY_JSON, DeclaredType
 from rolemesh_protocol.errors import CallFailed, Code, InvalidInput, TooLarge
 from rolemesh_protocol.messages.envelope import Envelope
 from rolemesh_protocol.messages.result import Result
 from rolemesh_protocol.messages.teamwork import NO_BRIEFING, Briefing
-from rolemesh_protocol.runs.calls import AttemptStore
+from rolemesh_protocol.runs.calls import AttemptStore, JournalEntry, LeaseLost
 
-
-class AttemptRunner:
-    def __init__(self, job: RoleImplementation, call: RoleFunction, kit: Kit, threads: Executor) -> None:
-        self._job, self._call, self._kit, self._threads = job, call, kit, threads
-        self._plain = not (job.needs_context or kit.role.guards.all)
-        """Such a role makes no calls, and needs no session."""
-
-    async def run(self, request: Envelope, payload: Any, ctx: Context, ledger: Callable[[], AttemptStore]) -> Outcome:
-        """Returns only when the handler has really stopped. Nothing that the handler raises gets out."""
-        structlog.contextvars.bind_contextvars(**log_fields(request))
-        return outcome.with_reads(await spans.attempt(request, self._run(request, payload, ctx, ledger)), ctx.reads)
-
-    async def _run(self, request: Envelope, payload: Any, ctx: Context, ledger: Callable[[], AttemptStore]) -> Outcome:
-        try:
-            if self._plain and request.briefing is None and request.briefing_ref is None:
-                return await self._handle(request, payload, ctx, None)
-            store = ledger()
-            told = await store.value(request.briefing_ref) if request.briefing_ref else request.briefing
-            briefing = Briefing.model_validate(told) if told else NO_BRIEFING
-            entries = () if request.first_offer and not request.round else await store.journal()
-            journal = Journal(request, entries, len(briefing.feedback), ctx.reads)
-        except BaseException as error:  # noqa: BLE001 - sys.exit() in a handler must not end the worker
-            return outcome.failed(outcome.raised(error, self._kit.scrub))
-        session = CallTracker(request, payload, store, journal, Team(briefing), self._job.contract.revision)
-        return await self._in_session(session, ctx)
-
-    async def _in_session(self, session: CallTracker, ctx: Context) -> Outcome:
-        ctx.calls, raised = Calls(session, self._kit), None
-        try:
-            with session.handling():
-                ended = await self._guarded(session, ctx)
-        except BaseException as error:  # noqa: BLE001 - as above
-            ended, raised = outcome.failed(outcome.raised(error, self._kit.scrub)), error
-        if ctx.cancelled:
-            session.interrupt()
-        suspension = await session.wait_for_commit(succeeded=raised is None)
-        if session.fatal:
-            ended = outcome.failed(session.fatal)
-        elif suspension and not ctx.cancelled:
-            ended = outcome.suspended(suspension)
-        elif suspension:
-            ended = outcome.failed(outcome.raised(asyncio.CancelledError(), self._kit.scrub))
-        elif ended.error and not ctx.cancelled:
-            if failure := outcome.call_behind(raised):
-                session.journal.failed_on(failure)
-            if failure is None or isinstance(failure, _BadOutput):
-                with suppress(asyncio.CancelledError):  # It may read the store, and the attempt's time may run out.
-                    await session.handler_failed(on_output=failure is not None)
-        await session.close()
-        stragglers = tuple(task for task in session.stragglers if not task.done())
-        return replace(ended, stragglers=stragglers, readings=session.readings)
-
-    async def _guarded(self, session: CallTracker, ctx: Context) -> Outcome:
-        request, screening, journal = session.request, self._kit.screening, session.journal
-        session.payload = await screening.screen(session, "input", session.payload)
-        # A guard may make the task wait, and must then be shown the same output again.
-        briefing, versions = session.team.briefing, session.team.owned_versions
-        key = journal.key("output", len(briefing.feedback), versions) if screening.covers("output") else ""
-        entry = journal.find(key)
-        if entry is None:
-            ended = await self._handle(request, session.payload, ctx, session)
-            if not session.stepping_aside:
-                await session.refuse_unmatched()
-            if not key:
-                return ended
-            if session.stepping_aside:
-                await session.block()
-            entry = journal.add(key, "checkpoint", "output", done=True, result=jsonvalue.loads(ended.payload))
-        result = Result(**entry.result)
-        try:
-            passed = await screening.screen(session, "output", result.output, entry)
-            if passed is result.output:
-                return outcome.succeeded(result, ANY_JSON, result.effects)
-            role = self._kit.role
-            fixed = briefing.insists or (briefing.expects and role.model and role.output is None)
-            shape = DeclaredType.of(briefing.expects, "output") if fixed else self._job.declared_output
-            rewritten = self._job.result_of(shape.plain(shape.load(passed)))
-        except InvalidInput as error:
-            raise blaming(
-                CallFailed(Code.BLOCKED, f"a guard's rewrite is not a valid output: {error}"), entry
-            ) from None
-        except CallFailed as failure:
-            if failure.code == Code.BLOCKED:
-                await session.handler_failed(on_output=True)
-            raise
-        # The notes may repeat what the guard has taken out, and so may the fields that a model writes to the board.
-        effects = board_effects(session.team, rewritten.output) if self._kit.role.model else result.effects
-        return outcome.succeeded(
-            replace(rewritten, confidence=result.confidence, usage=result.usage), ANY_JSON, effects
-        )
-
-    async def _handle(self, request: Envelope, payload: Any, ctx: Context, session: CallTracker | None) -> Outcome:
-        job = self._job
-        # The payload is checked against evidence later, so the handler gets a copy that it may change.
-        cited = self._kit.role.evidence == "required" and not self._kit.role.model
-        try:
-            value = job.input.load(ANY_JSON.plain(payload) if cited else payload)
-        except InvalidInput as error:
-            raise CallFailed(error.code, f"the handler's input is not valid: {error}") from None
-        interrupt = session.interrupt if session else None
-        returned = await call_function(
-            lambda: self._call(value, ctx), is_async=job.is_async, threads=self._threads, on_cancel=interrupt
-        )
-        try:
-            ended = outcome.succeeded(returned, job.output, session.team.effects() if session else None)
-            if session and session.team.briefing.insists:
-                DeclaredType.of(session.team.briefing.expects, "output").load(jsonvalue.loads(ended.payload)["output"])
-        except TooLarge as error:
-            raise CallFailed(Code.TOO_LARGE, f"the handler's output: {error}") from None
-        except InvalidInput as error:
-            raise _BadOutput(
-                Code.INVALID_OUTPUT, f"the handler's output is not valid: {error}", retryable=True
-            ) from None
-        if cited:
-            _check_evidence(Result(**jsonvalue.loads(ended.payload)), payload, session)
-        if least := request.min_confidence:
-            _check_confidence(returned.confidence if isinstance(returned, Result) else None, least)
-        return ended
+OpenStore = Callable[[], AttemptStore]
 
 
 class _BadOutput(CallFailed):
-    """It is retried, as a handler that asks a model may do better next time."""
+    """The output was refused. The attempt is retried, because a handler that asks a model may do better next time."""
+
+    def __init__(self, code: Code, message: str) -> None:
+        super().__init__(code, message, retryable=True)
 
 
-def _check_evidence(result: Result[Any], payload: Any, session: CallTracker | None) -> None:
-    from rolemesh_agents.guards.evidence import check_evidence
+class AttemptRunner:
+    """The runner runs the attempts of one role, many at a time."""
 
-    if problems := check_evidence(result.output, result.evidence, payload, session.received if session else ()):
-        raise _BadOutput(Code.INVALID_OUTPUT, f"the evidence does not hold: {'; '.join(problems)}", retryable=True)
+    def __init__(
+        self, implementation: RoleImplementation, function: RoleFunction, resources: RoleResources, threads: Executor
+    ) -> None:
+        self._implementation = implementation
+        self._function = function
+        self._resources = resources
+        self._role = resources.role
+        self._threads = threads
+        self._makes_calls = implementation.needs_context or bool(self._role.guards.all)
+
+    async def run(self, request: Envelope, payload: Any, ctx: Context, open_store: OpenStore) -> Outcome:
+        """Return only when the handler has really stopped. No exception of the handler's escapes."""
+        structlog.contextvars.bind_contextvars(**log_fields(request))
+        ended = await trace_attempt(request, self._run(request, payload, ctx, open_store))
+        return outcome.with_reads(ended, ctx.reads)
+
+    def _failed(self, error: BaseException) -> Outcome:
+        return outcome.failed(to_attempt_error(error, self._resources.scrub))
+
+    async def _run(self, request: Envelope, payload: Any, ctx: Context, open_store: OpenStore) -> Outcome:
+        try:
+            if not self._makes_calls and request.briefing is None and request.briefing_ref is None:
+                return await self._call_role(request, payload, ctx, None)  # The fast path needs no journal.
+            store = open_store()
+            stored = await store.value(request.briefing_ref) if request.briefing_ref else request.briefing
+            briefing = Briefing.model_validate(stored) if stored else NO_BRIEFING
+            entries = [] if request.first_offer and not request.round else await store.journal()
+            journal = Journal(request, store, entries, len(briefing.feedback), ctx.reads)
+        except BaseException as error:  # noqa: BLE001 - sys.exit() in a handler must not end the worker
+            return self._failed(error)
+        code_version = self._implementation.contract.revision
+        ctx.calls = AttemptCalls(self._resources, code_version, request, payload, ctx, store, journal, Team(briefing))
+        return await self._run_with_calls(request, ctx, ctx.calls)
+
+    async def _run_with_calls(self, request: Envelope, ctx: Context, calls: AttemptCalls) -> Outcome:
+        tracker, journal = calls.tracker, calls.journal
+        raised = None
+        try:
+            with tracker.running_handler():
+                ended = await self._run_with_guards(request, ctx, calls)
+        except BaseException as error:  # noqa: BLE001 - sys.exit() in a handler must not end the worker
+            raised = error
+            ended = self._failed(error)
+        if ctx.cancelled:
+            tracker.interrupt()
+        suspension = await tracker.drain(succeeded=raised is None)
+        if tracker.fatal:
+            ended = outcome.failed(tracker.fatal)
+        elif suspension:
+            ended = self._failed(asyncio.CancelledError()) if ctx.cancelled else outcome.suspended(suspension)
+        elif ended.error and not ctx.cancelled:
+            if failure := failed_call_behind(raised):
+                journal.void_causes_of(failure)
+            if failure is None or isinstance(failure, _BadOutput):
+                with suppress(asyncio.CancelledError):  # This may read the store, and the attempt's time may run out.
+                    await journal.void_since_last_write(bad_output=failure is not None)
+        with suppress(LeaseLost, asyncio.CancelledError):
+            await journal.save()
+        stragglers = tuple(task for task in tracker.stragglers if not task.done())
+        return replace(ended, stragglers=stragglers, measurements=tracker.measurements)
+
+    async def _run_with_guards(self, request: Envelope, ctx: Context, calls: AttemptCalls) -> Outcome:
+        tracker, journal, team = calls.tracker, calls.journal, calls.team
+        await calls.guard_input()
+        # The output is journalled, because a guard may suspend the task and must then see the same output again.
+        key = journal.next_key("output", journal.revision, team.owned_versions) if self._role.guards.output else ""
+        entry = journal.find(key)
+        if entry is None:
+            ended = await self._call_role(request, calls.task_input, ctx, calls)
+            if not tracker.ending:
+                await tracker.abort_if_writes_unmatched()
+            if not self._role.guards.output:
+                return ended
+            if tracker.ending:
+                await tracker.block()
+            entry = journal.add_checkpoint(key, "output", jsonvalue.loads(ended.payload))
+        return await self._guard_output(entry, calls)
+
+    async def _guard_output(self, entry: JournalEntry, calls: AttemptCalls) -> Outcome:
+        result, briefing = Result(**entry.result), calls.team.briefing
+        try:
+            passed = await calls.guards.screen("output", result.output, entry)
+            if passed is result.output:
+                return outcome.succeeded(result, ANY_JSON, result.effects)
+            output_type = self._implementation.declared_output
+            if briefing.insists or (briefing.expects and self._role.model and self._role.output is None):
+                output_type = DeclaredType.of(briefing.expects, "output")
+            rewritten = self._implementation.result_of(output_type.plain(output_type.load(passed)))
+        except InvalidInput as error:
+            message = f"a guard's rewrite is not a valid output: {error}"
+            raise caused_by(CallFailed(Code.BLOCKED, message), entry) from None
+        except CallFailed as failure:
+            if failure.code == Code.BLOCKED:
+                await calls.journal.void_since_last_write(bad_output=True)
+            raise
+        # The result's notes and a model's writes to the blackboard may repeat what the guard took out.
+        # So both are derived from the rewritten output.
+        effects = calls.team.write_output_fields(rewritten.output) if self._role.model else result.effects
+        rewritten = replace(rewritten, confidence=result.confidence, usage=result.usage)
+        return outcome.succeeded(rewritten, ANY_JSON, effects)
+
+    async def _call_role(self, request: Envelope, payload: Any, ctx: Context, calls: AttemptCalls | None) -> Outcome:
+        checks_evidence = self._role.evidence == "required" and not self._role.model
+        try:
+            # Evidence is checked against the payload later, so the handler gets a copy that it may change.
+            value = self._implementation.input.load(ANY_JSON.plain(payload) if checks_evidence else payload)
+        except InvalidInput as error:
+            raise CallFailed(error.code, f"the handler's input is not valid: {error}") from None
+        returned = await call_function(
+            lambda: self._function(value, ctx),
+            is_async=self._implementation.is_async,
+            threads=self._threads,
+            on_cancel=calls.tracker.interrupt if calls else None,
+        )
+        try:
+            ended = outcome.succeeded(returned, self._implementation.output, calls.team.effects() if calls else None)
+            if calls and calls.team.briefing.insists:
+                DeclaredType.of(calls.team.briefing.expects, "output").load(jsonvalue.loads(ended.payload)["output"])
+        except TooLarge as error:
+            raise CallFailed(Code.TOO_LARGE, f"the handler's output: {error}") from None
+        except InvalidInput as error:
+            raise _BadOutput(Code.INVALID_OUTPUT, f"the handler's output is not valid: {error}") from None
+        if checks_evidence:
+            from rolemesh_agents.guards.evidence import check_evidence
+
+            result = Result(**jsonvalue.loads(ended.payload))
+            if problems := check_evidence(result.output, result.evidence, payload, calls.received if calls else ()):
+                raise _BadOutput(Code.INVALID_OUTPUT, f"the evidence does not hold: {'; '.join(problems)}")
+        if request.min_confidence:
+            _check_confidence(returned.confidence if isinstance(returned, Result) else None, request.min_confidence)
+        return ended
 
 
-def _check_confidence(confidence: float | None, least: float) -> None:
-    if confidence is None or float(confidence) < least:
+def _check_confidence(confidence: float | None, minimum: float) -> None:
+    if confidence is None or float(confidence) < minimum:
         found = "the result gives no confidence" if confidence is None else f"the result's confidence is {confidence}"
-        raise _BadOutput(Code.LOW_CONFIDENCE, f"{found}, and min_confidence is {least:g}", retryable=True)
+        raise _BadOutput(Code.LOW_CONFIDENCE, f"{found}, and min_confidence is {minimum:g}")

@@ -1,4 +1,4 @@
-"""A task's part in its team: what it was told besides its input, and what its result will ask for."""
+"""This module holds what a task shares with its team: the blackboard, a reviewer's findings, and emitted events."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -13,34 +13,37 @@ from rolemesh_protocol.wording import listing
 
 @dataclass(frozen=True)
 class Revision:
-    """A reviewer has sent the task's output back."""
+    """A revision is the draft and the findings that a task gets when a reviewer has sent its output back."""
 
     number: int
-    """Counts from 1."""
+    """The revision's number, counted from 1."""
     draft: Any
     findings: tuple[Finding, ...]
 
 
 class Blackboard(Mapping[str, Any]):
-    """The keys that the role declares, as they were when the attempt began. Writes apply when the task succeeds."""
+    """This mapping holds the keys that the role declares, as they were when the attempt began.
 
-    def __init__(self, cells: Mapping[str, BlackboardValue]) -> None:
-        self._cells = cells
+    Writes take effect when the task succeeds.
+    """
+
+    def __init__(self, values: Mapping[str, BlackboardValue]) -> None:
+        self._values = values
         self.writes: dict[str, Any] = {}
 
     def cell(self, key: str) -> BlackboardValue:
         """A key's version, source and time."""
-        if key not in self._cells:
-            visible = listing(self._cells) or "none"
+        if key not in self._values:
+            visible = listing(self._values) or "none"
             raise CallFailed(Code.NOT_PERMITTED, f"this role does not see board key {key!r:.80}. It sees: {visible}")
-        return self._cells[key]
+        return self._values[key]
 
     def __getitem__(self, key: str) -> Any:
         if key in self.writes:
             return ANY_JSON.plain(self.writes[key])
-        if key not in self._cells or not self._cells[key].present:
+        if key not in self._values or not self._values[key].present:
             raise KeyError(key)
-        return ANY_JSON.plain(self._cells[key].value)
+        return ANY_JSON.plain(self._values[key].value)
 
     def __setitem__(self, key: str, value: Any) -> None:
         if not self.cell(key).writable:
@@ -48,13 +51,15 @@ class Blackboard(Mapping[str, Any]):
         self.writes[key] = ANY_JSON.plain(value)
 
     def __iter__(self) -> Iterator[str]:
-        return (key for key, cell in self._cells.items() if cell.present or key in self.writes)
+        return (key for key, cell in self._values.items() if cell.present or key in self.writes)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
 
 class Team:
+    """This class holds a task's briefing, and collects the effects that its result will carry."""
+
     def __init__(self, briefing: Briefing) -> None:
         self.briefing = briefing
         self.board = Blackboard(briefing.board)
@@ -78,15 +83,13 @@ class Team:
         self._events.append(EmittedEvent(name=name, payload=ANY_JSON.plain(payload)))
 
     def effects(self) -> dict[str, Any] | None:
+        """The writes and events that the orchestrator applies with the result, or None if there are none."""
         if not (self.board.writes or self._events):
             return None
         return Effects(writes=self.board.writes, events=tuple(self._events)).model_dump()
 
-
-def board_effects(team: Team, output: Any) -> dict[str, Any] | None:
-    """A model role writes a key that it owns by giving an output field of that name."""
-    fields = output if isinstance(output, dict) else {}
-    team.board.writes = {
-        key: fields[key] for key, cell in team.briefing.board.items() if cell.writable and key in fields
-    }
-    return team.effects()
+    def write_output_fields(self, output: Any) -> dict[str, Any] | None:
+        """A model role writes a key that it owns by giving an output field of that name. Returns the effects."""
+        fields = output if isinstance(output, dict) else {}
+        self.board.writes = {key: fields[key] for key in self.owned_versions if key in fields}
+        return self.effects()

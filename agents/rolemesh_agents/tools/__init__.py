@@ -1,1 +1,1 @@
-"""Tools: Python functions and MCP servers, and the rules for calling them."""
+"""This package calls tools and delegates. Every tool call goes through `gateway.ToolGateway`."""

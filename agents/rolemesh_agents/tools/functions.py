@@ -1,4 +1,4 @@
-"""A Python function as a tool. Its type hints are its schema, and its docstring is its description."""
+"""This module makes a tool of a Python function."""
 
 import inspect
 from functools import partial
@@ -7,10 +7,10 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field, PydanticUserError, create_model
 from pydantic.fields import FieldInfo
 
+from rolemesh_agents.calls.tool_schema import ToolSchema
 from rolemesh_agents.functions.calling import call_function
+from rolemesh_agents.functions.context import BaseContext
 from rolemesh_agents.functions.signature import NAME_THE_PARAMETERS, Signature, hint_of
-from rolemesh_agents.models.chat import ToolSchema
-from rolemesh_agents.roles.context import Context
 from rolemesh_agents.tools.gateway import BoundCall, checked_result
 from rolemesh_protocol.conversion import convert
 from rolemesh_protocol.conversion.declared_type import ANY_JSON, DeclaredType
@@ -19,13 +19,16 @@ from rolemesh_protocol.errors import InvalidMesh
 
 
 class FunctionTool:
+    """This tool calls a function, whose type hints give its schema and whose docstring gives its description."""
+
     def __init__(self, name: str, function: Any, description: str | None) -> None:
         if inspect.isclass(function):
             raise InvalidMesh("a tool must be a function")
-        self._function, self._signature = function, Signature.of(function)
+        self._function = function
+        self._signature = Signature.of(function)
         if self._signature.is_variadic and not self._signature.parameters:
             raise InvalidMesh(f"a model cannot tell what its arguments are. {NAME_THE_PARAMETERS}")
-        # Under aliases, as a parameter may have a name that Pydantic keeps for itself.
+        # The fields use aliases, because a parameter may have a name that Pydantic reserves.
         fields: dict[str, Any] = {
             f"argument_{index}": (_aliased(hint_of(parameter), parameter), _default(parameter))
             for index, parameter in enumerate(self._signature.parameters)
@@ -43,16 +46,14 @@ class FunctionTool:
 
     async def bind(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], BoundCall]:
         model = self._arguments.load(arguments)
-        values = {
-            each.name: value for each, value in zip(self._signature.parameters, vars(model).values(), strict=True)
-        }
+        names = [parameter.name for parameter in self._signature.parameters]
+        values = dict(zip(names, vars(model).values(), strict=True))
 
-        async def run(ctx: Context) -> Any:
+        async def run(ctx: BaseContext) -> Any:
             positional, named = self._signature.arguments(values, ctx)
             call = partial(self._function, *positional, **named)
-            return checked_result(
-                self._result, await call_function(call, is_async=self._signature.is_async, threads=None)
-            )
+            returned = await call_function(call, is_async=self._signature.is_async, threads=None)
+            return checked_result(self._result, returned)
 
         return self._shown(model, arguments), run
 

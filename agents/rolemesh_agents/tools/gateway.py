@@ -1,24 +1,26 @@
-"""The rules for calling a tool. They hold whatever a model asks for.
+"""This module is the one path for a tool call: permission, validation, approval, limits, the journal and guards.
 
-Only a role's listed tools run, on validated arguments, and after approval where that is needed. None starts without
-a fenced journal write, and a write that was cut off is not tried again without a person.
+These rules hold whatever a model asks for. A tool starts only after its journal entry has been stored under the
+attempt's lease. A write that was cut off is not tried again unless a person says so.
 """
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from rolemesh_agents.calls import spans
 from rolemesh_agents.calls.admission import Admission
+from rolemesh_agents.calls.journal import Journal, caused_by
 from rolemesh_agents.calls.measurements import Measurement
-from rolemesh_agents.calls.tracker import CallTracker, blaming
-from rolemesh_agents.models.chat import ToolSchema
-from rolemesh_agents.roles import outcome
-from rolemesh_agents.roles.context import Context
+from rolemesh_agents.calls.tool_schema import ToolSchema
+from rolemesh_agents.calls.tracker import CallQuota, CallTracker
+from rolemesh_agents.functions.context import BaseContext
+from rolemesh_agents.functions.errors import to_attempt_error
 from rolemesh_protocol import jsonvalue
-from rolemesh_protocol.conversion.declared_type import DeclaredType
+from rolemesh_protocol.conversion.declared_type import ANY_JSON, DeclaredType
 from rolemesh_protocol.dispatch.limit_needs import LimitNeeds
 from rolemesh_protocol.duration import format_duration
 from rolemesh_protocol.errors import CallFailed, Code, ExpressionError, InvalidInput, RetryableError, TooLarge
@@ -32,7 +34,7 @@ from rolemesh_protocol.wording import listing
 
 
 class OutcomeUnknown(Exception):
-    """Nobody knows whether the tool acted."""
+    """The call was cut off, so nobody knows whether the tool acted."""
 
 
 class InvalidResult(Exception):
@@ -45,202 +47,238 @@ class ToolFailed(CallFailed):
     wants_retry = False
 
 
-BoundCall = Callable[[Context], Awaitable[Any]]
+BoundCall = Callable[[BaseContext], Awaitable[Any]]
+"""A bound call runs a tool on validated arguments, and returns JSON."""
 
 
 class ToolImplementation(Protocol):
+    """This is the interface of one kind of tool, such as a Python function or a tool on an MCP server."""
+
     async def schema(self) -> ToolSchema: ...
 
     async def bind(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], BoundCall]:
-        """The arguments as they will be used, and the call, which gives JSON. Raises InvalidInput."""
+        """Validate the arguments. Return them as they will be used, with the call. Raises InvalidInput."""
 
 
-@dataclass(frozen=True)
-class _Tool:
+class LoadedTool(NamedTuple):
+    """This is one tool of mesh.yaml, with its implementation and its compiled expressions."""
+
     name: str
     spec: Tool
     implementation: ToolImplementation
     needs: LimitNeeds
-    gated: Template
+    approval_condition: Template
 
 
-def checked_result(shape: DeclaredType, returned: Any) -> Any:
+def checked_result(declared: DeclaredType, returned: Any) -> Any:
     try:
-        return shape.plain(returned)
+        return declared.plain(returned)
     except InvalidInput as error:
         raise InvalidResult(f"it ran, but its result is not valid: {error}") from None
 
 
-def refusal(settlement: Settlement, what: str) -> tuple[Code, str]:
+def describe_refusal(settlement: Settlement, what: str) -> str:
+    """Say why a request for approval was not granted."""
     if settlement.verdict == "expired":
-        return Code.EXPIRED, f"nobody approved {what} in time"
-    return Code.REJECTED, f"a person rejected {what}{f': {settlement.note}' if settlement.note else ''}"
+        return f"nobody approved {what} in time"
+    return f"a person rejected {what}: {settlement.note}" if settlement.note else f"a person rejected {what}"
 
 
+@dataclass
 class ToolGateway:
-    def __init__(
-        self, tools: Mapping[str, tuple[Tool, ToolImplementation]], most: int, admission: Admission, scrub: Scrubber
-    ) -> None:
-        self._tools = {
-            name: _Tool(name, spec, implementation, LimitNeeds(spec), Template(spec.approval_rule.when))
-            for name, (spec, implementation) in tools.items()
-        }
-        self.names = list(tools)
-        self.most, self._admission, self._scrub = most, admission, scrub
+    """The gateway makes one attempt's tool calls."""
+
+    tools: Mapping[str, LoadedTool]
+    role_name: str
+    ctx: BaseContext
+    journal: Journal
+    tracker: CallTracker
+    admission: Admission
+    quota: CallQuota
+    screen: Callable[[Any], Awaitable[Any]]
+    """This runs the role's `tool_results` guards. It returns the value that may go on, or raises ToolFailed."""
+    scrub: Scrubber
+    received: list[tuple[str, Any]]
+    """Each result is appended here with its tool's name, as a source for evidence."""
 
     async def schema(self, name: str) -> ToolSchema:
-        return await self._tools[name].implementation.schema()
+        return await self.tools[name].implementation.schema()
 
-    def count(self, session: CallTracker) -> None:
-        session.count("tool calls", self.most, "max_tool_calls")
-
-    async def call(self, session: CallTracker, name: str, arguments: Any) -> Any:
-        """The tool's result, as JSON."""
-        self.count(session)
-        if session.fatal:
-            await session.block()
-        key = session.journal.key("tool", name, arguments)
-        entry = session.journal.find(key)  # A recorded call is replayed even if its tool has since left the role.
-        if entry and not entry.done and name not in self._tools:
+    async def call(self, name: str, arguments: Any) -> Any:
+        """Return the tool's result as JSON, in a copy that the caller may change."""
+        arguments = ANY_JSON.plain(arguments)
+        await self.quota.take()
+        key = self.journal.next_key("tool", name, arguments)
+        entry = self.journal.find(key)  # A recorded call is replayed even if its tool has since left the role.
+        if entry and not entry.done and name not in self.tools:
             message = f"a call to {name} was cut off, and the role no longer has that tool"
-            raise blaming(CallFailed(Code.OUTCOME_UNKNOWN, message), entry)
-        if entry is None and name not in self._tools:
-            raise ToolFailed(Code.NOT_PERMITTED, f"this role has no tool {name!r:.80}. It has: {listing(self.names)}")
+            raise caused_by(CallFailed(Code.OUTCOME_UNKNOWN, message), entry)
+        if entry is None and name not in self.tools:
+            raise ToolFailed(Code.NOT_PERMITTED, f"this role has no tool {name!r:.80}. It has: {listing(self.tools)}")
         if entry is None or not entry.done:
-            entry = await self._complete(session, self._tools[name], key, arguments, entry)
+            entry = await self._complete(self.tools[name], key, arguments, entry)
         if error := entry.error:
             failure = ToolFailed(error.code, error.message, retryable=error.retryable, after=error.after)
-            failure.wants_retry, failure.traceback = entry.result is True, error.traceback
-            raise blaming(failure, entry)
-        return entry.result
+            failure.wants_retry = entry.result is True
+            failure.traceback = error.traceback
+            raise caused_by(failure, entry)
+        result = await self.screen(entry.result)
+        self.received.append((name, result))
+        return ANY_JSON.plain(result)
 
-    async def _complete(
-        self, session: CallTracker, tool: _Tool, key: str, given: Any, entry: JournalEntry | None
-    ) -> JournalEntry:
+    async def _complete(self, tool: LoadedTool, key: str, given: Any, entry: JournalEntry | None) -> JournalEntry:
+        """Return a finished entry for a call that is new, or that was cut off."""
         try:
             if not isinstance(given, dict):
                 raise InvalidInput("they must be one JSON object")
             arguments, run = await tool.implementation.bind(given)
         except InvalidInput as error:
-            if entry and entry.acts and await self._settled_by_person(session, entry):
-                return entry  # It was cut off under the tool's earlier signature, and may have acted.
-            message = self._scrub(f"the arguments for {tool.name} are not valid: {error}")
+            if entry and entry.acts and await self._settled_by_person(entry):
+                return entry  # The call was cut off under the tool's earlier signature, and may have acted.
+            message = self.scrub(f"the arguments for {tool.name} are not valid: {error}")
             invalid = AttemptError(code=Code.INVALID_INPUT, message=message)
-            session.readings.append(Measurement("tool_call", tool.name, outcome="invalid_arguments"))
-            return session.journal.add(key, "tool", tool.name, given, done=True, error=invalid)
-        entry = entry or session.journal.written_for_earlier_draft(tool.name, arguments)
+            self.tracker.measurements.append(Measurement("tool_call", tool.name, outcome="invalid_arguments"))
+            return self.journal.add(key, "tool", tool.name, given, done=True, error=invalid)
+        if entry is None:  # A revision must not repeat a write that an earlier draft made.
+            earlier = self.journal.of_earlier_revisions("tool", tool.name, arguments)
+            entry = next((each for each in earlier if each.may_have_written and each.done), None)
         if entry is None and _needs_approval(tool, arguments):
-            await self._approve(session, tool, key, arguments)
+            await self._require_approval(tool, key, arguments)
         while entry is None or not entry.done:
-            if entry and tool.spec.effect == "write" and await self._settled_by_person(session, entry):
+            if entry and tool.spec.effect == "write" and await self._settled_by_person(entry):
                 break
-            entry = await session.fly(
-                lambda: self._run(session, tool, key, arguments, run), acts=tool.spec.effect != "read"
+            entry = await self.tracker.run(
+                lambda: self._run(tool, key, arguments, run), acts=tool.spec.effect != "read"
             )
         return entry
 
-    async def _approve(self, session: CallTracker, tool: _Tool, key: str, arguments: dict[str, Any]) -> None:
-        question = Question(
-            kind="tool",
-            question=f"May {session.request.receiver} call {tool.name} with these arguments?",
-            tool=tool.name,
-            arguments=arguments,
-            expires_in=tool.spec.approval_rule.expires,
-        )
-        settlement, asked = await session.wait(f"{key}:{jsonvalue.fingerprint(arguments)}", question)
+    async def _require_approval(self, tool: LoadedTool, key: str, arguments: dict[str, Any]) -> None:
+        text = f"May {self.role_name} call {tool.name} with these arguments?"
+        expires = tool.spec.approval_rule.expires
+        question = Question(kind="tool", question=text, tool=tool.name, arguments=arguments, expires_in=expires)
+        settlement, asked = await self.tracker.wait(f"{key}:{jsonvalue.fingerprint(arguments)}", question)
         if settlement.error:
-            raise blaming(CallFailed(settlement.error.code, settlement.error.message), asked)
+            raise caused_by(CallFailed(settlement.error.code, settlement.error.message), asked)
         if settlement.verdict != "approved":
-            code, message = refusal(settlement, f"the call to {tool.name}")
-            raise blaming(ToolFailed(code, f"{message}. The tool did not run"), asked)
+            code = Code.EXPIRED if settlement.verdict == "expired" else Code.REJECTED
+            message = describe_refusal(settlement, f"the call to {tool.name}")
+            raise caused_by(ToolFailed(code, f"{message}. The tool did not run"), asked)
 
-    async def _settled_by_person(self, session: CallTracker, entry: JournalEntry) -> bool:
-        """False if the call is to be made again."""
+    async def _settled_by_person(self, entry: JournalEntry) -> bool:
+        """Ask a person about a call that was cut off. Return False if it is to be made again."""
         text = (
             f"A call to {entry.name} was cut off, and may or may not have acted. Find out, then approve to call it "
             "again, answer with its result if it did act, or reject to fail the task."
         )
         question = Question(kind="outcome_unknown", question=text, tool=entry.name, arguments=entry.request)
-        settlement, asked = await session.wait(f"unknown:{entry.number}", question)
+        settlement, asked = await self.tracker.wait(f"unknown:{entry.number}", question)
         if settlement.verdict == "answered":
-            entry.done, entry.result = True, settlement.output
-            session.journal.changed(entry)
+            entry.done = True
+            entry.result = settlement.output
+            self.journal.mark_changed(entry)
         elif settlement.verdict != "approved":
-            message = f"a call to {entry.name} was cut off, and {refusal(settlement, 'calling it again')[1]}"
-            raise blaming(CallFailed(Code.OUTCOME_UNKNOWN, message), asked)
+            message = f"a call to {entry.name} was cut off, and {describe_refusal(settlement, 'calling it again')}"
+            raise caused_by(CallFailed(Code.OUTCOME_UNKNOWN, message), asked)
         return entry.done
 
-    async def _run(
-        self, session: CallTracker, tool: _Tool, key: str, arguments: dict[str, Any], run: BoundCall
-    ) -> JournalEntry:
+    async def _run(self, tool: LoadedTool, key: str, arguments: dict[str, Any], run: BoundCall) -> JournalEntry:
         reservation = None
         if tool.needs:
-            needs = self._admission.with_limits(tool.needs.of({"args": arguments}))
-            reservation = Reservation(session.new_id(), needs, session.request.ready_at or time.time())
-            await self._admission.admit(session, reservation)
-        entry = session.journal.add(key, "tool", tool.name, arguments, acts=tool.spec.effect != "read")
-        await session.save()
-        ctx, began = Context.for_tool(session.request, key, session.journal.reads), time.monotonic()
-        with spans.tool(entry):
-            running = session.loop.create_task(self._outcome(tool, run, ctx))
+            reservation = self.admission.new_reservation(tool.needs.of({"args": arguments}))
+            await self.admission.admit(reservation)
+        entry = self.journal.add(key, "tool", tool.name, arguments, acts=tool.spec.effect != "read")
+        await self.journal.save()
+        ctx, began = self.ctx.for_tool(key), time.monotonic()
+        with _traced(entry):
+            running = asyncio.create_task(self._result_or_exception(run, ctx))
             try:
                 await asyncio.wait([running], timeout=tool.spec.timeout)
             finally:
-                if late := not running.done():
+                if timed_out := not running.done():
                     ctx.cancelled = True
                     running.cancel()
-                    session.stragglers.add(session.loop.create_task(self._outwait(session, running, reservation)))
+                    self.tracker.stragglers.add(asyncio.create_task(self._release_when_stopped(running, reservation)))
             entry.seconds = round(time.monotonic() - began, 4)
-            result = (
-                OutcomeUnknown(f"it ran past its timeout of {format_duration(tool.spec.timeout)}")
-                if late
-                else running.result()
-            )
-            if isinstance(result, OutcomeUnknown) and tool.spec.effect != "write":
-                # A model would call an idempotent tool again under a new key. A retry of the attempt keeps the key.
-                error = AttemptError(code=Code.TOOL_ERROR, message=f"tool {tool.name}: {result}", retryable=True)
-                result = error, entry.acts or None
-            if isinstance(result, InvalidResult):
-                entry.returned = True
-                result = AttemptError(code=Code.TOOL_ERROR, message=self._scrub(f"tool {tool.name}: {result}")), None
-            if not isinstance(result, OutcomeUnknown):
-                entry.done, (entry.error, entry.result) = True, result
-        ending = "cut_off" if late or not entry.done else "failed" if entry.error else "succeeded"
-        session.readings.append(Measurement("tool_call", tool.name, entry.seconds, ending))
-        session.journal.changed(entry)
-        await self._release(session, None if late else reservation)
+            if timed_out:
+                timeout = format_duration(tool.spec.timeout)
+                self._record_failure(tool, entry, OutcomeUnknown(f"it ran past its timeout of {timeout}"))
+            elif isinstance(running.result(), BaseException):
+                self._record_failure(tool, entry, running.result())
+            else:
+                entry.done = True
+                entry.result = running.result()
+        outcome = "failed" if entry.error else "succeeded"
+        if timed_out or not entry.done:
+            outcome = "cut_off"
+        self.tracker.measurements.append(Measurement("tool_call", tool.name, entry.seconds, outcome))
+        self.journal.mark_changed(entry)
+        await self._save_and_release(None if timed_out else reservation)
         return entry
 
-    async def _outcome(
-        self, tool: _Tool, run: BoundCall, ctx: Context
-    ) -> tuple[AttemptError | None, Any] | OutcomeUnknown | InvalidResult:
-        """An error comes with whether the tool asked for a retry."""
+    async def _result_or_exception(self, run: BoundCall, ctx: BaseContext) -> Any:
         try:
-            return None, self._scrub.data(await run(ctx))
-        except OutcomeUnknown as cut_off:
-            return OutcomeUnknown(self._scrub(str(cut_off)))
-        except InvalidResult as invalid:
-            return invalid
-        except BaseException as raised:  # noqa: BLE001 - the user's code
-            error, asked = outcome.raised(raised, self._scrub), isinstance(raised, RetryableError)
-            # A write that raised may have acted first. Only it can say that trying again is safe.
-            retryable = asked or (error.retryable and tool.spec.effect != "write")
-            changes = {"code": Code.TOOL_ERROR, "message": f"tool {tool.name}: {error.message}", "retryable": retryable}
-            return AttemptError.model_validate(dict(error) | changes), asked or None
+            return self.scrub.data(await run(ctx))
+        except BaseException as error:  # noqa: BLE001 - sys.exit() in a tool must not stop the loop
+            return error
 
-    async def _release(self, session: CallTracker, reservation: Reservation | None) -> None:
-        await session.save(Receipt(reservation.id) if reservation else None)
+    def _record_failure(self, tool: LoadedTool, entry: JournalEntry, raised: BaseException) -> None:
+        """Fill in the entry of a failed call. Its `result` becomes True if the attempt is to be retried."""
+        if isinstance(raised, OutcomeUnknown) and tool.spec.effect == "write":
+            return  # The entry stays unfinished, so a person is asked.
+        if isinstance(raised, OutcomeUnknown):
+            error = AttemptError(code=Code.TOOL_ERROR, message=self.scrub(str(raised)), retryable=True)
+            # A model would call an idempotent tool again under a new key. A retry of the attempt keeps the key.
+            wants_retry = entry.acts
+        elif isinstance(raised, InvalidResult):
+            error = AttemptError(code=Code.TOOL_ERROR, message=self.scrub(str(raised)))
+            entry.returned = True
+            wants_retry = False
+        else:
+            error = to_attempt_error(raised, self.scrub)
+            wants_retry = isinstance(raised, RetryableError)
+        # A write that raised may have acted first, so only the tool itself can say that trying again is safe.
+        retryable = wants_retry or (error.retryable and tool.spec.effect != "write")
+        changes = {"code": Code.TOOL_ERROR, "message": f"tool {tool.name}: {error.message}", "retryable": retryable}
+        entry.error = AttemptError.model_validate(dict(error) | changes)
+        entry.result = True if wants_retry else None
+        entry.done = True
+
+    async def _save_and_release(self, reservation: Reservation | None) -> None:
         if reservation:
-            self._admission.released(reservation)
+            await self.admission.settle(reservation, Receipt(reservation.id))
+        else:
+            await self.journal.save()
 
-    async def _outwait(self, session: CallTracker, running: asyncio.Task[Any], reservation: Reservation | None) -> None:
-        """Its limits are held until it has really stopped."""
+    async def _release_when_stopped(self, running: asyncio.Task[Any], reservation: Reservation | None) -> None:
+        """A tool that has timed out holds its limits until it has really stopped."""
         await asyncio.wait([running])
-        await asyncio.gather(self._release(session, reservation), return_exceptions=True)
+        await asyncio.gather(self._save_and_release(reservation), return_exceptions=True)
 
 
-def _needs_approval(tool: _Tool, arguments: dict[str, Any]) -> bool:
+def _needs_approval(tool: LoadedTool, arguments: dict[str, Any]) -> bool:
     try:
-        return tool.gated.test({"args": arguments})
+        return tool.approval_condition.test({"args": arguments})
     except (ExpressionError, TooLarge):
         return True  # A rule that cannot be applied must not let the call through.
+
+
+@contextmanager
+def _traced(entry: JournalEntry) -> Iterator[None]:
+    """Put a trace span around a block that fills in the entry."""
+    if spans.tracer is None:
+        yield
+        return
+    attributes = {
+        "gen_ai.operation.name": "execute_tool",
+        "gen_ai.tool.name": entry.name,
+        "gen_ai.tool.type": "function",
+    }
+    with spans.activated(spans.tracer.start(f"execute_tool {entry.name}", attributes)) as span:
+        span.content("gen_ai.tool.call.arguments", entry.request)
+        yield
+        if entry.error:
+            span.fail(entry.error.code, entry.error.message)
+        elif entry.done:
+            span.content("gen_ai.tool.call.result", entry.result)
+        else:
+            span.fail("cut_off")

@@ -1,4 +1,4 @@
-"""Tools on MCP servers. A worker keeps one connection to each server, and makes it again when it breaks."""
+"""This module calls tools on MCP servers, over stdio or HTTP."""
 
 import asyncio
 from collections.abc import Mapping
@@ -11,8 +11,8 @@ import httpx2
 import mcp
 from mcp.client.streamable_http import streamable_http_client
 
-from rolemesh_agents.models.chat import ToolSchema
-from rolemesh_agents.roles.context import Context
+from rolemesh_agents.calls.tool_schema import ToolSchema
+from rolemesh_agents.functions.context import BaseContext
 from rolemesh_agents.tools.gateway import BoundCall, OutcomeUnknown, checked_result
 from rolemesh_protocol.conversion.declared_type import ANY_JSON, DeclaredType
 from rolemesh_protocol.errors import CallFailed, Code, Misconfigured, PermanentError, RetryableError
@@ -22,10 +22,10 @@ from rolemesh_protocol.wording import listing
 
 _CONNECT_SECONDS = 30
 _REFUSED = (mcp.types.INVALID_PARAMS, mcp.types.METHOD_NOT_FOUND)
-"""The server turned the call away, so the tool has not run."""
+"""With these codes the server has refused the call, so the tool has not run."""
 
 _GONE = (mcp.types.CONNECTION_CLOSED, mcp.types.INVALID_REQUEST)
-"""The process has ended, or an HTTP server no longer knows the session."""
+"""With these codes the server's process has ended, or an HTTP server no longer knows the session."""
 
 
 def _cause(error: BaseException) -> str:
@@ -35,19 +35,19 @@ def _cause(error: BaseException) -> str:
     return type(error).__name__ if isinstance(error, httpx2.HTTPError) else f"{type(error).__name__}: {error}"
 
 
-class _Link:
-    """One connection. A task of its own enters and leaves it, as anyio requires."""
+class _Connection:
+    """This is one connection to a server. One asyncio task both opens and closes it, as anyio requires."""
 
     client: mcp.Client
     tools: dict[str, Any]
 
     def __init__(self, server: "McpClient") -> None:
         self.ready: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
-        """None, or why there is no connection."""
+        """Its result is None once the connection is open, or else the reason why it failed."""
         self.closing = asyncio.Event()
-        self.task = asyncio.create_task(self._hold(server))
+        self.task = asyncio.create_task(self._keep_open(server))
 
-    async def _hold(self, server: "McpClient") -> None:
+    async def _keep_open(self, server: "McpClient") -> None:
         cause = "it was closed"
         try:
             async with asyncio.timeout(_CONNECT_SECONDS) as connecting, AsyncExitStack() as resources:
@@ -66,22 +66,26 @@ class _Link:
             if not self.ready.done():
                 self.ready.set_result(cause)
 
-    async def stands(self) -> bool:
-        """Any answer will do: newer servers know no ping."""
+    async def is_alive(self) -> bool:
+        """Even an error counts as an answer, because newer servers do not implement ping."""
         try:
             await self.client.session.send_ping()
-        except Exception as error:  # noqa: BLE001 - as above
+        except Exception as error:  # noqa: BLE001 - transports raise all kinds, and in groups
             return isinstance(error, mcp.MCPError) and error.code not in _GONE
         return True
 
 
 class McpClient:
+    """The client keeps a worker's one connection to an MCP server, and reconnects when it breaks."""
+
     def __init__(self, name: str, spec: McpServer, folder: Path, environ: Mapping[str, str]) -> None:
         if spec.api_key_env and not environ.get(spec.api_key_env):
             raise Misconfigured(f"MCP server {name} needs its key in {spec.api_key_env}, which is not set")
-        self.name, self._spec, self._folder = name, spec, folder
+        self.name = name
+        self._spec = spec
+        self._folder = folder
         self._headers = {"Authorization": f"Bearer {environ[spec.api_key_env].strip()}"} if spec.api_key_env else {}
-        self._link: _Link | None = None
+        self._connection: _Connection | None = None
 
     async def transport(self, resources: AsyncExitStack) -> Any:
         spec = self._spec
@@ -91,36 +95,41 @@ class McpClient:
         http = httpx2.AsyncClient(headers=self._headers, timeout=httpx2.Timeout(None, connect=10))
         return streamable_http_client(spec.url, http_client=await resources.enter_async_context(http))
 
-    async def link(self) -> _Link:
-        if self._link is None or self._link.closing.is_set():
-            self._link = _Link(self)
-        link = self._link
-        if cause := await asyncio.shield(link.ready):
+    async def connection(self) -> _Connection:
+        if self._connection is None or self._connection.closing.is_set():
+            self._connection = _Connection(self)
+        connection = self._connection
+        if cause := await asyncio.shield(connection.ready):
             where = (urlsplit(self._spec.url).netloc.rpartition("@")[2]) if self._spec.url else self._spec.command[0]
             raise CallFailed(Code.TOOL_ERROR, f"cannot reach MCP server {self.name} ({where}): {cause}", retryable=True)
-        return link
+        return connection
 
-    async def proven_link(self) -> _Link:
-        """A call on a connection that had already broken would look like one that was cut off."""
-        link = await self.link()
-        if not await link.stands():
-            link.closing.set()
-        return await self.link()
+    async def checked_connection(self) -> _Connection:
+        """Ping first, because a call on a connection that had already broken would look as if it was cut off."""
+        connection = await self.connection()
+        if not await connection.is_alive():
+            connection.closing.set()
+        return await self.connection()
 
     async def close(self) -> None:
-        if self._link:
-            self._link.closing.set()
-            await asyncio.wait([self._link.task], timeout=3)
+        if self._connection:
+            self._connection.closing.set()
+            await asyncio.wait([self._connection.task], timeout=3)
 
 
 class McpTool:
+    """This is one tool on an MCP server, which may know it by another name."""
+
     def __init__(self, name: str, server: McpClient, remote_name: str, description: str | None) -> None:
-        self._name, self._server, self._remote_name, self._description = name, server, remote_name, description
+        self._name = name
+        self._server = server
+        self._remote_name = remote_name
+        self._description = description
         self._parameters: dict[str, Any] | None = None
         self._arguments = ANY_JSON
 
     async def schema(self) -> ToolSchema:
-        tools = (await self._server.link()).tools
+        tools = (await self._server.connection()).tools
         if self._remote_name not in tools:
             message = f"MCP server {self._server.name} has no tool {self._remote_name}. It has: {listing(tools)}"
             raise CallFailed(Code.MISCONFIGURED, message)
@@ -130,18 +139,18 @@ class McpTool:
     async def bind(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], BoundCall]:
         if (parameters := (await self.schema()).parameters) is not self._parameters:
             self._parameters = parameters
-            # A server's schema is not the user's to correct. If it is not valid, only the server checks the call.
+            # The user cannot correct a server's schema. So if it is not valid, only the server checks the call.
             self._arguments = DeclaredType.of(parameters, "args") if is_valid_schema(parameters) else ANY_JSON
         self._arguments.load(arguments)
 
-        async def run(ctx: Context) -> Any:
+        async def run(ctx: BaseContext) -> Any:
             try:
-                link = await self._server.proven_link()
+                connection = await self._server.checked_connection()
             except CallFailed as failure:
                 raise RetryableError(str(failure)) from None  # Nothing was sent.
             try:
                 meta: Any = {"rolemesh/idempotency-key": ctx.idempotency_key}
-                result = await link.client.call_tool(self._remote_name, arguments, meta=meta)
+                result = await connection.client.call_tool(self._remote_name, arguments, meta=meta)
             except Exception as error:  # noqa: BLE001 - transports raise all kinds, and in groups
                 if isinstance(error, mcp.MCPError) and error.code in _REFUSED:
                     raise PermanentError(str(error)) from None

@@ -1,1 +1,1 @@
-"""One role's worker: claims, leases, replies and draining."""
+"""This package is one role's worker process: it claims offers, keeps their lease, and posts their results."""

@@ -1,4 +1,4 @@
-"""An attempt that a worker holds."""
+"""This module holds the state that the worker's thread and the handlers' loop share for one attempt."""
 
 import asyncio
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from rolemesh_protocol.messages.result import AttemptError
 
 @dataclass(slots=True, eq=False)
 class ClaimedAttempt:
-    """Times are on the worker's monotonic clock."""
+    """This is an attempt whose offer the worker has claimed. Its times are on the worker's monotonic clock."""
 
     request: Envelope
     ctx: Context
@@ -25,8 +25,8 @@ class ClaimedAttempt:
 
     # Written by the worker's own thread.
     interrupted: AttemptError | None = None
-    """Why it was told to stop."""
+    """Why the attempt was told to stop, if it was."""
     answer_by: float = float("inf")
-    """When an interrupted attempt is answered for, stopped or not."""
+    """When the worker answers for an interrupted attempt, even if its handler has not stopped."""
     answered_at: float | None = None
-    """Set while its handler runs on after the answer."""
+    """When it was answered. This is set only if its handler keeps running after that."""

@@ -1,4 +1,4 @@
-"""The process behind `isolation: process`: run each attempt that comes down the pipe."""
+"""This is the child process behind `isolation: process`. It runs each attempt that the worker sends down the pipe."""
 
 import asyncio
 import socket
@@ -33,17 +33,18 @@ async def serve(mesh_file: Path, name: str, parent: socket.socket) -> None:
         except RolemeshError as error:
             await pipe.send(str(error).encode(errors="backslashreplace"))
             return
-        spans.use(start_tracing(document.mesh, name, delay=0.1))  # It may be killed at any time.
+        spans.use(start_tracing(document.mesh, name, delay=0.1))  # The child may be killed at any time.
         resources.callback(spans.finish)
         store = AsyncConnection(store_url, document.mesh.name)
         resources.push_async_callback(store.close)
         await pipe.send(b"")
         with suppress(EOFError, OSError):
             while True:
-                worker, request = (await pipe.receive()).decode(), Envelope.decode(await pipe.receive())
-                ledger = partial(RedisAttemptStore, store, worker, request)
-                ended = await asyncio.create_task(runner.run(request, request.payload, Context(request), ledger))
-                if ended.stragglers:  # It will be.
+                worker = (await pipe.receive()).decode()
+                request = Envelope.decode(await pipe.receive())
+                open_store = partial(RedisAttemptStore, store, worker, request)
+                ended = await asyncio.create_task(runner.run(request, request.payload, Context(request), open_store))
+                if ended.stragglers:  # The worker will kill this process to stop them.
                     spans.finish()
                 await pipe.send_outcome(ended)
 

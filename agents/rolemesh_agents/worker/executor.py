@@ -1,4 +1,4 @@
-"""Where handlers run: one long-lived event loop in a thread of its own, with threads and child processes behind it."""
+"""This module runs attempts on one long-lived event loop, in a thread apart from the worker's own."""
 
 import asyncio
 import threading
@@ -23,14 +23,18 @@ log = structlog.get_logger()
 
 
 class AttemptExecutor:
-    """Its methods are called from the worker's thread. `finished` gets None for an attempt that never began."""
+    """The executor starts and cancels attempts, in this process or in a child. The worker's thread calls its methods.
+
+    `finished` gets each attempt, its outcome (None if it never began), and whether all of its threads have stopped.
+    """
 
     def __init__(
         self, role: LoadedRole, store_url: str, finished: Callable[[ClaimedAttempt, Outcome | None, bool], None]
     ) -> None:
-        self._role, self._finished = role, finished
+        self._role = role
+        self._finished = finished
         self._loop = asyncio.new_event_loop()
-        # So that asyncio.to_thread in a handler is not held to Python's default of a few threads.
+        # Python's default of a few threads would limit handlers that use asyncio.to_thread.
         self._loop.set_default_executor(ThreadPoolExecutor(role.spec.concurrency + 8))
         self._store = AsyncConnection(store_url, role.mesh)
         self._children = ChildPool(role, store_url)
@@ -41,23 +45,23 @@ class AttemptExecutor:
 
     def open(self) -> None:
         """Build the handler. Raises InvalidMesh if it will not start."""
-        threading.Thread(target=self._spin, name="handlers", daemon=True).start()
+        threading.Thread(target=self._run_loop, name="handlers", daemon=True).start()
         built: asyncio.Future[None] = self._loop.create_future()
 
         async def wait() -> None:
-            self._holder = asyncio.create_task(self._hold(built))
+            self._role_task = asyncio.create_task(self._keep_role_open(built))
             await built
 
         asyncio.run_coroutine_threadsafe(wait(), self._loop).result()
 
-    def _spin(self) -> None:
+    def _run_loop(self) -> None:
         asyncio.set_event_loop(self._loop)
         while not self._closed.is_set():
             with suppress(SystemExit, KeyboardInterrupt):  # From a task that a handler started.
                 self._loop.run_forever()
         self._loop.close()
 
-    async def _hold(self, built: asyncio.Future[None]) -> None:
+    async def _keep_role_open(self, built: asyncio.Future[None]) -> None:
         """One task enters and leaves the handler's context, as libraries built on anyio require."""
         try:
             async with AsyncExitStack() as resources:
@@ -85,7 +89,7 @@ class AttemptExecutor:
         self._closed.wait(timeout)
 
     def blocked_for(self, now: float) -> float:
-        """How long the loop has not turned, counting from the first of these calls that it left unanswered."""
+        """Ping the loop, and return how long the oldest unanswered ping has waited."""
         pinged_at = self._pinged_at
         if pinged_at is None:
             self._pinged_at = pinged_at = now
@@ -100,19 +104,20 @@ class AttemptExecutor:
         self._loop.call_soon_threadsafe(create)
 
     def cancel(self, attempt: ClaimedAttempt) -> None:
-        # One that has not begun finds ctx.cancelled set, and cancelling it would skip its report.
+        # An attempt that has not begun is left to see ctx.cancelled, because cancelling it would skip its report.
         self._loop.call_soon_threadsafe(lambda: attempt.begun_at and attempt.task and attempt.task.cancel())
 
     async def _run(self, attempt: ClaimedAttempt) -> None:
-        request, outcome = attempt.request, None
+        request = attempt.request
+        outcome = None
         try:
             if self._runner is None or request.isolate:
                 outcome = await self._children.run(attempt)
             elif not attempt.ctx.cancelled:
                 attempt.begun_at = time.monotonic()
                 payload = jsonvalue.loads(attempt.stored_payload) if attempt.stored_payload else request.payload
-                ledger = partial(RedisAttemptStore, self._store, attempt.worker, request)
-                outcome = await self._runner.run(request, payload, attempt.ctx, ledger)
+                open_store = partial(RedisAttemptStore, self._store, attempt.worker, request)
+                outcome = await self._runner.run(request, payload, attempt.ctx, open_store)
                 attempt.task = None
                 if outcome.stragglers and (await asyncio.wait(outcome.stragglers, timeout=0.05))[1]:
                     self._finished(attempt, outcome, False)

@@ -1,4 +1,4 @@
-"""Processes that a handler forks, such as those of a multiprocessing pool."""
+"""This module prepares a worker for handlers that fork, for example through a multiprocessing pool."""
 
 import os
 import signal

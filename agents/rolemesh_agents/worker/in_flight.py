@@ -1,4 +1,4 @@
-"""The attempts that a worker holds: their clocks, and what it owes the store for each.
+"""This module times a worker's attempts, and queues a report to the store for each one that ends.
 
 A limit's slot is given back only when the handler has really stopped, which may be long after the answer.
 """
@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable
 
 import structlog
 
+from rolemesh_agents.functions.context import log_fields
 from rolemesh_agents.roles import outcome as outcomes
-from rolemesh_agents.roles.context import log_fields
 from rolemesh_agents.roles.loaded import LoadedRole
 from rolemesh_agents.roles.outcome import Outcome
 from rolemesh_agents.worker.attempt import ClaimedAttempt
@@ -28,30 +28,34 @@ _START_SECONDS = 45
 
 CANCELLED = AttemptError(code=Code.CANCELLED, message="the attempt was told to stop")
 HANDED_BACK = AttemptError(code=Code.CANCELLED, message="the attempt was handed back")
-UNWANTED = AttemptError(code=Code.CANCELLED, message="the run was cancelled while no orchestrator led")
-"""Handed back, because a child run would take an error that came ahead of its own cancellation for a failure."""
+CANCELLED_WITHOUT_LEADER = AttemptError(code=Code.CANCELLED, message="the run was cancelled while no orchestrator led")
+"""Such an attempt is handed back. A child run that got an error before its own cancellation would count as failed."""
 _LATE = AttemptError(code=Code.DEADLINE_EXCEEDED, message="the run's deadline passed during the attempt")
-_RUN_OVER = (CANCELLED, UNWANTED, _LATE)
+_RUN_OVER = (CANCELLED, CANCELLED_WITHOUT_LEADER, _LATE)
 
 
 class AttemptsInFlight:
+    """This class holds a worker's claimed attempts by offer. Only the worker's thread uses it."""
+
     def __init__(self, role: LoadedRole, cancel: Callable[[ClaimedAttempt], None]) -> None:
-        self._role, self._cancel = role, cancel
+        self._role = role
+        self._cancel = cancel
         self.active: dict[str, ClaimedAttempt] = {}
         self.stuck: dict[str, ClaimedAttempt] = {}
-        """Answered, but their handlers run on."""
+        """Attempts that have been answered, but whose handlers are still running."""
         self.reports: deque[OfferReport] = deque()
         self.next_due = math.inf
         self.clock = 0.0
-        """The store's clock, less the monotonic one."""
+        """The offset to add to the monotonic clock to get the store's time."""
 
     def add(self, attempt: ClaimedAttempt) -> None:
         self.active[attempt.request.msg_id] = attempt
         self.next_due = min(self.next_due, self._due(attempt))
 
     def finished(self, attempt: ClaimedAttempt, outcome: Outcome | None, now: float, *, stopped: bool) -> None:
-        """Unless it has `stopped`, a tool's thread runs on, and this is called again."""
-        offer, usage = attempt.request.msg_id, outcome.usage if outcome else None
+        """If `stopped` is false, a tool's thread is still running, and this is called again when it stops."""
+        offer = attempt.request.msg_id
+        usage = outcome.usage if outcome else None
         if offer in self.stuck:
             if stopped:
                 del self.stuck[offer]
@@ -60,48 +64,50 @@ class AttemptsInFlight:
         # Work that was done in spite of a cancellation must be known, or it would not be undone.
         keep = attempt.request.undoable and attempt.interrupted in _RUN_OVER
         if attempt.interrupted and not (keep and outcome and outcome.msg_type == "response"):
-            outcome = self._instead(attempt, attempt.interrupted.model_copy(update={"usage": usage}))
+            outcome = self._outcome_instead(attempt, attempt.interrupted.model_copy(update={"usage": usage}))
         self._answer(attempt, outcome, now, stopped=stopped)
 
-    def _instead(self, attempt: ClaimedAttempt, error: AttemptError) -> Outcome | None:
+    def _outcome_instead(self, attempt: ClaimedAttempt, error: AttemptError) -> Outcome | None:
+        """The outcome of an interrupted attempt, or None if it is to be handed back."""
         never_began = attempt.begun_at is None and error.code == Code.TIMEOUT
-        return None if never_began or attempt.interrupted in (HANDED_BACK, UNWANTED) else outcomes.failed(error)
+        return (
+            None
+            if never_began or attempt.interrupted in (HANDED_BACK, CANCELLED_WITHOUT_LEADER)
+            else outcomes.failed(error)
+        )
 
     def _answer(self, attempt: ClaimedAttempt, outcome: Outcome | None, now: float, *, stopped: bool) -> None:
         request = attempt.request
         del self.active[request.msg_id]
         if not stopped:
-            attempt.answered_at, self.stuck[request.msg_id] = now, attempt
+            attempt.answered_at = now
+            self.stuck[request.msg_id] = attempt
         if outcome is None:
             body = Returned(offer=request.msg_id, reason="draining").encode()
             self.reports.append(OfferReport(request.msg_id, Returned.kind, body, stopped))
             log.info("attempt handed back", **log_fields(request))
             return
-        revision = self._role.job.contract.revision
-        answer = request.answer(outcome.msg_type, self.clock + now, revision)
-        self.reports.append(
-            OfferReport(request.msg_id, Replied.kind, answer.encode(outcome.payload), stopped, outcome.usage)
-        )
+        body = request.answer(outcome.msg_type, self.clock + now, self._role.contract.revision).encode(outcome.payload)
+        self.reports.append(OfferReport(request.msg_id, Replied.kind, body, stopped, outcome.usage))
         seconds = round(now - (attempt.begun_at or now), 4)
         if error := outcome.error:
             details = {"code": error.code, "error": error.message, "exception": error.traceback}
             details = {name: value for name, value in details.items() if value}
             log.warning("attempt failed", **log_fields(request), seconds=seconds, **details)
         else:
-            log.info(
-                "attempt suspended" if outcome.suspended else "attempt succeeded",
-                **log_fields(request),
-                seconds=seconds,
-            )
+            event = "attempt suspended" if outcome.suspended else "attempt succeeded"
+            log.info(event, **log_fields(request), seconds=seconds)
 
     def interrupt(self, attempts: Iterable[ClaimedAttempt], why: AttemptError, now: float) -> None:
+        """Tell the attempts to stop. If the run is over, an attempt that has an undo step is allowed to finish."""
         for attempt in attempts:
-            patient = attempt.request.undoable and why in _RUN_OVER
-            if attempt.interrupted and (patient or attempt.answer_by < math.inf):
+            let_finish = attempt.request.undoable and why in _RUN_OVER
+            if attempt.interrupted and (let_finish or attempt.answer_by < math.inf):
                 continue
-            attempt.interrupted, attempt.ctx.cancelled = why, True
-            attempt.answer_by = math.inf if patient else now + _STOP_GRACE
-            if self._role.job.is_async or not patient:
+            attempt.interrupted = why
+            attempt.ctx.cancelled = True
+            attempt.answer_by = math.inf if let_finish else now + _STOP_GRACE
+            if self._role.implementation.is_async or not let_finish:
                 self._cancel(attempt)
             self.next_due = min(self.next_due, attempt.answer_by)
 
@@ -119,13 +125,13 @@ class AttemptsInFlight:
             due = min(due, max(now, attempt.claimed_at) + (attempt.request.timeout or math.inf))
         return due if attempt.interrupted else min(due, attempt.deadline)
 
-    def watch_clocks(self, now: float) -> None:
+    def enforce_timeouts(self, now: float) -> None:
         """This runs apart from the handlers, so one that blocks their loop still times out."""
         if now < self.next_due:
             return
         for attempt in list(self.active.values()):
             if attempt.interrupted and now >= attempt.answer_by:
-                self._answer(attempt, self._instead(attempt, attempt.interrupted), now, stopped=False)
+                self._answer(attempt, self._outcome_instead(attempt, attempt.interrupted), now, stopped=False)
             elif now >= attempt.deadline and not attempt.interrupted:
                 self.interrupt([attempt], _LATE, now)
             elif now >= self._timeout_at(attempt):

@@ -1,4 +1,4 @@
-"""Attempts in child processes, one at a time in each. A child is reused until it dies or has to be killed."""
+"""This module runs attempts in child processes, for `isolation: process`. `child.py` is the other side."""
 
 import asyncio
 import os
@@ -10,11 +10,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from rolemesh_agents.calls import spans
 from rolemesh_agents.calls.measurements import Measurement
 from rolemesh_agents.roles import outcome
 from rolemesh_agents.roles.loaded import LoadedRole
 from rolemesh_agents.roles.outcome import Outcome
+from rolemesh_agents.roles.tracing import trace_killed_attempt
 from rolemesh_agents.worker.attempt import ClaimedAttempt
 from rolemesh_broker.process.process_group import ProcessGroup
 from rolemesh_protocol import jsonvalue
@@ -26,7 +26,7 @@ _CLOSE_SECONDS = 2
 
 
 class Pipe:
-    """Messages of any length over a socket."""
+    """A pipe carries length-prefixed messages between a worker and its child, over a socket."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
@@ -40,17 +40,17 @@ class Pipe:
 
     async def send_outcome(self, ended: Outcome) -> None:
         usage = ended.usage.model_dump_json().encode() if ended.usage else b""
-        readings = jsonvalue.dumps(list(map(list, ended.readings)))
-        await self.send(ended.msg_type.encode(), usage, ended.payload, readings, b"stuck" if ended.stragglers else b"")
+        measured = jsonvalue.dumps(list(map(list, ended.measurements)))
+        await self.send(ended.msg_type.encode(), usage, ended.payload, measured, b"stuck" if ended.stragglers else b"")
 
     async def receive_outcome(self) -> tuple[Outcome, bool]:
-        """With whether a tool's thread runs on."""
+        """Return the outcome, and whether a tool's thread is still running in the child."""
         kind, usage, payload, measured, stuck = [await self.receive() for _ in range(5)]
-        readings = [Measurement(*reading) for reading in jsonvalue.loads(measured)]
         if kind == b"error":
-            return replace(outcome.failed(AttemptError.model_validate_json(payload)), readings=readings), bool(stuck)
-        used = Usage.model_validate_json(usage) if usage else None
-        return Outcome(payload, used, suspended=kind == b"event", readings=readings), bool(stuck)
+            ended = outcome.failed(AttemptError.model_validate_json(payload))
+        else:
+            ended = Outcome(payload, Usage.model_validate_json(usage) if usage else None, suspended=kind == b"event")
+        return replace(ended, measurements=[Measurement(*each) for each in jsonvalue.loads(measured)]), bool(stuck)
 
     def close(self) -> None:
         self._writer.close()
@@ -62,16 +62,8 @@ class _Child:
     def __init__(self, role: LoadedRole) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:
-            module = "rolemesh_agents.worker.child"
-            command = [
-                sys.executable,
-                "-P",
-                "-m",
-                module,
-                str(role.mesh_file),
-                role.name,
-                str(theirs.fileno()),
-            ]
+            arguments = [str(role.mesh_file), role.name, str(theirs.fileno())]
+            command = [sys.executable, "-P", "-m", "rolemesh_agents.worker.child", *arguments]
             self._group = ProcessGroup(
                 command, cwd=Path.cwd(), env=os.environ, stdout=1, stderr=2, pass_fds=[theirs.fileno()]
             )
@@ -85,15 +77,15 @@ class _Child:
         self.pipe = Pipe(*await asyncio.open_connection(sock=self._socket))
         try:
             await self.pipe.send(store_url.encode())
-            complaint = (await self.pipe.receive()).decode()
+            error = (await self.pipe.receive()).decode()
         except (EOFError, OSError):
             raise InvalidMesh(f"the handler's process {await self.kill()} as it started") from None
-        if complaint:
+        if error:
             await self.kill()
-            raise InvalidMesh(complaint)
+            raise InvalidMesh(error)
 
     async def kill(self, grace: float = 0.2) -> str:
-        """How the process ended. One that sees its pipe close leaves by itself."""
+        """End the process and say how it ended. A child that sees its pipe close has `grace` seconds to exit."""
         self.pipe.close()
         until = time.monotonic() + grace
         while self.alive and time.monotonic() < until:  # noqa: ASYNC110 - not an asyncio subprocess
@@ -104,15 +96,18 @@ class _Child:
 
 
 class ChildPool:
+    """The pool runs one attempt at a time in each child. A child is reused until it dies or has to be killed."""
+
     def __init__(self, role: LoadedRole, store_url: str) -> None:
-        self._role, self._store_url = role, store_url
+        self._role = role
+        self._store_url = store_url
         self._all: set[_Child] = set()
         self._idle: list[_Child] = []
         self._starting = asyncio.Semaphore(os.cpu_count() or 2)
 
     async def warm(self) -> None:
         """Start one child, which shows that the handler can be built."""
-        self._rest(await self._take())
+        self._return_to_pool(await self._take())
 
     async def _take(self) -> _Child:
         while self._idle:
@@ -127,7 +122,7 @@ class ChildPool:
         self._all.add(child)
         return child
 
-    def _rest(self, child: _Child) -> None:
+    def _return_to_pool(self, child: _Child) -> None:
         child.idle_since = time.monotonic()
         self._idle.append(child)
 
@@ -144,23 +139,23 @@ class ChildPool:
         except (InvalidMesh, OSError) as error:
             return outcome.failed(AttemptError(code=Code.HANDLER_ERROR, message=str(error), retryable=True))
         if attempt.ctx.cancelled:
-            self._rest(child)
+            self._return_to_pool(child)
             return None
         attempt.begun_at = began = time.monotonic()
         try:
             await child.pipe.send(attempt.worker.encode(), attempt.request.encode(attempt.stored_payload))
             ended, stuck = await child.pipe.receive_outcome()
         except (EOFError, OSError, asyncio.CancelledError):
-            attempt.task = None  # Or a second cancellation would cut the killing short.
-            if attempt.ctx.cancelled:  # Otherwise it is lost, and the orchestrator makes its span.
-                spans.killed(attempt.request, time.monotonic() - began)
+            attempt.task = None  # Otherwise a second cancellation would interrupt the kill.
+            if attempt.ctx.cancelled:  # Otherwise the attempt counts as lost, and the orchestrator makes its span.
+                trace_killed_attempt(attempt.request, time.monotonic() - began)
             how = await self._kill(child, 0 if attempt.ctx.cancelled else 0.2)
             return outcome.failed(AttemptError(code=Code.WORKER_LOST, message=f"the handler's process {how}"))
         attempt.task = None
         if stuck:
             await self._kill(child, 0)
         else:
-            self._rest(child)
+            self._return_to_pool(child)
         return ended
 
     async def close(self) -> None:

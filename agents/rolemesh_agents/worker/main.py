@@ -1,4 +1,4 @@
-"""A role's worker as a process."""
+"""This is the entry point of `rolemesh worker`. It wires the worker to its queue, signals, probes and metrics."""
 
 import gc
 import os
@@ -31,12 +31,13 @@ log = structlog.get_logger()
 
 
 def main(mesh_file: Path, name: str, address: ListenAddress | None = None) -> NoReturn:
-    document, settings = read_mesh(mesh_file, for_worker(name), workflows=False), Settings.load()
-    folder, environment = Path.cwd(), dict(os.environ)
+    document = read_mesh(mesh_file, for_worker(name), workflows=False)
+    settings = Settings.load()
+    folder, environment = Path.cwd(), dict(os.environ)  # A restart needs these as they were before any user code ran.
     configure_logs(settings, document.mesh, process="worker", role=name)
     prepare_for_forks()
     connection = Connection(settings.store_url, document.mesh.name)
-    if address:  # Before the handler, which may take minutes to load.
+    if address:  # Serve the probes first, because the handler may take minutes to load.
         from rolemesh_agents.worker.metrics import CallMetrics
         from rolemesh_broker.process.metrics import Metrics
         from rolemesh_broker.process.monitoring_server import MonitoringServer
@@ -44,7 +45,7 @@ def main(mesh_file: Path, name: str, address: ListenAddress | None = None) -> No
         endpoint = MonitoringServer(address)
         log.info("listening", url=endpoint.url)
     role = LoadedRole(document, mesh_file, name)
-    inspect_store(connection)  # The orchestrator reports what it can lose.
+    inspect_store(connection)  # The warnings about durability are left to the orchestrator.
     if settings.queue_url != settings.store_url:
         check_broker(settings.queue_url, role.mesh, name)
     worker = Worker(role, settings, connection)
@@ -65,22 +66,23 @@ def main(mesh_file: Path, name: str, address: ListenAddress | None = None) -> No
 
     threading.Thread(target=consume, name="celery", daemon=True).start()
     consuming.wait()
-    failover_timeout = chain([settings.drain], repeat(0.0))  # A second signal does not wait.
+    drain_times = chain([settings.drain], repeat(0.0))  # A second signal does not wait.
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: worker.drain(next(failover_timeout)))
+        signal.signal(number, lambda *_: worker.drain(next(drain_times)))
     if address:
-        worker.on_readings = CallMetrics(Metrics(endpoint, role.mesh, "worker", name), document.mesh, name).record
+        worker.on_measurements = CallMetrics(Metrics(endpoint, role.mesh, "worker", name), document.mesh, name).record
         worker.last_loop_at = time.monotonic()
-        endpoint.unhealthy, endpoint.unready = partial(unhealthy, worker, consumer, gave_up), worker.unready
+        endpoint.unhealthy = partial(unhealthy, worker, consumer, gave_up)
+        endpoint.unready = worker.unready
     gc.freeze()
-    log.info("worker ready", concurrency=role.spec.concurrency, revision=role.job.contract.revision)
+    log.info("worker ready", concurrency=role.spec.concurrency, revision=role.contract.revision)
     worker.run()
     spans.finish()
 
-    # Neither of these waits for a stuck thread.
+    # The process ends by execve or _exit, because a normal exit would wait for stuck threads.
     sys.stdout.flush()
     if worker.recycling:
         os.chdir(folder)
         os.execve(sys.executable, sys.orig_argv, environment)
     log.info("worker stopped")
-    os._exit(gave_up.is_set())
+    os._exit(1 if gave_up.is_set() else 0)

@@ -1,4 +1,4 @@
-"""What only a worker knows: how its tool calls and model calls went. The orchestrator counts the rest."""
+"""This module exports the worker's metrics about tool calls and model calls. The orchestrator counts the rest."""
 
 from collections.abc import Iterable
 from typing import get_args
@@ -12,8 +12,11 @@ _SHARES = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1)
 
 
 class CallMetrics:
+    """This class turns attempts' measurements into Prometheus metrics."""
+
     def __init__(self, metrics: Metrics, mesh: Mesh, role: str) -> None:
-        self._role, counter, histogram = role, metrics.counter, metrics.histogram
+        self._role = role
+        counter, histogram = metrics.counter, metrics.histogram
         self._tool_calls = counter("tool_calls", "Tool calls, without replayed ones.", "role", "tool", "outcome")
         self._tool_seconds = histogram("tool_call_duration_seconds", "How long tools ran.", "role", "tool")
         self._context = histogram(
@@ -29,12 +32,12 @@ class CallMetrics:
         if model := mesh.roles[role].model:
             self._context(role, model)
             self._invalid(role, model)
-            for trouble in get_args(FailureKind):
-                self._model_errors(role, model, trouble)
+            for kind in get_args(FailureKind):
+                self._model_errors(role, model, kind)
 
-    def record(self, readings: Iterable[Measurement]) -> None:
+    def record(self, measurements: Iterable[Measurement]) -> None:
         role = self._role
-        for kind, name, value, outcome in readings:
+        for kind, name, value, outcome in measurements:
             match kind:
                 case "tool_call":
                     self._tool_calls(role, name, outcome).inc()

@@ -1,4 +1,4 @@
-"""A role's worker. One thread does all of its talking to the store, apart from the user's code.
+"""This module holds the worker's main loop. It claims offers and posts answers in a thread that runs no user code.
 
 So leases are renewed whatever a handler does, and the claims and replies of one moment share one round trip.
 """
@@ -9,6 +9,7 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from queue import Empty, SimpleQueue
@@ -21,7 +22,7 @@ from rolemesh_agents.roles.loaded import LoadedRole
 from rolemesh_agents.roles.outcome import Outcome
 from rolemesh_agents.worker.attempt import ClaimedAttempt
 from rolemesh_agents.worker.executor import AttemptExecutor
-from rolemesh_agents.worker.in_flight import CANCELLED, HANDED_BACK, UNWANTED, AttemptsInFlight
+from rolemesh_agents.worker.in_flight import CANCELLED, CANCELLED_WITHOUT_LEADER, HANDED_BACK, AttemptsInFlight
 from rolemesh_broker.process.settings import Settings
 from rolemesh_broker.store.connection import Connection, StoreChanged
 from rolemesh_broker.store.worker.leases import ExchangeResult, Leases, OfferReport
@@ -37,41 +38,47 @@ log = structlog.get_logger()
 
 _EXCHANGE_BYTES = 4 * MIB
 _EXCHANGE_ITEMS = 1000
-_REFERENCES = 4
+_EXCHANGE_LARGE_INPUTS = 4
 _LONGEST_STUCK = 600
 
 
 class Worker:
+    """A worker runs the attempts of one role. Other threads reach it only by queueing commands for its thread."""
+
     def __init__(self, role: LoadedRole, settings: Settings, connection: Connection, *, recycles: bool = True) -> None:
-        self._role, self._settings, self._recycles = role, settings, recycles
-        self._leases = Leases(connection, settings.lease, role.job.contract)
-        self._connection, self._store_changed = connection, False
-        self._mail: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._stage = AttemptExecutor(
-            role, connection.url, lambda *ended: self._mail.put(partial(self._finished, *ended))
+        self._role = role
+        self._settings = settings
+        self._recycles = recycles
+        self._leases = Leases(connection, settings.lease, role.contract)
+        self._connection = connection
+        self._store_changed = False
+        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._executor = AttemptExecutor(
+            role, connection.url, lambda *ended: self._commands.put(partial(self._finished, *ended))
         )
-        self._held = AttemptsInFlight(role, self._stage.cancel)
-        self._waiting: dict[str, Envelope] = {}
-        """Delivered, and not yet claimed."""
+        self._attempts = AttemptsInFlight(role, self._executor.cancel)
+        self._unclaimed: dict[str, Envelope] = {}
+        """The offers that have been delivered, and not yet claimed."""
         # Each counter has one writer: the queue's thread, and the worker's.
         self._delivered = self._released = 0
         self._drain_by: float | None = None
-        self._next_beat = 0.0
-        self._trouble: str | None = None
+        self._next_heartbeat = 0.0
+        self._store_error: str | None = None
         self._started_at = time.time()
         self._info = self._describe(self._new_id())
         self.crew = 1
         self.recycling = False
-        """It is leaving to get rid of stuck handlers, and should be started again."""
+        """Whether the worker is stopping to get rid of stuck handlers, and should be started again."""
         self.on_room: Callable[[], None] = lambda: None
-        self.on_readings: Callable[[Sequence[Measurement]], None] = lambda _: None
+        self.on_measurements: Callable[[Sequence[Measurement]], None] = lambda _: None
         self.last_loop_at = time.monotonic()
-        """When its thread last went round."""
+        """When the worker's loop last ran. The liveness probe reads this."""
 
-    # What other threads and signal handlers may call.
+    # Other threads and signal handlers may call these methods.
 
     def room(self) -> int:
-        return 0 if self._drain_by is not None else self._role.spec.concurrency - self._delivered + self._released
+        """How many more envelopes the worker can take."""
+        return 0 if self.draining else self._role.spec.concurrency - self._delivered + self._released
 
     @property
     def draining(self) -> bool:
@@ -80,83 +87,85 @@ class Worker:
     def unready(self) -> str | None:
         if self.draining:
             return "draining"
-        return "waiting for the store" if self._trouble or not self._next_beat else None
+        return "waiting for the store" if self._store_error or not self._next_heartbeat else None
 
     def deliver(self, envelope: bytes) -> None:
         self._delivered += 1
-        self._mail.put(partial(self._receive, envelope))
+        self._commands.put(partial(self._receive, envelope))
 
     def reject(self, message: bytes, cause: str) -> None:
-        self._mail.put(partial(self._reject, message, cause))
+        self._commands.put(partial(self._reject, message, cause))
 
     def drain(self, seconds: float) -> None:
         """Take nothing new, let attempts finish for this long, and hand back the rest."""
-        self._mail.put(partial(self._drain, seconds))
+        self._commands.put(partial(self._drain, seconds))
 
-    # The worker's thread.
+    # The methods below run in the worker's thread.
 
     def open(self) -> None:
-        self._stage.open()
+        self._executor.open()
 
     def run(self) -> None:
-        """Until it has drained."""
-        held, give_up = self._held, math.inf
+        """Run the loop until the worker has drained."""
+        attempts = self._attempts
+        give_up = math.inf
         while True:
-            self._read_mail()
+            self._run_commands()
             now = self.last_loop_at = time.monotonic()
-            held.watch_clocks(now)
-            if held.stuck and self._recycles and self._drain_by in (None, math.inf):
+            attempts.enforce_timeouts(now)
+            if attempts.stuck and self._recycles and self._drain_by in (None, math.inf):
                 self._consider_recycling(now)
             if self._drain_by is not None and now >= self._drain_by:
-                held.interrupt(held.active.values(), HANDED_BACK, now)
+                attempts.interrupt(attempts.active.values(), HANDED_BACK, now)
                 give_up = min(give_up, now + self._settings.failover_timeout)
-            drained = self._drain_by is not None and not (held.active or held.reports or self._waiting)
+            drained = self.draining and not (attempts.active or attempts.reports or self._unclaimed)
             if drained or now >= give_up:
                 break
-            if self._has_news() or now >= self._next_beat:
+            if self._has_work_for_store() or now >= self._next_heartbeat:
                 self._exchange()
-        self._stage.close(timeout=0.2 if held.stuck else 5)
+        self._executor.close(timeout=0.2 if attempts.stuck else 5)
         try:
             self._leases.exchange(self._info, leave=True)
         except RolemeshError as error:
             log.warning("cannot tell the store that this worker is leaving", error=str(error))
 
-    def _has_news(self) -> bool:
-        return self._trouble is None and bool(
-            self._held.reports or self._waiting or self._capacity != self._info.capacity
-        )
+    def _has_work_for_store(self) -> bool:
+        has_changes = self._attempts.reports or self._unclaimed or self._capacity != self._info.capacity
+        return self._store_error is None and bool(has_changes)
 
-    def _read_mail(self) -> None:
+    def _run_commands(self) -> None:
+        """Wait for a command until something else is due, and then run all that are queued."""
         now = time.monotonic()
         drain_by = self._drain_by if self._drain_by and self._drain_by > now else math.inf
-        leaving = self._drain_by is not None and not (self._held.active or self._trouble)
-        wait = 0 if self._has_news() or leaving else min(self._next_beat, self._held.next_due, drain_by) - now
-        try:
-            self._mail.get(timeout=max(0, wait))()
-            for _ in range(self._mail.qsize()):
-                self._mail.get_nowait()()
-        except Empty:
-            pass
+        leaving = self.draining and not (self._attempts.active or self._store_error)
+        wait = (
+            0
+            if self._has_work_for_store() or leaving
+            else min(self._next_heartbeat, self._attempts.next_due, drain_by) - now
+        )
+        with suppress(Empty):
+            self._commands.get(timeout=max(0, wait))()
+            for _ in range(self._commands.qsize()):
+                self._commands.get_nowait()()
 
-    def _release(self) -> None:
+    def _release_slot(self) -> None:
         self._released += 1
         if self.room() <= 1:
             self.on_room()
 
     def _finished(self, attempt: ClaimedAttempt, outcome: Outcome | None, stopped: bool) -> None:
-        self._held.finished(attempt, outcome, time.monotonic(), stopped=stopped)
+        self._attempts.finished(attempt, outcome, time.monotonic(), stopped=stopped)
         if stopped:
-            self._release()
-            if outcome and outcome.readings:
-                self.on_readings(outcome.readings)
+            self._release_slot()
+            if outcome and outcome.measurements:
+                self.on_measurements(outcome.measurements)
 
     def _receive(self, data: bytes) -> None:
         try:
             request = Envelope.decode(data)
             if request.receiver != self._role.name or request.msg_type != "request":
-                raise InvalidInput(
-                    f"a {request.msg_type} envelope for {request.receiver!r:.80} on the queue of role {self._role.name}"
-                )
+                what = f"a {request.msg_type} envelope for {request.receiver!r:.80}"
+                raise InvalidInput(f"{what} on the queue of role {self._role.name}")
         except NewerEnvelope as newer:
             if newer.msg_id.isprintable():
                 self._hand_back(Returned(offer=newer.msg_id, reason="newer"))
@@ -166,45 +175,48 @@ class Worker:
             self._reject(data, str(error))
         else:
             offer = request.msg_id
-            if offer not in self._waiting and offer not in self._held.active:
+            if offer not in self._unclaimed and offer not in self._attempts.active:
                 if self._drain_by is None:
-                    self._waiting[offer] = request
+                    self._unclaimed[offer] = request
                     return
                 self._hand_back(Returned(offer=offer, reason="draining"))
-        self._release()
+        self._release_slot()
 
     def _hand_back(self, event: Returned) -> None:
-        if event.offer not in self._held.active:
-            self._held.reports.append(OfferReport(event.offer or "?", event.kind, event.encode(), stopped=False))
+        if event.offer not in self._attempts.active:
+            self._attempts.reports.append(OfferReport(event.offer or "?", event.kind, event.encode(), stopped=False))
 
     def _reject(self, message: bytes, cause: str) -> None:
         text = message[: 2 * MAX_ERROR_CHARS].decode(errors="replace")
         event = MessageRejected(role=self._role.name, cause=cause[:MAX_ERROR_CHARS], text=text)
-        self._held.reports.append(OfferReport("", event.kind, event.encode()))
+        self._attempts.reports.append(OfferReport("", event.kind, event.encode()))
 
     def _drain(self, seconds: float) -> None:
         self.recycling = False
         self._drain_by = min(time.monotonic() + seconds, self._drain_by or math.inf)
-        log.info("draining", running=len(self._held.active), seconds=seconds)
+        log.info("draining", running=len(self._attempts.active), seconds=seconds)
 
     def _consider_recycling(self, now: float) -> None:
         """A thread cannot be killed, but its process can be replaced. Healthy attempts finish first."""
-        ages = [now - (attempt.answered_at or now) for attempt in self._held.stuck.values()]
+        ages = [now - (attempt.answered_at or now) for attempt in self._attempts.stuck.values()]
         stuck = sum(age > self._settings.failover_timeout for age in ages)
         # On a blocked loop no attempt can finish, so there is nothing to wait for.
-        blocked = self._stage.blocked_for(now) > self._settings.failover_timeout
+        blocked = self._executor.blocked_for(now) > self._settings.failover_timeout
         crowded = 2 * stuck >= self._role.spec.concurrency
-        if stuck and not self.recycling and (blocked or crowded or not self._held.active or max(ages) > _LONGEST_STUCK):
+        if (
+            stuck
+            and not self.recycling
+            and (blocked or crowded or not self._attempts.active or max(ages) > _LONGEST_STUCK)
+        ):
             log.warning("recycling this worker, as handlers have not stopped", stuck=stuck)
-            self.recycling, self._drain_by = True, math.inf
+            self.recycling = True
+            self._drain_by = math.inf
         if stuck and blocked:
             self._drain_by = now
 
-    # The store.
-
     @property
     def _capacity(self) -> int:
-        return 0 if self._drain_by is not None else max(0, self._role.spec.concurrency - len(self._held.stuck))
+        return 0 if self.draining else max(0, self._role.spec.concurrency - len(self._attempts.stuck))
 
     def _new_id(self) -> str:
         return f"{self._role.name}@{socket.gethostname()}-{os.getpid()}-{ids.new_id()[:6]}"
@@ -217,67 +229,73 @@ class Worker:
             pid=os.getpid(),
             started_at=self._started_at,
             capacity=self._capacity,
-            revision=self._role.job.contract.revision,
+            revision=self._role.contract.revision,
         )
 
     def _exchange(self) -> None:
-        """What does not land now stays queued for the next try."""
+        """Renew the lease, post reports and claim offers in one round trip. What is not sent stays queued."""
         if self._capacity != self._info.capacity or self._store_changed:
             self._info = self._describe(self._info.id)
         try:
             if self._store_changed:
                 self._reconcile()
-            reports = _first_reports(self._held.reports)
-            # Until an answer has landed its lease stands, and a duplicate of its envelope would be granted.
-            claims = _first_claims(self._waiting) if len(reports) == len(self._held.reports) else []
+            reports = _first_reports(self._attempts.reports)
+            # An offer's lease holds until its answer is stored, so a duplicate of its envelope would be granted.
+            claims = _first_claims(self._unclaimed) if len(reports) == len(self._attempts.reports) else []
             exchanged = self._leases.exchange(self._info, reports, claims)
         except RolemeshError as error:
             self._store_changed |= isinstance(error, StoreChanged)
-            if self._trouble != str(error):
+            if self._store_error != str(error):
                 log.warning("waiting for the store", error=str(error))
-            self._trouble, self._next_beat = str(error), time.monotonic() + self._settings.heartbeat_interval / 4
+            self._store_error = str(error)
+            self._next_heartbeat = time.monotonic() + self._settings.heartbeat_interval / 4
             return
-        now, self._trouble = time.monotonic(), None
+        now = time.monotonic()
+        self._store_error = None
         if exchanged is None:
             log.warning("this worker was given up for dead, and drops its attempts", worker=self._info.id)
-            self._held.interrupt(self._held.active.values(), HANDED_BACK, now)
-            self._info, self._next_beat = self._describe(self._new_id()), now
+            self._attempts.interrupt(self._attempts.active.values(), HANDED_BACK, now)
+            self._info = self._describe(self._new_id())
+            self._next_heartbeat = now
             return
-        self._next_beat, self._held.clock, self.crew = (
-            now + self._settings.heartbeat_interval,
-            exchanged.now - now,
-            exchanged.crew,
-        )
+        self._next_heartbeat = now + self._settings.heartbeat_interval
+        self._attempts.clock = exchanged.now - now
+        self.crew = exchanged.crew
         for _ in reports:
-            self._held.reports.popleft()
+            self._attempts.reports.popleft()
         self._begin(claims, exchanged, now)
-        for offers, why in ((exchanged.stops, CANCELLED), (exchanged.unwanted, UNWANTED)):
-            self._held.interrupt(filter(None, map(self._held.active.get, offers)), why, now)
+        for offers, why in ((exchanged.stops, CANCELLED), (exchanged.unwanted, CANCELLED_WITHOUT_LEADER)):
+            self._attempts.interrupt(filter(None, map(self._attempts.active.get, offers)), why, now)
 
     def _reconcile(self) -> None:
-        """Nothing else would end a lease whose answer was lost. And the id of a lost offer may go to another task."""
-        held = self._held
-        known = {*held.active, *held.stuck, *(report.offer for report in held.reports)}
-        for offer in (offers_held(self._connection, self._info.id) | self._waiting.keys()) - known:
-            held.reports.append(OfferReport(offer, Returned.kind, Returned(offer=offer, reason="draining").encode()))
-        while self._waiting:
-            self._waiting.popitem()
-            self._release()
+        """After a failover of the store, hand back the offers whose answers were lost, and those not yet claimed.
+
+        Nothing else would end such a lease, and the new store may give a lost offer's id to another task.
+        """
+        attempts = self._attempts
+        known = {*attempts.active, *attempts.stuck, *(report.offer for report in attempts.reports)}
+        for offer in (offers_held(self._connection, self._info.id) | self._unclaimed.keys()) - known:
+            attempts.reports.append(
+                OfferReport(offer, Returned.kind, Returned(offer=offer, reason="draining").encode())
+            )
+        while self._unclaimed:
+            self._unclaimed.popitem()
+            self._release_slot()
         self._store_changed = False
 
     def _begin(self, claims: list[Envelope], exchanged: ExchangeResult, now: float) -> None:
         attempts = []
         for request, granted in zip(claims, exchanged.claims, strict=True):
-            del self._waiting[request.msg_id]
+            del self._unclaimed[request.msg_id]
             if not granted:
-                self._release()
+                self._release_slot()
                 continue
-            deadline = math.inf if request.deadline is None else request.deadline - self._held.clock
+            deadline = math.inf if request.deadline is None else request.deadline - self._attempts.clock
             payload = granted if isinstance(granted, bytes) else None
             attempts.append(ClaimedAttempt(request, Context(request), self._info.id, now, deadline, payload))
-            self._held.add(attempts[-1])
+            self._attempts.add(attempts[-1])
         if attempts:
-            self._stage.begin(attempts)
+            self._executor.begin(attempts)
 
 
 def _first_reports(reports: deque[OfferReport]) -> list[OfferReport]:
@@ -293,6 +311,6 @@ def _first_claims(waiting: dict[str, Envelope]) -> list[Envelope]:
     taken, references = [], 0
     for request in islice(waiting.values(), _EXCHANGE_ITEMS):
         taken.append(request)
-        if (references := references + bool(request.payload_ref)) == _REFERENCES:
+        if (references := references + bool(request.payload_ref)) == _EXCHANGE_LARGE_INPUTS:
             break
     return taken

@@ -1,4 +1,4 @@
-"""From JSON to a declared type and back. A value arrives intact, or is refused with the name of its field."""
+"""This module converts JSON to a type and back. A value arrives intact, or is refused with the name of its field."""
 
 import json
 import re
@@ -66,7 +66,7 @@ def to_json(adapter: TypeAdapter[Any] | None, value: Any) -> bytes:
 
 
 def dump(adapter: TypeAdapter[Any], value: Any) -> tuple[Any, list[Loss]]:
-    """A valid value as JSON's types, and what that has lost."""
+    """Return a valid value as JSON's types, with a list of what the conversion lost."""
     try:
         if adapter is _ANY:
             _check_untyped(adapter.dump_python(value, warnings="error"))

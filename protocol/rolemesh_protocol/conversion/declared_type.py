@@ -1,4 +1,4 @@
-"""A declared type: a Python type hint or a JSON Schema, behind one interface."""
+"""This module gives Python type hints and JSON Schemas one interface for checking and converting values."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,42 +14,43 @@ from rolemesh_protocol.errors import InvalidMesh
 
 @dataclass(frozen=True)
 class DeclaredType:
-    """With neither a type nor a schema, any JSON."""
+    """This is the type of an input, output or result. With neither a type hint nor a schema, it accepts any JSON."""
 
     adapter: TypeAdapter[Any] | None = None
-    given: dict[str, Any] | None = None
+    json_schema: dict[str, Any] | None = None
     what: str = field(default="value", compare=False)
 
     @staticmethod
     def of(declared: Any, what: str) -> "DeclaredType":
-        """Raises InvalidMesh for a type that cannot be checked."""
+        """`declared` is a hint or a schema, and `what` names it in errors. Raises InvalidMesh for an unusable hint."""
         if isinstance(declared, dict):
-            return DeclaredType(given=declared, what=what)
+            return DeclaredType(json_schema=declared, what=what)
         try:
-            return _shape_of_type(declared, what)
+            return _from_hint(declared, what)
         except TypeError:  # A hint that cannot be hashed.
-            return _shape_of_type.__wrapped__(declared, what)
+            return _from_hint.__wrapped__(declared, what)
 
     @cached_property
     def _check(self) -> Callable[[Any], None]:
         from rolemesh_protocol.validation.checker import input_checker
 
-        return input_checker(self.given or {}, self.what)
+        return input_checker(self.json_schema or {}, self.what)
 
     def load(self, value: Any) -> Any:
-        """From JSON. Raises InvalidInput."""
-        if self.given:
+        """Convert JSON's types to this type. Raises InvalidInput."""
+        if self.json_schema:
             self._check(value)
         return convert.from_json(self.adapter, value)
 
     def dump(self, value: Any) -> bytes:
-        """To JSON. Raises InvalidInput."""
+        """Encode a value of this type as JSON. Raises InvalidInput."""
         data = convert.to_json(self.adapter, value)
-        if self.given:
+        if self.json_schema:
             self._check(jsonvalue.loads(data))
         return data
 
     def plain(self, value: Any) -> Any:
+        """Convert a value of this type to JSON's types, in a new copy. Raises InvalidInput."""
         return jsonvalue.loads(self.dump(value))
 
     def masked(self, value: Any) -> Any:
@@ -58,12 +59,12 @@ class DeclaredType:
 
     @cached_property
     def schema(self) -> dict[str, Any]:
-        """Of what it takes."""
+        """The JSON Schema of the values that `load` accepts."""
         return self.schema_for("validation")
 
     def schema_for(self, mode: Literal["validation", "serialization"]) -> dict[str, Any]:
         try:
-            return self.adapter.json_schema(mode=mode) if self.adapter else self.given or {}
+            return self.adapter.json_schema(mode=mode) if self.adapter else self.json_schema or {}
         except PydanticUserError:
             return {}  # A type that validates need not have a JSON Schema.
 
@@ -72,7 +73,7 @@ ANY_JSON = DeclaredType()
 
 
 @lru_cache(maxsize=256)
-def _shape_of_type(hint: Any, what: str) -> DeclaredType:
+def _from_hint(hint: Any, what: str) -> DeclaredType:
     if hint is Any or hint is object:
         return ANY_JSON
     try:

@@ -1,4 +1,4 @@
-"""NumPy's numbers, booleans and arrays as Python's own. Nothing here imports NumPy, which is slow to load."""
+"""This module converts NumPy's values to Python's own, without importing NumPy, which is slow to load."""
 
 import sys
 from typing import Any
@@ -12,7 +12,7 @@ def is_numpy(value: Any) -> bool:
 
 
 def from_numpy(value: Any) -> Any:
-    """Raises ValueError for any other value, and for one that Python has no type for."""
+    """Convert a NumPy value. Raises ValueError for any other value, and for one that Python has no type for."""
     if not is_numpy(value):
         raise ValueError(f"it holds a {type(value).__name__}. Convert it, or declare it in the return type")
     if value.dtype.kind in "mM" or (value.dtype.kind == "f" and value.dtype.itemsize > 8):

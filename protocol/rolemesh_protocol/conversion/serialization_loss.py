@@ -1,4 +1,4 @@
-"""Finds what Pydantic's serialization lost without an error, by comparing a value with the JSON made of it."""
+"""This module finds what Pydantic's serialization lost without an error, by comparing a value with its JSON."""
 
 import dataclasses
 import math
@@ -81,9 +81,8 @@ def _object_losses(value: Any, data: Any) -> list[Loss]:
 
     def is_restored(name: str) -> bool:
         is_excluded = name in infos and (infos[name].exclude or infos[name].exclude_if)
-        return bool(name in data or is_excluded or has_serializer) and is_equal(
-            getattr(value, name), getattr(again, name, _ABSENT)
-        )
+        may_be_restored = bool(name in data or is_excluded or has_serializer)
+        return may_be_restored and is_equal(getattr(value, name), getattr(again, name, _ABSENT))
 
     return [loss for loss in losses if not is_restored(loss.path[0])]
 

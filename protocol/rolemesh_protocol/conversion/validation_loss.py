@@ -1,4 +1,4 @@
-"""Finds what Pydantic's validation lost without an error, by comparing a value with what it became.
+"""This module finds what Pydantic's validation lost without an error, by comparing a value with what it became.
 
 The checks are narrow on purpose. A user's own validator may change a value in any way, and that is no loss.
 """
@@ -29,13 +29,15 @@ from pydantic import (
 
 _UNCHANGING = frozenset((str, int, float, type(None)))
 _LEADING_ZERO = re.compile(r"\s*\+?0\d{2,}\s*")
-"""A code such as 02134. Two digits, such as 03, are how a month, a day or an hour is written."""
+"""This matches a code such as 02134. Two digits, such as 03, are how a month, a day or an hour is written."""
 _FLOAT_DIGITS = 17
 _FIRST_LIKELY_TIMESTAMP = 10**8
-"""In 1973. A smaller number is a year, or a date such as 20261231."""
+"""This timestamp is in 1973. A smaller number is more likely a year, or a date such as 20261231."""
 
 
 class Loss(NamedTuple):
+    """A loss names a place in a value, and says what a conversion would lose there."""
+
     path: tuple[Any, ...]
     cause: str
 
@@ -49,7 +51,7 @@ class Loss(NamedTuple):
 class _Field(NamedTuple):
     name: str
     keys: tuple[Any, ...]
-    """The keys that it may be read from."""
+    """The keys that the field may be read from."""
     spellings: frozenset[str]
     has_own_parser: bool = False
     """Whether a validator of the user's reads the raw value, and so decides what it becomes."""
@@ -112,7 +114,7 @@ def _scalar_loss(before: Any, after: float | datetime) -> str | None:
 
 
 def _members_loss(before: Iterable[Any], after: Iterable[Any]) -> Loss | None:
-    """Of a set's items or a mapping's keys, which have no position to be matched by."""
+    """The first loss among a set's items or a mapping's keys, which cannot be paired by position."""
     numbers: dict[Any, float] = {each: each for each in after if isinstance(each, int | float)}
     for member in before if numbers else ():
         with suppress(TypeError, ValueError, ArithmeticError):
@@ -157,9 +159,8 @@ def _object_loss(before: Mapping[Any, Any], after: Any, may_ignore_keys: bool) -
         if loss := validation_loss(before[key], getattr(after, field.name, None), may_ignore_keys=may_ignore_keys):
             return loss.under(key)
     for key in unread:
-        if key in (getattr(after, "__pydantic_extra__", None) or ()) or key in getattr(
-            kind, "model_computed_fields", ()
-        ):
+        extras = getattr(after, "__pydantic_extra__", None) or ()
+        if key in extras or key in getattr(kind, "model_computed_fields", ()):
             continue
         if meant := next((field for field in unset if _spelling(key) in field.spellings), None):
             return Loss((key,), f"it would be ignored, and the default used instead. Name it {meant.keys[0]!r}")
@@ -174,7 +175,7 @@ def _undeclared(key: Any) -> Loss:
 
 @lru_cache(maxsize=1024)
 def _fields(kind: Any) -> list[_Field] | None:
-    """None for a class whose own validator may read any key."""
+    """The class's fields, or None if it has a validator of its own that may read any key."""
     if not hasattr(kind, "__pydantic_fields__"):
         return [_Field(name, (name,), frozenset([_spelling(name)])) for name in kind.__dataclass_fields__]
     if any(each.info.mode != "after" for each in kind.__pydantic_decorators__.model_validators.values()):
@@ -193,5 +194,5 @@ def _fields(kind: Any) -> list[_Field] | None:
 
 
 def _spelling(key: Any) -> str:
-    """The same for dueOn, due_on and Due On."""
+    """Normalise a key, so that dueOn, due_on and Due On are the same."""
     return re.sub(r"(?<=.)[\s_-]", "", str(key)).casefold()

@@ -8,6 +8,7 @@ from itertools import count
 
 from rolemesh.testing import Harness
 from rolemesh_agents.roles.loaded import LoadedRole
+from rolemesh_agents.roles.overrides import Overrides
 from rolemesh_agents.worker.worker import Worker
 from rolemesh_broker.process.mesh_file import read_mesh
 from rolemesh_broker.process.settings import Settings
@@ -233,7 +234,7 @@ def mesh_spec(url):
     }
 
 
-class Wordy:
+class RewordingModel:
     """A model that makes the next call of its plan that has not yet worked, in other words each time."""
 
     def __init__(self):
@@ -261,7 +262,7 @@ class Project:
 
     def __init__(self, folder, provider):
         self.folder, self.provider, self.spec = folder, provider, mesh_spec(provider.url)
-        self.model = provider.script = Wordy()
+        self.model = provider.script = RewordingModel()
         self.file = write_project(folder, json.dumps(self.spec), refunding=CODE)
         self.set_handler_prompt("Do the work, and be brief about it.")
         (folder / "refunds").touch()
@@ -282,14 +283,18 @@ class Project:
         return sorted(order for run_id, order in lines if run_id.partition("~")[0] == run.id)
 
 
-class Deployable(Harness):
+class RedeployableHarness(Harness):
     """A mesh in this process, whose workers can be replaced."""
+
+    def __init__(self, mesh_file):
+        super().__init__(mesh_file, live=True)
+        self._stand_ins = self._overrides = Overrides(replay_seconds=0.2)
 
     def deploy(self, role):
         """Cut the role's attempts off at once, and start a worker on today's mesh.yaml."""
         self._workers[role].drain(0)
         connection = Connection(self.redis_url, "refunds")
-        loaded = LoadedRole(read_mesh(self._file, lambda _: True), self._file, role)
+        loaded = LoadedRole(read_mesh(self._file, lambda _: True), self._file, role, self._overrides)
         worker = Worker(loaded, Settings.load(redis_url=self.redis_url), connection, recycles=False)
         worker.open()
         self._workers[role] = worker
@@ -303,6 +308,6 @@ class Deployable(Harness):
 def refunding(folder):
     with ExitStack() as running:
         project = Project(folder, running.enter_context(Provider()))
-        mesh = running.enter_context(Deployable(project.file, live=True))
+        mesh = running.enter_context(RedeployableHarness(project.file))
         mesh.project = project
         yield mesh

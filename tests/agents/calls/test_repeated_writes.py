@@ -7,7 +7,6 @@ import pytest
 
 from rolemesh import Conflict, WouldRepeatWrites
 from rolemesh.testing import replay
-from rolemesh_agents.calls import tracker as session
 from tests.agents.calls.refund_project import refunding
 from tests.support.live_mesh import questions
 from tests.support.processes import until
@@ -18,8 +17,7 @@ ALL_REFUNDS = ["booker", "clerk", "lead", "payer", "rest"]
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch, refunding(tmp_path_factory.mktemp("refunds")) as mesh:
-        patch.setattr(session, "_SETTLE_SECONDS", 0.2)
+    with refunding(tmp_path_factory.mktemp("refunds")) as mesh:
         yield mesh
 
 

@@ -7,7 +7,6 @@ from contextlib import suppress
 import pytest
 
 from rolemesh import Conflict, NotFound
-from rolemesh_agents.calls import tracker as session
 from tests.agents.calls.refund_project import Project, refunding
 from tests.support.cluster import Cluster
 from tests.support.provider import Provider, error
@@ -81,8 +80,7 @@ class Operator:
 
 
 @pytest.mark.parametrize("seed", [1])
-def test_no_write_runs_twice(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(session, "_SETTLE_SECONDS", 0.2)
+def test_no_write_runs_twice(tmp_path, seed):
     with refunding(tmp_path) as mesh:
         Operator(seed, mesh.project, mesh.client, mesh.deploy).check(steps=50, pause=0.05)
 

@@ -13,8 +13,8 @@ from pydantic import BaseModel, Field, SecretStr, validate_call
 
 from rolemesh import Context, Verdict
 from rolemesh_agents.functions.calling import call_function
-from rolemesh_agents.functions.loading import Handler
-from rolemesh_agents.guards.screening import GuardFunction
+from rolemesh_agents.guards.runner import GuardFunction
+from rolemesh_agents.roles.handler import Handler
 from rolemesh_agents.tools.functions import FunctionTool
 from rolemesh_protocol.errors import InvalidInput, InvalidMesh
 

@@ -184,8 +184,7 @@ def test_a_conversation_that_began_with_unscreened_memory_goes_on_as_recorded(me
 
     mesh.run("tell", f"pay with {CARD}", thread="d")
     with monkeypatch.context() as earlier_release:
-        for module in ("conversation", "access"):
-            earlier_release.setattr(f"rolemesh_agents.memory.{module}.screen", unscreened)
+        earlier_release.setattr("rolemesh_agents.guards.recalled.RecalledTextGuards.screen", unscreened)
         run = mesh.client.submit("ask", "pay", thread="d")
         (approval,) = until(lambda: list(mesh.client.approvals(run=run.id)))
     with redis.Redis.from_url(mesh.redis_url) as store:

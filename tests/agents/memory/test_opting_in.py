@@ -56,7 +56,8 @@ with Harness(models={"chat": ScriptedModel("Hi.")}) as mesh:
     mesh.call("a", "Hello", thread="t")
     stored = redis.Redis.from_url(mesh.redis_url).keys("m:turns:*")
 print(stored)
-print([name for name in sys.modules if name.startswith(("rolemesh_agents.memory", "rolemesh_broker.store.worker.memory"))])
+memory = ("rolemesh_agents.memory", "rolemesh_broker.store.worker.memory")
+print([name for name in sys.modules if name.startswith(memory)])
 """
 
 

@@ -169,8 +169,7 @@ def test_the_prompt_is_sent_as_written_with_its_attachments(server, spec, respon
     assert '"none"' in sent.lower()
     assert "application frame" not in sent
     assert (
-        ask(server, response, Chat("", (UserMessage("", (Attachment("video/mp4", ""),)),)), **spec).trouble
-        == "unusable"
+        ask(server, response, Chat("", (UserMessage("", (Attachment("video/mp4", ""),)),)), **spec).kind == "unusable"
     )
 
 
@@ -187,7 +186,7 @@ def test_a_failure_is_one_request_and_never_a_success(server, spec, response):
     ]
     server.script = mock.in_turn(*(failure for failure, _, _ in failures))
     errors = ask_all(server, [HELLO] * len(failures), **spec, base_url=server.url.replace("//", "//me:hunter2@"))
-    assert [(error.trouble, error.billed) for error in errors] == [failure[1:] for failure in failures]
+    assert [(error.kind, error.billed) for error in errors] == [failure[1:] for failure in failures]
     assert len(server.requests) == len(failures)
     for error in errors:
         assert str(error).startswith("model 'fast' at 127.0.0.1:")
@@ -239,7 +238,7 @@ def test_errors_are_classed_by_their_codes(server):
         (mock.text("Hal", finish_reason="error"), "transient"),
     ]
     server.script = mock.in_turn(*(response for response, _ in cases))
-    assert [error.trouble for error in ask_all(server, [TYPED] * len(cases))] == [trouble for _, trouble in cases]
+    assert [error.kind for error in ask_all(server, [TYPED] * len(cases))] == [kind for _, kind in cases]
 
 
 def test_retry_after(server):
@@ -254,7 +253,7 @@ def test_retry_after(server):
 def test_the_timeout_bounds_the_whole_call(server, response):
     ask(server, "Loads the SDK")
     error = ask(server, response, timeout="1.2s")
-    assert (error.trouble, error.billed) == ("transient", True)
+    assert (error.kind, error.billed) == ("transient", True)
     assert "within 1.2s" in str(error)
 
 
@@ -262,7 +261,7 @@ def test_a_refused_connection_is_not_billed(server):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         error = ask(server, "", base_url=f"http://127.0.0.1:{unused.getsockname()[1]}/v1")
-    assert (error.trouble, error.billed) == ("transient", False)
+    assert (error.kind, error.billed) == ("transient", False)
     assert "cannot be reached" in str(error)
 
 
@@ -280,15 +279,15 @@ def test_when_the_schema_is_sent(server):
 
 def test_a_refused_schema_is_left_out_from_then_on(server):
     server.script = lambda request: mock.error(400) if "response_format" in request.body else "{}"
-    assert ask_all(server, [TYPED, TYPED, replace(TYPED, system="Other")])[0].trouble == "adjusted"
+    assert ask_all(server, [TYPED, TYPED, replace(TYPED, system="Other")])[0].kind == "adjusted"
     assert schemas_sent(server) == [True, False, False]
-    assert ask_all(server, [TYPED], schema_mode=True)[0].trouble == "unusable"
+    assert ask_all(server, [TYPED], schema_mode=True)[0].kind == "unusable"
 
 
 def test_an_unrelated_400_leaves_schema_mode_on(server):
     server.script = mock.in_turn(mock.error(400), "{}", mock.error(400), "{}")
     first, _, second, _ = ask_all(server, [TYPED, replace(TYPED, system="Other"), TYPED, TYPED])
-    assert (first.trouble, second.trouble) == ("adjusted", "unusable")
+    assert (first.kind, second.kind) == ("adjusted", "unusable")
     assert schemas_sent(server) == [True, True, False, True]
 
 

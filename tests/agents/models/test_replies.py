@@ -148,9 +148,9 @@ def test_missing_usage_is_estimated_and_flagged(mesh):
     assert run.journal("agent")[0].result["estimated"]
 
 
-@pytest.mark.parametrize("trouble", [error(429, "Slow down.", code="insufficient_quota"), error(503), broken()])
-def test_the_fallback_answers_and_the_first_model_is_asked_once(mesh, trouble):
-    requests = mesh.script(lambda request: trouble if request.model == "first" else "Hello.")
+@pytest.mark.parametrize("failure", [error(429, "Slow down.", code="insufficient_quota"), error(503), broken()])
+def test_the_fallback_answers_and_the_first_model_is_asked_once(mesh, failure):
+    requests = mesh.script(lambda request: failure if request.model == "first" else "Hello.")
     assert mesh.call("falling", "Go.").output == "Hello."
     assert [request.model for request in requests] == ["first", "main"]
 

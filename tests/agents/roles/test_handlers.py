@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 
 from rolemesh import Context, PermanentError, Result, RetryableError, RunFailed
 from rolemesh.testing import Harness
-from rolemesh_agents.functions.loading import Handler
+from rolemesh_agents.roles.handler import Handler
 from rolemesh_protocol.errors import InvalidMesh
 from tests.support.cluster import write_project
 

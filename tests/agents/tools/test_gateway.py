@@ -34,7 +34,7 @@ MESH = """
         concurrency: 1
         tools: [meet, locked, hang, hang_sync, hang_writing, keyed, wrong, pay, hurried]
       gatherer: {handler: "r:gather", tools: [pay], max_tool_calls: 4}
-      drifter: {handler: "r:drift", tools: [pay]}
+      drifter: {handler: "r:drift", tools: [pay], timeout: 8s}  # A recorded write is awaited for a quarter of this.
 """
 SEEN = []
 MEETING = threading.Barrier(20)
@@ -176,8 +176,7 @@ def test_a_handler_cannot_catch_its_way_past_max_tool_calls(mesh):
     assert len(SEEN) <= 4
 
 
-def test_a_retry_that_would_write_otherwise_is_a_dead_letter_until_it_is_redriven(mesh, monkeypatch):
-    monkeypatch.setattr("rolemesh_agents.calls.tracker._SETTLE_SECONDS", 0.1)
+def test_a_retry_that_would_write_otherwise_is_a_dead_letter_until_it_is_redriven(mesh):
     run = mesh.start("drifter")
     assert (run.wait(60).error.code, SEEN) == ("journal_mismatch", [1])
     [letter] = mesh.client.dead_letters(role="drifter")

@@ -1,0 +1,1 @@
+"""This package turns texts into vectors, for memory and the relevance guard."""

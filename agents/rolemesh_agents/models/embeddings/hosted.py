@@ -1,7 +1,4 @@
-"""An OpenAI-compatible /embeddings endpoint, as a provider, so that limits, budgets and 429s work as for any model.
-
-Each turn of the chat is one text, and the reply's text is the list of their vectors as JSON.
-"""
+"""This module makes an OpenAI-compatible /embeddings endpoint a provider, so that limits and budgets apply to it."""
 
 import asyncio
 from collections.abc import Mapping
@@ -17,17 +14,20 @@ from rolemesh_protocol.messages.result import Usage
 
 
 class HostedEmbeddings:
+    """This provider embeds each message of the chat. Its reply's text is the list of their vectors, as JSON."""
+
     def __init__(self, name: str, spec: Model, environ: Mapping[str, str]) -> None:
-        self._spec, self._wire = spec, HttpClient(name, spec, api_key(name, spec, environ), environ)
-        self._url = self._wire.url_of("embeddings")
+        self._spec = spec
+        self._http = HttpClient(name, spec, api_key(name, spec, environ), environ)
+        self._url = self._http.url_of("embeddings")
 
     async def ask(self, chat: Chat) -> Reply:
         texts = [encodable(turn.text) for turn in chat.turns if isinstance(turn, UserMessage)]
-        exchange, fail = Exchange(), self._wire.error
+        exchange, fail = Exchange(), self._http.error
         token = EXCHANGE.set(exchange)
         try:
             async with asyncio.timeout(self._spec.timeout):
-                response = await self._wire.post(self._url, json={"model": self._spec.model, "input": texts})
+                response = await self._http.post(self._url, json={"model": self._spec.model, "input": texts})
         except TimeoutError:
             raise fail("transient", f"did not answer within {self._spec.timeout:g}s", billed=exchange.sent) from None
         except httpx2.HTTPError as fault:
@@ -41,9 +41,9 @@ class HostedEmbeddings:
 
     def _refusal(self, response: httpx2.Response, exchange: Exchange) -> ProviderError:
         status, reported = response.status_code, failures.error_in(exchange.body)
-        said = reported.get("message") or exchange.content.decode(errors="replace")
+        message = reported.get("message") or exchange.content.decode(errors="replace")
         after = failures.retry_after(response.headers, reported)
-        return self._wire.error(failures.classify(status, reported), f"answered {status}: {said}", after=after)
+        return self._http.error(failures.classify(status, reported), f"answered {status}: {message}", after=after)
 
     def _reply(self, exchange: Exchange) -> Reply:
         try:
@@ -52,7 +52,7 @@ class HostedEmbeddings:
             tokens = (exchange.body.get("usage") or {}).get("prompt_tokens")
             return Reply(vectors, usage=Usage(input_tokens=tokens) if tokens else None)
         except Exception:  # noqa: BLE001 - a malformed body fails in many ways
-            raise self._wire.error("transient", "sent no embeddings", billed=True) from None
+            raise self._http.error("transient", "sent no embeddings", billed=True) from None
 
     async def close(self) -> None:
-        await self._wire.aclose()
+        await self._http.aclose()

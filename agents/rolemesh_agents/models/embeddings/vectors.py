@@ -1,4 +1,4 @@
-"""Vectors of length one, as little-endian float32, and a search among them."""
+"""This module stores vectors as unit-length, little-endian float32, and compares them."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ _FLOAT = "<f4"
 
 
 def packed(rows: Any, count: int) -> list[bytes]:
-    """Raises ValueError unless they are so many vectors of one size."""
+    """Normalise and encode the rows. Raises ValueError unless they are `count` vectors of one size."""
     try:
         matrix = np.asarray(rows, dtype=np.float64)
     except (TypeError, OverflowError) as error:
@@ -20,6 +20,6 @@ def packed(rows: Any, count: int) -> list[bytes]:
 
 
 def similarities(query: bytes, vectors: list[bytes]) -> list[float]:
-    """Cosines. A vector of another size is unlike anything."""
+    """The cosine similarity of the query to each vector. A vector of another size scores -1."""
     wanted = np.frombuffer(query, _FLOAT)
     return [float(wanted @ np.frombuffer(each, _FLOAT)) if len(each) == len(query) else -1.0 for each in vectors]

@@ -1,4 +1,4 @@
-"""The providers' own formats and SDKs. Importing this package is cheap: an SDK loads when its provider is opened."""
+"""This package speaks each provider's format. It is cheap to import, as an SDK loads when its provider is opened."""
 
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -30,7 +30,7 @@ def api_key(name: str, spec: Model, environ: Mapping[str, str]) -> str | None:
 
 
 def open_provider(name: str, spec: Model, environ: Mapping[str, str]) -> Provider:
-    """Sends nothing. The first call takes a second or more, to import the SDK."""
+    """Open a provider without sending anything. The first call takes a second or more, to import the SDK."""
     if spec.provider == "onnx":
         raise Misconfigured(f"model '{name}' gives only embeddings, and cannot be asked")
     key = api_key(name, spec, environ)

@@ -1,4 +1,4 @@
-"""Chat Completions replies, read from the body and sent back as they came.
+"""This module reads Chat Completions replies from the response body, and sends them back as they came.
 
 Pydantic AI's own reading cuts `<think>` out of JSON strings, and fails a reply that has an odd tool call.
 """
@@ -62,6 +62,8 @@ class _Usage(BaseModel):
 
 
 class CompletionsFormat(ReplyFormat):
+    """This format keeps a reply as the fields of its Chat Completions message."""
+
     def read(self, response: ai.ModelResponse, body: Any) -> tuple[Reply, TokenCounts]:
         completion = _Completion.model_validate(body)
         choice = completion.choices[0]
@@ -90,18 +92,20 @@ class CompletionsFormat(ReplyFormat):
         return ai.ModelResponse(calls, provider_details={"content": native["content"], **native["fields"]})
 
 
-def post_directly(client: AsyncOpenAI, wire: HttpClient) -> None:
-    """The SDK's own `create` walks every message, and builds headers and a reply that would go unused."""
-    url = wire.url_of("chat/completions")
+def post_directly(client: AsyncOpenAI, http: HttpClient) -> None:
+    """Replace the SDK's `create`, which walks every message, and builds headers and a reply that would go unused."""
+    url = http.url_of("chat/completions")
 
     async def create(*, extra_body: Any = None, extra_headers: Any = None, timeout: Any = None, **fields: Any) -> None:
         body = {name: value for name, value in fields.items() if not isinstance(value, Omit)}
-        await wire.send_once("POST", url, jsonvalue.dumps(body | (extra_body or {})))
+        await http.send_once("POST", url, jsonvalue.dumps(body | (extra_body or {})))
 
     client.chat.completions.create = create  # type: ignore[assignment, method-assign]
 
 
 class CompletionsModel(OpenAIChatModel):
+    """This Pydantic AI model leaves the reading of replies to `CompletionsFormat`."""
+
     def _process_response(self, response: Any, **_: Any) -> ai.ModelResponse:
         return ai.ModelResponse([])
 

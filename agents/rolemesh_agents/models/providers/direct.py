@@ -1,4 +1,4 @@
-"""One ask: one request through `pydantic_ai.direct`, ending in a Reply or a ProviderError."""
+"""This module sends a chat as one request through `pydantic_ai.direct`, which ends in a Reply or a ProviderError."""
 
 import asyncio
 from collections import deque
@@ -14,26 +14,30 @@ from pydantic_ai.tools import ToolDefinition
 from rolemesh_agents.models.chat import Chat, ProviderError, Reply, UserMessage
 from rolemesh_agents.models.prices import Pricing
 from rolemesh_agents.models.providers import failures, sdks
-from rolemesh_agents.models.providers import messages as history
 from rolemesh_agents.models.providers.http_client import EXCHANGE, Exchange, HttpClient, encodable
+from rolemesh_agents.models.providers.messages import to_sdk_messages
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.mesh.model.resources import Model
 from rolemesh_protocol.messages.result import Usage
 
 
 class DirectProvider:
-    def __init__(self, spec: Model, wire: HttpClient) -> None:
-        self._spec, self._wire, self._pricing = spec, wire, Pricing(spec)
-        self._model, self._dialect = sdks.connect(spec, wire)
-        self._origin = jsonvalue.fingerprint([spec.provider, str(wire.address), spec.model])
+    """This is the provider behind every hosted chat model."""
+
+    def __init__(self, spec: Model, http: HttpClient) -> None:
+        self._spec = spec
+        self._http = http
+        self._pricing = Pricing(spec)
+        self._model, self._format = sdks.connect(spec, http)
+        self._origin = jsonvalue.fingerprint([spec.provider, str(http.address), spec.model])
         self._schema_mode = spec.schema_mode is not False
-        self._on_trial: deque[int] = deque(maxlen=4096)
+        self._refused_chats: deque[int] = deque(maxlen=4096)
         """Chats that were refused with a schema. Schema mode ends only when one of them succeeds without it."""
 
     async def ask(self, chat: Chat) -> Reply:
         self._check_attachments(chat)
-        on_trial = bool(self._on_trial) and _identity(chat) in self._on_trial
-        with_schema = self._takes_schema(chat) and not on_trial
+        was_refused = bool(self._refused_chats) and _identity(chat) in self._refused_chats
+        with_schema = self._takes_schema(chat) and not was_refused
         exchange = Exchange()
         token = EXCHANGE.set(exchange)
         try:
@@ -45,28 +49,28 @@ class DirectProvider:
         except Exception as error:  # noqa: BLE001 - given a malformed body, SDKs raise errors of every kind
             failure = self._failure(error, exchange)
         else:
-            if on_trial:
+            if was_refused:
                 self._schema_mode = False
-                self._on_trial.clear()
+                self._refused_chats.clear()
             return reply
         finally:
             EXCHANGE.reset(token)
         refused = exchange.response is None or exchange.response.status_code in (400, 422)
-        if refused and failure.trouble == "unusable" and self._spec.schema_mode is None:
+        if refused and failure.kind == "unusable" and self._spec.schema_mode is None:
             if with_schema:
-                self._on_trial.append(_identity(chat))
+                self._refused_chats.append(_identity(chat))
                 raise ProviderError("adjusted", str(failure))
-            if on_trial and _identity(chat) in self._on_trial:
-                self._on_trial.remove(_identity(chat))
+            if was_refused and _identity(chat) in self._refused_chats:
+                self._refused_chats.remove(_identity(chat))
         # Raised out here so that the SDK's error, which may quote the key, is not its context.
         raise failure
 
     async def close(self) -> None:
-        await self._wire.aclose()
+        await self._http.aclose()
 
     def _takes_schema(self, chat: Chat) -> bool:
         if self._spec.provider == "openai-compatible" and chat.tools and not chat.must_answer:
-            return False  # the server's grammar would rule out tool calls
+            return False  # The server's grammar would rule out tool calls.
         supported = self._model.profile.get("supports_json_schema_output", False)
         return self._schema_mode and supported and (chat.schema or {}).get("type") == "object"
 
@@ -75,7 +79,7 @@ class DirectProvider:
             one.media_type for turn in chat.turns if isinstance(turn, UserMessage) for one in turn.attachments
         ):
             if not kind.startswith("image/") and kind != "application/pdf":
-                raise self._wire.error("unusable", f"cannot take an attachment of type {kind}. Send an image or a PDF")
+                raise self._http.error("unusable", f"cannot take an attachment of type {kind}. Send an image or a PDF")
 
     async def _request(self, chat: Chat, with_schema: bool) -> ModelResponse:
         settings = ModelSettings(max_tokens=self._spec.max_output_tokens, framing_announcement="never")
@@ -96,13 +100,13 @@ class DirectProvider:
             output_mode="native" if with_schema else "text",
             output_object=OutputObjectDefinition(encodable(chat.schema), name="answer") if with_schema else None,
         )
-        messages = list(history.messages(chat, self._dialect, self._origin))
+        messages = list(to_sdk_messages(chat, self._format, self._origin))
         return await model_request(
             self._model, messages, model_settings=settings, model_request_parameters=parameters, instrument=False
         )
 
     def _reply(self, response: ModelResponse, exchange: Exchange) -> Reply:
-        reply, counts = self._dialect.read(response, exchange.body)
+        reply, counts = self._format.read(response, exchange.body)
         usage = None
         if counts.input or counts.output:
             usd = None
@@ -112,12 +116,12 @@ class DirectProvider:
         return replace(reply, usage=usage, native={"origin": self._origin, "reply": reply.native})
 
     def _failure(self, error: Exception, exchange: Exchange) -> ProviderError:
-        response, fail = exchange.response, self._wire.error
+        response, fail = exchange.response, self._http.error
         reported = failures.error_in(exchange.body)
-        said = reported.get("message") or exchange.content.decode(errors="replace")
+        message = reported.get("message") or exchange.content.decode(errors="replace")
         if response is not None and not response.is_success:
             status = response.status_code
-            what = "with a redirect. Correct its base_url" if 300 <= status < 400 else said
+            what = "with a redirect. Correct its base_url" if 300 <= status < 400 else message
             if status == 404 and self._spec.base_url:
                 what = f"{what} (check the model's name, and that base_url is whole: most end in /v1)"
             after = failures.retry_after(response.headers, reported)
@@ -130,7 +134,7 @@ class DirectProvider:
             return fail("transient", f"{what}: {why}", billed=exchange.sent)
         if response is None:
             return fail("unusable", f"cannot take this request: {error}")
-        return fail(failures.classify(200, reported), f"sent no finished reply: {said}", billed=True)
+        return fail(failures.classify(200, reported), f"sent no finished reply: {message}", billed=True)
 
 
 def _identity(chat: Chat) -> int:

@@ -1,4 +1,4 @@
-"""What an HTTP error means for the caller. Codes decide; wording only where a server has no code for the case."""
+"""This module classifies a provider's HTTP errors by their codes, and by their wording only where there is no code."""
 
 import math
 import re

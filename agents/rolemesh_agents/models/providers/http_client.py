@@ -1,7 +1,7 @@
-"""The HTTP client under every SDK.
+"""This module holds the HTTP client that every SDK sends through.
 
 SDKs read keys, accounts and headers from the environment, and some retry or continue by themselves. So they are never
-given the key, every header is written here, and an ask gets one request, with no redirect.
+given the key, every header is written here, and each call gets one request, with no redirect.
 """
 
 import base64
@@ -26,14 +26,14 @@ _HOSTED = {
 }
 _KEY_HEADERS = {"anthropic": "x-api-key", "google": "x-goog-api-key"}
 _OPENAI_ACCOUNT = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
-_LANE_WIDTH = 4
+_REQUESTS_PER_POOL = 4
 """A pool looks at all of its connections twice for each request, so many small pools cost less than one."""
 _LONGEST_MESSAGE = 400
 
 
 @dataclass
 class Exchange:
-    """What one ask did on the network."""
+    """An exchange records what one call did on the network."""
 
     begun: bool = False
     sent: bool = False
@@ -57,11 +57,13 @@ EXCHANGE: ContextVar[Exchange] = ContextVar("exchange")
 
 
 class HttpClient(httpx2.AsyncClient):
+    """This client sends one model's requests, and keeps its key out of error messages."""
+
     def __init__(self, name: str, spec: Model, key: str | None, environ: Mapping[str, str]) -> None:
         url = _address(name, spec)
         self._tls = httpx2.create_ssl_context()
         super().__init__(verify=self._tls, timeout=None)
-        self._lanes: dict[httpx2.AsyncClient, int] = {}
+        self._pools: dict[httpx2.AsyncClient, int] = {}
         """The clients that really send, each with its number of requests in flight."""
         self.address = url.copy_with(username=None, password=None)
         self._subject = f"model '{name}' at {url.netloc.decode()}"
@@ -80,7 +82,7 @@ class HttpClient(httpx2.AsyncClient):
             self._sent_headers |= {header: environ[var] for header, var in _OPENAI_ACCOUNT.items() if environ.get(var)}
 
     def url_of(self, endpoint: str) -> httpx2.URL:
-        """Below the model's address, whose query is kept."""
+        """The endpoint's URL below the model's address, whose query is kept."""
         path, mark, query = self.address.raw_path.partition(b"?")
         return self.address.copy_with(raw_path=b"%b/%b%b%b" % (path.rstrip(b"/"), endpoint.encode(), mark, query))
 
@@ -98,10 +100,10 @@ class HttpClient(httpx2.AsyncClient):
         exchange.begun = True
         extensions = {"trace": exchange.trace}
         request = httpx2.Request(method, url, content=content, headers=self._sent_headers, extensions=extensions)
-        lane = self._free_lane()
-        self._lanes[lane] += 1
+        pool = self._free_pool()
+        self._pools[pool] += 1
         try:
-            response = exchange.response = await lane.send(request, stream=True, follow_redirects=False)
+            response = exchange.response = await pool.send(request, stream=True, follow_redirects=False)
             try:
                 exchange.content = await response.aread()
             finally:
@@ -110,29 +112,27 @@ class HttpClient(httpx2.AsyncClient):
             exchange.fault = fault
             raise
         finally:
-            self._lanes[lane] -= 1
+            self._pools[pool] -= 1
         return response
 
-    def _free_lane(self) -> httpx2.AsyncClient:
-        """The first with room, so that a quiet model keeps using the same connections."""
-        lane = next((lane for lane, busy in self._lanes.items() if busy < _LANE_WIDTH), None)
-        if lane is None:
-            lane = httpx2.AsyncClient(verify=self._tls, timeout=None)
-            self._lanes[lane] = 0
-        return lane
+    def _free_pool(self) -> httpx2.AsyncClient:
+        """The first pool with room, so that a quiet model keeps using the same connections."""
+        pool = next((pool for pool, busy in self._pools.items() if busy < _REQUESTS_PER_POOL), None)
+        if pool is None:
+            pool = httpx2.AsyncClient(verify=self._tls, timeout=None)
+            self._pools[pool] = 0
+        return pool
 
     async def aclose(self) -> None:
-        for lane in list(self._lanes):
-            await lane.aclose()
+        for pool in list(self._pools):
+            await pool.aclose()
         await super().aclose()
 
-    def error(
-        self, trouble: FailureKind, what: str, *, after: float | None = None, billed: bool = False
-    ) -> ProviderError:
+    def error(self, kind: FailureKind, what: str, *, after: float | None = None, billed: bool = False) -> ProviderError:
         for secret in self._secrets:
             what = what.replace(secret, "[hidden]").replace(secret.replace("/", "\\/"), "[hidden]")
         what = " ".join(encodable(what[:_LONGEST_MESSAGE]).split())
-        return ProviderError(trouble, f"{self._subject} {what}", after=after, billed=billed)
+        return ProviderError(kind, f"{self._subject} {what}", after=after, billed=billed)
 
 
 def encodable(value: Any) -> Any:

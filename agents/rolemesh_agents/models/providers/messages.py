@@ -1,4 +1,4 @@
-"""A Chat's turns as Pydantic AI's messages, and the two ways in which a reply is read and sent back."""
+"""This module converts a chat to Pydantic AI's messages, and Pydantic AI's responses to replies."""
 
 import base64
 from collections.abc import Iterator
@@ -24,6 +24,8 @@ _FINISHES: dict[str | None, Literal["stop", "length", "refusal"]] = {
 
 @dataclass(frozen=True, slots=True)
 class TokenCounts:
+    """These are the tokens that a provider reported for one request."""
+
     input: int
     output: int
     cached: int = 0
@@ -31,10 +33,10 @@ class TokenCounts:
 
 
 class ReplyFormat:
-    """Keeps a reply as Pydantic AI's own response, which holds thinking blocks and signatures."""
+    """A format reads a reply and restores it. This one keeps Pydantic AI's response, with its signatures."""
 
     def read(self, response: ai.ModelResponse, body: Any) -> tuple[Reply, TokenCounts]:
-        """Raises ValueError if this is no finished reply."""
+        """Raises ValueError if the reply is not finished."""
         if response.finish_reason == "error" or not (response.parts or response.finish_reason):
             raise ValueError("the model did not finish")
         reply = Reply(
@@ -65,7 +67,7 @@ def as_written(arguments: Any) -> str:
         return repr(arguments)
 
 
-def messages(chat: Chat, dialect: ReplyFormat, origin: str) -> Iterator[ai.ModelMessage]:
+def to_sdk_messages(chat: Chat, reply_format: ReplyFormat, origin: str) -> Iterator[ai.ModelMessage]:
     """Only a reply from `origin` goes back in its native form: signatures mean nothing to another model."""
     ids: set[str] = set()
     calls: list[ai.ToolCallPart] = []
@@ -81,7 +83,7 @@ def messages(chat: Chat, dialect: ReplyFormat, origin: str) -> Iterator[ai.Model
             yield ai.ModelRequest([ai.ToolReturnPart(call.tool_name, text, call.tool_call_id) for call, text in pairs])
         else:
             own = isinstance(turn.native, dict) and turn.native.get("origin") == origin
-            response = dialect.restore(encodable(turn.native["reply"])) if own else plain(turn)
+            response = reply_format.restore(encodable(turn.native["reply"])) if own else plain(turn)
             parts = [_sendable(part, ids) if isinstance(part, ai.ToolCallPart) else part for part in response.parts]
             response = replace(response, parts=parts)
             calls = response.tool_calls
@@ -89,13 +91,13 @@ def messages(chat: Chat, dialect: ReplyFormat, origin: str) -> Iterator[ai.Model
 
 
 def plain(reply: Reply) -> ai.ModelResponse:
-    said = [ai.TextPart(encodable(reply.text))] if reply.text else []
+    text = [ai.TextPart(encodable(reply.text))] if reply.text else []
     calls = [ai.ToolCallPart(encodable(call.name), encodable(call.arguments), "") for call in reply.calls]
-    return ai.ModelResponse([*said, *calls])
+    return ai.ModelResponse([*text, *calls])
 
 
 def _sendable(call: ai.ToolCallPart, taken: set[str]) -> ai.ToolCallPart:
-    """With an id of its own, and arguments that a server will parse. Depends only on what came before it."""
+    """Give the call a unique id, and arguments that a server will parse. Only earlier calls affect the result."""
     call_id = call.tool_call_id
     if not call_id or call_id in taken:
         # Nine letters and digits is the one form that every server accepts.

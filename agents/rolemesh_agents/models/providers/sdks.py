@@ -1,4 +1,4 @@
-"""Pydantic AI's model for each provider, on our HTTP client."""
+"""This module builds Pydantic AI's model for each provider, on top of our HTTP client."""
 
 from typing import Any
 
@@ -11,12 +11,12 @@ from rolemesh_agents.models.providers.messages import ReplyFormat
 from rolemesh_protocol.mesh.model.resources import Model
 
 _NO_KEY = "unset"
-"""Keeps an SDK from looking for one. The wire sends the real key."""
+"""This placeholder keeps an SDK from looking for a key. Our HTTP client sends the real one."""
 _OPENAI_HOSTS = ("api.openai.com", ".openai.azure.com")
 
 
 class _Verbatim:
-    """Pydantic AI would add notes and framing of its own to the prompt here."""
+    """This mixin stops Pydantic AI from adding its own notes and framing to the prompt."""
 
     def prepare_messages(
         self, messages: list[ModelMessage], model_request_parameters: Any = None
@@ -24,20 +24,20 @@ class _Verbatim:
         return messages
 
 
-def connect(spec: Model, wire: HttpClient) -> tuple[SdkModel[Any], ReplyFormat]:
+def connect(spec: Model, http: HttpClient) -> tuple[SdkModel[Any], ReplyFormat]:
     profile = ModelProfile(
         may_tokenize_special_tokens_in_content=False, native_output_requires_schema_in_instructions=False
     )
     if spec.schema_mode:
         profile["supports_json_schema_output"] = True
     if spec.provider == "anthropic":
-        return _anthropic(spec, wire, profile), ReplyFormat()
+        return _anthropic(spec, http, profile), ReplyFormat()
     if spec.provider == "google":
-        return _google(spec, wire, profile), ReplyFormat()
-    return _openai(spec, wire, profile)
+        return _google(spec, http, profile), ReplyFormat()
+    return _openai(spec, http, profile)
 
 
-def _openai(spec: Model, wire: HttpClient, profile: ModelProfile) -> tuple[SdkModel[Any], ReplyFormat]:
+def _openai(spec: Model, http: HttpClient, profile: ModelProfile) -> tuple[SdkModel[Any], ReplyFormat]:
     from openai import AsyncOpenAI
     from pydantic_ai.models.openai import OpenAIResponsesModel, OpenAIResponsesModelSettings
     from pydantic_ai.profiles.openai import OpenAIModelProfile
@@ -49,10 +49,10 @@ def _openai(spec: Model, wire: HttpClient, profile: ModelProfile) -> tuple[SdkMo
 
     class ResponsesModel(_Verbatim, OpenAIResponsesModel): ...
 
-    client = AsyncOpenAI(api_key=_NO_KEY, base_url=wire.address, http_client=wire, max_retries=0)
-    post_directly(client, wire)
+    client = AsyncOpenAI(api_key=_NO_KEY, base_url=http.address, http_client=http, max_retries=0)
+    post_directly(client, http)
     provider = OpenAIProvider(openai_client=client)
-    hosted = wire.address.host.endswith(_OPENAI_HOSTS)
+    hosted = http.address.host.endswith(_OPENAI_HOSTS)
     if spec.provider == "openai-compatible" and not hosted:
         # Nothing is assumed from the model's name, and most such servers honour only `max_tokens`.
         generic = OpenAIModelProfile(
@@ -68,7 +68,7 @@ def _openai(spec: Model, wire: HttpClient, profile: ModelProfile) -> tuple[SdkMo
     return ChatModel(spec.model, provider=provider, profile=profile), CompletionsFormat()
 
 
-def _anthropic(spec: Model, wire: HttpClient, profile: ModelProfile) -> SdkModel[Any]:
+def _anthropic(spec: Model, http: HttpClient, profile: ModelProfile) -> SdkModel[Any]:
     from anthropic import AsyncAnthropic
     from pydantic_ai.models.anthropic import AnthropicModel
     from pydantic_ai.providers.anthropic import AnthropicProvider
@@ -77,16 +77,16 @@ def _anthropic(spec: Model, wire: HttpClient, profile: ModelProfile) -> SdkModel
 
     # With no timeout of its own, the SDK insists on streaming a long reply.
     client = AsyncAnthropic(
-        api_key=_NO_KEY, base_url=wire.address, http_client=wire, max_retries=0, timeout=spec.timeout
+        api_key=_NO_KEY, base_url=http.address, http_client=http, max_retries=0, timeout=spec.timeout
     )
     return Claude(spec.model, provider=AnthropicProvider(anthropic_client=client), profile=profile)
 
 
-def _google(spec: Model, wire: HttpClient, profile: ModelProfile) -> SdkModel[Any]:
+def _google(spec: Model, http: HttpClient, profile: ModelProfile) -> SdkModel[Any]:
     from pydantic_ai.models.google import GoogleModel
     from pydantic_ai.providers.google import GoogleProvider
 
     class Gemini(_Verbatim, GoogleModel): ...
 
-    provider = GoogleProvider(api_key=_NO_KEY, base_url=str(wire.address), http_client=wire)
+    provider = GoogleProvider(api_key=_NO_KEY, base_url=str(http.address), http_client=http)
     return Gemini(spec.model, provider=provider, profile=profile)

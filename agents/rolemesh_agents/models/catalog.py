@@ -1,0 +1,66 @@
+"""This module opens the mesh's models when they are first needed, and keeps them for the worker's lifetime."""
+
+import asyncio
+import os
+from collections.abc import Mapping
+from importlib import import_module
+
+from rolemesh_agents.functions.loading import require_variables
+from rolemesh_agents.models.chat import Provider
+from rolemesh_agents.models.prices import Pricing
+from rolemesh_agents.models.providers import open_provider
+from rolemesh_protocol.dispatch.limit_needs import LimitNeeds
+from rolemesh_protocol.errors import CallFailed, Code, InvalidMesh, Misconfigured
+from rolemesh_protocol.mesh.graph import model_chain
+from rolemesh_protocol.mesh.model import Model
+from rolemesh_protocol.mesh.parsing.parser import MeshDocument
+from rolemesh_protocol.wording import listing
+
+
+class ModelEndpoint:
+    """An endpoint is one model of mesh.yaml, with its open provider, its prices and its limits."""
+
+    def __init__(self, name: str, spec: Model, provider: Provider) -> None:
+        self.name = name
+        self.spec = spec
+        self.provider = provider
+        self.pricing = Pricing(spec)
+        self.needs = LimitNeeds(spec)
+        self.underestimate = 1.0
+        """The factor by which the provider's token counts have recently exceeded our estimates."""
+
+
+class ModelCatalog:
+    """The catalog holds a worker's open models by name."""
+
+    def __init__(self, document: MeshDocument, overrides: Mapping[str, Provider]) -> None:
+        self._document = document
+        self._specs = document.mesh.models
+        self._overrides = overrides
+        self._endpoints: dict[str, ModelEndpoint] = {}
+
+    def open(self, model: str) -> list[ModelEndpoint]:
+        """Return a model followed by its fallbacks. Raises if a key or a variable is missing."""
+        names = model_chain(self._document.mesh, model)
+        for name in names:
+            if name not in self._endpoints:
+                spec = self._specs[name]
+                if (provider := self._overrides.get(name)) is None:
+                    require_variables(self._document, "models", name, spec)
+                    provider = open_provider(name, spec, os.environ)
+                self._endpoints[name] = ModelEndpoint(name, spec, provider)
+        return [self._endpoints[name] for name in names]
+
+    async def open_for_call(self, model: str) -> list[ModelEndpoint]:
+        """Like `open`, but during an attempt: it does not block the loop, and it raises CallFailed."""
+        if model not in self._specs:
+            raise CallFailed(Code.MISCONFIGURED, f"the mesh has no model {model!r}. It has: {listing(self._specs)}")
+        try:
+            if not self._endpoints and model not in self._overrides:
+                await asyncio.to_thread(import_module, "pydantic_ai.models.openai")
+            return self.open(model)
+        except (InvalidMesh, Misconfigured) as error:
+            raise CallFailed(Code.MISCONFIGURED, str(error)) from None
+
+    async def close(self) -> None:
+        await asyncio.gather(*(endpoint.provider.close() for endpoint in self._endpoints.values()))
