@@ -1,4 +1,4 @@
-"""Real processes and a receiver. The tests share one mesh, and the last ones stop its workers."""
+"""Real processes export spans to a collector. The tests share one mesh, and the last ones stop its workers."""
 
 import json
 from types import SimpleNamespace
@@ -13,7 +13,7 @@ from tests.support.provider import Provider, call, calls
 from tests.support.span_collector import SpanCollector
 
 MESH = """
-name: desk
+name: traced
 models:
   small: {model: tiny, base_url: "%s", api_key_env: DESK_KEY}
 tools:
@@ -123,7 +123,7 @@ def test_a_run_is_one_trace_through_an_approval_a_new_leader_a_retry_and_a_child
         "      mine",
     ]
     assert len({span.id for span in spans}) == len(spans) == 11
-    assert {span.service for span in spans} == {"desk-orchestrator", "desk-clerk", "desk-apart"}
+    assert {span.service for span in spans} == {"traced-orchestrator", "traced-clerk", "traced-apart"}
     named = {span.name: span for span in spans}
     assert named["wait_for_person"].start == round(approval.asked_at * 1e9)
     tokens = sum(span.attributes["gen_ai.usage.input_tokens"] for span in spans if span.name == "chat tiny")

@@ -1,4 +1,4 @@
-"""Read what a process serves."""
+"""These helpers read the metrics that a process serves."""
 
 import httpx2
 from prometheus_client.parser import text_string_to_metric_families
@@ -13,7 +13,7 @@ def get(url, **params):
 
 
 def url_of(process):
-    """Of one that was started with --port."""
+    """Return the URL of a process that was started with --port."""
     return until(lambda: process.events("listening"))[-1]["url"]
 
 

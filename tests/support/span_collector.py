@@ -1,4 +1,4 @@
-"""An OTLP receiver that keeps the spans it is sent."""
+"""This OTLP receiver keeps the spans that it is sent."""
 
 import threading
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""A webhook receiver on loopback that answers as each test tells it to."""
+"""This webhook receiver listens on loopback, and answers as each test tells it to."""
 
 import json
 import threading

@@ -1,13 +1,14 @@
-"""The mesh of the upgrade test, with a scripted model. Both the released code and today's code run it."""
+"""This module starts the mesh of the upgrade test, with a scripted model.
+
+Both the released code and today's code run it. Their test fixtures are in different places, so the caller passes in its
+own `cluster` and `provider` modules.
+"""
 
 import re
 import shutil
 import uuid
 from contextlib import contextmanager
 from pathlib import Path
-
-from tests.support.cluster import Cluster
-from tests.support.provider import Provider, answer, call, calls, error, text
 
 HERE = Path(__file__).parent
 STORED = HERE / "stored"
@@ -21,7 +22,8 @@ class Model:
     Like a real model, it never words two replies alike, so a conversation that starts again cannot match its journal.
     """
 
-    def __init__(self, folder):
+    def __init__(self, folder, provider):
+        self._provider = provider
         self._folder = folder
 
     def __call__(self, request):
@@ -34,12 +36,15 @@ class Model:
         order, words = re.search(r"Order (\w+): ([\w+ ]*)\.", message).groups()
         actions = [word for word in words.split() if word not in ("outage", "costly")]
         if request.turn == len(actions) and "outage" in words.split() and (self._folder / "broken").exists():
-            return error(500)
+            return self._provider.error(500)
         self._record(order, f"{role}:{request.turn + 1}")
         usage = (10, 60_000) if "costly" in words.split() else "counted"
         if request.turn < len(actions):
-            return calls(_tool_call(order, actions[request.turn]), usage=usage)
-        return answer({"order": order, "paid": True}) if role == "payer" else text(f"{order} is done")
+            name, arguments = _tool_call(order, actions[request.turn])
+            return self._provider.calls(self._provider.call(name, arguments), usage=usage)
+        if role == "payer":
+            return self._provider.answer({"order": order, "paid": True})
+        return self._provider.text(f"{order} is done")
 
     def _record(self, order, what):
         with (self._folder / "calls.txt").open("a") as file:
@@ -50,18 +55,18 @@ def _tool_call(order, action):
     name, *delegated = action.split("+")
     wording = f"Wording {uuid.uuid4().hex[:6]}"
     if name == "payer":
-        return call(name, {"input": f"Order {order}: {' '.join(delegated)}. {wording}"})
+        return name, {"input": f"Order {order}: {' '.join(delegated)}. {wording}"}
     if name == "remember":
-        return call(name, {"text": "The customer wants every order in a paper bag."})
-    return call(name, {"order": order, "memo": wording})
+        return name, {"text": "The customer wants every order in a paper bag."}
+    return name, {"order": order, "memo": wording}
 
 
 @contextmanager
-def scripted_mesh(folder):
-    """A copy of the project in `folder`, with an empty store and no process yet."""
+def scripted_mesh(folder, cluster, provider):
+    """Copy the project to `folder`, and yield a cluster with an empty store and no process yet."""
     shutil.copytree(HERE / "project", folder, dirs_exist_ok=True)
-    with Provider(Model(folder)) as provider:
-        env = {"MODEL_URL": provider.url, "ARCHIVE_URL": str(folder / "archive")}
-        with Cluster(folder / "mesh.yaml", env=env) as cluster:
-            cluster.provider = provider
-            yield cluster
+    with provider.Provider(Model(folder, provider)) as server:
+        env = {"MODEL_URL": server.url, "ARCHIVE_URL": str(folder / "archive")}
+        with cluster.Cluster(folder / "mesh.yaml", env=env) as mesh:
+            mesh.provider = server
+            yield mesh

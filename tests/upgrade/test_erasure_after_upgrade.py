@@ -1,11 +1,12 @@
 """Erasure reaches the turns, summaries and memory in the store that the last release wrote."""
 
+from tests.support import cluster, provider
 from tests.upgrade.dump import restore
 from tests.upgrade.scripted_mesh import STORED, scripted_mesh
 
 
 def test_deleting_runs_of_the_release_erases_their_turns_summaries_and_memory(tmp_path):
-    with scripted_mesh(tmp_path) as mesh:
+    with scripted_mesh(tmp_path, cluster, provider) as mesh:
         restore(STORED, mesh.redis, tmp_path)
         (tmp_path / "calls.txt").touch()
         mesh.up()

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import pytest
 
 from rolemesh.testing import replay
+from tests.support import cluster, provider
 from tests.support.processes import until
 from tests.upgrade.dump import restore
 from tests.upgrade.scripted_mesh import STORED, scripted_mesh
@@ -26,7 +27,7 @@ WAITING = {
 
 @contextmanager
 def restored_shop(folder):
-    with scripted_mesh(folder) as mesh:
+    with scripted_mesh(folder, cluster, provider) as mesh:
         restore(STORED, mesh.redis, folder)
         (folder / "calls.txt").touch()
         yield mesh

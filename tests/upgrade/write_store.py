@@ -7,7 +7,8 @@ Run it again only to add a case, and always on the release:
     (cd ../release && uv run python -m tests.upgrade.write_store)
     rm -r tests/upgrade/stored && cp -r ../release/tests/upgrade/stored tests/upgrade/
 
-Each run's id is the order that it handles. See `shop.Model` for what the words of a request mean.
+Each run's id is the order that it handles. See `scripted_mesh.Model` for what the words of a request mean.
+The imports of `tests.cluster`, `tests.provider` and `tests.processes` are the release's own fixtures.
 """
 
 import re
@@ -17,8 +18,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from tests.processes import until
+
 import rolemesh
-from tests.support.processes import until
+from tests import cluster, provider
 from tests.upgrade.dump import NEUTRAL_FOLDER, dump
 from tests.upgrade.scripted_mesh import STORED, scripted_mesh
 
@@ -103,7 +106,7 @@ def main():
     commit = subprocess.check_output(["git", "describe", "--always", "--dirty", "--exclude=*"], cwd=checkout, text=True)
     if not re.fullmatch(rf"{RELEASE}\w*\n", commit):
         raise SystemExit(f"Rolemesh is imported from commit {commit.strip()}. Run this on an unchanged {RELEASE}.")
-    with tempfile.TemporaryDirectory() as scratch, scripted_mesh(Path(scratch).resolve()) as mesh:
+    with tempfile.TemporaryDirectory() as scratch, scripted_mesh(Path(scratch).resolve(), cluster, provider) as mesh:
         workers = [mesh.worker(role) for role in mesh.mesh.roles]
         archiving = mesh.orchestrator(ARCHIVE_AFTER="1ms")
         write_archived_runs(mesh)

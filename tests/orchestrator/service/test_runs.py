@@ -1,4 +1,4 @@
-"""Clocks, cancellation, dead letters and the cache, through the real store."""
+"""These tests cover timeouts, cancellation, dead letters and the result cache, on a real store."""
 
 import pytest
 
@@ -11,8 +11,8 @@ from tests.support.processes import until
 MESH = """
 name: runs
 roles:
-  work: {handler: "puppet:awaited", retries: 1}
-  thread: {handler: "puppet:threaded"}
+  work: {handler: "handlers:awaited", retries: 1}
+  thread: {handler: "handlers:threaded"}
 workflows:
   one: {steps: {a: {role: work}}, output: "{{ steps.a.output }}"}
   two:
@@ -43,7 +43,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(folder):
-    with Harness(write_project(folder, MESH, puppet=SOURCE)) as harness:
+    with Harness(write_project(folder, MESH, handlers=SOURCE)) as harness:
         yield harness.client
 
 

@@ -1,4 +1,4 @@
-"""A mesh whose runs have a child, a model, a tool, an approval, a cached step and a way to fail."""
+"""The runs of this mesh have a child, a model, a tool, an approval, a cached step and a way to fail."""
 
 from contextlib import contextmanager
 
@@ -9,7 +9,7 @@ from tests.support.cluster import write_project
 from tests.support.processes import until
 
 MESH = """
-name: shop
+name: payments
 models:
   small: {provider: openai-compatible, model: scripted, base_url: "http://127.0.0.1:9/v1"}
 tools:
@@ -83,7 +83,7 @@ def order(mesh, run_id):
 
 
 def address(mesh, run):
-    return (mesh.redis.hget(f"shop:run:{run.id}", "archive") or b"").decode()
+    return (mesh.redis.hget(f"payments:run:{run.id}", "archive") or b"").decode()
 
 
 def discard(mesh, run):

@@ -1,3 +1,5 @@
+"""Ended runs move to the archive, and can be read, resumed and deleted from there."""
+
 import asyncio
 import threading
 from pathlib import Path
@@ -6,7 +8,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from rolemesh import AsyncClient, Client
-from rolemesh_broker.store.archive import files as shelf
+from rolemesh_broker.store.archive import files
 from rolemesh_protocol.errors import Conflict, Misconfigured, NotFound, RolemeshError
 from tests.orchestrator.service.archive.payment_mesh import CARD, address, discard, order, payment_mesh, stored
 from tests.support.processes import until
@@ -14,25 +16,25 @@ from tests.support.processes import until
 
 @pytest.fixture(scope="module")
 def mesh(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("shop")
+    folder = tmp_path_factory.mktemp("payments")
     with payment_mesh(folder, f"archive: {{url: '{folder}/archive', after: 10ms}}") as mesh:
         yield mesh
 
 
 @pytest.fixture
-def gate(monkeypatch):
-    """Holds the archivist once it has read a run, until it is set."""
-    gate, write = threading.Event(), shelf.write
-    gate.written = []
+def held_write(monkeypatch):
+    """This event blocks the archiver after it has written a file, until the event is set."""
+    held_write, write = threading.Event(), files.write
+    held_write.written = []
 
     def held(address, data):
         write(address, data)
-        gate.written.append((address, data))
-        gate.wait(30)
+        held_write.written.append((address, data))
+        held_write.wait(30)
 
-    monkeypatch.setattr(shelf, "write", held)
-    yield gate
-    gate.set()
+    monkeypatch.setattr(files, "write", held)
+    yield held_write
+    held_write.set()
 
 
 def everything(client, run_id, approval):
@@ -42,17 +44,17 @@ def everything(client, run_id, approval):
     return own, run.result(), run.output_of("pay"), child.journal("do"), client.approval(approval)
 
 
-def test_an_archived_run_reads_as_before_and_leaves_only_its_head(mesh, gate):
+def test_an_archived_run_reads_as_before_and_leaves_only_its_head(mesh, held_write):
     run, approval = order(mesh, "../../etc/x")
     before = everything(mesh.client, run.id, approval)
     assert len(before[3]) == 3
-    gate.set()
+    held_write.set()
     copy = Path(until(lambda: address(mesh, run)))
 
-    assert copy.parent == mesh.folder / "archive" / "shop"
-    assert set(mesh.redis.hkeys(f"shop:run:{run.id}")) == {b"head", b"fingerprint", b"definition", b"archive"}
+    assert copy.parent == mesh.folder / "archive" / "payments"
+    assert set(mesh.redis.hkeys(f"payments:run:{run.id}")) == {b"head", b"fingerprint", b"definition", b"archive"}
     assert "Zo\\xc3" not in stored(mesh)
-    with Client("shop", mesh.redis_url) as fresh:
+    with Client("payments", mesh.redis_url) as fresh:
         assert everything(fresh, run.id, approval) == before
         assert run.id in [each.id for each in fresh.runs(status="succeeded")]
         assert fresh.submit("order", {"who": {"card": CARD}}, id=run.id).result() == f"Paid with {CARD}"
@@ -78,18 +80,18 @@ def test_an_archived_run_is_resumed_without_repeating_its_write(mesh):
     until(lambda: address(mesh, run) and not first.exists())
 
 
-def test_a_run_that_is_resumed_while_it_is_copied_stays(mesh, gate):
+def test_a_run_that_is_resumed_while_it_is_copied_stays(mesh, held_write):
     run = mesh.client.submit("picky", {"card": "raced", "needs": "b"})
     run.wait(30)
     discard(mesh, run)
-    ((stale, _),) = until(lambda: gate.written)
+    ((stale, _),) = until(lambda: held_write.written)
     (mesh.folder / "b").touch()
     run.resume()
     run.wait(30)
-    gate.set()
+    held_write.set()
     assert until(lambda: address(mesh, run)) != stale
     assert run.result() == "done"
-    assert mesh.redis.zscore("shop:litter", stale)
+    assert mesh.redis.zscore("payments:litter", stale)
 
 
 def test_a_run_stays_while_its_redriven_fork_needs_its_journal(mesh):
@@ -114,7 +116,7 @@ def test_an_unreadable_copy_fails_only_those_who_wait_for_it(mesh):
     Path(until(lambda: address(mesh, lost))).unlink()
 
     async def both():
-        async with AsyncClient("shop", mesh.redis_url) as client:
+        async with AsyncClient("payments", mesh.redis_url) as client:
             runs = [await client.get(run.id) for run in (lost, kept)]
             return await asyncio.gather(*(run.result(30) for run in runs), return_exceptions=True)
 
@@ -161,7 +163,7 @@ def test_a_broken_archive_loses_nothing_then_relieves_a_full_store_and_is_emptie
         (tmp_path / "unmounted").rename(blocked)
         assert run.result() == "kept"
 
-        mesh.redis.zadd("shop:expiry", {run.id: 1})
+        mesh.redis.zadd("payments:expiry", {run.id: 1})
         until(lambda: not copy.exists())
         assert not list(mesh.client.runs())
 
@@ -169,5 +171,5 @@ def test_a_broken_archive_loses_nothing_then_relieves_a_full_store_and_is_emptie
 @pytest.mark.parametrize("url", ["s3://key:hunter2@bucket/runs", "s3://bucket/runs?secret=hunter2", "runs", "ftp://x"])
 def test_an_unusable_address_is_refused_and_not_repeated(url):
     with pytest.raises(Misconfigured) as raised:
-        shelf.folder_for(url, "shop")
+        files.folder_for(url, "payments")
     assert "hunter2" not in str(raised.value)

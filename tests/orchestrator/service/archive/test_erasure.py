@@ -5,7 +5,6 @@ import threading
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 import redis
@@ -20,7 +19,7 @@ from tests.support.processes import until
 from tests.support.provider import Provider, error
 
 MESH = """
-name: shop
+name: payments
 models:
   brief: {model: b, base_url: "http://127.0.0.1:9/v1"}
   vectors: {model: v, base_url: "http://127.0.0.1:9/v1"}
@@ -85,7 +84,6 @@ def started(folder, extra=""):
     vectors = ScriptedModel(lambda chat: json.dumps([[1, 0]] * len(chat.turns)))
     models = {"brief": ScriptedModel(summarise), "vectors": vectors}
     with (
-        patch("rolemesh_orchestrator.service.archive.archiver._POLL_SECONDS", 0.01),
         Harness(folder / "mesh.yaml", handlers=handlers, models=models, live=True) as mesh,
         redis.Redis.from_url(mesh.redis_url) as mesh.redis,
     ):
@@ -139,7 +137,7 @@ def test_redacting_a_run_blanks_its_turn_and_its_memory_and_drops_the_vector(mes
     run.redact("card")
 
     assert card not in stored(mesh)
-    items = [fields for key in mesh.redis.keys("shop:memories:meaning:*") if (fields := mesh.redis.hgetall(key))]
+    items = [fields for key in mesh.redis.keys("payments:memories:meaning:*") if (fields := mesh.redis.hgetall(key))]
     assert [vector for each in items for name, vector in each.items() if name.startswith(b"v:")] == [b""]
     after = recalled(mesh, card)
     assert after["notes"] == after["meaning"] == ["pays with [redacted]"]
@@ -158,16 +156,16 @@ def test_an_item_that_a_later_run_has_replaced_stays(mesh, card):
 @ERASURES
 def test_memory_that_the_last_release_stored_is_erased_too(mesh, card, erase):
     run = say(mesh, card, {"card": card})
-    assert mesh.redis.delete(f"shop:remembered:{run.id}")
+    assert mesh.redis.delete(f"payments:remembered:{run.id}")
     erase(run)
     assert card not in stored(mesh)
 
 
 def test_redacting_again_reaches_what_the_last_release_left(mesh, card):
     run = say(mesh, card, {"card": card})
-    outside = {key: mesh.redis.dump(key) for kind in ("turns", "memor") for key in mesh.redis.keys(f"shop:{kind}*")}
+    outside = {key: mesh.redis.dump(key) for kind in ("turns", "memor") for key in mesh.redis.keys(f"payments:{kind}*")}
     run.redact("card")
-    mesh.redis.delete(f"shop:remembered:{run.id}")
+    mesh.redis.delete(f"payments:remembered:{run.id}")
     for key, content in outside.items():
         mesh.redis.restore(key, 0, content, replace=True)
     run.redact("card")
@@ -209,7 +207,7 @@ def test_the_reason_for_a_handover_is_erased_and_the_thread_stays_with_a_person(
     run.wait(30)
     erase(run)
     assert card not in stored(mesh)
-    assert mesh.redis.ttl(f"shop:handover:{thread}") > 0
+    assert mesh.redis.ttl(f"payments:handover:{thread}") > 0
 
 
 @ERASURES
@@ -245,7 +243,7 @@ def test_announcements_that_wait_or_were_given_up_are_erased(tmp_path, monkeypat
                 return run
 
             runs = [fail("gone-1"), fail("blank-2")]
-            until(lambda: mesh.redis.hlen("shop:strays") == 2)
+            until(lambda: mesh.redis.hlen("payments:strays") == 2)
             receiver.script = lambda _: error(503)
             runs += [fail("gone-3"), fail("blank-4"), fail("kept-5")]
             for run in runs[0:4:2]:
@@ -253,9 +251,9 @@ def test_announcements_that_wait_or_were_given_up_are_erased(tmp_path, monkeypat
             for run in runs[1:4:2]:
                 run.redact("card")
             assert "gone-" not in stored(mesh) and "blank-" not in stored(mesh)
-            (stray,) = mesh.client.dead_letters()
-            assert "cannot use [redacted]" in stray.envelope
-            assert mesh.redis.xlen("shop:outbox:ops") == 2
+            (invalid,) = mesh.client.dead_letters()
+            assert "cannot use [redacted]" in invalid.envelope
+            assert mesh.redis.xlen("payments:outbox:ops") == 2
             until(lambda: "kept-5" in repr(receiver.requests[-1].body))
 
 
@@ -271,7 +269,7 @@ def test_a_large_run_is_rewritten_in_steps_and_the_next_leader_finishes_them(mes
         return advance(trees)
 
     monkeypatch.setattr(ArchiveStore, "advance", deposed_once)
-    mesh.redis.sadd(f"shop:journals:{deleted.id}", *range(5000))
+    mesh.redis.sadd(f"payments:journals:{deleted.id}", *range(5000))
     redacted.redact("card")
     assert redacted.input()["rows"] == [row.replace(card, "[redacted]") for row in rows]
     deleted.delete()
@@ -293,16 +291,18 @@ def test_a_deletion_that_was_not_answered_is_not_repeated(mesh, card, monkeypatc
 
     monkeypatch.setattr(ArchiveStore, "answer", lost)
     run.delete()
-    assert mesh.redis.exists(f"shop:run:{run.id}") == resubmitted
+    assert mesh.redis.exists(f"payments:run:{run.id}") == resubmitted
 
 
 def test_retention_removes_a_run_with_more_parts_than_one_call_takes(mesh, card):
     run = say(mesh, card, 1, "plain")
     with mesh.redis.pipeline() as writes:
         for number in range(4500):
-            writes.sadd(f"shop:family:{run.id}", f"{run.id}~{number}").hset(f"shop:run:{run.id}~{number}", "v:", 1)
-        writes.zadd("shop:expiry", {run.id: 1}).execute()
-    until(lambda: not mesh.redis.exists(f"shop:run:{run.id}"))
+            writes.sadd(f"payments:family:{run.id}", f"{run.id}~{number}").hset(
+                f"payments:run:{run.id}~{number}", "v:", 1
+            )
+        writes.zadd("payments:expiry", {run.id: 1}).execute()
+    until(lambda: not mesh.redis.exists(f"payments:run:{run.id}"))
     assert not mesh.redis.keys(f"*{run.id}*")
 
 
@@ -314,9 +314,9 @@ def test_compaction_takes_an_erased_run_out_of_the_append_only_file(mesh, card):
     mesh.redis.config_set("appendonly", "yes", "rdbcompression", "no")
     until(lambda: not mesh.redis.info("persistence")["aof_rewrite_in_progress"])
     kept = say(mesh, card, "kept", "plain")
-    # A stream only marks a removed entry while its neighbours remain, as with announcements that wait.
-    removed, _ = (mesh.redis.xadd("shop:outbox:gone", {"body": body}) for body in (card, "waiting"))
-    mesh.redis.xdel("shop:outbox:gone", removed)
+    # A stream only marks a removed entry while its neighbours remain, as with unsent webhook events.
+    removed, _ = (mesh.redis.xadd("payments:outbox:gone", {"body": body}) for body in (card, "waiting"))
+    mesh.redis.xdel("payments:outbox:gone", removed)
     say(mesh, card, {"card": card}).delete()
     until(lambda: card.encode() in on_disk())
     compact_if_erased(mesh.redis_url)

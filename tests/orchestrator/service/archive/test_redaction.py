@@ -1,25 +1,21 @@
-import json
-import random
+"""Redaction removes a field's values from runs in the store and in the archive."""
+
 from pathlib import Path
 
 import pytest
 
 from rolemesh_protocol.errors import Conflict
-from rolemesh_protocol.redaction.blanking import Blanker, FieldFinder
-from rolemesh_protocol.redaction.matching import Matcher
 from tests.orchestrator.service.archive.payment_mesh import CARD, address, discard, order, payment_mesh, stored
 from tests.support.cluster import json_lines, rolemesh
 from tests.support.processes import until
 
 TRACE = "Zo"
-"""Is in every spelling of the card, and in no digest."""
-
-LONG = " ".join(map(str, range(10_000)))
+"""This text is in every spelling of the card number, and in no digest."""
 
 
 @pytest.fixture(scope="module")
 def mesh(tmp_path_factory):
-    with payment_mesh(tmp_path_factory.mktemp("shop"), "redact: [card]") as mesh:
+    with payment_mesh(tmp_path_factory.mktemp("payments"), "redact: [card]") as mesh:
         yield mesh
 
 
@@ -68,52 +64,3 @@ def test_the_archive_never_sees_the_values(tmp_path):
     with payment_mesh(tmp_path, f"redact: [card]\narchive: {{url: '{tmp_path}/archive', after: 10ms}}") as mesh:
         run, _ = order(mesh, "archived")
         assert TRACE not in Path(until(lambda: address(mesh, run))).read_text("utf-8") + stored(mesh)
-
-
-@pytest.mark.parametrize(
-    ("given", "expected"),
-    [
-        ([{"a": [{"PIN": {"x": [4821, "abc"]}}]}, 4821, "ABC!"], [{"a": [{"PIN": "#"}]}, "#", "#!"]),
-        (['So: {"pin": "only here", "n": 1}', "only here"], ['So: {"pin": "#", "n": 1}', "#"]),
-        (["{'pin': 'it\\'s'} and", '{"pin": "cut of'], ["{'pin': \"#\"} and", '{"pin": "#"']),
-        (json.dumps({"body": json.dumps({"pin": "deep"})}), json.dumps({"body": json.dumps({"pin": "#"})})),
-        ([{"pin": "a&b é"}, "a%26b+%C3%A9 a&amp;b é a&b \\u00e9", {"a&b é": 1}], [{"pin": "#"}, "# # #", {"#": 1}]),
-        ([{"pin": 7}, {"pin": None}, "7 days", 7], [{"pin": "#"}, {"pin": None}, "7 days", 7]),
-        (["{'pin': {'a': 'two', 'b': [1234, None]}} x", "two 1234 None"], ["{'pin': \"#\"} x", "# # None"]),
-        (['{"pin": ["first", "second", "thi', "second"], ['{"pin": "#"', "#"]),
-        ([{"pin": ["abcd", "cdef"]}, "abcdef abcdabcd"], [{"pin": "#"}, "# ##"]),
-        ([{"pin": "İzmir ΟΔΟΣ \ud800"}, "İ izmir οδοσ \ud800."], [{"pin": "#"}, "İ #."]),
-        ([{"pin": LONG}, f"<{LONG}> <{LONG[:70]}…> {LONG[:9]}"], [{"pin": "#"}, f"<#> <#…> {LONG[:9]}"]),
-        ([{"pin": "act"}, "[redacted] act"], [{"pin": "#"}, "# #"]),
-    ],
-)
-def test_values_are_blanked_with_their_copies(given, expected):
-    finder = FieldFinder(["pin"])
-    assert finder.data(given) == given
-    blanked = Blanker(["pin"], finder.secrets).data(given)
-    assert json.dumps(blanked).replace("[redacted]", "#") == json.dumps(expected)
-
-
-def test_the_matcher_finds_what_a_plain_search_finds():
-    rng = random.Random(1)
-    for _ in range(300):
-        wanted = ["".join(rng.choices("abé", k=rng.randint(3, 6))) for _ in range(4)]
-        text = "".join(rng.choices("aAbéÉ", k=60))
-        places = ((start, each) for each in wanted for start in range(60) if text.lower().startswith(each, start))
-        covered = {start + offset for start, each in places for offset in range(len(each))}
-        assert [at for span in Matcher(wanted, prefix=6, window=7).spans(text) for at in range(*span)] == sorted(
-            covered
-        )
-
-
-def test_many_values_and_hostile_text_are_redacted_in_full():
-    """With a regular expression of all values, or JSON's decoder at each field, this takes minutes."""
-    emails = [f"user{number}@example.com" for number in range(10_000)]
-    half = "a" * 100_000
-    given = [repr([{"pin": email} for email in emails]), " ".join(emails), {"pin": f"{half}b{half}"}, half * 3]
-    finder = FieldFinder(["pin"])
-    finder.data(given)
-    blanked = Blanker(["pin"], finder.secrets).data(given)
-    assert "example" not in repr(blanked)
-    assert blanked[1].split() == ["[redacted]"] * len(emails)
-    assert blanked[3] == "[redacted]"

@@ -1,3 +1,5 @@
+"""Runs are archived to an S3 server."""
+
 import os
 
 import pytest
@@ -35,7 +37,7 @@ def test_a_run_is_archived_to_s3_read_redacted_and_deleted_there(s3, tmp_path):
     s3.mkdir("runs")
     with payment_mesh(tmp_path, "archive: {url: 's3://runs/kept', after: 10ms}") as mesh:
         run = mesh.client.submit("echo", {"card": "secret card"})
-        assert until(lambda: address(mesh, run)).startswith("s3://runs/kept/shop/")
+        assert until(lambda: address(mesh, run)).startswith("s3://runs/kept/payments/")
         assert run.result() == {"card": "secret card"}
         assert SECRET not in stored(mesh)
 

@@ -1,4 +1,4 @@
-"""What only real processes show: breakers across a takeover, and the cache across a change of code."""
+"""Real processes show that a breaker survives a takeover, and that new code invalidates the cache."""
 
 import pytest
 
@@ -9,8 +9,8 @@ from tests.support.processes import until
 MESH = """
 name: breakers
 roles:
-  work: {handler: "puppet:awaited", concurrency: 4, backoff: 0.05s, retries: 20}
-  doomed: {handler: "puppet:awaited", concurrency: 4, backoff: 0.01s, breaker: {max_hold: 1s}}
+  work: {handler: "handlers:awaited", concurrency: 4, backoff: 0.05s, retries: 20}
+  doomed: {handler: "handlers:awaited", concurrency: 4, backoff: 0.01s, breaker: {max_hold: 1s}}
 workflows:
   batch: {steps: {each: {role: work, for_each: "{{ input }}", on_error: continue}}}
   rows: {steps: {each: {role: work, for_each: "{{ input }}", on_error: continue, retries: 2}}}
@@ -21,7 +21,7 @@ workflows:
 
 @pytest.fixture(scope="module")
 def mesh(tmp_path_factory):
-    with Cluster(write_project(tmp_path_factory.mktemp("breakers"), MESH, puppet=SOURCE)) as cluster:
+    with Cluster(write_project(tmp_path_factory.mktemp("breakers"), MESH, handlers=SOURCE)) as cluster:
         cluster.named = cluster.up()
         yield cluster
 
@@ -67,6 +67,6 @@ def test_the_cache_outlives_a_worker_but_not_a_change_of_its_code(mesh):
     same = mesh.worker("work")
     assert pid() == first.pid
     same.stop()
-    (mesh.folder / "puppet.py").write_text(SOURCE + "\nCHANGED = True\n")
+    (mesh.folder / "handlers.py").write_text(SOURCE + "\nCHANGED = True\n")
     changed = mesh.worker("work")
     assert pid() == changed.pid

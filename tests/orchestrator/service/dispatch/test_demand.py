@@ -1,4 +1,4 @@
-"""Demand, as KEDA reads it, from a real orchestrator and store. Each role shows one case."""
+"""These tests read the demand from a real orchestrator and store, as KEDA does. Each role shows one case."""
 
 import threading
 from contextlib import ExitStack, closing
@@ -18,24 +18,24 @@ from tests.support.cluster import Cluster, write_project
 from tests.support.processes import until
 
 MESH = """
-name: mesh
+name: scaling
 limits:
   three: {concurrency: 3}
   two: {concurrency: 2}
   one: {concurrency: 1}
   daily: {requests_per_day: 1}
 tools:
-  scarce: {handler: "mesh:scarce", effect: read, limits: [one], timeout: 5m}
+  scarce: {handler: "handlers:scarce", effect: read, limits: [one], timeout: 5m}
 roles:
-  unstaffed: {handler: "mesh:hold"}
-  flooded: {handler: "mesh:hold"}
-  cached: {handler: "mesh:hold"}
-  paused: {handler: "mesh:hold"}
-  full: {handler: "mesh:hold", concurrency: 1, limits: [three]}
-  roomy: {handler: "mesh:hold", concurrency: 5, limits: [two]}
-  spent: {handler: "mesh:fine", limits: [daily]}
-  broken: {handler: "mesh:broken", concurrency: 1, retries: 100, breaker: {failures: 1}}
-  throttled: {handler: "mesh:caller", concurrency: 2, tools: [scarce], timeout: 2s, retries: 100, breaker: false}
+  unstaffed: {handler: "handlers:hold"}
+  flooded: {handler: "handlers:hold"}
+  cached: {handler: "handlers:hold"}
+  paused: {handler: "handlers:hold"}
+  full: {handler: "handlers:hold", concurrency: 1, limits: [three]}
+  roomy: {handler: "handlers:hold", concurrency: 5, limits: [two]}
+  spent: {handler: "handlers:fine", limits: [daily]}
+  broken: {handler: "handlers:broken", concurrency: 1, retries: 100, breaker: {failures: 1}}
+  throttled: {handler: "handlers:caller", concurrency: 2, tools: [scarce], timeout: 2s, retries: 100, breaker: false}
 workflows:
   cached: {steps: {step: {role: cached, cache: 1h}}}
 """
@@ -74,7 +74,7 @@ class Faulty(Latest):
 @pytest.fixture(scope="module")
 def mesh(tmp_path_factory):
     flows = "".join(f"  {role}: {{steps: {{step: {{role: {role}}}}}}}\n" for role in ALL if role != "cached")
-    file = write_project(tmp_path_factory.mktemp("mesh"), MESH + flows, mesh=ROLES)
+    file = write_project(tmp_path_factory.mktemp("scaling"), MESH + flows, handlers=ROLES)
     with ExitStack() as stack:
         stack.enter_context(pytest.MonkeyPatch.context()).setattr(demand, "MAX_STORED_DEMAND", 25)
         cluster, document, workers = stack.enter_context(Cluster(file)), read_mesh(file), {}
@@ -86,7 +86,7 @@ def mesh(tmp_path_factory):
             stack.callback(stop)
 
         for role in STAFFED:
-            connection = stack.enter_context(closing(Connection(cluster.store.url, "mesh")))
+            connection = stack.enter_context(closing(Connection(cluster.store.url, "scaling")))
             worker = workers[role] = Worker(
                 LoadedRole(document, file, role, Overrides()), settings, connection, recycles=False
             )
@@ -110,7 +110,7 @@ def settles(mesh, role, **expected):
 
 
 def stored(mesh, role):
-    return mesh.cluster.redis.scard(f"mesh:demand:{role}")
+    return mesh.cluster.redis.scard(f"scaling:demand:{role}")
 
 
 @pytest.mark.parametrize(
@@ -152,4 +152,4 @@ def test_the_stored_demand_is_capped_follows_the_work_down_and_goes_with_it(mesh
     assert stored(mesh, "flooded") == 4
     for run in mesh.runs["flooded"][:4]:
         run.cancel()
-    assert not mesh.cluster.redis.exists("mesh:demand:flooded")
+    assert not mesh.cluster.redis.exists("scaling:demand:flooded")

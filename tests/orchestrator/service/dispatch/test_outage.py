@@ -1,4 +1,4 @@
-"""A provider's outage: the engine, dispatcher and breaker on a simulated clock, and once real processes."""
+"""These tests simulate a provider's outage for the engine, dispatcher and breaker. One uses real processes."""
 
 from collections import Counter
 from textwrap import dedent

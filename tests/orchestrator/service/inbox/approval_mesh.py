@@ -1,10 +1,10 @@
-"""A mesh in which people are asked in every way."""
+"""This mesh asks people in every way that Rolemesh offers."""
 
 from tests.support.cluster import write_project
 from tests.support.processes import until
 
 MESH = """
-name: desk
+name: approvals
 models:
   small: {provider: openai-compatible, model: scripted, base_url: "http://127.0.0.1:9/v1"}
 tools:

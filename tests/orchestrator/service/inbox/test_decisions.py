@@ -1,3 +1,5 @@
+"""People approve, reject and answer the requests of runs."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,7 +14,7 @@ from tests.support.processes import until
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("desk")
+    return tmp_path_factory.mktemp("approvals")
 
 
 @pytest.fixture(scope="module")
@@ -224,7 +226,7 @@ def test_a_turn_that_was_given_just_before_a_release_does_not_undo_it(mesh, clie
     until(lambda: list(run.events(follow=False)))
     with redis.from_url(mesh.redis_url) as store:
         store.xadd(
-            "desk:inbox",
+            "approvals:inbox",
             {"kind": FirstInThread.kind, "body": FirstInThread(run_id=run.id, handover="earlier").encode()},
         )
     assert asked(client, run).kind == "handover"
@@ -254,4 +256,4 @@ def test_retention_leaves_nothing_of_requests_or_threads(tmp_path):
             client.discard(letter.id)
         kinds = ("run", "history", "family", "journal", "journals", "budget", "approvals", "thread", "handover")
         until(lambda: not [key for key in store.keys() if key.decode().split(":")[1] in kinds])  # noqa: SIM118
-        assert not store.keys("*gone*") and not store.keys("desk:runs*")
+        assert not store.keys("*gone*") and not store.keys("approvals:runs*")

@@ -1,3 +1,5 @@
+"""Requests for people survive restarts, and can be decided from the command line."""
+
 import json
 
 import pytest
@@ -45,7 +47,7 @@ def test_a_request_and_its_announcement_outlive_every_process(tmp_path):
 
             kept = [*tmp_path.glob("*.log"), *(tmp_path / "store").rglob("*.aof")]
             written = b"".join(file.read_bytes() for file in kept)
-            assert b"webhook failed" in written and b"desk:outbox:ops" in written
+            assert b"webhook failed" in written and b"approvals:outbox:ops" in written
             assert b"private-part" not in written and SECRET[6:].encode() not in written
 
 

@@ -1,4 +1,4 @@
-"""A mesh that does a little of everything that is measured."""
+"""This mesh does a little of everything that the metrics measure."""
 
 import json
 from contextlib import contextmanager, suppress
@@ -8,7 +8,7 @@ from tests.support.cluster import write_project
 from tests.support.provider import Provider, answer, call, calls, error, text
 
 MESH = """
-name: office
+name: measured
 limits:
   quota: {requests_per_minute: 60000, tokens_per_minute: 100000000, usd_per_day: 1000}
 models:

@@ -1,4 +1,4 @@
-"""Faults that are made inside the process: stuck threads, and a commit that is refused."""
+"""These tests cause faults inside the process: stuck threads, and a refused commit."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""What real processes serve. The tests share one mesh, and the last ones take it apart."""
+"""These tests read the metrics of real processes. They share one mesh, and the last ones stop it."""
 
 import re
 import signal
@@ -17,7 +17,7 @@ from tests.support.scrape import Scrape, get, url_of
 @pytest.fixture(scope="module")
 def mesh(tmp_path_factory):
     with (
-        measured_mesh(tmp_path_factory.mktemp("office")) as file,
+        measured_mesh(tmp_path_factory.mktemp("measured")) as file,
         Cluster(file, env={"ROLEMESH_LEASE": "4s"}) as cluster,
     ):
         file.write_text(file.read_text().replace("    prompt: Write.", "    prompt: Write.\n    isolation: process"))
@@ -67,7 +67,7 @@ def test_invented_names_make_no_series(mesh):
     assert not [sample for sample in mesh.seen.samples if "invented" in str(sample.labels)]
     assert mesh.seen("run_failures_total", workflow="(other)", code="unknown_workflow") == 1
     assert mesh.seen("attempt_errors_total", role="clerk", code="(other)") == 1
-    assert {sample.labels["mesh"] for sample in mesh.seen.samples} == {"office"}
+    assert {sample.labels["mesh"] for sample in mesh.seen.samples} == {"measured"}
 
 
 def test_a_standby_doubles_nothing_and_is_ready(mesh):

@@ -1,4 +1,4 @@
-"""The alerts and dashboards, against a real Prometheus that scrapes a mesh at work."""
+"""These tests check the alerts and dashboards against a real Prometheus that scrapes a busy mesh."""
 
 import json
 import re
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.external("prometheus")
 MONITORING = ROOT / "monitoring"
 ALERTS = (MONITORING / "alerts.yml").read_text()
 DASHBOARDS = [json.loads(path.read_text()) for path in sorted(MONITORING.glob("dashboards/*.json"))]
-VARIABLES = {"$mesh": "office", "$role": "writer", "$__rate_interval": "5m", "$__range": "5m"}
+VARIABLES = {"$mesh": "measured", "$role": "writer", "$__rate_interval": "5m", "$__range": "5m"}
 
 
 @pytest.fixture(scope="module")

@@ -1,3 +1,5 @@
+"""Webhook events are signed, retried in order and made safe for chat."""
+
 import json
 import subprocess
 import sys
@@ -127,8 +129,8 @@ def test_an_unusable_proxy_setting_is_reported_at_the_start(monkeypatch):
 
 
 def texts(**data):
-    announcement = WebhookEvent(event="approval", at=0, data={"id": "r.q1", "question": "Well?"} | data)
-    return chat.slack(announcement)["text"], chat.wecom(announcement)["text"]["content"]
+    event = WebhookEvent(event="approval", at=0, data={"id": "r.q1", "question": "Well?"} | data)
+    return chat.slack(event)["text"], chat.wecom(event)["text"]["content"]
 
 
 def test_chat_messages_carry_no_mention_link_or_forged_line():
