@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, nullcontext, suppress
-from typing import TYPE_CHECKING
+from functools import partial
 
 import structlog
 
@@ -27,9 +27,6 @@ from rolemesh_protocol.errors import RolemeshError, Unavailable
 from rolemesh_protocol.mesh.definition import Definition
 from rolemesh_protocol.mesh.model import Mesh
 
-if TYPE_CHECKING:
-    from rolemesh_orchestrator.service.webhooks.sender import WebhookSender
-
 log = structlog.get_logger()
 
 
@@ -45,15 +42,17 @@ class Orchestrator:
         self._settings = settings
         self._publisher = publisher
         self._stall_seconds = stall_seconds
-        if mesh.webhooks:  # The HTTP library is imported only if it is needed.
-            from rolemesh_orchestrator.service.webhooks.client import WebhookClient
-
-            self._webhook_clients = [WebhookClient(name, each, os.environ) for name, each in mesh.webhooks.items()]
         if mesh.archive:  # This checks the URL, so that a standby with a bad one also fails at its start.
             folder_for(mesh.archive.url, mesh.name)
         self._compiled_mesh = CompiledMesh(Definition.of(mesh).encode())
         self.name = f"{socket.gethostname()}-{os.getpid()}-{ids.new_id()[:4]}"
         self._store = LeaderStore(Connection(settings.store_url, mesh.name), self.name, settings)
+        if mesh.webhooks:  # The HTTP library is imported only if it is needed.
+            from rolemesh_orchestrator.service.webhooks.client import WebhookClient
+            from rolemesh_orchestrator.service.webhooks.sender import WebhookSender
+
+            clients = [WebhookClient(name, webhook, os.environ) for name, webhook in mesh.webhooks.items()]
+            self._start_webhook_sender = partial(WebhookSender, mesh.name, clients, settings, self._store.now)
         self._stopping = threading.Event()
         self._last_step_at = self._last_election_at = time.monotonic()
         self._store_is_reachable = False
@@ -110,7 +109,7 @@ class Orchestrator:
         runs = RunCache(self._store, self._compiled_mesh, self.is_traced)
         with (
             closing(Term(self._mesh, runs, self._store, self._publisher, self._settings, self.observers)) as term,
-            closing(self._webhook_sender()) if self._mesh.webhooks else nullcontext() as sender,
+            closing(self._start_webhook_sender()) if self._mesh.webhooks else nullcontext() as sender,
             closing(Archiver(self._mesh, self.name, self._store)) as archiver,
         ):
             log.info("leading", epoch=self._store.epoch)
@@ -123,11 +122,6 @@ class Orchestrator:
             commit = Commit(self._store.keys)
             sender.save(commit)
             self._store.commit(commit)
-
-    def _webhook_sender(self) -> "WebhookSender":
-        from rolemesh_orchestrator.service.webhooks.sender import WebhookSender
-
-        return WebhookSender(self._mesh.name, self._webhook_clients, self._settings, self._store.now)
 
     def _renew_leadership(self) -> None:
         """Renew in a separate thread, so that one long batch does not cost the leadership."""
