@@ -88,7 +88,7 @@ class OfferMaker:
             if request := execution.offer(ticket.task):
                 ticket.offer = request.offer
                 self.tickets.mark_changed(ticket)
-                undo = execution.run.tasks[ticket.task].startswith(UNDO)
+                undo = execution.run.paths_by_id[ticket.task].startswith(UNDO)
                 needs = self.dispatcher.encode_needs(ticket)
                 batch.commit.offer(ticket.role, request.offer, request.expires, needs, sent=batch.now, undo=undo)
                 batch.outgoing.append(OutgoingEnvelope(ticket.role, request.offer, request.envelope))

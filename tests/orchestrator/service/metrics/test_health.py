@@ -66,7 +66,7 @@ def test_a_stuck_orchestrator_is_unhealthy_until_it_moves(mesh, monkeypatch):
     until(lambda: get(f"{mesh.url}/healthz").status_code == 200)
 
 
-def test_a_worker_is_unhealthy_when_either_of_its_threads_has_stopped(mesh, monkeypatch):
+def test_a_worker_is_unhealthy_when_either_of_its_threads_has_stopped(mesh):
     worker, gave_up, free = mesh._workers["echo"], threading.Event(), threading.Event()
     lively, stalled = (SimpleNamespace(stalled_for=lambda seconds=seconds: seconds) for seconds in (0, 61))
     assert health.unhealthy(worker, lively, gave_up) is None
@@ -75,10 +75,9 @@ def test_a_worker_is_unhealthy_when_either_of_its_threads_has_stopped(mesh, monk
     draining = SimpleNamespace(last_loop_at=time.monotonic(), draining=True)
     assert health.unhealthy(draining, stalled, gave_up) is None
 
-    monkeypatch.setattr(health, "LONGEST_STALL", 1.5)
     worker._mail.put(free.wait)
     try:
-        assert "thread has been stuck" in until(lambda: health.unhealthy(worker, lively, gave_up))
+        assert "thread has been stuck" in until(lambda: health.unhealthy(worker, lively, gave_up, longest_stall=1.5))
     finally:
         free.set()
     gave_up.set()
