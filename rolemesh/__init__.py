@@ -1,6 +1,6 @@
-"""Teams of agents as a distributed system.
+"""Rolemesh runs teams of agents as a distributed system. This module exports its public names.
 
-Names load on first use, so that a handler which imports `Context` does not pay for the client.
+Each name is imported on first use, so a handler that imports `Context` does not also load the client.
 """
 
 from importlib import import_module
@@ -66,16 +66,16 @@ _EXPORTS = {
     "rolemesh_protocol.messages.result": ["Citation", "Handoff", "Result", "Usage"],
     "rolemesh_protocol.messages.teamwork": ["Argument", "Choice", "Finding", "Judgement", "Plan", "PlanStep", "Review"],
 }
-_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 
 
 def __dir__() -> list[str]:
-    return sorted(_HOMES)
+    return sorted(_MODULE_OF)
 
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module 'rolemesh' has no attribute {name!r}")
-        return getattr(import_module(_HOMES[name]), name)
+        return getattr(import_module(_MODULE_OF[name]), name)

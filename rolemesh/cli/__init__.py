@@ -1,1 +1,1 @@
-"""The rolemesh command. Each command imports what it needs when it runs."""
+"""This package is the `rolemesh` command. To start fast, each command imports what it needs only when it runs."""

@@ -1,4 +1,4 @@
-"""The command tree, and the one place where an error becomes a message and an exit status."""
+"""This module builds the tree of commands. It is also the one place where an error becomes a message and a status."""
 
 import gc
 import io
@@ -6,30 +6,14 @@ import sys
 
 import typer
 
-from rolemesh.cli.commands import (
-    approvals,
-    dead_letters,
-    deployment,
-    evaluate,
-    processes,
-    project,
-    roles,
-    runs,
-    serve,
-    up,
-)
-from rolemesh.cli.commands import submit as run
+from rolemesh.cli.commands import approvals, dead_letters, evaluate, processes, project, roles, runs, serve, submit, up
 from rolemesh.cli.output import BAD_USAGE, PIPE_CLOSED, PipeClosed, print_note
 from rolemesh_protocol.errors import RolemeshError
 
 
 def _group(summary: str) -> typer.Typer:
     return typer.Typer(
-        help=summary,
-        rich_markup_mode=None,
-        no_args_is_help=True,
-        add_completion=False,
-        pretty_exceptions_enable=False,
+        help=summary, rich_markup_mode=None, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
     )
 
 
@@ -49,8 +33,8 @@ def build() -> typer.Typer:
     app = _group("Run teams of agents as a distributed system.")
     app.callback()(_options)
     for command in (
-        *(project.init, project.check, project.graph, project.schema, deployment.deployment),
-        *(run.run, run.submit, run.wait),
+        *(project.init, project.check, project.graph, project.schema, project.deployment),
+        *(submit.run, submit.submit, submit.wait),
         *(up.up, up.url, processes.orchestrator, processes.worker, serve.serve, roles.status),
     ):
         app.command()(command)
@@ -67,7 +51,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
-    gc.set_threshold(10_000)  # Starting makes many objects, and little garbage.
+    gc.set_threshold(10_000)  # Imports create many objects but little garbage, so collect less often.
     try:
         build()(prog_name="rolemesh")
     except RolemeshError as error:

@@ -1,4 +1,4 @@
-"""Ask before a command repeats writes."""
+"""This module asks for confirmation before a command repeats writes."""
 
 from __future__ import annotations
 
@@ -19,20 +19,17 @@ Yes = Annotated[bool, typer.Option("--yes", help="Repeat writes without asking."
 
 
 async def confirmed(what: str, action: Action[T], *, yes: bool) -> T:
-    """Take the action. If it would repeat writes, list them, and ask on a terminal or else require `--yes`."""
+    """Run the action. If it would repeat writes, list them, and then ask on a terminal or else require `--yes`."""
     from rolemesh.client.reruns.confirmation import with_confirmation
     from rolemesh.client.reruns.writes import WouldRepeatWrites
 
     shown: list[str] = []
 
-    def agreed(writes: list[str]) -> bool:
-        return writes == shown
-
     while True:
         try:
-            return await with_confirmation(action, agreed)
+            return await with_confirmation(action, lambda writes: writes == shown)
         except WouldRepeatWrites as repeat:
-            shown = repeat.writes
+            shown[:] = repeat.writes
         if not (yes or sys.stdin.isatty()):
             raise Conflict(f"{what} may repeat these writes: {'; '.join(shown)}. Give --yes to go ahead")
         print_note("\n  ".join([f"note: {what} may repeat these writes:", *shown]))

@@ -1,4 +1,4 @@
-"""A command's connection to its mesh: the store that the environment names, or else the local stack."""
+"""This module connects a command to its mesh: to the store in ROLEMESH_REDIS_URL, or else to the local stack."""
 
 import asyncio
 import os
@@ -14,14 +14,12 @@ from rolemesh.client.views import MeshStatus
 from rolemesh.local import Stack, attach
 from rolemesh_broker.process.mesh_file import for_client, read_mesh
 from rolemesh_protocol.errors import NotFound, Unavailable
-from rolemesh_protocol.mesh.definition import Definition
-from rolemesh_protocol.mesh.graph import reachable_roles, with_child_workflows
-from rolemesh_protocol.mesh.model import Mesh
+from rolemesh_protocol.mesh.graph import reachable_roles
 from rolemesh_protocol.wording import listing, suggestion
 
 T = TypeVar("T")
 
-_WORRY_SECONDS = 3
+_REPORT_AFTER_SECONDS = 3
 
 
 def is_local() -> bool:
@@ -29,23 +27,26 @@ def is_local() -> bool:
 
 
 def require(kind: str, name: str, known: Mapping[str, object]) -> None:
+    """Raise NotFound, with a suggestion, unless the mesh has this workflow or role."""
     if name not in known:
         advice = suggestion(name, known) or f"It has: {listing(known) or 'none'}"
         raise NotFound(f"the mesh has no {kind} {name!r}. {advice}")
 
 
 class MeshConnection:
-    def __init__(self, mesh_file: Path, mesh: Mesh | None = None) -> None:
+    """Gives a command its client. With no store configured, it also starts the local processes that are needed."""
+
+    def __init__(self, mesh_file: Path) -> None:
         self.mesh_file = mesh_file
-        self.mesh = mesh or read_mesh(mesh_file, for_client).mesh
+        self.mesh = read_mesh(mesh_file, for_client).mesh
         self.client: AsyncClient
         self.stack: Stack | None = None
         self._attached = ExitStack()
         self._roles: set[str] | None = None
-        """Those that the command waits on, if that is known."""
+        """The roles that the command waits for, or None if that is not known."""
 
-    def do(self, work: Callable[["MeshConnection"], Awaitable[T]]) -> T:
-        """Locally this starts just the store. `work` may ask for more."""
+    def run(self, work: Callable[["MeshConnection"], Awaitable[T]]) -> T:
+        """Connect, and run `work` on a new event loop. Locally this starts only the store; `work` may start more."""
 
         async def connected() -> T:
             async with AsyncClient(self.mesh.name, self.stack.url if self.stack else None) as self.client:
@@ -57,27 +58,28 @@ class MeshConnection:
             return asyncio.run(connected())
 
     async def start(self, workers: Mapping[str, int], *, embedded: bool = True, metrics: bool = False) -> None:
-        """Have the local stack run the orchestrator and these workers, and wait until they are all there."""
+        """Have the local stack run the orchestrator and these workers, and wait until all of them have registered."""
         wanted = attach(self.mesh_file, orchestrator=True, workers=workers, embedded=embedded, metrics=metrics)
         self.stack = stack = self._attached.enter_context(wanted)
         if stack.stale:
             print_note(
                 f"note: {self.mesh_file} has changed since the running mesh started. Restart it to use the change"
             )
-        complain_at = time.monotonic() + 15
+        report_at = time.monotonic() + 15
         while True:
             stack.check()
-            status, pids = await self.client.status(list(workers)), set(stack.pids().values())
+            status = await self.client.status(list(workers))
+            pids = set(stack.pids().values())
             missing = [role for role, number in workers.items() if len(pids & {*status.roles[role].pids}) < number]
             if status.leader and not missing:
                 return
-            if time.monotonic() > complain_at:
+            if time.monotonic() > report_at:
                 print_note(f"still starting: {', '.join(missing) or 'the orchestrator'}. See .rolemesh/logs")
-                complain_at += 30
+                report_at += 30
             await asyncio.sleep(0.02)
 
     async def start_for(self, workflows: Collection[str]) -> None:
-        """Locally, start the roles that these workflows can reach. Those of others may need keys that are not set."""
+        """Locally, start only the roles that these workflows can reach. Other roles may need keys that are not set."""
         if all(name in self.mesh.workflows for name in workflows):
             self._roles = {role for name in workflows for role in reachable_roles(self.mesh, name)}
         if is_local():
@@ -88,24 +90,15 @@ class MeshConnection:
             await self.start({})
 
     async def note_if_outdated(self, run_ids: Iterable[str]) -> None:
-        """Someone who has just mended mesh.yaml would expect the change to reach these runs."""
-        today, desk = Definition.of(self.mesh), self.client._desk
-        heads = filter(None, await desk.heads(list(run_ids)))
-        for (digest, workflow), head in {(head.definition, head.workflow): head for head in heads}.items():
-            if not (digest and workflow in today.workflows and (stored := await desk.definition(digest))):
-                continue
-            then = Definition.decode(stored)
-            flows, roles = with_child_workflows(self.mesh, workflow), reachable_roles(self.mesh, workflow)
-            if any(then.workflows.get(name) != today.workflows[name] for name in flows) or any(
-                then.roles.get(name) != today.roles[name] for name in roles
-            ):
-                print_note(
-                    f"note: run {head.id} keeps the steps, timeouts and retries that it began with, and those in "
-                    f"{self.mesh_file} differ. To use them: rolemesh runs fork {head.id} --from STEP --current"
-                )
+        """Tell a user who has just edited mesh.yaml that the edit does not reach these runs."""
+        for run_id in await self.client.inspector.outdated_runs(list(run_ids), self.mesh):
+            print_note(
+                f"note: run {run_id} keeps the steps, timeouts and retries that it began with, and those in "
+                f"{self.mesh_file} differ. To use them: rolemesh runs fork {run_id} --from STEP --current"
+            )
 
     async def note_if_idle(self) -> None:
-        """Say so if work that was just accepted will not move."""
+        """Tell the user if nothing is running that could do the work that was just stored."""
         status = await self.client.status()
         if is_local() and not any(role.workers for role in status.roles.values()):
             print_note(
@@ -114,9 +107,11 @@ class MeshConnection:
         elif not status.leader:
             print_note("note: no orchestrator is running. The work is stored, and goes on when one starts")
 
-    async def watched(self, work: Awaitable[T], on_status: Callable[[MeshStatus], None] | None = None) -> T:
-        """Await the work, saying plainly whatever holds it up."""
-        task, since, said = asyncio.ensure_future(work), dict[str, float](), set[str]()
+    async def wait_with_notes(self, work: Awaitable[T], on_status: Callable[[MeshStatus], None] | None = None) -> T:
+        """Await the work. Whatever blocks it for more than a few seconds is reported once on stderr."""
+        task = asyncio.ensure_future(work)
+        since: dict[str, float] = {}
+        reported: set[str] = set()
         try:
             while not (await asyncio.wait([task], timeout=0.1 if on_status else 0.5))[0]:
                 if self.stack:
@@ -124,43 +119,44 @@ class MeshConnection:
                 try:
                     status = await self.client.status()
                 except Unavailable as error:
-                    worries = {"store": (self.stack and self.stack.disk_full) or f"{error}. Trying again"}
+                    blockers = {"store": (self.stack and self.stack.disk_full) or f"{error}. Trying again"}
                 else:
-                    worries = _worries(status, self._roles)
+                    blockers = _blockers(status, self._roles)
                     if on_status:
                         on_status(status)
-                since = {key: since.get(key, time.monotonic()) for key in worries}
-                said &= worries.keys()
-                for key in worries.keys() - said:
-                    if time.monotonic() - since[key] > _WORRY_SECONDS:
-                        print_note(f"waiting: {worries[key]}")
-                        said.add(key)
+                since = {key: since.get(key, time.monotonic()) for key in blockers}
+                reported &= blockers.keys()
+                for key in blockers.keys() - reported:
+                    if time.monotonic() - since[key] > _REPORT_AFTER_SECONDS:
+                        print_note(f"waiting: {blockers[key]}")
+                        reported.add(key)
             return task.result()
         finally:
             task.cancel()
 
 
-def _worries(status: MeshStatus, roles: set[str] | None) -> dict[str, str]:
-    worries = {} if status.leader else {"": "no orchestrator is running. Start one with `rolemesh orchestrator`"}
+def _blockers(status: MeshStatus, roles: set[str] | None) -> dict[str, str]:
+    """Describe what keeps runs from progressing. Each key stays the same while its cause lasts."""
+    blockers = {} if status.leader else {"leader": "no orchestrator is running. Start one with `rolemesh orchestrator`"}
     if status.approvals:
-        worries["people"] = f"{count(status.approvals, 'request')} for a person. See `rolemesh approvals list`"
+        blockers["people"] = f"{count(status.approvals, 'request')} for a person. See `rolemesh approvals list`"
     for name, role in status.roles.items():
-        if roles is not None and name not in roles:
+        if not role.backlog or (roles is not None and name not in roles):
             continue
         tasks = count(role.backlog, "task")
-        if role.backlog and not role.workers:
-            worries[f"{name} workers"] = (
-                f"role {name} has {tasks} and no worker. Start one with `rolemesh worker {name}`"
-            )
-        elif role.backlog and role.paused:
-            worries[f"{name} paused"] = f"role {name} has {tasks} and is paused. See `rolemesh roles resume {name}`"
-        elif role.backlog and role.breaker == "open":
-            worries[f"{name} breaker"] = f"the breaker of role {name} holds {tasks}: {role.breaker_reason}"
-    return worries
+        if not role.workers:
+            blockers[f"{name} idle"] = f"role {name} has {tasks} and no worker. Start one with `rolemesh worker {name}`"
+        elif role.paused:
+            blockers[f"{name} paused"] = f"role {name} has {tasks} and is paused. See `rolemesh roles resume {name}`"
+        elif role.breaker == "open":
+            blockers[f"{name} breaker"] = f"the breaker of role {name} holds {tasks}: {role.breaker_reason}"
+    return blockers
 
 
 async def newest(items: AsyncIterator[T], most: int | None, *, as_json: bool) -> list[T]:
-    most, taken = most or (None if as_json else TABLE_ROWS), list[T]()
+    """Take the first `most` items. By default, a table takes TABLE_ROWS of them, and JSON takes all."""
+    most = most or (None if as_json else TABLE_ROWS)
+    taken: list[T] = []
     async for item in items:
         if len(taken) == most:
             print_note(f"note: only the newest {most} are shown. Ask for more with --limit")

@@ -1,11 +1,11 @@
-"""A run, a dead letter or an approval, for a person to read."""
+"""This module formats a run, a dead letter or an approval as text for a person to read."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from textwrap import indent
 from typing import Any
 
-from rolemesh.cli.output import as_json, format_usage, local_time, shorten, table, took
+from rolemesh.cli.output import as_json, format_elapsed, format_failure, format_usage, local_time, shorten, table
 from rolemesh.client.inspection.tree import Branch
 from rolemesh.client.views import RunEvent, RunInfo, to_datetime
 from rolemesh_protocol.messages.result import NO_USAGE
@@ -18,6 +18,7 @@ _VALUE_CHARS = 2000
 
 
 def _facts(facts: Mapping[str, object]) -> str:
+    """Put each name with its value on a line. Empty values are left out."""
     return "\n".join(f"{name:<10} {value}".replace("\n", "\n" + " " * 11) for name, value in facts.items() if value)
 
 
@@ -26,23 +27,23 @@ def _value(value: Any) -> str:
     return text if len(text) <= _VALUE_CHARS else f"{text[:_VALUE_CHARS]}... (--json prints it whole)"
 
 
-def describe_run(run: RunInfo, given: Any, tree: Branch, events: Sequence[RunEvent]) -> str:
-    error, usage = run.error, run.usage
+def describe_run(run: RunInfo, input: Any, tree: Branch, events: Sequence[RunEvent]) -> str:
+    usage = run.usage
     cost = "" if usage.usd is None else f", ${usage.usd:,.4f}"
     facts = {
         "Run": run.id,
         "Workflow": run.workflow,
         "Status": run.status,
         "Submitted": local_time(run.submitted_at),
-        "Took": took(run.submitted_at, run.ended_at),
+        "Took": format_elapsed(run.submitted_at, run.ended_at),
         "Deadline": run.deadline and local_time(run.deadline),
         "Fork of": run.forked_from,
         "Thread": run.thread,
         "Trace": run.trace_id,
         "Usage": usage != NO_USAGE and f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out{cost}",
-        "Input": _value(given),
+        "Input": _value(input),
         "Output": run.status == "succeeded" and _value(run.output),
-        "Error": error and f"{error.code}{f' at step {error.step}' if error.step else ''}: {error.message}",
+        "Error": run.error and format_failure(run.error),
         "Warnings": "; ".join(run.warnings),
     }
     parts = [_facts(facts)]
@@ -56,20 +57,22 @@ def describe_run(run: RunInfo, given: Any, tree: Branch, events: Sequence[RunEve
     return "\n\n".join(parts) + "\n"
 
 
-def _step_rows(above: Branch, stem: str | None = None) -> Iterator[Sequence[object]]:
-    """Paths inside a child run are that run's own."""
+def _step_rows(above: Branch, prefix: str | None = None) -> Iterator[Sequence[object]]:
+    """Yield a table row for each branch, drawn as a tree. Paths inside a child run are relative to that run."""
     for branch in above.children:
-        step, last = branch.step, branch is above.children[-1] and not above.hidden
-        twig, below = (
-            ("", "") if stem is None else (stem + ("└─ " if last else "├─ "), stem + ("   " if last else "│  "))
-        )
+        step = branch.step
+        is_last = branch is above.children[-1] and not above.hidden
+        connector = below = ""
+        if prefix is not None:
+            connector = prefix + ("└─ " if is_last else "├─ ")
+            below = prefix + ("   " if is_last else "│  ")
         notes = [*branch.notes, *([shorten(f"{step.error.code}: {step.error.message}")] if step.error else [])]
-        spent = (step.attempts, took(step.started_at, step.ended_at), format_usage(step.usage))
+        spent = (step.attempts, format_elapsed(step.started_at, step.ended_at), format_usage(step.usage))
         by = step.role or step.child or (step.kind if step.kind in _PATTERNS else None)
-        yield twig + branch.place.path, branch.status, by, *spent, "; ".join(notes)
+        yield connector + branch.ref.path, branch.status, by, *spent, "; ".join(notes)
         yield from _step_rows(branch, below)
     if above.hidden:
-        yield f"{stem}└─ {above.hidden:,} more", *[""] * 6
+        yield f"{prefix}└─ {above.hidden:,} more", *[""] * 6
 
 
 def describe_letter(letter: DeadLetter) -> str:
@@ -94,7 +97,7 @@ def describe_letter(letter: DeadLetter) -> str:
 
 
 def describe_approval(approval: Approval) -> str:
-    """The arguments are what is decided on, so they are never cut, and their invisible characters are spelled out."""
+    """The person decides on the arguments, so these are never cut, and their invisible characters are escaped."""
     facts = {
         "Approval": approval.id,
         "Status": approval.status + (f" by {approval.by}" if approval.by else ""),

@@ -1,4 +1,4 @@
-"""status --watch: redrawn in place on a terminal, and elsewhere printed again whenever it changes."""
+"""This module runs `status --watch`. It redraws on a terminal, and elsewhere prints the status when it changes."""
 
 import asyncio
 import sys
@@ -13,30 +13,32 @@ from rolemesh.cli.output import escape_controls, print_data, print_note
 from rolemesh.client.views import MeshStatus
 from rolemesh_protocol.errors import Unavailable
 
-_EVERY = 1.0
+_REFRESH_SECONDS = 1.0
 
 
-def keep_showing(session: MeshConnection, render: Callable[[MeshStatus], str], *, redraw: bool) -> None:
-    """Until Ctrl-C. A store that is away at the start is an error; later it is waited for."""
+def keep_showing(connection: MeshConnection, render: Callable[[MeshStatus], str], *, redraw: bool) -> None:
+    """Show the status until Ctrl-C. If the store is down at the start, raise. A later outage is waited out."""
 
-    async def follow(session: MeshConnection) -> None:
+    async def follow(connection: MeshConnection) -> None:
         shown = None
         while True:
-            if session.stack:
-                session.stack.check()
+            if connection.stack:
+                connection.stack.check()
             try:
-                text, write = render(await session.client.status(list(session.mesh.roles))), print_data
+                text = render(await connection.client.status(list(connection.mesh.roles)))
+                write = print_data
             except Unavailable as error:
                 if shown is None:
                     raise
-                text, write = f"waiting: {error}", print_note
+                text = f"waiting: {error}"
+                write = print_note
             if live:
                 live.update(Text(escape_controls(text), no_wrap=True, overflow="ellipsis"), refresh=True)
             elif text != shown:
                 write(f"\n{text}" if redraw and shown else text)
             shown = text
-            await asyncio.sleep(_EVERY)
+            await asyncio.sleep(_REFRESH_SECONDS)
 
     with suppress(KeyboardInterrupt), ExitStack() as screen:
         live = screen.enter_context(Live(auto_refresh=False)) if redraw and sys.stdout.isatty() else None
-        session.do(follow)
+        connection.run(follow)

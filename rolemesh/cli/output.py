@@ -1,4 +1,7 @@
-"""Printing. Data goes to stdout, and all else to stderr. No user's text can drive the terminal."""
+"""These functions print for the commands. Data goes to stdout, and everything else goes to stderr.
+
+All control characters are escaped, so that no user's text can send commands to the terminal.
+"""
 
 from __future__ import annotations
 
@@ -9,20 +12,28 @@ import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import is_dataclass
 from datetime import datetime
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from rolemesh_protocol.errors import InvalidInput
 
 if TYPE_CHECKING:
     from rolemesh.client.views import RunInfo
-    from rolemesh_protocol.messages.result import Usage
+    from rolemesh_protocol.messages.result import Failure, Usage
 
-FAILED, BAD_USAGE, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
+# Exit statuses.
+FAILED = 1
+BAD_USAGE = 2
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
 TABLE_ROWS = 50
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
 
 def escape_controls(text: str) -> str:
-    """Control characters as escapes, which JSON reads back as they were."""
+    """Replace control characters with escapes. Inside JSON, these are read back as the original characters."""
     return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
@@ -31,33 +42,41 @@ def print_note(text: str) -> None:
 
 
 class PipeClosed(Exception):
-    """Whatever read stdout has had enough, as `head` does."""
+    """The program that reads stdout has closed it, as `head` does."""
 
 
 def print_data(text: str) -> None:
     try:
         print(escape_controls(text), flush=True)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Otherwise the flush at exit fails too.
         raise PipeClosed from None
 
 
-def _plain(value: Any) -> Any:
+def write_file(path: Path, text: str) -> None:
+    try:
+        path.write_text(text + "\n", "utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise InvalidInput(f"cannot write {path}: {error.strerror}") from None
+
+
+def _to_jsonable(value: Any) -> Any:
     if isinstance(value, datetime):
         return value.isoformat()
     return vars(value) if is_dataclass(value) else value.model_dump()
 
 
 def as_json(value: Any, *, indent: int | None = None) -> str:
-    return json.dumps(value, ensure_ascii=False, indent=indent, default=_plain)
+    return json.dumps(value, ensure_ascii=False, indent=indent, default=_to_jsonable)
 
 
-def run_line(run: RunInfo) -> dict[str, Any]:
+def run_json_fields(run: RunInfo) -> dict[str, Any]:
     line = {name: getattr(run, name) for name in ("id", "workflow", "status", "output", "error", "usage")}
     return line | ({"warnings": run.warnings} if run.warnings else {})
 
 
 def shorten(text: str, most: int = 100) -> str:
+    """Put the text on one line, and cut it to at most `most` characters."""
     text = " ".join(text.split())
     return text if len(text) <= most else text[: most - 3] + "..."
 
@@ -66,7 +85,7 @@ def local_time(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
 
 
-def took(start: datetime | None, end: datetime | None) -> str:
+def format_elapsed(start: datetime | None, end: datetime | None) -> str:
     from rolemesh_protocol.duration import format_duration
 
     return format_duration(max(0, (end - start).total_seconds())) if start and end else ""
@@ -78,12 +97,17 @@ def format_usage(usage: Usage | None) -> str:
     return f"{usage.tokens:,} tokens" + ("" if usage.usd is None else f", ${usage.usd:,.4f}")
 
 
+def format_failure(error: Failure) -> str:
+    where = f" at step {error.step}" if error.step else ""
+    return f"{error.code}{where}: {error.message}"
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Never cut to the terminal's width, so that ids can be copied."""
+    """Lay out a table. It is never cut to the terminal's width, so that ids can be copied."""
     cells = [[escape_controls("" if cell is None else str(cell)) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

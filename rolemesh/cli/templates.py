@@ -1,4 +1,4 @@
-"""The files that `init` starts a project with: the starter, or one of the examples."""
+"""This module reads the files that `rolemesh init` starts a project with: the starter, or one of the examples."""
 
 import json
 import os
@@ -13,6 +13,8 @@ _SOURCES = (".py", ".yaml", ".md", ".csv", ".jsonl", ".gitignore")
 
 
 class ProjectTemplate(StrEnum):
+    """The projects that `rolemesh init --template` offers."""
+
     STARTER = "starter"
     WRITER = "writer"
     RESEARCH = "research"
@@ -29,27 +31,27 @@ FIRST_RUN = {
 }
 
 
-def template_files(template: ProjectTemplate, name: str, mesh_file: str) -> dict[str, str]:
-    """Texts by relative path, for a mesh of this name in a file of this name."""
-    texts = _read(_folder(template))
+def template_files(template: ProjectTemplate, name: str, mesh_file: str, package: Path = _PACKAGE) -> dict[str, str]:
+    """Return the files' texts by relative path, for a mesh called `name` in a file called `mesh_file`."""
+    texts = _read(_folder(template, package))
     mesh = re.sub(r"(?m)^name: .*", f'name: "{name}"', texts.pop(DEFAULT_MESH.name), count=1)
     for file, text in texts.items():
-        if file == "README.md":  # Its commands now run in the project's own folder.
+        if file == "README.md":  # In a new project, the README's commands run in the project's own folder.
             texts[file] = re.sub(rf"cd examples/{template}\n|examples/{template}/", "", text)
         elif file.endswith(".py"):
             texts[file] = text.replace(json.dumps(DEFAULT_MESH.name), json.dumps(mesh_file, ensure_ascii=False))
     return texts | {mesh_file: f"# yaml-language-server: $schema=mesh.schema.json\n{mesh}"}
 
 
-def _folder(template: ProjectTemplate) -> Path:
-    """A wheel carries the examples inside this package. A checkout has them at the top."""
+def _folder(template: ProjectTemplate, package: Path) -> Path:
+    """In a wheel the examples are inside the package. In a checkout they are beside it."""
     if template is ProjectTemplate.STARTER:
-        return _PACKAGE / "starter"
-    return (_PACKAGE if (_PACKAGE / "examples").is_dir() else _PACKAGE.parent) / "examples" / template
+        return package / "starter"
+    return (package if (package / "examples").is_dir() else package.parent) / "examples" / template
 
 
 def _read(root: Path) -> dict[str, str]:
-    """Without what running an example in a checkout leaves behind."""
+    """Read a template's source files. Whatever running the example in a checkout has left there is skipped."""
     texts = {}
     for folder, inner, names in os.walk(root):
         inner[:] = [name for name in inner if name != "build" and not name.startswith(".")]

@@ -1,68 +1,77 @@
-"""The same client for code that is not async. Each call runs on a background loop, so any thread may use it."""
+"""Client and Run are the client for code that is not async.
+
+Each of their methods runs the method of the same name in asynchronous.py on a background event loop. Any thread may
+therefore call them.
+"""
 
 import asyncio
 import os
 import threading
-from collections.abc import (
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Coroutine,
-    Iterable,
-    Iterator,
-    Mapping,
-    Sequence,
-)
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from inspect import Signature, signature
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from rolemesh.client.asynchronous import UNCHANGED, AsyncClient, AsyncRun
-from rolemesh.client.submission import listed
+from rolemesh.client.submission import as_list
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _blocking(
-    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
-) -> Callable[Concatenate[Any, P], T]:
-    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        result: T = self._await(method(self._twin, *args, **kwargs))
-        return result
-
-    call.__name__, call.__doc__ = method.__name__, method.__doc__
-    return call
+def _described_as(method: Callable[..., Any], wrapper: Callable[P, T]) -> Callable[P, T]:
+    """Give the wrapper the method's help text. `functools.wraps` would make mocks take the wrapper for a coroutine."""
+    wrapper.__name__ = method.__name__
+    wrapper.__doc__ = method.__doc__
+    wrapper.__signature__ = signature(method).replace(return_annotation=Signature.empty)  # type: ignore[attr-defined]
+    return wrapper
 
 
-def _iterating(
-    method: Callable[Concatenate[Any, P], AsyncIterator[T]],
-) -> Callable[Concatenate[Any, P], Iterator[T]]:
-    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
-        items = method(self._twin, *args, **kwargs)
+def _blocking(method: Callable[Concatenate[Any, P], Awaitable[T]]) -> Callable[Concatenate[Any, P], T]:
+    def call(self: "Client | Run", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._await(method(self._async, *args, **kwargs))
+
+    return _described_as(method, call)
+
+
+def _giving_run(method: Callable[Concatenate[Any, P], Awaitable[AsyncRun]]) -> Callable[Concatenate[Any, P], "Run"]:
+    def call(self: "Client | Run", /, *args: P.args, **kwargs: P.kwargs) -> "Run":
+        run = self._await(method(self._async, *args, **kwargs))
+        return Run(self._client if isinstance(self, Run) else self, run.id)
+
+    return _described_as(method, call)
+
+
+def _iterating(method: Callable[Concatenate[Any, P], AsyncIterator[T]]) -> Callable[Concatenate[Any, P], Iterator[T]]:
+    def call(self: "Client | Run", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
+        items = method(self._async, *args, **kwargs)
         while (item := self._await(anext(items, None))) is not None:
             yield item
 
-    call.__name__, call.__doc__ = method.__name__, method.__doc__
-    return call
+    return _described_as(method, call)
 
 
 class Client:
+    """Submits the runs of one mesh, and manages its dead letters, approvals and roles."""
+
     def __init__(self, mesh: str, redis_url: str | None = None) -> None:
         """`mesh` is the `name` in mesh.yaml. `redis_url` defaults to ROLEMESH_REDIS_URL."""
-        self._address = (mesh, redis_url)
+        self._mesh = mesh
+        self._redis_url = redis_url
         self._lock = threading.Lock()
         self._start()
 
     def _start(self) -> None:
-        self._client = AsyncClient(*self._address)
+        self._client = AsyncClient(self._mesh, self._redis_url)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="rolemesh-client", daemon=True)
         self._thread.start()
         self._pid: int | None = os.getpid()
 
     @property
-    def _twin(self) -> AsyncClient:
-        """A forked process, such as a web server's worker, has lost the loop's thread and starts its own."""
-        if self._pid != os.getpid():  # A lock taken on every call could be forked while another thread held it.
+    def _async(self) -> AsyncClient:
+        """A forked process, such as a web server's worker, does not inherit the loop's thread, so it starts its own."""
+        # The usual call takes no lock. If the process forked while a thread held it, it would stay locked in the child.
+        if self._pid != os.getpid():
             with self._lock:
                 if self._pid != os.getpid():
                     self._start()
@@ -94,30 +103,6 @@ class Client:
                 self._thread.join()
                 self._loop.close()
 
-    def submit(
-        self,
-        workflow: str,
-        input: Any = None,
-        *,
-        id: str | None = None,
-        priority: int = 5,
-        thread: str | None = None,
-        pinned: Sequence[str] = (),
-        metadata: Mapping[str, Any] | None = None,
-        traceparent: str | None = None,
-    ) -> "Run":
-        """Once this returns, the run is stored. The same id gives the same run; with another input, Conflict."""
-        return self.submit_many(
-            workflow,
-            [input],
-            ids=[id],
-            priority=priority,
-            thread=thread,
-            pinned=pinned,
-            metadata=metadata,
-            traceparent=traceparent,
-        )[0]
-
     def submit_many(
         self,
         workflow: str,
@@ -130,31 +115,27 @@ class Client:
         metadata: Mapping[str, Any] | None = None,
         traceparent: str | None = None,
     ) -> list["Run"]:
-        """If it raises partway, the error's `accepted` holds the ids of the leading runs that were stored."""
-        values, names = listed("inputs", inputs), None if ids is None else listed("ids", ids)
-        return self._runs(
-            self._twin.submit_many(
-                workflow,
-                values,
-                ids=names,
-                priority=priority,
-                thread=thread,
-                pinned=pinned,
-                metadata=metadata,
-                traceparent=traceparent,
-            )
+        """Store a run for each input. If this raises partway, the error's `accepted` holds the ids that were stored."""
+        # The iterables are read in the caller's thread, because they may block or be tied to that thread.
+        submitting = self._async.submit_many(
+            workflow,
+            as_list("inputs", inputs),
+            ids=None if ids is None else as_list("ids", ids),
+            priority=priority,
+            thread=thread,
+            pinned=pinned,
+            metadata=metadata,
+            traceparent=traceparent,
         )
-
-    def get(self, id: str) -> "Run":
-        return Run(self, self._await(self._twin.get(id)).id)
+        return [Run(self, run.id) for run in self._await(submitting)]
 
     def redrive(self, *letter_ids: str, input: Any = UNCHANGED, repeat_writes: bool = False) -> list["Run"]:
-        """Try these tasks again, and give the runs that go on. See AsyncClient.redrive."""
-        return self._runs(self._twin.redrive(*letter_ids, input=input, repeat_writes=repeat_writes))
+        """Try these tasks again, and return the runs that go on. See AsyncClient.redrive."""
+        runs = self._await(self._async.redrive(*letter_ids, input=input, repeat_writes=repeat_writes))
+        return [Run(self, run.id) for run in runs]
 
-    def _runs(self, runs: Awaitable[Sequence[AsyncRun]]) -> list["Run"]:
-        return [Run(self, run.id) for run in self._await(runs)]
-
+    submit = _giving_run(AsyncClient.submit)
+    get = _giving_run(AsyncClient.get)
     runs = _iterating(AsyncClient.runs)
     dead_letters = _iterating(AsyncClient.dead_letters)
     dead_letter = _blocking(AsyncClient.dead_letter)
@@ -171,6 +152,8 @@ class Client:
 
 
 class Run:
+    """A handle on one run. It holds only the run's id, so each method reads the store."""
+
     def __init__(self, client: Client, id: str) -> None:
         self._client = client
         self._await = client._await
@@ -180,24 +163,10 @@ class Run:
         return f"<Run {self.id}>"
 
     @property
-    def _twin(self) -> AsyncRun:
-        return AsyncRun(self._client._twin, self.id)
+    def _async(self) -> AsyncRun:
+        return AsyncRun(self._client._async, self.id)
 
-    def fork(
-        self,
-        step: str,
-        *,
-        input: Any = UNCHANGED,
-        step_input: Any = UNCHANGED,
-        current: bool = False,
-        repeat_writes: bool = False,
-    ) -> "Run":
-        """A new run that reuses what succeeded upstream of `step`. See AsyncRun.fork."""
-        forking = self._twin.fork(
-            step, input=input, step_input=step_input, current=current, repeat_writes=repeat_writes
-        )
-        return Run(self._client, self._await(forking).id)
-
+    fork = _giving_run(AsyncRun.fork)
     export = _blocking(AsyncRun.export)
     delete = _blocking(AsyncRun.delete)
     redact = _blocking(AsyncRun.redact)

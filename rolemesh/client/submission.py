@@ -1,10 +1,10 @@
-"""Check what a user submits, and hand it to the store."""
+"""This module checks what a user submits, and sends it to the store."""
 
 import asyncio
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from rolemesh_broker.store.client.store import ClientStore, Submission
 from rolemesh_protocol import ids, jsonvalue
@@ -19,38 +19,49 @@ _RETRY_SECONDS = 10
 
 
 class SharedValues(NamedTuple):
-    """The JSON that runs which are submitted together have in common."""
+    """The metadata and pinned constraints, as JSON, of runs that are submitted together."""
 
     metadata: bytes | None
     pinned: bytes | None
 
+    @classmethod
+    def encode(cls, metadata: Mapping[str, Any] | None, pinned: Sequence[str]) -> Self:
+        return cls(_encode_metadata(metadata), _encode_pinned(pinned))
 
-def listed(what: str, items: Iterable[Any]) -> list[Any]:
-    """One text or object can be iterated too, but nobody means a run for each letter or key."""
+
+def check_options(metadata: Mapping[str, Any] | None, pinned: Sequence[str], thread: str | None) -> None:
+    """Raise the error that `submit` would raise for these options. This needs no store."""
+    SharedValues.encode(metadata, pinned)
+    if thread is not None:
+        check_thread(thread)
+
+
+def as_list(what: str, items: Iterable[Any]) -> list[Any]:
+    """A string or a mapping is refused. It can be iterated, but nobody wants a run for each letter or key."""
     if isinstance(items, str | bytes | Mapping):
         raise InvalidInput(f"{what} must be a list with one entry for each run, not a {type(items).__name__}")
     return list(items)
 
 
-def encode_metadata(metadata: Mapping[str, Any] | None) -> bytes | None:
+def _encode_metadata(metadata: Mapping[str, Any] | None) -> bytes | None:
     if not metadata:
         return None
     if not isinstance(metadata, Mapping):
         raise InvalidInput("metadata must be a JSON object")
     data = to_json(None, dict(metadata))
     if len(data) > MAX_METADATA_BYTES:
-        raise TooLarge(f"metadata may be {MAX_METADATA_BYTES // KIB} KiB as JSON. Put large data in the input")
+        raise TooLarge(f"metadata may be at most {MAX_METADATA_BYTES // KIB} KiB as JSON. Put large data in the input")
     return data
 
 
-def encode_pinned(pinned: Sequence[str]) -> bytes | None:
-    rules = [pinned] if isinstance(pinned, str) else list(pinned)
-    if not all(isinstance(rule, str) for rule in rules):
+def _encode_pinned(pinned: Sequence[str]) -> bytes | None:
+    constraints = [pinned] if isinstance(pinned, str) else list(pinned)
+    if not all(isinstance(constraint, str) for constraint in constraints):
         raise InvalidInput("pinned must be a list of texts")
-    data = jsonvalue.dumps(rules)
+    data = jsonvalue.dumps(constraints)
     if len(data) > MAX_METADATA_BYTES:
-        raise TooLarge(f"pinned constraints may be {MAX_METADATA_BYTES // KIB} KiB as JSON")
-    return data if rules else None
+        raise TooLarge(f"pinned constraints may be at most {MAX_METADATA_BYTES // KIB} KiB as JSON")
+    return data if constraints else None
 
 
 def check_thread(thread: object) -> str:
@@ -59,8 +70,8 @@ def check_thread(thread: object) -> str:
     return thread
 
 
-def _current_span() -> str | None:
-    """A process that has not imported OpenTelemetry has none."""
+def _current_traceparent() -> str | None:
+    """Return the header of the current OpenTelemetry span. If the library is not imported, there is no span."""
     if not (current := getattr(sys.modules.get("opentelemetry.trace"), "get_current_span", None)):
         return None
     span = current().get_span_context()
@@ -76,6 +87,7 @@ def prepare(
     thread: str | None,
     traceparent: str | None = None,
 ) -> Submission:
+    """Check one run's arguments, and build the records that the store keeps for it."""
     if not (isinstance(workflow, str) and workflow.isidentifier()):
         raise InvalidInput(f"{workflow!r:.80} cannot be the name of a workflow")
     if type(priority) is not int or not 0 <= priority <= 9:
@@ -90,13 +102,14 @@ def prepare(
         input=jsonvalue.digest(data),
         metadata=jsonvalue.digest(shared.metadata) if shared.metadata else None,
         pinned=jsonvalue.digest(shared.pinned) if shared.pinned else None,
-        traceparent=ids.new_traceparent(traceparent, _current_span()),
+        traceparent=ids.new_traceparent(traceparent, _current_traceparent()),
         submitted_at=time.time(),
     )
     return Submission(head, jsonvalue.fingerprint([workflow, jsonvalue.loads(data)]), data)
 
 
 def chunks(submissions: Sequence[Submission]) -> Iterator[list[Submission]]:
+    """Split the runs into groups that are small enough for one call to the store."""
     chunk: list[Submission] = []
     size = 0
     for submission in submissions:
@@ -109,13 +122,13 @@ def chunks(submissions: Sequence[Submission]) -> Iterator[list[Submission]]:
         yield chunk
 
 
-async def send(desk: ClientStore, chunk: Sequence[Submission], shared: Iterable[bytes | None]) -> None:
-    """Submitting twice is safe, so a store that was there a moment ago is tried again."""
-    give_up = time.monotonic() + _RETRY_SECONDS
+async def send(store: ClientStore, chunk: Sequence[Submission], shared: Iterable[bytes | None]) -> None:
+    """Store the runs. If the store has answered before, an outage is retried, because submitting twice is safe."""
+    give_up_at = time.monotonic() + _RETRY_SECONDS
     while True:
         try:
-            return await desk.submit(chunk, list(filter(None, shared)))
+            return await store.submit(chunk, list(filter(None, shared)))
         except Unavailable:
-            if not desk.reached or time.monotonic() > give_up:
+            if not store.reached or time.monotonic() > give_up_at:
                 raise
         await asyncio.sleep(0.2)

@@ -1,10 +1,10 @@
-"""What the client gives back."""
+"""These are the read-only values that the client returns."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Self
 
-from rolemesh_broker.store.client.store import MeshCounts
+from rolemesh_broker.store.client.store import MeshCounts, RoleCounts
 from rolemesh_protocol.errors import Code, RolemeshError
 from rolemesh_protocol.ids import trace_of
 from rolemesh_protocol.messages.result import Failure, Usage
@@ -21,7 +21,7 @@ def optional_datetime(seconds: float | None) -> datetime | None:
 
 @dataclass(frozen=True)
 class RunInfo:
-    """A run at one moment."""
+    """A snapshot of one run."""
 
     id: str
     workflow: str
@@ -62,18 +62,18 @@ class RunInfo:
 
 @dataclass(frozen=True)
 class StepInfo:
-    """A step, an item of one, or a try inside either. `path` says which: `draft`, `draft/3`, `draft/3/try`."""
+    """A snapshot of a step, or of a node inside it. Its `path` is like `draft`, `draft/3` or `draft/3/try`."""
 
     path: str
     kind: str
     status: str
     error: Failure | None
-    """Also set where `on_error` dealt with it."""
+    """The error is also set if `on_error` handled it."""
     started_at: datetime | None
     ended_at: datetime | None
     undone: bool
     outdated: bool
-    """It was built on a key of the blackboard that has since been corrected."""
+    """Whether the step used a blackboard key that has since been corrected."""
     role: str | None = None
     task_id: str | None = None
     attempts: int | None = None
@@ -84,7 +84,7 @@ class StepInfo:
 
 @dataclass(frozen=True)
 class RunEvent:
-    """One entry of a run's history."""
+    """One event of a run's history. `details` holds the fields that are particular to its `type`."""
 
     at: datetime
     type: str
@@ -94,6 +94,8 @@ class RunEvent:
 
 @dataclass(frozen=True)
 class RoleStatus:
+    """A snapshot of one role's workers, backlog and breaker."""
+
     name: str
     workers: int
     capacity: int
@@ -102,42 +104,48 @@ class RoleStatus:
     dead_letters: int
     paused: bool
     breaker: str
-    """`closed`, `open`, or `exhausted` once it has held tasks for as long as it may."""
+    """This is `closed` or `open`, or `exhausted` once the breaker has held tasks for as long as it may."""
     breaker_reason: str | None
     pids: tuple[int, ...]
     usage: Usage
-    """Of all its tasks so far."""
+    """The total usage of all the role's tasks so far."""
+
+    @classmethod
+    def of(cls, name: str, role: RoleCounts) -> Self:
+        breaker = "closed"
+        if role.breaker:
+            breaker = "open" if role.breaker.holding else "exhausted"
+        return cls(
+            name=name,
+            workers=len(role.workers),
+            capacity=sum(worker.capacity for worker in role.workers),
+            backlog=max(0, role.tickets - role.running),
+            running=role.running,
+            dead_letters=role.letters,
+            paused=role.paused,
+            breaker=breaker,
+            breaker_reason=role.breaker.reason if role.breaker else None,
+            pids=tuple(worker.pid for worker in role.workers),
+            usage=role.usage,
+        )
 
 
 @dataclass(frozen=True)
 class MeshStatus:
+    """A snapshot of the whole mesh: its leader, its counts of runs, and its roles."""
+
     leader: str | None
     inbox: int
-    """Events that the orchestrator has yet to handle."""
+    """The number of inbox events that the orchestrator has yet to handle."""
     dead_letters: int
     approvals: int
     runs: dict[RunStatus, int]
     roles: dict[str, RoleStatus]
 
     @classmethod
-    def of(cls, census: MeshCounts) -> Self:
-        roles = {
-            name: RoleStatus(
-                name,
-                len(role.workers),
-                sum(worker.capacity for worker in role.workers),
-                max(0, role.tickets - role.running),
-                role.running,
-                role.letters,
-                role.paused,
-                "closed" if role.breaker is None else "open" if role.breaker.holding else "exhausted",
-                role.breaker.reason if role.breaker else None,
-                tuple(worker.pid for worker in role.workers),
-                role.usage,
-            )
-            for name, role in census.roles.items()
-        }
-        return cls(census.leader, census.inbox, census.letters, census.approvals, census.runs, roles)
+    def of(cls, counts: MeshCounts) -> Self:
+        roles = {name: RoleStatus.of(name, role) for name, role in counts.roles.items()}
+        return cls(counts.leader, counts.inbox, counts.letters, counts.approvals, counts.runs, roles)
 
 
 class RunFailed(RolemeshError):

@@ -1,36 +1,33 @@
-"""Wait for any number of runs on one connection. An announcement that is missed only delays the news."""
+"""This module waits for runs to end."""
 
 import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import aclosing
 
+from rolemesh.client.reads import no_such_run, read_runs
 from rolemesh.client.views import RunInfo
 from rolemesh_broker.store.archive.files import ArchiveError
 from rolemesh_broker.store.client.store import ClientStore
-from rolemesh_protocol.errors import NotFound, Unavailable
+from rolemesh_protocol.errors import Unavailable
 
 _RECHECK_SECONDS = 5
 _OUTAGE_SECONDS = 60
-_PAGE = 200
-
-
-async def read_runs(desk: ClientStore, run_ids: Sequence[str]) -> list[RunInfo | None]:
-    heads = await desk.heads(run_ids)
-    outputs = iter(await desk.values([(head.id, head.output) for head in heads if head]))
-    return [RunInfo.of(head, next(outputs)) if head else None for head in heads]
-
-
-def no_such_run(run_id: str) -> NotFound:
-    return NotFound(f"there is no run {run_id}. It may have expired, or belong to another mesh")
+_RUNS_PER_READ = 200
 
 
 class RunWatcher:
-    def __init__(self, desk: ClientStore) -> None:
-        self._desk = desk
+    """Waits for any number of runs on one subscription to the store.
+
+    The store announces each run that ends. All awaited runs are also read every few seconds, so a missed announcement
+    only causes a delay.
+    """
+
+    def __init__(self, store: ClientStore) -> None:
+        self._store = store
         self._waiters: dict[str, set[asyncio.Future[RunInfo]]] = {}
         self._unchecked: set[str] = set()
-        self._news = asyncio.Event()
+        self._has_unchecked = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
         self._reached_at = 0.0
 
@@ -38,7 +35,7 @@ class RunWatcher:
         future: asyncio.Future[RunInfo] = asyncio.get_running_loop().create_future()
         self._waiters.setdefault(run_id, set()).add(future)
         self._unchecked.add(run_id)
-        self._news.set()
+        self._has_unchecked.set()
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._watch())
         try:
@@ -61,7 +58,7 @@ class RunWatcher:
                     future.set_exception(error)
 
     async def _watch(self) -> None:
-        """A store that is restarting is waited for."""
+        """Listen and check while anyone waits. A short outage, such as a restart of the store, is retried."""
         self._reached_at = time.monotonic()
         while self._waiters:
             try:
@@ -77,29 +74,30 @@ class RunWatcher:
 
     async def _listen(self) -> None:
         recheck_at = 0.0
-        async with aclosing(self._desk.endings()) as endings:
+        async with aclosing(self._store.endings()) as endings:
             async for ended in endings:
-                if not self._waiters:  # or the first outage after a quiet spell would seem a long one
+                if not self._waiters:  # Otherwise idle time would count towards the length of the next outage.
                     self._reached_at = time.monotonic()
                 if time.monotonic() >= recheck_at:
-                    ended, recheck_at = list(self._waiters), time.monotonic() + _RECHECK_SECONDS
+                    ended = list(self._waiters)
+                    recheck_at = time.monotonic() + _RECHECK_SECONDS
                 self._unchecked.update(run_id for run_id in ended if run_id in self._waiters)
                 if self._unchecked:
-                    self._news.set()
+                    self._has_unchecked.set()
 
     async def _check(self) -> None:
         while True:
-            await self._news.wait()
-            self._news.clear()
+            await self._has_unchecked.wait()
+            self._has_unchecked.clear()
             while self._unchecked:
-                run_ids = [self._unchecked.pop() for _ in range(min(_PAGE, len(self._unchecked)))]
+                run_ids = [self._unchecked.pop() for _ in range(min(_RUNS_PER_READ, len(self._unchecked)))]
                 await self._read(run_ids)
                 self._reached_at = time.monotonic()
 
     async def _read(self, run_ids: Sequence[str]) -> None:
-        """An archived copy that cannot be read fails only those who wait for its run."""
+        """If an archived copy cannot be read, only the callers that wait for that run get the error."""
         try:
-            runs = await read_runs(self._desk, run_ids)
+            runs = await read_runs(self._store, run_ids)
         except ArchiveError as error:
             if len(run_ids) == 1:
                 self._fail(error, run_ids)
@@ -108,9 +106,9 @@ class RunWatcher:
                     await self._read([run_id])
         else:
             for run_id, run in zip(run_ids, runs, strict=True):
-                self._settle(run_id, run)
+                self._resolve(run_id, run)
 
-    def _settle(self, run_id: str, run: RunInfo | None) -> None:
+    def _resolve(self, run_id: str, run: RunInfo | None) -> None:
         for future in self._waiters.get(run_id, ()):
             if future.done():
                 continue

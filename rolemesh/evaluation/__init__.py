@@ -1,1 +1,1 @@
-"""Score a workflow on labelled cases."""
+"""This package scores a workflow on labelled cases, for `rolemesh eval`."""

@@ -1,4 +1,4 @@
-"""A file's rows as cases: what the workflow is given, and the labels that it must never see."""
+"""This module splits each row of a file into the workflow's input and the labels, which the workflow must not see."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,10 +10,9 @@ from typing import Any
 
 from rolemesh.rows import Row, read_rows
 from rolemesh.rows.schema import Column, RowSchema
-from rolemesh_orchestrator.engine.compiler import CompiledMesh
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import InvalidInput
-from rolemesh_protocol.mesh.definition import Definition
+from rolemesh_protocol.mesh.graph import dependencies
 from rolemesh_protocol.mesh.model import Mesh
 from rolemesh_protocol.wording import listing, suggestion
 
@@ -23,25 +22,28 @@ WHOLE = "."
 
 @dataclass(frozen=True)
 class Case:
+    """One input with the output that is expected for it."""
+
     key: str
-    """A digest of its input, and which occurrence of it this is. It finds the case in a baseline."""
+    """The input's digest with the number of its occurrence in the file. This finds the case in a baseline."""
     row: Row
-    """With only the input as its value."""
+    """The row's value is the input alone, without the labels."""
     expected: dict[str, Any]
-    """By field of the output."""
+    """The label for each field of the output."""
 
 
 def _output_fields(mesh: Mesh, workflow: str) -> list[str]:
-    """None are known if the output is one expression."""
+    """Return the names of the output's fields. None are known if the output is a single expression."""
     output = mesh.workflows[workflow].output
     if output is None:
-        steps = CompiledMesh(Definition.of(mesh).encode()).workflow(workflow).steps
-        return [name for name, step in steps.items() if not step.dependents]
+        steps = mesh.workflows[workflow].steps
+        needed = {need for name, step in steps.items() for need in dependencies(step, name)}
+        return [name for name in steps if name not in needed]
     return list(output) if isinstance(output, dict) else []
 
 
 def _columns(options: Sequence[str], fields: list[str], shape: RowSchema) -> dict[str, str]:
-    """The column that `--expect` names for each field."""
+    """Return the column that `--expect` names for each field."""
     columns: dict[str, str] = {}
     for option in options:
         field, equals, column = (part.strip() for part in option.partition("="))
@@ -57,7 +59,7 @@ def _columns(options: Sequence[str], fields: list[str], shape: RowSchema) -> dic
 
 
 def _read(path: Path, schema: dict[str, Any], labels: Sequence[str], encoding: str, sheet: str | None) -> list[Row]:
-    """A table's labels are read as text, since their type is known only once there is an output."""
+    """A table's labels are read as text, because their type is known only once there is an output."""
     read = partial(read_rows, path, encoding=encoding, sheet=sheet)
     as_text = {label: {"type": "string"} for label in labels}
     try:
@@ -70,6 +72,7 @@ def _read(path: Path, schema: dict[str, Any], labels: Sequence[str], encoding: s
 
 
 def _split(value: Any, columns: Mapping[str, str], hidden: set[str], shape: RowSchema) -> tuple[Any, dict[str, Any]]:
+    """Split a row into its input and its labels. The `hidden` columns are kept out of the input."""
     if not isinstance(value, dict):
         return value, {}
     spelling = RowSchema(frozenset(), dict.fromkeys(hidden, Column()), ())
@@ -97,21 +100,24 @@ def read_cases(
     encoding: str = "utf-8",
     sheet: str | None = None,
 ) -> list[Case]:
-    """A row that cannot be used keeps its place, with an error, so that it counts as wrong."""
+    """Read the cases. A row that cannot be used stays in the list with an error, so that it counts as wrong."""
     schema = mesh.workflows[workflow].input or {}
-    shape, fields = RowSchema.of(schema), _output_fields(mesh, workflow)
+    shape = RowSchema.of(schema)
+    fields = _output_fields(mesh, workflow)
     named = _columns(expect, fields, shape)
-    alike = {name: name for name in fields if name not in shape.columns}
-    hidden = {*named.values(), *alike, *({"expected"} - shape.columns.keys())}
+    same_named = {name: name for name in fields if name not in shape.columns}
+    hidden = {*named.values(), *same_named, *({"expected"} - shape.columns.keys())}
     rows = _read(path, schema, sorted(hidden), encoding, sheet)
     present = list({name: None for row in rows if isinstance(row.value, dict) for name in row.value})
-    cases, seen = [], Counter[str]()
+    cases = []
+    seen: Counter[str] = Counter()
     for row in rows:
-        given, expected = _split(row.value, named or alike, hidden, shape)
+        given, expected = _split(row.value, named or same_named, hidden, shape)
         error = row.error
         if need_labels and not expected and not error:
             error = InvalidInput(f"line {row.line}: the case has no label")
-        seen[digest := jsonvalue.fingerprint(given)] += 1
+        digest = jsonvalue.fingerprint(given)
+        seen[digest] += 1
         cases.append(Case(f"{digest}:{seen[digest]}", replace(row, value=given, error=error), expected))
 
     if all(row.error for row in rows):

@@ -1,4 +1,4 @@
-"""The outcome of an evaluation. As JSON it is also the baseline for a later one."""
+"""These models hold the outcome of an evaluation. Saved as JSON, a report is also the baseline for a later one."""
 
 from pathlib import Path
 from statistics import fmean
@@ -12,13 +12,15 @@ from rolemesh_protocol.messages.result import Failure, Usage
 
 
 class CaseResult(BaseModel):
+    """The outcome of one case."""
+
     key: str
     line: int | None
     run: str | None
     input: Any
     expected: dict[str, Any]
     actual: Any
-    """The labelled fields of the output, or all of it under a scorer."""
+    """The labelled fields of the output, or the whole output if the user gave a scorer."""
     error: Failure | None
     scores: dict[str, float]
     score: float
@@ -26,6 +28,8 @@ class CaseResult(BaseModel):
 
 
 class RoleStats(BaseModel):
+    """What one role did over all the cases."""
+
     tasks: int
     succeeded: int
     retries: int
@@ -36,11 +40,15 @@ class RoleStats(BaseModel):
 
 
 class FieldScore(BaseModel):
+    """The mean score of one field, over the cases that have a score for it."""
+
     score: float
     cases: int
 
 
 class ScoreChange(BaseModel):
+    """One case's score in the baseline and now."""
+
     key: str
     line: int | None
     run: str | None
@@ -49,7 +57,7 @@ class ScoreChange(BaseModel):
 
 
 class Comparison(BaseModel):
-    """Over the cases that both have."""
+    """A comparison with a baseline, over the cases that both reports have."""
 
     shared: int
     added: int
@@ -61,6 +69,8 @@ class Comparison(BaseModel):
 
 
 class EvaluationReport(BaseModel):
+    """The scores of one workflow on one file of cases."""
+
     format: Literal[1] = 1
     workflow: str
     score: float
@@ -73,7 +83,7 @@ class EvaluationReport(BaseModel):
 
     @classmethod
     def of(cls, workflow: str, cases: list[CaseResult], roles: dict[str, RoleStats]) -> Self:
-        """A case with an error is wrong in each field that it has a label for, or in all if that is not known."""
+        """A case with an error is wrong in each field that it has a label for. With no scores, it is wrong in all."""
         names = {name: None for case in cases for name in case.scores}
         scores = [case.scores or dict.fromkeys(names, 0.0) for case in cases]
         columns = {name: [each[name] for each in scores if name in each] for name in names}

@@ -1,4 +1,4 @@
-"""What each role did, over many runs and their children."""
+"""This module adds up what each role did, over many runs and their child runs."""
 
 import math
 import re
@@ -6,8 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from rolemesh.evaluation.report import RoleStats
-from rolemesh.replay.recording import states_of
 from rolemesh_protocol.messages.result import NO_USAGE, Usage
+from rolemesh_protocol.runs import history
 from rolemesh_protocol.runs.export import RunExport
 from rolemesh_protocol.runs.states import Status, TaskState
 
@@ -15,7 +15,7 @@ _REVISION = re.compile(r"(.+)/draft(?!1$)\d+")
 
 
 @dataclass
-class _Role:
+class _RoleTotals:
     tasks: int = 0
     succeeded: int = 0
     retries: int = 0
@@ -25,14 +25,14 @@ class _Role:
 
 
 def _working_seconds(run: RunExport) -> dict[str, float]:
-    """By path. Time in a queue says how many cases were sent at once, and nothing about the role."""
+    """Return how long each path's attempts ran. Time in a queue is left out, because it says nothing about the role."""
     began: dict[str, float] = {}
     worked: defaultdict[str, float] = defaultdict(float)
-    for event in run.history:
-        if event["type"] == "attempt_started":
-            began[event["path"]] = event["at"]
-        elif event["type"].startswith("attempt_") and event.get("path") in began:
-            worked[event["path"]] += event["at"] - began.pop(event["path"])
+    for event in map(history.parse, run.history):
+        if isinstance(event, history.AttemptStarted):
+            began[event.path] = event.at
+        elif isinstance(event, history.AttemptEnded) and event.path in began:
+            worked[event.path] += event.at - began.pop(event.path)
     return worked
 
 
@@ -41,22 +41,32 @@ def _percentile(values: list[float], share: float) -> float | None:
 
 
 class RoleStatsCollector:
+    """Takes exported runs one by one, and gives the totals for each role."""
+
     def __init__(self) -> None:
-        self._roles: defaultdict[str, _Role] = defaultdict(_Role)
+        self._roles: defaultdict[str, _RoleTotals] = defaultdict(_RoleTotals)
 
     def add(self, run: RunExport) -> None:
-        states, worked = states_of(run), _working_seconds(run)
+        states = run.states()
+        worked = _working_seconds(run)
         for path, state in states.items():
-            if isinstance(state, TaskState) and state.number:
-                role, succeeded = self._roles[state.role], state.status is Status.SUCCEEDED
-                role.tasks += 1
-                role.succeeded += succeeded
-                role.retries += max(0, state.attempt - 1 - (state.ended_at is not None and not succeeded))
-                role.revisions += bool((draft := _REVISION.fullmatch(path)) and states[draft[1]].kind == "review")
-                role.usage += state.usage or NO_USAGE
-                role.seconds += [worked[path]] if path in worked else []
+            if not (isinstance(state, TaskState) and state.number):
+                continue
+            role = self._roles[state.role]
+            role.tasks += 1
+            role.usage += state.usage or NO_USAGE
+            retries = state.attempt - 1
+            if state.status is Status.SUCCEEDED:
+                role.succeeded += 1
+            elif state.ended_at is not None:
+                retries -= 1  # The counter is already at an attempt that never began.
+            role.retries += max(0, retries)
+            if (draft := _REVISION.fullmatch(path)) and states[draft[1]].kind == "review":
+                role.revisions += 1
+            if path in worked:
+                role.seconds.append(worked[path])
 
-    def figures(self) -> dict[str, RoleStats]:
+    def stats(self) -> dict[str, RoleStats]:
         return {
             name: RoleStats(
                 **vars(role), p50_seconds=_percentile(role.seconds, 0.5), p95_seconds=_percentile(role.seconds, 0.95)

@@ -1,4 +1,4 @@
-"""From a case and its output to scores between 0 and 1, by name."""
+"""The scorers in this module compare a case with its output, and give named scores between 0 and 1."""
 
 import inspect
 import re
@@ -19,13 +19,15 @@ from rolemesh_protocol.errors import InvalidInput, InvalidMesh
 
 _TYPES = {bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 _ISO_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
-_OFFERED = ("output", "expected", "input")
+_SCORER_ARGUMENTS = ("output", "expected", "input")
 
 
 def field_of(output: Any, field: str) -> Any:
-    """Null where the output lacks it. `a.b` is a field inside a field, and `a.0` an item."""
-    if field == WHOLE or (isinstance(output, dict) and field in output):
-        return output if field == WHOLE else output[field]
+    """Return a field of the output, or None if it is missing. `a.b` is a nested field, and `a.0` is a list's item."""
+    if field == WHOLE:
+        return output
+    if isinstance(output, dict) and field in output:
+        return output[field]
     for part in field.split("."):
         if isinstance(output, list) and part.isdecimal() and int(part) < len(output):
             output = output[int(part)]
@@ -46,7 +48,7 @@ class LabelScorer:
         self._strict_reader = CellReader(texts, columns, "")
 
     async def score(self, case: Case, output: Any) -> dict[str, float]:
-        """Raises AmbiguousCell for a label that has two readings."""
+        """Score each labelled field. Raise AmbiguousCell for a label that can be read in two ways."""
         labels = case.expected.items()
         return {field: float(self.matches(field, label, field_of(output, field))) for field, label in labels}
 
@@ -58,7 +60,7 @@ class LabelScorer:
             return label.strip() == "null"
         if not isinstance(actual, str):
             column = Column(frozenset({_TYPES[type(actual)]}))
-        elif _plain(label) == _plain(actual):
+        elif _normalized(label) == _normalized(actual):
             return True
         elif _ISO_DATE.fullmatch(actual):
             column = Column(format="date")
@@ -77,40 +79,43 @@ class LabelScorer:
             return False
 
 
-def _plain(text: str) -> str:
-    """Text without the differences that a reader cannot see."""
+def _normalized(text: str) -> str:
+    """Remove the differences that a reader cannot see."""
     return unicodedata.normalize("NFC", text).replace("\u00a0", " ").strip()
 
 
 def nearly_matches(label: Any, actual: Any) -> bool:
-    """It is wrong only by case, width, spacing or punctuation, so the label may be mistyped."""
-    if not (isinstance(label, str) and isinstance(actual, str)) or _plain(label) == _plain(actual):
+    """Whether the two differ only by case, width, spacing or punctuation, which suggests a mistyped label."""
+    if not (isinstance(label, str) and isinstance(actual, str)) or _normalized(label) == _normalized(actual):
         return False
     one, other = ([*filter(str.isalnum, unicodedata.normalize("NFKC", text).casefold())] for text in (label, actual))
     return one == other
 
 
 class ScorerFailed(Exception):
-    """The user's function raised, or gave no score."""
+    """The user's scorer raised an error, or returned no valid score."""
 
 
 class UserScorer:
+    """Calls the function that the user named with `--scorer`, and checks what it returns."""
+
     def __init__(self, reference: str, folder: Path) -> None:
         if ":" not in reference:
             raise InvalidInput(f"--scorer {reference}: write it as module:function")
         try:
-            self._function, self._folder = import_object(reference, folder), folder
+            self._function = import_object(reference, folder)
         except InvalidMesh as error:
             raise InvalidInput(f"--scorer {reference}: {error}") from None
+        self._folder = folder
         self._names = list(inspect.signature(self._function).parameters) if callable(self._function) else []
-        if "output" not in self._names or not {*self._names} <= {*_OFFERED}:
+        if "output" not in self._names or not {*self._names} <= {*_SCORER_ARGUMENTS}:
             raise InvalidInput(f"--scorer {reference}: it must take `output`, and may take `expected` and `input`")
 
     async def __call__(self, case: Case, output: Any) -> dict[str, float]:
         expected = case.expected[WHOLE] if list(case.expected) == [WHOLE] else case.expected
-        offered = dict(zip(_OFFERED, deepcopy((output, expected, case.row.value)), strict=True))
+        arguments = dict(zip(_SCORER_ARGUMENTS, deepcopy((output, expected, case.row.value)), strict=True))
         try:
-            given = self._function(**{name: offered[name] for name in self._names})
+            given = self._function(**{name: arguments[name] for name in self._names})
             given = await given if inspect.isawaitable(given) else given
         except Exception as error:  # noqa: BLE001 - the user's code
             raise ScorerFailed(describe_error(error, self._folder)) from None

@@ -1,4 +1,4 @@
-"""Who is calling: the holder of a bearer token, or a browser that has signed in."""
+"""This module identifies the caller of a request: the holder of a bearer token, or a browser that has signed in."""
 
 import base64
 import hashlib
@@ -17,7 +17,7 @@ _PAGE = Path(__file__).with_name("sign-in.html").read_text()
 _FORM = Template(_PAGE, autoescape=True)
 _STYLE = _PAGE.partition("<style>")[2].partition("</style>")[0]
 FORM_STYLE_HASH = f"sha256-{base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()}"
-"""The form carries its own style, as the console's stylesheet needs a token too."""
+"""The sign-in form has an inline style, because the console's stylesheet is served only after signing in."""
 
 router = APIRouter(include_in_schema=False)
 
@@ -31,7 +31,7 @@ def identify(request: Request) -> Caller | None:
 
 
 def check_origin(request: Request) -> None:
-    """SameSite is not enough: another port or subdomain is the same site."""
+    """Refuse a request from another origin. SameSite cookies are not enough, as other ports are the same site."""
     if site := request.headers.get("sec-fetch-site"):
         same = site == "same-origin"
     else:  # Browsers send that header only over TLS and to localhost.
@@ -41,12 +41,14 @@ def check_origin(request: Request) -> None:
 
 
 async def reader(request: Request) -> Caller:
+    """Require any valid token or cookie."""
     if caller := identify(request):
         return caller
     raise RolemeshError("send the API's token in the header `Authorization: Bearer TOKEN`", code=Code.UNAUTHENTICATED)
 
 
 async def writer(request: Request) -> Caller:
+    """Require a token or cookie that may change things."""
     caller = await reader(request)
     if not caller.can_write:
         raise RolemeshError("this token is read-only", code=Code.NOT_PERMITTED)
@@ -64,7 +66,8 @@ def sign_in_form(request: Request, then: str = "/", problem: str = "") -> Respon
     return HTMLResponse(page, 401, {"WWW-Authenticate": "Bearer"})
 
 
-def _admit(request: Request, caller: Caller, then: str = "/") -> Response:
+def _start_session(request: Request, caller: Caller, then: str = "/") -> Response:
+    """Set the caller's cookie, and redirect to `then` if that is a path on this server."""
     response = RedirectResponse(then if re.fullmatch(r"/(?![/\\])[!-~]*", then) else "/", 303)
     response.set_cookie(
         request.app.state.cookie,
@@ -82,7 +85,7 @@ async def follow_link(request: Request, once: str = "") -> Response:
     state = request.app.state
     if once not in state.used_links and (caller := state.tokens.redeem("link", once, since=state.links_since)):
         state.used_links.add(once)
-        return _admit(request, caller)
+        return _start_session(request, caller)
     if identify(request):
         return RedirectResponse("/", 303)
     stale = "That link has been used or has expired. `rolemesh serve --link` prints another."
@@ -100,7 +103,7 @@ async def sign_in(
     if caller is None:
         return sign_in_form(request, then, "That is not this mesh's token.")
     check_origin(request)
-    return _admit(request, caller, then)
+    return _start_session(request, caller, then)
 
 
 @router.post("/sign-out")

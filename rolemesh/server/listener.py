@@ -1,4 +1,4 @@
-"""The server's socket."""
+"""This module opens the socket that the server listens on."""
 
 import errno
 import socket
@@ -16,7 +16,7 @@ def url_of(host: str, port: int) -> str:
 
 
 def listen(host: str, port: int | None) -> socket.socket:
-    """Unless a port is asked for, on the first free one from the default up."""
+    """Listen on `port`. If it is None, use the first free port from the default upwards."""
     for candidate in range(DEFAULT_PORT, DEFAULT_PORT + _PORTS_TO_TRY) if port is None else ():
         with suppress(PortInUse):
             return listen(host, candidate)
@@ -26,5 +26,6 @@ def listen(host: str, port: int | None) -> socket.socket:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise PortInUse(f"port {port} on {host} is in use. Choose another for the API") from None
         raise Misconfigured(f"cannot listen on {host}:{port}: {error}. Check the host and the port") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio does not, for a socket that it is given.
+    # asyncio sets this option only on the sockets that it creates itself.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

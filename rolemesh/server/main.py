@@ -1,4 +1,4 @@
-"""The application on Uvicorn."""
+"""This module runs the web application on Uvicorn."""
 
 import socket
 import threading
@@ -17,10 +17,12 @@ _GRACE_SECONDS = 5
 
 
 class ApiServer(uvicorn.Server):
+    """The HTTP server for one mesh's API and console."""
+
     def __init__(self, mesh: str, redis_url: str | None, tokens: Tokens) -> None:
         self._client = AsyncClient(mesh, redis_url)
         self.app = create_app(self._client, tokens, links_since=int(time.time()))
-        list(iter_route_contexts(self.app.routes))  # Or FastAPI would build them during the first request.
+        list(iter_route_contexts(self.app.routes))  # Otherwise FastAPI builds them in the first request.
         config = uvicorn.Config(
             self.app,
             log_config=None,
@@ -34,7 +36,7 @@ class ApiServer(uvicorn.Server):
         super().__init__(config)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self.app.state.closing = True  # Streams of events end, and their readers resume elsewhere.
+        self.app.state.closing = True  # This ends the event streams, whose readers then resume on another replica.
         await super().shutdown(sockets)
         await self._client.close()
 

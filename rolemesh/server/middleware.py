@@ -1,4 +1,4 @@
-"""What holds for every request, whatever its route: a token, a bound on size, and a browser's safety headers."""
+"""This module holds the security rules that apply to every request, whatever its route."""
 
 from fastapi import Request, Response
 from starlette.datastructures import MutableHeaders
@@ -10,9 +10,9 @@ from rolemesh.server.responses import error_response
 from rolemesh_protocol.bounds import KIB, MAX_PAYLOAD_BYTES, MIB
 from rolemesh_protocol.errors import Code, RolemeshError
 
-_OPEN = ("/healthz", "/readyz", "/metrics", "/sign-in")
+_PUBLIC_PATHS = ("/healthz", "/readyz", "/metrics", "/sign-in")
 _MAX_BODY_BYTES = MAX_PAYLOAD_BYTES + MIB
-_MAX_OPEN_BODY_BYTES = 16 * KIB
+_MAX_PUBLIC_BODY_BYTES = 16 * KIB
 _HEADERS = {
     "Content-Security-Policy": (
         f"default-src 'none'; script-src 'self'; style-src 'self' '{auth.FORM_STYLE_HASH}'; img-src 'self' data:; "
@@ -28,40 +28,47 @@ _HEADERS = {
 
 
 class SecurityMiddleware:
+    """Requires a token, limits the size of the body, and adds the security headers for browsers."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
         if scope["type"] != "http":
-            return await self._app(scope, receive, send) if scope["type"] == "lifespan" else None
-        request, is_open = Request(scope), scope["path"] in _OPEN
-        limit, received = _MAX_OPEN_BODY_BYTES if is_open else _MAX_BODY_BYTES, 0
+            return None
+        is_public = scope["path"] in _PUBLIC_PATHS
+        limit = _MAX_PUBLIC_BODY_BYTES if is_public else _MAX_BODY_BYTES
+        received = 0
 
-        async def bounded() -> Message:
+        async def receive_within_limit() -> Message:
             nonlocal received
             message = await receive()
             received += len(message.get("body", b""))
             if received > limit:
-                raise HTTPException(413, f"a request's body may be {limit:,} bytes")
+                raise HTTPException(413, f"a request's body may be at most {limit:,} bytes")
             return message
 
-        async def guarded(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 for name, value in _HEADERS.items():
                     headers.setdefault(name, value)
             await send(message)
 
-        if scope["path"].startswith("/v1/"):  # Routed undecoded, as an id may hold a slash. See api/common.py.
+        if scope["path"].startswith("/v1/"):
+            # An id may hold an encoded slash, so routing uses the raw path. `Segment` in api/common.py decodes it.
             scope["path"] = scope["raw_path"].decode("latin-1")
-        refused = None if is_open else await _refuse(request)
-        return await (refused or self._app)(scope, bounded, guarded)
+        refused = None if is_public else await _refusal(Request(scope))
+        return await (refused or self._app)(scope, receive_within_limit, send_with_headers)
 
 
-async def _refuse(request: Request) -> Response | None:
-    path, reads = request.scope["path"], request.method in ("GET", "HEAD")
+async def _refusal(request: Request) -> Response | None:
+    """Return the response that refuses this request, or None if its caller is allowed."""
+    reads = request.method in ("GET", "HEAD")
     try:
-        await (auth.reader if reads or path == "/sign-out" else auth.writer)(request)
+        await (auth.reader if reads or request.scope["path"] == "/sign-out" else auth.writer)(request)
     except RolemeshError as error:
         if error.code == Code.UNAUTHENTICATED and "text/html" in request.headers.get("accept", ""):
             asked = (request.scope["raw_path"] + b"?" + request.scope["query_string"]).decode("latin-1").rstrip("?")

@@ -1,4 +1,4 @@
-"""/healthz, /readyz and /metrics. They need no token, so they say nothing of any run or of the store's address."""
+"""This module serves /healthz, /readyz and /metrics. They need no token, so they reveal no run and no address."""
 
 import asyncio
 import time
@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rolemesh.client.asynchronous import AsyncClient
 from rolemesh_protocol.errors import RolemeshError
 
-_STORE_SECONDS = 2
+_PING_TIMEOUT_SECONDS = 2
 
 
 def install(app: FastAPI, client: AsyncClient) -> None:
@@ -30,13 +30,13 @@ def install(app: FastAPI, client: AsyncClient) -> None:
         async def serve(scope: Scope, receive: Receive, send: Send) -> None:
             began = time.monotonic()
 
-            async def noting(message: Message) -> None:
+            async def observe_and_send(message: Message) -> None:
                 if message["type"] == "http.response.start":
                     route = getattr(scope.get("route"), "path", "")
                     seconds.labels(client.mesh, route, message["status"]).observe(time.monotonic() - began)
                 await send(message)
 
-            await inner(scope, receive, noting)
+            await inner(scope, receive, observe_and_send)
 
         return serve
 
@@ -49,8 +49,8 @@ def install(app: FastAPI, client: AsyncClient) -> None:
     @app.get("/readyz", include_in_schema=False)
     async def ready() -> Response:
         try:
-            async with asyncio.timeout(_STORE_SECONDS):
-                await client.browse.ping()
+            async with asyncio.timeout(_PING_TIMEOUT_SECONDS):
+                await client.inspector.ping()
         except (RolemeshError, TimeoutError):
             return PlainTextResponse("the store cannot be used\n", 503)
         return PlainTextResponse("ok\n")

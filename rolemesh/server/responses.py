@@ -1,4 +1,4 @@
-"""JSON responses that keep users' data exact, and the status that goes with each error."""
+"""This module builds the API's JSON responses, and gives each error its HTTP status."""
 
 from dataclasses import fields, is_dataclass
 from datetime import datetime
@@ -30,7 +30,7 @@ _STATUSES: dict[str, int] = {
 
 
 def plain(value: Any) -> Any:
-    """Pydantic's JSON mode is avoided, as it fails on a lone surrogate."""
+    """Convert a value to plain JSON types. Pydantic's JSON mode is avoided, because it fails on a lone surrogate."""
     if isinstance(value, BaseModel):
         return {name: plain(inner) for name, inner in value}
     if is_dataclass(value):
@@ -43,11 +43,15 @@ def plain(value: Any) -> Any:
 
 
 class ExactJSONResponse(JSONResponse):
+    """A JSON response that keeps users' text and numbers exactly as they are."""
+
     def render(self, content: Any) -> bytes:
         return jsonvalue.dumps(plain(content))
 
 
 class Problem(BaseModel):
+    """The body of every error response."""
+
     code: str
     message: str
     writes: list[str] | None = Field(None, description="With 409: the writes that the request would repeat.")
@@ -59,19 +63,24 @@ def status_of(error: RolemeshError) -> int:
 
 async def error_response(_: Request, error: Exception) -> Response:
     headers: dict[str, str] = {}
-    code: str
+    status = 500
+    code: str = Code.INTERNAL_ERROR
+    message = "the server failed. Its log has the cause"
     if isinstance(error, RolemeshError):
-        status, code, message = status_of(error), error.code, str(error)
+        status = status_of(error)
+        code = error.code
+        message = str(error)
     elif isinstance(error, RequestValidationError):
-        status, code = 422, Code.INVALID_INPUT
+        status = 422
+        code = Code.INVALID_INPUT
         message = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:5])
     elif isinstance(error, HTTPException):
-        status, message, headers = error.status_code, error.detail, dict(error.headers or {})
+        status = error.status_code
         if status == 204:
             return Response(status_code=204)
         code = {404: Code.NOT_FOUND, 413: Code.TOO_LARGE}.get(status, Code.INVALID_INPUT)
-    else:
-        status, code, message = 500, Code.INTERNAL_ERROR, "the server failed. Its log has the cause"
+        message = error.detail
+        headers.update(error.headers or {})
     if status == 401:
         headers["WWW-Authenticate"] = "Bearer"
     if status in (429, 503):

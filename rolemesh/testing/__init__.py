@@ -1,4 +1,4 @@
-"""Run one role or a whole workflow inside your own tests."""
+"""This package lets you run one role or a whole workflow inside your own tests."""
 
 from rolemesh.replay.replay import replay
 from rolemesh.testing.assertions import assert_replays

@@ -1,4 +1,4 @@
-"""An export as a regression test."""
+"""This module turns an exported run into a regression test."""
 
 import warnings
 from pathlib import Path

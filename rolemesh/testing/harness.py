@@ -1,7 +1,4 @@
-"""The real orchestrator and workers as threads of the test's own process, on a temporary Valkey.
-
-So handlers can be patched, covered and stepped through. Only Celery is left out: envelopes are handed over directly.
-"""
+"""The Harness runs a mesh inside a test's own process."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +12,7 @@ from typing import Any, Self
 from rolemesh.client.blocking import Client
 from rolemesh.local.store.valkey import Valkey
 from rolemesh.replay.imports import ProjectImports
-from rolemesh.testing.scripted_model import UnscriptedModel
+from rolemesh.testing.scripted_model import unscripted_model
 from rolemesh_agents.models.chat import Provider
 from rolemesh_agents.roles.loaded import LoadedRole
 from rolemesh_agents.roles.overrides import Overrides
@@ -31,14 +28,20 @@ from rolemesh_protocol.messages.result import Result
 from rolemesh_protocol.wording import listing
 
 _BACKOFF = 0.01
-_NOTES = ("output", "confidence", "evidence", "summary", "handoff")
+_RESULT_FIELDS = ("output", "confidence", "evidence", "summary", "handoff")
 
 
 class Harness:
+    """Runs the real orchestrator and workers as threads, on a temporary Valkey.
+
+    Handlers can therefore be patched, covered and stepped through. Only Celery is left out: the harness hands each
+    envelope straight to its worker.
+    """
+
     client: Client
-    """For all that `run` and `call` do not cover."""
+    """A client for everything that `run` and `call` do not cover."""
     redis_url: str
-    """The temporary store, for code under test that makes its own client."""
+    """The URL of the temporary store, for code under test that makes its own client."""
 
     def __init__(
         self,
@@ -49,18 +52,18 @@ class Harness:
         models: Mapping[str, Provider] = {},
         live: bool = False,
     ) -> None:
-        """`handlers`, `tools` and `models` stand in for those that they name.
+        """`handlers`, `tools` and `models` replace the ones that they name.
 
-        Only if `live` are the other models, and the webhooks, really called.
+        The other models, and the webhooks, are really called only if `live` is set.
         """
         self._file = Path(mesh_file)
         document = read_mesh(self._file, lambda path: path[0] in ("name", "roles", "limits") or live)
-        unscripted = {} if live else {name: UnscriptedModel(name) for name in document.mesh.models}
-        self._stand_ins = Overrides(handlers, tools, {**unscripted, **models})
+        unscripted = {} if live else {name: unscripted_model(name) for name in document.mesh.models}
+        self._overrides = Overrides(handlers, tools, {**unscripted, **models})
         mesh = _for_testing(document.mesh)
-        self._document = replace(
-            document, mesh=mesh if live else mesh.model_copy(update={"webhooks": {}, "archive": None})
-        )
+        if not live:
+            mesh = mesh.model_copy(update={"webhooks": {}, "archive": None})
+        self._document = replace(document, mesh=mesh)
         self._workflows = document.mesh.workflows
         self._workers: dict[str, Worker] = {}
         self._running = ExitStack()
@@ -80,7 +83,7 @@ class Harness:
             self.redis_url = url = running.enter_context(Valkey(folder)).url
             settings = Settings.load(redis_url=url, redis_password=None)
             for name in mesh.roles:
-                role = LoadedRole(self._document, self._file, name, self._stand_ins)
+                role = LoadedRole(self._document, self._file, name, self._overrides)
                 connection = Connection(url, mesh.name)
                 running.callback(connection.close)
                 self._workers[name] = worker = Worker(role, settings, connection, recycles=False)
@@ -96,30 +99,32 @@ class Harness:
         self._running.close()
 
     def publish(self, requests: Sequence[OutgoingEnvelope]) -> None:
+        """The orchestrator calls this in place of a queue."""
         for request in requests:
             self._workers[request.role].deliver(request.envelope)
 
     def run(self, workflow: str, input: Any = None, *, timeout: float = 60, **options: Any) -> Any:
-        """The workflow's output. Raises RunFailed. `options` are those of `Client.submit`."""
+        """Run a workflow and return its output, or raise RunFailed. `options` are those of `Client.submit`."""
         self._require("workflow", [workflow], self._workflows)
         return self.client.submit(workflow, input, **options).result(timeout)
 
     def call(self, role: str, input: Any = None, *, timeout: float = 60, **options: Any) -> Result[Any]:
-        """Give one role one task, with its checks and retries. Raises RunFailed."""
+        """Give one role one task, with its checks and retries. Return its result, or raise RunFailed."""
         self._require("role", [role], self._document.mesh.roles)
         run = self.client.submit(f"_{role}"[:64], input, **options)
-        fields, info = run.result(timeout), run.info()
+        fields = run.result(timeout)
+        info = run.info()
         warnings = [warning.removeprefix(f"step {role}: ") for warning in info.warnings]
         return Result(**fields, warnings=warnings, usage=info.usage)
 
 
 def _for_testing(mesh: Mesh) -> Mesh:
-    """Retries come at once, nothing is held by a breaker, and each role has a workflow that only calls it."""
+    """Change the mesh so that retries come at once, no breaker opens, and each role has a workflow that calls it."""
     quick = {"backoff": _BACKOFF, "breaker": False, "isolation": "none"}
     calls = {
         f"_{role}"[:64]: Workflow(
             steps={role: Step(role=role)},
-            output={name: f"{{{{ steps['{role}'].{name} }}}}" for name in _NOTES},
+            output={name: f"{{{{ steps['{role}'].{name} }}}}" for name in _RESULT_FIELDS},
         )
         for role in mesh.roles
     }

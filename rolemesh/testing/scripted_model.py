@@ -1,4 +1,4 @@
-"""A model that says what a test tells it to."""
+"""The models in this module stand in for real ones in tests."""
 
 from collections import deque
 from typing import Any
@@ -15,15 +15,16 @@ def tool_call(name: str, /, **arguments: Any) -> ToolCall:
 
 
 class ScriptedModel:
-    """Gives its replies in order. Each is text, a value to send as JSON, a `tool_call`, or a function of the chat.
+    """A model that gives the replies of a script, in order.
 
-    A function in last place answers every further call.
+    Each reply is text, a value to send as JSON, a `tool_call`, or a function of the chat. A function in last place
+    answers every further call.
     """
 
     def __init__(self, *replies: Any) -> None:
         self._replies = deque(replies)
         self.chats: list[Chat] = []
-        """What it was asked."""
+        """The requests that the model has received."""
 
     def add(self, *replies: Any) -> None:
         self._replies += replies
@@ -32,8 +33,11 @@ class ScriptedModel:
         self.chats.append(chat)
         if not self._replies:
             raise ProviderError("unusable", f"the scripted model has no reply for its call number {len(self.chats)}")
-        reply = self._replies[0] if len(self._replies) == 1 and callable(self._replies[0]) else self._replies.popleft()
-        reply = reply(chat) if callable(reply) else reply
+        reply = self._replies[0]
+        if len(self._replies) > 1 or not callable(reply):
+            self._replies.popleft()
+        if callable(reply):
+            reply = reply(chat)
         calls = reply if isinstance(reply, list) and reply else [reply]
         if all(isinstance(call, ToolCall) for call in calls):
             return Reply(calls=tuple(calls), usage=_usage(chat, "".join(call.arguments for call in calls)))
@@ -41,19 +45,17 @@ class ScriptedModel:
         return Reply(text, usage=_usage(chat, text))
 
     async def close(self) -> None:
-        """It holds nothing."""
+        """A scripted model has nothing to close."""
 
 
-class UnscriptedModel(ScriptedModel):
-    """Keeps a test from calling a real model by accident."""
+def unscripted_model(name: str) -> ScriptedModel:
+    """Return a model that always fails, so that a test cannot call the real one by accident."""
 
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self._name = name
+    def refuse(_: Chat) -> None:
+        advice = f'Pass models={{"{name}": ScriptedModel(...)}} to the Harness, or live=True to call the real one'
+        raise ProviderError("unusable", f"model {name} is not scripted. {advice}")
 
-    async def ask(self, chat: Chat) -> Reply:
-        advice = f'Pass models={{"{self._name}": ScriptedModel(...)}} to the Harness, or live=True to call the real one'
-        raise ProviderError("unusable", f"model {self._name} is not scripted. {advice}")
+    return ScriptedModel(refuse)
 
 
 def _usage(chat: Chat, text: str) -> Usage:

@@ -1,4 +1,4 @@
-"""What `run` and `submit` were asked to submit. It is all checked before anything is started."""
+"""This module reads the inputs that `run` and `submit` were given, and checks them before anything is started."""
 
 import os
 from collections.abc import Sequence
@@ -7,36 +7,28 @@ from pathlib import Path
 from typing import Any, Self
 
 from rolemesh.cli.connection import MeshConnection, require
+from rolemesh.cli.options import json_option
 from rolemesh.client.asynchronous import AsyncRun
-from rolemesh.client.submission import check_thread, encode_metadata, encode_pinned
+from rolemesh.client.submission import check_options
 from rolemesh.rows import Row, read_rows
-from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Conflict, InvalidInput, RolemeshError
 from rolemesh_protocol.ids import check_run_id, new_id
 
 
-def json_option(option: str, text: str) -> Any:
-    try:
-        value = jsonvalue.loads(text)
-        jsonvalue.encode_payload(value)
-    except InvalidInput as error:
-        example = """'{"text": "hello"}'"""
-        raise InvalidInput(f"{option}: {error}. It takes JSON in single quotes, such as {example}") from None
-    return value
-
-
 @dataclass(frozen=True)
 class InputBatch:
-    session: MeshConnection
+    """The inputs for one workflow, with the options that all their runs share."""
+
+    connection: MeshConnection
     workflow: str
     rows: list[Row]
     from_file: bool
-    id: str | None
-    priority: int
-    thread: str | None
-    pinned: list[str]
-    metadata: dict[str, Any] | None
-    _made_ids: dict[int, str] = field(default_factory=dict)
+    id: str | None = None
+    priority: int = 5
+    thread: str | None = None
+    pinned: Sequence[str] = ()
+    metadata: dict[str, Any] | None = None
+    _generated_ids: dict[int, str] = field(default_factory=dict)
 
     @classmethod
     def read(
@@ -53,9 +45,10 @@ class InputBatch:
         encoding: str,
         sheet: str | None,
     ) -> Self:
-        session = MeshConnection(mesh_file)
-        require("workflow", workflow, session.mesh.workflows)
-        schema = session.mesh.workflows[workflow].input
+        """Build a batch from a command's options. `text` is the value of --input, and `file` is that of --inputs."""
+        connection = MeshConnection(mesh_file)
+        require("workflow", workflow, connection.mesh.workflows)
+        schema = connection.mesh.workflows[workflow].input
         if text is not None and file is not None:
             raise InvalidInput("give either --input or --inputs, not both")
         if file is not None:
@@ -69,49 +62,38 @@ class InputBatch:
                     input_checker(schema)(rows[0].value)
                 except InvalidInput as error:
                     raise InvalidInput(f"--input: {error} ({error.code})") from None
-        attached = None if metadata is None else json_option("--metadata", metadata)
-        encode_metadata(attached)
-        encode_pinned(pinned)
-        job = cls(
-            session,
-            workflow,
-            rows,
-            file is not None,
-            id,
-            priority,
-            None if thread is None else check_thread(thread),
-            pinned,
-            attached,
-        )
+        parsed = None if metadata is None else json_option("--metadata", metadata)
+        check_options(parsed, pinned, thread)
+        batch = cls(connection, workflow, rows, file is not None, id, priority, thread, pinned, parsed)
         if id is not None:
             check_run_id(id)
-            check_run_id(job.id_of(rows[-1]))
-        return job
+            check_run_id(batch.id_of(rows[-1]))
+        return batch
 
     def id_of(self, row: Row) -> str:
-        """The same each time, so that a batch which was partly accepted can be sent again."""
+        """A row gets the same run id each time, so a batch that was partly accepted can be sent again."""
         if self.id is None:
-            return self._made_ids.setdefault(row.number, new_id())
+            return self._generated_ids.setdefault(row.number, new_id())
         return f"{self.id}-{row.number}" if self.from_file else self.id
 
     async def submit(self, rows: Sequence[Row]) -> list[AsyncRun | RolemeshError]:
-        """For each row, its run or why it has none."""
-        good = [row for row in rows if row.error is None]
+        """Submit these rows. For each row, return its run, or the error that explains why it has none."""
+        valid = [row for row in rows if row.error is None]
         try:
-            runs = iter(
-                await self.session.client.submit_many(
-                    self.workflow,
-                    [row.value for row in good],
-                    ids=[self.id_of(row) for row in good],
-                    priority=self.priority,
-                    thread=self.thread,
-                    pinned=self.pinned,
-                    metadata=self.metadata,
-                    traceparent=os.environ.get("TRACEPARENT"),
-                )
+            runs = await self.connection.client.submit_many(
+                self.workflow,
+                [row.value for row in valid],
+                ids=[self.id_of(row) for row in valid],
+                priority=self.priority,
+                thread=self.thread,
+                pinned=self.pinned,
+                metadata=self.metadata,
+                traceparent=os.environ.get("TRACEPARENT"),
             )
         except Conflict as conflict:
             if not self.from_file:
                 raise
-            return [conflict] if len(rows) == 1 else [(await self.submit([row]))[0] for row in rows]
-        return [row.error or next(runs) for row in rows]
+            if len(rows) == 1:
+                return [conflict]
+            return [(await self.submit([row]))[0] for row in rows]  # One by one, to find the rows that conflict.
+        return [row.error or runs.pop(0) for row in rows]

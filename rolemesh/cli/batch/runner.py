@@ -1,4 +1,4 @@
-"""Drive the runs of `run`, `submit` and `wait`."""
+"""This module submits the runs of `run` and `submit`, and waits for those of `run` and `wait`."""
 
 import asyncio
 import time
@@ -20,16 +20,16 @@ from rolemesh.rows import Row
 from rolemesh_protocol.duration import parse_duration
 from rolemesh_protocol.errors import InvalidInput, Overloaded, RolemeshError
 
-_SUBMIT_ROWS = 200
+_ROWS_PER_CALL = 200
 
 
 class _RunsInFlight:
     """The runs that a command is waiting for."""
 
-    def __init__(self, tally: BatchProgress) -> None:
-        self.tally = tally
+    def __init__(self, progress: BatchProgress) -> None:
+        self.progress = progress
         self.runs: dict[int, tuple[AsyncRun, float]] = {}
-        """By position, oldest first, with the time of submission."""
+        """Each unfinished run with its time of submission, by its position in the batch. The oldest comes first."""
         self.changed = asyncio.Event()
         self.ended = 0
         self.unsent: deque[Row] = deque()
@@ -39,45 +39,43 @@ class _RunsInFlight:
             ended = await run.wait()
             del self.runs[index]
             self.ended += 1
-            self.tally.add(index, ended)
+            self.progress.add(index, ended)
             self.changed.set()
 
         if isinstance(run, RolemeshError):
-            self.tally.add(index, run)
+            self.progress.add(index, run)
         else:
             self.runs[index] = (run, time.monotonic())
             group.create_task(wait(run))
 
-    def finish(
-        self, session: MeshConnection, work: Callable[[MeshConnection], Awaitable[None]], timeout: str | None
-    ) -> int:
-        """Returns the exit status."""
+    def finish(self, connection: MeshConnection, work: Callable[[], Awaitable[None]], timeout: str | None) -> int:
+        """Run `work` until it ends, times out or is interrupted. Print the outcome, and return the exit status."""
         try:
             seconds = None if timeout is None else parse_duration(timeout)
         except ValueError as error:
             raise InvalidInput(f"--timeout: {error}") from None
 
-        async def bounded(session: MeshConnection) -> None:
+        async def with_timeout(_: MeshConnection) -> None:
             try:
                 async with asyncio.timeout(seconds):
-                    await work(session)
+                    await work()
             except* TimeoutError:
                 print_note(f"Stopped waiting after {timeout}.")
-                for index, (run, _) in self.runs.items():
-                    self.tally.add(index, await run.info())
+                for index, (run, _submitted_at) in self.runs.items():
+                    self.progress.add(index, await run.info())
             except* (RolemeshError, PipeClosed) as errors:
                 raise errors.exceptions[0] from None
 
         try:
-            with self.tally:
-                session.do(bounded)
+            with self.progress:
+                connection.run(with_timeout)
         except KeyboardInterrupt:
             return INTERRUPTED
         finally:
             with suppress(PipeClosed):
-                self.tally.flush()
+                self.progress.flush()
             self._note_unfinished()
-        return self.tally.summarise()
+        return self.progress.summarise()
 
     def _note_unfinished(self) -> None:
         if run_ids := [run.id for run, _ in self.runs.values()]:
@@ -90,78 +88,85 @@ class _RunsInFlight:
             print_note(f"Not submitted: {count(len(self.unsent), 'row')}, from line {line} on.")
 
 
-def run_batch(job: InputBatch, max_in_flight: int | None, timeout: str | None, *, as_json: bool) -> int:
-    flight = _RunsInFlight(
-        BatchProgress([row.line for row in job.rows], job.workflow, many=job.from_file, as_json=as_json)
-    )
-    window = InFlightWindow(job.session.mesh, job.workflow, max_in_flight if job.from_file else 1)
-    missed: list[str] = []
+def run_batch(batch: InputBatch, max_in_flight: int | None, timeout: str | None, *, as_json: bool) -> int:
+    """Submit the rows as fast as the mesh can take them, and wait for their runs. Return the exit status."""
+    lines = [row.line for row in batch.rows]
+    in_flight = _RunsInFlight(BatchProgress(lines, batch.workflow, many=batch.from_file, as_json=as_json))
+    connection = batch.connection
+    window = InFlightWindow(connection.mesh, batch.workflow, max_in_flight if batch.from_file else 1)
+    reported_missing: list[str] = []
 
     def on_status(status: MeshStatus) -> None:
-        oldest = next((time.monotonic() - at for _, at in flight.runs.values()), 0)
-        window.update(status, len(flight.runs), flight.ended, oldest)
-        flight.changed.set()
-        if (missing := window.missing(status)) and missing != missed:
+        oldest = next((time.monotonic() - at for _, at in in_flight.runs.values()), 0)
+        window.update(status, len(in_flight.runs), in_flight.ended, oldest)
+        in_flight.changed.set()
+        if (missing := window.missing(status)) and missing != reported_missing:
             print_note(f"waiting: role {', '.join(missing)} has no worker or is paused, so no more rows are submitted")
-        missed[:] = missing
+        reported_missing[:] = missing
 
-    async def feed() -> None:
+    async def submit_rows() -> None:
         async with asyncio.TaskGroup() as group:
-            most = _SUBMIT_ROWS
-            while flight.unsent:
-                rows = list(islice(flight.unsent, max(0, min(most, window.size - len(flight.runs)))))
+            rows_per_call = _ROWS_PER_CALL
+            while in_flight.unsent:
+                room = max(0, window.size - len(in_flight.runs))
+                rows = list(islice(in_flight.unsent, min(rows_per_call, room)))
                 try:
-                    runs = await job.submit(rows)
+                    runs = await batch.submit(rows)
                 except Overloaded:
-                    if len(rows) == 1 and not flight.runs:
+                    if len(rows) == 1 and not in_flight.runs:
                         raise
-                    runs, most = [], max(1, len(rows) // 2)
+                    runs = []
+                    rows_per_call = max(1, len(rows) // 2)
                 for run in runs:
-                    flight.follow(group, flight.unsent.popleft().number - 1, run)
+                    in_flight.follow(group, in_flight.unsent.popleft().number - 1, run)
                 if not runs:
-                    flight.changed.clear()
-                    await flight.changed.wait()
+                    in_flight.changed.clear()
+                    await in_flight.changed.wait()
 
-    async def work(session: MeshConnection) -> None:
-        flight.unsent.extend(job.rows)
-        await session.start_for([job.workflow])
-        on_status(await session.client.status())
-        await session.watched(feed(), on_status)
+    async def work() -> None:
+        in_flight.unsent.extend(batch.rows)
+        await connection.start_for([batch.workflow])
+        on_status(await connection.client.status())
+        await connection.wait_with_notes(submit_rows(), on_status)
 
-    return flight.finish(job.session, work, timeout)
+    return in_flight.finish(connection, work, timeout)
 
 
 def wait_for(mesh_file: Path, run_ids: Sequence[str], timeout: str | None, *, as_json: bool) -> int:
-    flight = _RunsInFlight(BatchProgress([None] * len(run_ids), None, many=len(run_ids) > 1, as_json=as_json))
+    """Wait for existing runs, and return the exit status."""
+    connection = MeshConnection(mesh_file)
+    in_flight = _RunsInFlight(BatchProgress([None] * len(run_ids), None, many=len(run_ids) > 1, as_json=as_json))
 
     async def follow(runs: Sequence[AsyncRun]) -> None:
         async with asyncio.TaskGroup() as group:
             for index, run in enumerate(runs):
-                flight.follow(group, index, run)
+                in_flight.follow(group, index, run)
 
-    async def work(session: MeshConnection) -> None:
-        runs = [await session.client.get(run_id) for run_id in run_ids]
+    async def work() -> None:
+        runs = [await connection.client.get(run_id) for run_id in run_ids]
         if unfinished := {info.workflow for run in runs if not (info := await run.info()).status.ended}:
-            await session.start_for(unfinished)
-        await session.watched(follow(runs))
+            await connection.start_for(unfinished)
+        await connection.wait_with_notes(follow(runs))
 
-    return flight.finish(MeshConnection(mesh_file), work, timeout)
+    return in_flight.finish(connection, work, timeout)
 
 
-def submit_batch(job: InputBatch, *, as_json: bool) -> int:
+def submit_batch(batch: InputBatch, *, as_json: bool) -> int:
+    """Submit the rows and print their runs' ids, without waiting. Return the exit status."""
+
     def print_id(run_id: str) -> None:
-        print_data(output.as_json({"id": run_id, "workflow": job.workflow}) if as_json else run_id)
+        print_data(output.as_json({"id": run_id, "workflow": batch.workflow}) if as_json else run_id)
 
-    async def work(session: MeshConnection) -> int:
+    async def work(connection: MeshConnection) -> int:
         status = 0
-        for start in range(0, len(job.rows), _SUBMIT_ROWS):
-            rows = job.rows[start : start + _SUBMIT_ROWS]
+        for start in range(0, len(batch.rows), _ROWS_PER_CALL):
+            rows = batch.rows[start : start + _ROWS_PER_CALL]
             try:
-                runs = await job.submit(rows)
+                runs = await batch.submit(rows)
             except RolemeshError as error:
                 for run_id in error.accepted:
                     print_id(run_id)
-                if job.from_file:
+                if batch.from_file:
                     stopped_at = [row for row in rows if row.error is None][len(error.accepted)]
                     print_note(f"Row {stopped_at.number} and those after it were not submitted.")
                 raise
@@ -171,7 +176,7 @@ def submit_batch(job: InputBatch, *, as_json: bool) -> int:
                     status = FAILED
                 else:
                     print_id(run.id)
-        await session.note_if_idle()
+        await connection.note_if_idle()
         return status
 
-    return job.session.do(work)
+    return batch.connection.run(work)

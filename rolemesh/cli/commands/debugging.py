@@ -1,46 +1,39 @@
-"""runs export, replay, fork and diff."""
-
-from __future__ import annotations
+"""The commands `runs export`, `replay`, `fork` and `diff` help to find out why a run went wrong."""
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from rolemesh.cli.confirmation import Yes, confirmed
-from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile
-from rolemesh.cli.output import FAILED, as_json, format_usage, print_data, print_note, shorten, table
-from rolemesh_protocol.errors import InvalidInput
+from rolemesh.cli.decorators import connected
+from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile, json_option
+from rolemesh.cli.output import FAILED, as_json, format_usage, print_data, print_note, shorten, table, write_file
 
 if TYPE_CHECKING:
+    from rolemesh.cli.connection import MeshConnection
     from rolemesh.replay.run_diff import DiffSide
 
 RunId = Annotated[str, typer.Argument(metavar="RUN")]
 RunOrFile = Annotated[str, typer.Argument(metavar="RUN|FILE")]
 
 
-def export(
+@connected
+async def export(
+    connection: "MeshConnection",
     run_id: RunId,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write here instead of to stdout.")] = None,
-    mesh: MeshFile = DEFAULT_MESH,
     json: Json = False,
 ) -> None:
     """Print a run and its children, whole, as one JSON document."""
-    from rolemesh.cli.connection import MeshConnection
-
-    async def work(session: MeshConnection) -> str:
-        whole = await (await session.client.get(run_id)).export()
-        return as_json(whole.model_dump(), indent=None if json else 1)
-
-    text = MeshConnection(mesh).do(work)
+    run = await connection.client.get(run_id)
+    text = as_json((await run.export()).model_dump(), indent=None if json else 1)
     if output is None:
         print_data(text)
-        return
-    try:
-        output.write_text(text + "\n", "utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise InvalidInput(f"cannot write {output}: {error.strerror}") from None
+    else:
+        write_file(output, text)
 
 
 def replay(
@@ -66,14 +59,11 @@ def replay(
     configure_logs(Settings.load(log_level="error"), read_mesh(mesh, for_client).mesh)
     with nullcontext() if debug else redirect_stdout(sys.stderr):
         result = play(recording, mesh, task=task, live_model=live_model, debug=debug)
-    atexit.register(enter_sandbox_permanently)  # It runs before whatever the replayed code has registered.
+    atexit.register(enter_sandbox_permanently)  # This runs before any exit handler of the replayed code.
     first = next(iter(result.divergences), None)
     if json:
-        print_data(
-            as_json(
-                {"id": recording.run, "workflow": recording.root.head.workflow, "divergence": first, **vars(result)}
-            )
-        )
+        run = {"id": recording.run, "workflow": recording.root.head.workflow}
+        print_data(as_json({**run, "divergence": first, **vars(result)}))
     elif result.status == "succeeded":
         print_data(as_json(result.output, indent=2))
     for role, why in result.not_run.items():
@@ -88,46 +78,42 @@ def replay(
         )
     if spent := format_usage(result.usage):
         print_note(f"The live calls used {spent}.")
-    raise typer.Exit(FAILED if (result.status != "succeeded" if live_model else first) else 0)
+    # A live model is expected to diverge, so then only the outcome counts.
+    passed = result.status == "succeeded" if live_model else not first
+    raise typer.Exit(0 if passed else FAILED)
 
 
-def fork(
+@connected
+async def fork(
+    connection: "MeshConnection",
     run_id: RunId,
     step: Annotated[str, typer.Option("--from", metavar="STEP", help="Run this step, and all after it, again.")],
     input: Annotated[str | None, typer.Option(metavar="JSON", help="Another input for the run.")] = None,
     step_input: Annotated[str | None, typer.Option(metavar="JSON", help="Another input for that step alone.")] = None,
     current: Annotated[bool, typer.Option("--current", help="Use today's workflow, not the run's own.")] = False,
     yes: Yes = False,
-    mesh: MeshFile = DEFAULT_MESH,
     json: Json = False,
 ) -> None:
     """Start a new run from a step of an old one, reusing what is upstream, and print its id."""
-    from functools import partial
+    changes = {}
+    if input is not None:
+        changes["input"] = json_option("--input", input)
+    if step_input is not None:
+        changes["step_input"] = json_option("--step-input", step_input)
 
-    from rolemesh.cli.batch.inputs import json_option
-    from rolemesh.cli.connection import MeshConnection
-
-    given = {"input": input, "step_input": step_input}
-    changes = {
-        name: json_option(f"--{name.replace('_', '-')}", text) for name, text in given.items() if text is not None
-    }
-
-    async def work(session: MeshConnection) -> None:
-        start = partial((await session.client.get(run_id)).fork, step, current=current, **changes)
-        forked = await confirmed("the fork", start, yes=yes)
-        print_data(as_json({"id": forked.id, "forked_from": run_id}) if json else forked.id)
-        await session.note_if_idle()
-
-    MeshConnection(mesh).do(work)
+    start = partial((await connection.client.get(run_id)).fork, step, current=current, **changes)
+    forked = await confirmed("the fork", start, yes=yes)
+    print_data(as_json({"id": forked.id, "forked_from": run_id}) if json else forked.id)
+    await connection.note_if_idle()
 
 
-def _cost(side: DiffSide | None) -> str:
+def _cost(side: "DiffSide | None") -> str:
     from rolemesh_protocol.duration import format_duration
 
     if side is None:
         return "-"
-    took = "" if side.seconds is None else format_duration(max(0, side.seconds))
-    return ", ".join(filter(None, (side.status, took, format_usage(side.usage))))
+    elapsed = "" if side.seconds is None else format_duration(max(0, side.seconds))
+    return ", ".join(filter(None, (side.status, elapsed, format_usage(side.usage))))
 
 
 def diff(first: RunOrFile, second: RunOrFile, mesh: MeshFile = DEFAULT_MESH, json: Json = False) -> None:
@@ -138,12 +124,12 @@ def diff(first: RunOrFile, second: RunOrFile, mesh: MeshFile = DEFAULT_MESH, jso
 
     exports = {name: read_export(name) for name in (first, second) if Path(name).is_file()}
 
-    async def fetch(session: MeshConnection) -> None:
+    async def fetch(connection: MeshConnection) -> None:
         for name in {first, second} - exports.keys():
-            exports[name] = await (await session.client.get(name)).export()
+            exports[name] = await (await connection.client.get(name)).export()
 
     if {first, second} - exports.keys():
-        MeshConnection(mesh).do(fetch)
+        MeshConnection(mesh).run(fetch)
     steps = list(compare(exports[first].root, exports[second].root))
     if json:
         for step in steps:

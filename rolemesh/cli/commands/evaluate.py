@@ -1,4 +1,4 @@
-"""eval."""
+"""The command `eval` scores a workflow on labelled cases, and prints the report."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rolemesh.cli.commands.submit import Timeout, Workflow
-from rolemesh.cli.options import DEFAULT_MESH, Encoding, Json, MeshFile, Sheet
+from rolemesh.cli.options import DEFAULT_MESH, Encoding, Json, MeshFile, Sheet, json_option
 from rolemesh.cli.output import (
     FAILED,
     INTERRUPTED,
@@ -23,6 +23,7 @@ from rolemesh.cli.output import (
     print_note,
     shorten,
     table,
+    write_file,
 )
 from rolemesh_protocol.errors import InvalidInput
 
@@ -51,31 +52,31 @@ def evaluate(
     ] = 0,
     worst: Annotated[int, typer.Option(min=0, metavar="N", help="How many cases to list.")] = 10,
     metadata: Annotated[str | None, typer.Option(metavar="JSON", help="What handlers see as ctx.metadata.")] = None,
-    max_in_flight: Annotated[int | None, typer.Option(min=1, metavar="N", help="Unfinished runs at once.")] = None,
+    max_in_flight: Annotated[int | None, typer.Option(min=1, metavar="N", help="The most unfinished runs.")] = None,
     timeout: Timeout = None,
     mesh: MeshFile = DEFAULT_MESH,
     json: Json = False,
 ) -> None:
     """Score a workflow on labelled cases."""
-    from rolemesh.cli.batch.inputs import InputBatch, json_option
+    from rolemesh.cli.batch.inputs import InputBatch
     from rolemesh.cli.batch.runner import run_batch
     from rolemesh.cli.connection import MeshConnection, require
-    from rolemesh.client.submission import encode_metadata
+    from rolemesh.client.submission import check_options
     from rolemesh.evaluation.cases import read_cases
     from rolemesh.evaluation.grading import grade
     from rolemesh.evaluation.report import EvaluationReport
     from rolemesh.evaluation.scoring import UserScorer
 
-    # All is checked before the first run, as runs may cost money.
-    session = MeshConnection(mesh)
-    require("workflow", workflow, session.mesh.workflows)
+    # Everything is checked before the first run, because runs may cost money.
+    connection = MeshConnection(mesh)
+    require("workflow", workflow, connection.mesh.workflows)
     with redirect_stdout(sys.stderr):
-        function = UserScorer(scorer, mesh.absolute().parent.resolve()) if scorer else None
-    found = read_cases(
-        cases, session.mesh, workflow, expect or [], need_labels=function is None, encoding=encoding, sheet=sheet
+        user_scorer = UserScorer(scorer, mesh.absolute().parent.resolve()) if scorer else None
+    labelled = read_cases(
+        cases, connection.mesh, workflow, expect or [], need_labels=user_scorer is None, encoding=encoding, sheet=sheet
     )
     before = EvaluationReport.read(baseline) if baseline else None
-    if before and {case.key for case in before.cases}.isdisjoint(case.key for case in found):
+    if before and {case.key for case in before.cases}.isdisjoint(case.key for case in labelled):
         raise InvalidInput(f"{baseline} has none of the inputs in {cases}, so there is nothing to compare")
     if max_drop and not baseline:
         raise InvalidInput("--max-drop needs --baseline")
@@ -83,28 +84,25 @@ def evaluate(
         raise InvalidInput(f"--save: cannot write {save}")
     if save and save.resolve() == cases.resolve():
         raise InvalidInput(f"--save would overwrite the cases in {cases}")
-    attached = None if metadata is None else json_option("--metadata", metadata)
-    encode_metadata(attached)
+    parsed_metadata = None if metadata is None else json_option("--metadata", metadata)
+    check_options(parsed_metadata, (), None)
 
-    job = InputBatch(session, workflow, [case.row for case in found], True, None, 5, None, [], attached)
+    batch = InputBatch(connection, workflow, [case.row for case in labelled], from_file=True, metadata=parsed_metadata)
     with Path(os.devnull).open("w", encoding="utf-8", errors="replace") as outputs, redirect_stdout(outputs):
-        if run_batch(job, max_in_flight, timeout, as_json=True) == INTERRUPTED:
+        if run_batch(batch, max_in_flight, timeout, as_json=True) == INTERRUPTED:
             raise typer.Exit(INTERRUPTED)
-    run_ids = [job.id_of(row) for row in job.rows]
+    run_ids = [batch.id_of(row) for row in batch.rows]
     with redirect_stdout(sys.stderr):
-        report = session.do(lambda session: grade(session.client, workflow, found, run_ids, function))
+        report = connection.run(lambda connection: grade(connection.client, workflow, labelled, run_ids, user_scorer))
     report.comparison = report.compared_with(before) if before else None
 
     if save:
-        try:
-            save.write_text(as_json(report, indent=1) + "\n", "utf-8", errors="backslashreplace")
-        except OSError as error:
-            raise InvalidInput(f"cannot write {save}: {error.strerror}") from None
+        write_file(save, as_json(report, indent=1))
     shortfalls = list(_shortfalls(report, min_score, max_drop))
     print_data(
         as_json(report.model_dump() | {"passed": not shortfalls}) if json else "\n\n".join(_sections(report, worst))
     )
-    if not function and (near := _near_misses(report)):
+    if not user_scorer and (near := _near_misses(report)):
         print_note(
             f"note: {count(len(near), 'case')}, from line {near[0].line} on, went wrong by case, spacing or "
             "punctuation alone. Mend the labels, or allow for it with --scorer"
@@ -115,6 +113,7 @@ def evaluate(
 
 
 def _shortfalls(report: EvaluationReport, min_score: float | None, max_drop: float) -> Iterator[str]:
+    """Yield each reason why the evaluation fails."""
     if report.failed == report.total:
         yield "No case gave an output that could be scored."
     if min_score is not None and report.score < min_score - _ROUNDING:
@@ -124,6 +123,7 @@ def _shortfalls(report: EvaluationReport, min_score: float | None, max_drop: flo
 
 
 def _near_misses(report: EvaluationReport) -> list[CaseResult]:
+    """Return the cases with a label that differs from the output only by case, spacing or punctuation."""
     from rolemesh.evaluation.scoring import nearly_matches
 
     def is_near(case: CaseResult) -> bool:
@@ -133,7 +133,7 @@ def _near_misses(report: EvaluationReport) -> list[CaseResult]:
     return [case for case in report.cases if not case.error and is_near(case)]
 
 
-def _why(case: CaseResult) -> str:
+def _why_wrong(case: CaseResult) -> str:
     if case.error:
         return shorten(f"{case.error.code}: {case.error.message}", 160)
     wrong = [name for name, score in case.scores.items() if score < 1]
@@ -144,7 +144,7 @@ def _why(case: CaseResult) -> str:
 
 
 def _sections(report: EvaluationReport, most: int) -> Iterator[str]:
-    def took(seconds: float | None) -> str:
+    def millis(seconds: float | None) -> str:
         return "" if seconds is None else f"{seconds * 1000:,.0f} ms"
 
     failed = f", of which {report.failed:,} failed and count as wrong" if report.failed else ""
@@ -156,14 +156,14 @@ def _sections(report: EvaluationReport, most: int) -> Iterator[str]:
         roles = (
             (
                 *(name, f"{role.tasks:,}", f"{role.succeeded / role.tasks:.1%}", role.retries, role.revisions),
-                *(took(role.p50_seconds), took(role.p95_seconds), format_usage(role.usage)),
+                *(millis(role.p50_seconds), millis(role.p95_seconds), format_usage(role.usage)),
             )
             for name, role in report.roles.items()
         )
         yield table(("ROLE", "TASKS", "SUCCESS", "RETRIES", "REVISIONS", "P50", "P95", "USED"), roles)
     wrong = sorted((case for case in report.cases if case.score < 1), key=lambda case: (case.score, not case.error))
     if shown := wrong[:most]:
-        rows = ((case.line, case.run or "-", f"{case.score:.0%}", _why(case)) for case in shown)
+        rows = ((case.line, case.run or "-", f"{case.score:.0%}", _why_wrong(case)) for case in shown)
         yield f"The worst {len(shown):,} of {len(wrong):,}:\n" + table(("LINE", "RUN", "SCORE", "WHY"), rows)
     if against := report.comparison:
         others = f" {against.added:,} are new, and {against.removed:,} gone." if against.added + against.removed else ""

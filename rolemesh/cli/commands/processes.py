@@ -1,4 +1,4 @@
-"""orchestrator and worker: one process each, for a cluster."""
+"""The commands `orchestrator` and `worker` each run one process of a cluster."""
 
 from pathlib import Path
 from typing import Annotated

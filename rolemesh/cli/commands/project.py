@@ -1,4 +1,4 @@
-"""init, check, graph and schema: the commands that need no store."""
+"""These commands work on a project's files, and need no store: init, deployment, check, graph and schema."""
 
 import re
 from enum import StrEnum
@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-from rolemesh.cli.commands.deployment import deployment
 from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile
 from rolemesh.cli.output import as_json, count, print_data, print_note
 from rolemesh.cli.templates import FIRST_RUN, ProjectTemplate, template_files
@@ -42,6 +41,19 @@ def init(
     print_note(f"Created {', '.join(sorted(texts))}. Try it:\n{where}  {FIRST_RUN[template]}")
 
 
+def deployment(mesh: MeshFile = DEFAULT_MESH) -> None:
+    """Write or refresh the Dockerfile, Compose file and Helm chart."""
+    from rolemesh.deploy.project import write_deployment
+
+    outcome = write_deployment(mesh)
+    for name in outcome.foreign:
+        print_note(f"note: {name} is not Rolemesh's, so it was left alone. Move it and run `rolemesh deployment`")
+    if outcome.written:
+        print_note(f"Wrote {', '.join(sorted(outcome.written))}, for Compose and Kubernetes.")
+    elif not outcome.foreign:
+        print_note("The deployment files are up to date.")
+
+
 def check(
     mesh: MeshFile = DEFAULT_MESH,
     json: Json = False,
@@ -63,7 +75,8 @@ def check(
             await role.build(resources)
 
     document = read_mesh(mesh)
-    mistakes, notes = list(check_prices(document)), set[str]()
+    mistakes = list(check_prices(document))
+    notes: set[str] = set()
     if archive := document.mesh.archive:
         try:
             folder_for(archive.url, document.mesh.name)
@@ -75,7 +88,7 @@ def check(
                 asyncio.run(start(LoadedRole(document, mesh, role)))
         except InvalidMesh as error:
             mistakes.append(str(error))
-        except Misconfigured as error:  # A key, which only the role's workers need.
+        except Misconfigured as error:  # An API key is missing, which only the role's workers need.
             notes.add(str(error))
     warnings = design_warnings(document)
     for warning in warnings:
@@ -84,7 +97,8 @@ def check(
         print_note(f"note: {note}")
     if mistakes:
         raise InvalidMesh("\n".join(dict.fromkeys(mistakes)))
-    roles, workflows = list(document.mesh.roles), list(document.mesh.workflows)
+    roles = list(document.mesh.roles)
+    workflows = list(document.mesh.workflows)
     if json:
         print_data(as_json({"id": document.mesh.name, "roles": roles, "workflows": workflows, "warnings": warnings}))
     else:
@@ -98,7 +112,7 @@ def graph(
 ) -> None:
     """Draw a workflow as a Mermaid flowchart."""
     from rolemesh_broker.process.mesh_file import for_client, read_mesh
-    from rolemesh_protocol.mesh.graph import mermaid
+    from rolemesh_protocol.mesh.mermaid import mermaid
 
     model = read_mesh(mesh, for_client).mesh
     for name in [workflow] if workflow else model.workflows:
@@ -107,15 +121,15 @@ def graph(
 
 
 class SchemaName(StrEnum):
+    """The documents whose JSON Schema `rolemesh schema` prints."""
+
     MESH = "mesh"
     ENVELOPE = "envelope"
     RESULT = "result"
 
 
 def schema(
-    of: Annotated[SchemaName, typer.Argument()] = SchemaName.MESH,
-    mesh: MeshFile = DEFAULT_MESH,
-    json: Json = False,
+    of: Annotated[SchemaName, typer.Argument()] = SchemaName.MESH, mesh: MeshFile = DEFAULT_MESH, json: Json = False
 ) -> None:
     """Print the JSON Schema of mesh.yaml, the envelope or a result."""
     from rolemesh_protocol.mesh.parsing.editor_schema import mesh_schema

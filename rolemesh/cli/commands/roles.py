@@ -1,14 +1,15 @@
-"""status, and pausing roles."""
+"""The command `status` shows each role's load, and `roles pause` and `roles resume` hold and release its tasks."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from rolemesh.cli.decorators import connected
 from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile
 from rolemesh.cli.output import as_json, count, format_usage, print_data, print_note, table
 
 if TYPE_CHECKING:
+    from rolemesh.cli.connection import MeshConnection
     from rolemesh.client.views import MeshStatus
 
 RoleName = Annotated[str, typer.Argument(metavar="ROLE")]
@@ -27,24 +28,24 @@ def status(
 
         keep_showing(MeshConnection(mesh), _as_lines if json else _as_table, redraw=not json)
         return
-    found = MeshConnection(mesh).do(lambda session: session.client.status(list(session.mesh.roles)))
-    if text := _as_lines(found) if json else _as_table(found):
+    mesh_status = MeshConnection(mesh).run(lambda connection: connection.client.status(list(connection.mesh.roles)))
+    if text := _as_lines(mesh_status) if json else _as_table(mesh_status):
         print_data(text)
-    if json and not found.leader:
+    if json and not mesh_status.leader:
         print_note("note: no orchestrator is running")
 
 
-def _as_lines(found: "MeshStatus") -> str:
+def _as_lines(mesh_status: "MeshStatus") -> str:
     lines = []
-    for name, role in found.roles.items():
+    for name, role in mesh_status.roles.items():
         fields = {key: value for key, value in vars(role).items() if key != "name"}
         lines.append(as_json({"id": name, "role": name, **fields}))
     return "\n".join(lines)
 
 
-def _as_table(found: "MeshStatus") -> str:
+def _as_table(mesh_status: "MeshStatus") -> str:
     rows = []
-    for name, role in found.roles.items():
+    for name, role in mesh_status.roles.items():
         notes = [
             "paused" if role.paused else "",
             "no worker" if role.backlog and not role.workers else "",
@@ -53,30 +54,31 @@ def _as_table(found: "MeshStatus") -> str:
         counts = (role.workers, role.capacity, role.backlog, role.running, role.dead_letters, format_usage(role.usage))
         rows.append((name, *counts, "; ".join(filter(None, notes))))
     roles = table(("ROLE", "WORKERS", "SLOTS", "BACKLOG", "RUNNING", "DEAD LETTERS", "USED", ""), rows)
-    runs = ", ".join(f"{number:,} {state}" for state, number in found.runs.items() if number)
-    waiting = f"{count(found.dead_letters, 'dead letter')}. {count(found.approvals, 'approval')} waiting."
-    return f"{roles}\n\nRuns: {runs or 'none'}. {waiting}\nOrchestrator: {found.leader or 'none is running'}"
+    runs = ", ".join(f"{number:,} {state}" for state, number in mesh_status.runs.items() if number)
+    waiting = f"{count(mesh_status.dead_letters, 'dead letter')}. {count(mesh_status.approvals, 'approval')} waiting."
+    return f"{roles}\n\nRuns: {runs or 'none'}. {waiting}\nOrchestrator: {mesh_status.leader or 'none is running'}"
 
 
-def _set_paused(role: str, mesh: Path, *, paused: bool) -> None:
-    from rolemesh.cli.connection import MeshConnection, require
+async def _require_role(connection: "MeshConnection", role: str) -> None:
+    from rolemesh.cli.connection import require
 
-    async def work(session: MeshConnection) -> None:
-        require("role", role, (await session.client.status(list(session.mesh.roles))).roles)
-        await (session.client.pause if paused else session.client.unpause)(role)
-
-    MeshConnection(mesh).do(work)
-    print_note(f"Role {role} is {'paused. Its running tasks finish' if paused else 'no longer paused'}.")
+    require("role", role, (await connection.client.status(list(connection.mesh.roles))).roles)
 
 
-def pause(role: RoleName, mesh: MeshFile = DEFAULT_MESH) -> None:
+@connected
+async def pause(connection: "MeshConnection", role: RoleName) -> None:
     """Hold a role's tasks until it is resumed."""
-    _set_paused(role, mesh, paused=True)
+    await _require_role(connection, role)
+    await connection.client.pause(role)
+    print_note(f"Role {role} is paused. Its running tasks finish.")
 
 
-def resume(role: RoleName, mesh: MeshFile = DEFAULT_MESH) -> None:
+@connected
+async def resume(connection: "MeshConnection", role: RoleName) -> None:
     """Let a paused role go on."""
-    _set_paused(role, mesh, paused=False)
+    await _require_role(connection, role)
+    await connection.client.unpause(role)
+    print_note(f"Role {role} is no longer paused.")
 
 
 SUMMARY = "Pause and resume roles."

@@ -1,4 +1,4 @@
-"""serve: the HTTP API and the console."""
+"""The command `serve` runs the HTTP API and the console."""
 
 from typing import Annotated
 
@@ -22,7 +22,8 @@ def serve(
     if link:
         from rolemesh.local.console import local_console_link
 
-        print_data((port is None and local_console_link(mesh)) or Tokens.from_environment().link(url_of(host, wanted)))
+        local_link = local_console_link(mesh) if port is None else None
+        print_data(local_link or Tokens.from_environment().link(url_of(host, wanted)))
         return
 
     import gc
@@ -35,8 +36,11 @@ def serve(
     from rolemesh_broker.process.mesh_file import for_client, read_mesh
     from rolemesh_broker.process.settings import Settings
 
-    tokens, settings, definition = Tokens.from_environment(), Settings.load(), read_mesh(mesh, for_client).mesh
-    server, listener = ApiServer(definition.name, settings.store_url, tokens), listen(host, wanted)
+    tokens = Tokens.from_environment()
+    settings = Settings.load()
+    definition = read_mesh(mesh, for_client).mesh
+    server = ApiServer(definition.name, settings.store_url, tokens)
+    listener = listen(host, wanted)
     configure_logs(settings, definition, process="api")
     for stop in (signal.SIGINT, signal.SIGTERM):  # Uvicorn raises the signal again once it has stopped.
         signal.signal(stop, server.handle_exit)

@@ -1,4 +1,4 @@
-"""run, submit and wait."""
+"""The commands `run`, `submit` and `wait` start runs and print their outputs."""
 
 from pathlib import Path
 from typing import Annotated
@@ -35,8 +35,7 @@ def run(
     pin: Pinned = None,
     metadata: Metadata = None,
     max_in_flight: Annotated[
-        int | None,
-        typer.Option(min=1, metavar="N", help="Unfinished runs at once. Default: what the mesh can take."),
+        int | None, typer.Option(min=1, metavar="N", help="The most unfinished runs. Default: what the mesh can take.")
     ] = None,
     timeout: Timeout = None,
     mesh: MeshFile = DEFAULT_MESH,
@@ -46,8 +45,8 @@ def run(
     from rolemesh.cli.batch.inputs import InputBatch
     from rolemesh.cli.batch.runner import run_batch
 
-    job = InputBatch.read(mesh, workflow, input, inputs, id, priority, thread, pin or [], metadata, encoding, sheet)
-    raise typer.Exit(run_batch(job, max_in_flight, timeout, as_json=json))
+    batch = InputBatch.read(mesh, workflow, input, inputs, id, priority, thread, pin or [], metadata, encoding, sheet)
+    raise typer.Exit(run_batch(batch, max_in_flight, timeout, as_json=json))
 
 
 def submit(
@@ -68,8 +67,8 @@ def submit(
     from rolemesh.cli.batch.inputs import InputBatch
     from rolemesh.cli.batch.runner import submit_batch
 
-    job = InputBatch.read(mesh, workflow, input, inputs, id, priority, thread, pin or [], metadata, encoding, sheet)
-    raise typer.Exit(submit_batch(job, as_json=json))
+    batch = InputBatch.read(mesh, workflow, input, inputs, id, priority, thread, pin or [], metadata, encoding, sheet)
+    raise typer.Exit(submit_batch(batch, as_json=json))
 
 
 def wait(run_ids: RunIds, timeout: Timeout = None, mesh: MeshFile = DEFAULT_MESH, json: Json = False) -> None:

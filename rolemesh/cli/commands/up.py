@@ -1,4 +1,4 @@
-"""up: the whole mesh on this machine."""
+"""The command `up` runs the whole mesh on this machine, and `url` prints the address of its store."""
 
 from __future__ import annotations
 
@@ -13,14 +13,13 @@ from rolemesh_protocol.errors import InvalidInput, Unavailable
 if TYPE_CHECKING:
     from rolemesh.local.logs import LogLine
 
-_MOST_WORKERS = 64
+_MAX_WORKERS = 64
 
 
 def up(
     mesh: MeshFile = DEFAULT_MESH,
     scale: Annotated[
-        list[str] | None,
-        typer.Option(metavar="ROLE=N", help="Workers for a role. Default: 1.", show_default=False),
+        list[str] | None, typer.Option(metavar="ROLE=N", help="Workers for a role. Default: 1.", show_default=False)
     ] = None,
     host: Host = LOOPBACK,
     port: Annotated[
@@ -41,42 +40,46 @@ def up(
     from rolemesh.local.console import LocalConsole
     from rolemesh.local.metrics import StackMetrics, listen
 
-    session = MeshConnection(mesh)
-    workers = dict.fromkeys(session.mesh.roles, 1)
+    connection = MeshConnection(mesh)
+    workers = dict.fromkeys(connection.mesh.roles, 1)
     for setting in scale or ():
         role, _, number = setting.partition("=")
-        if not (number.isdecimal() and int(number) <= _MOST_WORKERS):
-            raise InvalidInput(f"--scale takes ROLE=N, with N from 0 to {_MOST_WORKERS}, not {setting!r}")
+        if not (number.isdecimal() and int(number) <= _MAX_WORKERS):
+            raise InvalidInput(f"--scale takes ROLE=N, with N from 0 to {_MAX_WORKERS}, not {setting!r}")
         require("role", role, workers)
         workers[role] = int(number)
     endpoint = listen(host, port)
     console = LocalConsole(mesh, api_port)
 
-    async def follow(session: MeshConnection) -> None:
-        await session.client.status()
-        earlier = session.stack.pids() if session.stack else {}
-        await session.start(workers, embedded=is_local(), metrics=True)
-        assert session.stack
-        StackMetrics(session.stack.endpoints).serve_on(endpoint)
+    async def follow(connection: MeshConnection) -> None:
+        await connection.client.status()
+        already_running = connection.stack.pids() if connection.stack else {}
+        await connection.start(workers, embedded=is_local(), metrics=True)
+        assert connection.stack
+        StackMetrics(connection.stack.endpoints).serve_on(endpoint)
         print_note(f"Metrics: {endpoint.url}/metrics")
-        if silent := [name for name, url in session.stack.endpoints().items() if url is None and name in earlier]:
-            print_note(f"note: no metrics come from {', '.join(silent)}, which another command had already started")
-        print_note(f"Console: {serving.enter_context(console.serving(session.mesh.name, session.stack.url))}")
-        print_note(f"Mesh {session.mesh.name} is up with {count(sum(workers.values()), 'worker')}. Ctrl-C stops it.")
-        while session.stack:
-            session.stack.check()
-            if lines := [_readable(line) for line in session.stack.follow() if line.process != "store"]:
+        if without_metrics := [
+            name for name, url in connection.stack.endpoints().items() if url is None and name in already_running
+        ]:
+            print_note(
+                f"note: no metrics come from {', '.join(without_metrics)}, which another command had already started"
+            )
+        print_note(f"Console: {serving.enter_context(console.serving(connection.mesh.name, connection.stack.url))}")
+        print_note(f"Mesh {connection.mesh.name} is up with {count(sum(workers.values()), 'worker')}. Ctrl-C stops it.")
+        while connection.stack:
+            connection.stack.check()
+            if lines := [_format_log_line(line) for line in connection.stack.follow() if line.process != "store"]:
                 print_note("\n".join(lines))
             await asyncio.sleep(0.1)
 
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as serving:
-        session.do(follow)
+        connection.run(follow)
 
 
-def _readable(line: LogLine) -> str:
-    """JSON stays JSON, except on a terminal."""
+def _format_log_line(line: LogLine) -> str:
+    """Format a log line. It is turned from JSON into text on a terminal, or if ROLEMESH_LOG_FORMAT asks for text."""
     import json
     import os
     import sys

@@ -1,130 +1,144 @@
-"""What the branches of a run's tree did: in brief for all of them, and attempt by attempt for one."""
+"""This module reads what the branches of a run's tree did: in brief for all, and attempt by attempt for one."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rolemesh.client.inspection.timeline import Event, Interval, events_by_path, intervals
+from rolemesh.client.inspection.timeline import Interval, events_by_path, intervals
 from rolemesh.client.inspection.tree import Branch, NodeRef
 from rolemesh_broker.store.client.store import ClientStore
 from rolemesh_protocol.mesh.definition import Definition
 from rolemesh_protocol.messages.result import NO_USAGE, Usage
 from rolemesh_protocol.messages.waits import Approval
-from rolemesh_protocol.runs import backoff as retry
+from rolemesh_protocol.runs import history
+from rolemesh_protocol.runs.backoff import backoff
 from rolemesh_protocol.runs.calls import JournalEntry
 from rolemesh_protocol.runs.records import FailedAttempt
-from rolemesh_protocol.runs.states import DecisionState, TaskState
+from rolemesh_protocol.runs.states import TaskState
 
-_OUTPUTS = 80
+_MAX_OUTPUTS = 80
 """Outputs can be large, so only those of the first branches are read."""
 
 
 @dataclass
 class BranchHistory:
-    """One branch over time."""
+    """What happened to one branch over time."""
 
-    events: Sequence[Event]
+    events: Sequence[history.HistoryEvent]
     failures: list[FailedAttempt]
     intervals: list[Interval]
     output: list[Any] = field(default_factory=list)
-    """Its output, if it has one and that was read."""
+    """This holds the branch's output if that was read, and is otherwise empty. An output itself may be null."""
 
 
 @dataclass
 class AttemptInfo:
+    """One attempt of a task, with the calls that it made."""
+
     number: int
     worker: str | None = None
     started_at: float | None = None
     ended_at: float | None = None
     error: FailedAttempt | None = None
     calls: list[JournalEntry] = field(default_factory=list)
-    """Those that it made itself. It may also have replayed calls of earlier attempts."""
+    """Calls that the attempt only replayed from an earlier one are not included."""
     usage: Usage = NO_USAGE
 
 
 @dataclass
 class BranchDetail:
+    """Everything that is stored about one branch."""
+
     values: dict[str, Any]
-    """Those that it has of `input`, `briefing`, `output` and `notes`."""
+    """The branch's `input`, `briefing`, `output` and `notes`, as far as it has them."""
     attempts: list[AttemptInfo]
     approval: Approval | None
 
 
 async def read_histories(
-    desk: ClientStore, branches: Sequence[Branch], definition: Definition | None, now: float
+    store: ClientStore, branches: Sequence[Branch], definition: Definition | None, now: float
 ) -> dict[NodeRef, BranchHistory]:
-    tasks: defaultdict[str, set[str]] = defaultdict(set)
+    task_paths: defaultdict[str, set[str]] = defaultdict(set)
     for branch in branches:
-        if branch.step.kind == "task":
-            tasks[branch.place.run].add(branch.step.path)
-    events = {run: events_by_path(await desk.history(run, 0), paths) for run, paths in tasks.items()}
-    errors = iter(await desk.values([(b.place.run, error) for b in branches for error in _errors(b)]))
-    traces = {}
+        if isinstance(branch.state, TaskState):
+            task_paths[branch.ref.run].add(branch.step.path)
+    events_by_run = {
+        run_id: events_by_path(map(history.parse, await store.history(run_id, 0)), paths)
+        for run_id, paths in task_paths.items()
+    }
+    errors = iter(await store.values([(each.ref.run, digest) for each in branches for digest in _errors(each)]))
+    histories = {}
     for branch in branches:
-        state, own = branch.state, events.get(branch.place.run, {}).get(branch.step.path, [])
+        state = branch.state
+        events = events_by_run.get(branch.ref.run, {}).get(branch.step.path, [])
         failures = [FailedAttempt.model_validate(next(errors)) for _ in _errors(branch)]
-        delays = {}
+        backoffs = {}
         if isinstance(state, TaskState) and definition and (role := definition.roles.get(state.role)):
-            delays = _delays(state, role.backoff, own, failures)
-        traces[branch.place] = BranchHistory(own, failures, intervals(branch.step.path, state, own, delays, now))
-    done = [b for b in branches if b.status in ("succeeded", "handled") and b.step.kind != "map"][:_OUTPUTS]
-    for branch, output in zip(done, await desk.values([(b.place.run, b.state.output) for b in done]), strict=True):
-        traces[branch.place].output.append(output)
-    return traces
+            backoffs = _backoffs(state, role.backoff, events, failures)
+        timeline = intervals(branch.step.path, state, events, backoffs, now)
+        histories[branch.ref] = BranchHistory(events, failures, timeline)
+    done = [each for each in branches if each.status in ("succeeded", "handled") and each.step.kind != "map"]
+    outputs = await store.values([(each.ref.run, each.state.output) for each in done[:_MAX_OUTPUTS]])
+    for branch, output in zip(done, outputs, strict=False):
+        histories[branch.ref].output.append(output)
+    return histories
 
 
 def _errors(branch: Branch) -> Sequence[str]:
     return branch.state.errors if isinstance(branch.state, TaskState) else ()
 
 
-def _delays(state: TaskState, base: float, events: Iterable[Event], failures: list[FailedAttempt]) -> dict[int, float]:
-    """The orchestrator's backoff depends only on what is stored, so it can be worked out again."""
-    after = {failure.attempt: failure.after for failure in failures}
-    delays, count = {}, 0
+def _backoffs(
+    task: TaskState, first: float, events: Iterable[history.HistoryEvent], failures: list[FailedAttempt]
+) -> dict[int, float]:
+    """Return the backoff after each failed attempt. It is not stored, but it depends only on what is."""
+    retry_after = {failure.attempt: failure.after for failure in failures}
+    backoffs = {}
+    failed = 0
     for event in events:
-        if event["type"] == "task_ready" and event["task"].endswith(f".{state.number}"):
-            count = 0
-        elif event["type"] == "attempt_failed" and event["attempt"] in after:
-            count += 1
-            delays[event["attempt"]] = retry.backoff(base, count, state.key, after[event["attempt"]])
-    return delays
+        if isinstance(event, history.TaskReady) and event.task.endswith(f".{task.number}"):
+            failed = 0
+        elif isinstance(event, history.AttemptFailed) and event.attempt in retry_after:
+            failed += 1
+            backoffs[event.attempt] = backoff(first, failed, task.key, retry_after[event.attempt])
+    return backoffs
 
 
-async def read_detail(desk: ClientStore, branch: Branch, trace: BranchHistory) -> BranchDetail:
+async def read_detail(store: ClientStore, branch: Branch, past: BranchHistory) -> BranchDetail:
     state = branch.state
-    names = [name for name in ("input", "briefing", "output", "notes") if getattr(state, name, None)]
-    if isinstance(state, DecisionState) and state.approval:
-        names.append("approval")
-    values = dict(zip(names, await desk.values([(branch.place.run, getattr(state, n)) for n in names]), strict=True))
+    names = [name for name in ("input", "briefing", "output", "notes", "approval") if getattr(state, name, None)]
+    stored = await store.values([(branch.ref.run, getattr(state, name)) for name in names])
+    values = dict(zip(names, stored, strict=True))
     approval = Approval.model_validate(values.pop("approval")) if "approval" in values else None
     if not isinstance(state, TaskState):
         return BranchDetail(values, [], approval)
-    (journal,) = await desk.journals([state.key])
+    (journal,) = await store.journals([state.key])
     revision = len((values.get("briefing") or {}).get("feedback", ()))
     calls = [entry for entry in journal if entry.revision == revision]  # Drafts under review share one journal.
-    return BranchDetail(values, _attempts(branch.step.path, trace, calls), None)
+    return BranchDetail(values, _attempts(branch.step.path, past, calls), None)
 
 
-def _attempts(path: str, trace: BranchHistory, calls: Sequence[JournalEntry]) -> list[AttemptInfo]:
+def _attempts(path: str, past: BranchHistory, calls: Sequence[JournalEntry]) -> list[AttemptInfo]:
     attempts: dict[int, AttemptInfo] = {}
 
     def numbered(number: int) -> AttemptInfo:
         return attempts.setdefault(number, AttemptInfo(number))
 
-    for event in trace.events:
-        if event["path"] != path:
-            continue
-        if event["type"] == "attempt_started":
-            attempt = numbered(event["attempt"])
-            attempt.worker, attempt.started_at = event["worker"], attempt.started_at or event["at"]
-        elif event["type"] in ("attempt_succeeded", "attempt_failed", "attempt_lost", "attempt_stopped"):
-            numbered(event["attempt"]).ended_at = event["at"]
-        elif event["type"] == "model_call" and attempts:
-            attempts[max(attempts)].usage += Usage.model_validate(event)
-    for failure in trace.failures:
+    for event in (event for event in past.events if history.path_of(event) == path):
+        match event:
+            case history.AttemptStarted():
+                attempt = numbered(event.attempt)
+                attempt.worker = event.worker
+                attempt.started_at = attempt.started_at or event.at
+            case history.AttemptEnded() if event.outcome not in ("suspended", "handed_back"):
+                numbered(event.attempt).ended_at = event.at
+            case history.ModelCall() if attempts:
+                attempts[max(attempts)].usage += event.usage
+    for failure in past.failures:
         attempt = numbered(failure.attempt)
-        attempt.error, attempt.usage = failure, attempt.usage + (failure.usage or NO_USAGE)
+        attempt.error = failure
+        attempt.usage += failure.usage or NO_USAGE
     for entry in calls:
         numbered(entry.attempt).calls.append(entry)
     return [attempts[number] for number in sorted(attempts)]

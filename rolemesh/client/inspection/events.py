@@ -1,4 +1,4 @@
-"""A run's history from any point on, with the text of each model reply and without what a guard has not passed."""
+"""This module reads a run's history for users. It adds each model reply's text, and withholds guarded text."""
 
 import asyncio
 from collections import Counter
@@ -7,128 +7,136 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
+from rolemesh.client.reads import no_such_run, read_definition, read_head
 from rolemesh.client.views import to_datetime
-from rolemesh.client.watcher import no_such_run
 from rolemesh_broker.store.client.store import ClientStore
 from rolemesh_protocol.mesh.definition import Definition
 from rolemesh_protocol.mesh.guarded_text import WITHHELD, GuardedText
+from rolemesh_protocol.runs import history
 from rolemesh_protocol.runs.calls import JournalEntry
+from rolemesh_protocol.runs.paths import step_of
 from rolemesh_protocol.runs.records import RunHead
 from rolemesh_protocol.runs.states import NodeState, TaskState, decode_state
 
 _POLL_SECONDS = 0.2
 _FREE_TEXT = ("message", "reason", "dropped")
-"""The fields of events that can quote a value: an error's message, a handover's reason, and why votes were dropped."""
-
-_decode = lru_cache(maxsize=16)(Definition.decode)
-
-
-def _mark(model: str, usage: dict[str, Any]) -> tuple[object, ...]:
-    return model, usage.get("input_tokens"), usage.get("output_tokens")
-
-
-def _step_of(event: dict[str, Any], head: RunHead) -> str | None:
-    """A run's own error is that of one of its steps, which only the head names."""
-    if path := event.get("path"):
-        return str(path).partition("/")[0]
-    return head.error.step if head.error and head.error.message == event.get("message") else None
+"""These fields of events can quote a value: an error's message, a handover's reason, and why votes were dropped."""
 
 
 class EventReader:
-    """The history says that a model was called, and the journal what it said. One write stores both.
+    """Reads one run's history events as the JSON objects that users get.
 
-    They are paired by model, tokens and order. Drafts under review share a journal, so order is counted by journal.
+    A `model_call` event does not hold the reply. Its `call` is the number of the journal entry that does. Version
+    0.1.0 stored no such number, so its events are paired with the journal's replies by model, tokens and order.
     """
 
-    def __init__(self, desk: ClientStore, run_id: str) -> None:
-        self._desk, self._run_id = desk, run_id
-        self._nodes: dict[str, NodeState] = {}
-        self._calls: Counter[tuple[object, ...]] = Counter()
-        self._read: tuple[str, list[JournalEntry]] = "", []
-
-    async def _head(self) -> RunHead:
-        (head,) = await self._desk.heads([self._run_id]) if self._run_id.isprintable() else [None]
-        if head is None:
-            raise no_such_run(self._run_id)
-        return head
+    def __init__(self, store: ClientStore, run_id: str) -> None:
+        self._store = store
+        self._run_id = run_id
+        self._states: dict[str, NodeState] = {}
+        self._calls_seen: Counter[tuple[object, ...]] = Counter()
+        """The number of calls so far, by journal, model and tokens. Several tasks may share one journal."""
+        self._last_journal: dict[str, list[JournalEntry]] = {}
+        """The journal that was read last, by its key. It is dropped whenever newer events are read."""
 
     async def is_over(self, after: int) -> bool:
-        """Whether the run has ended, with no event past this one."""
-        return (await self._head()).status.ended and not await self._desk.history(self._run_id, after)
+        """Whether the run has ended, and has no more than `after` events."""
+        head = await read_head(self._store, self._run_id)
+        return head.status.ended and not await self._store.history(self._run_id, after)
 
-    async def history(self, after: int) -> list[dict[str, Any]]:
-        """The events so far, past the first `after`, without the replies' text."""
-        events = await self._desk.history(self._run_id, after)
-        quoting = [event for event in events if any(event.get(field) for field in _FREE_TEXT)]
+    async def read(self, after: int) -> list[dict[str, Any]]:
+        """Return the events so far, except for the first `after`, and without the text of replies."""
+        events = await self._store.history(self._run_id, after)
+        quoting = [stored for stored in events if any(stored.get(field) for field in _FREE_TEXT)]
         if not quoting:
             return events
-        head = await self._head()
-        guarded = await self._guarded(head)
+        head, guarded = await self._read_guards()
         hides_errors = lru_cache(guarded.hides_errors)
-        for event in quoting:
-            is_handover = event["type"] == "handed_over"
-            if guarded.hides_handover(head.thread) if is_handover else hides_errors(_step_of(event, head)):
-                for field in event.keys() & _FREE_TEXT:
-                    event[field] = [WITHHELD] * len(event[field]) if field == "dropped" else WITHHELD
-                event["withheld"] = True
+        for stored in quoting:
+            event = history.parse(stored)
+            is_handover = isinstance(event, history.HandedOver)
+            if guarded.hides_handover(head.thread) if is_handover else hides_errors(_failed_step(event, head)):
+                for field in stored.keys() & _FREE_TEXT:
+                    stored[field] = [WITHHELD] * len(stored[field]) if field == "dropped" else WITHHELD
+                stored["withheld"] = True
         return events
 
-    async def _guarded(self, head: RunHead) -> GuardedText:
-        """`head` must be newer than the events in question, because a run is pinned only as it begins."""
-        stored = await self._desk.definition(head.definition) if head.definition else None
-        if head.definition and stored is None:  # The run has just been deleted.
-            raise no_such_run(self._run_id)
-        pinned = _decode(stored) if stored else Definition(roles={}, workflows={})
-        catalogue = await self._desk.catalogue()
-        return GuardedText(pinned, head.workflow, catalogue.guards if catalogue else {})
+    async def follow(self, after: int, until: Callable[[], bool]) -> AsyncIterator[tuple[int, dict[str, Any]]]:
+        """Yield the events past the first `after`, numbered from 1 and with the text of replies.
 
-    async def events(self, after: int, until: Callable[[], bool]) -> AsyncIterator[tuple[int, dict[str, Any]]]:
-        """Numbered from 1. It ends with the run, or once it has caught up and `until` holds."""
+        The iteration ends with the run, or once it has caught up and `until` returns true.
+        """
         number = 0
         while True:
-            head, self._read = await self._head(), ("", [])
+            head = await read_head(self._store, self._run_id)
+            self._last_journal = {}
             guarded = None
-            for event in await self.history(number):
+            for stored in await self.read(number):
                 number += 1
-                if event["type"] == "model_call":
-                    guarded = guarded or await self._guarded(await self._head())
-                    event |= await self._reply(head, guarded, event, wanted=number > after)
+                if isinstance(event := history.parse(stored), history.ModelCall):
+                    guarded = guarded or (await self._read_guards())[1]
+                    stored |= await self._reply_fields(event, head, guarded, wanted=number > after)
                 if number > after:
-                    yield number, {"path": None, **event, "at": to_datetime(event["at"]).isoformat()}
+                    yield number, {"path": None, **stored, "at": to_datetime(event.at).isoformat()}
             if head.status.ended or until():
                 return
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _reply(
-        self, head: RunHead, guarded: GuardedText, event: dict[str, Any], *, wanted: bool
+    async def _read_guards(self) -> tuple[RunHead, GuardedText]:
+        """Call this after reading the events in question, because a run gets its definition only when it begins."""
+        head = await read_head(self._store, self._run_id)
+        definition = await read_definition(self._store, head)
+        if head.definition and definition is None:  # The run has just been deleted.
+            raise no_such_run(self._run_id)
+        catalogue = await self._store.catalogue()
+        guards = catalogue.guards if catalogue else {}
+        return head, GuardedText(definition or Definition(roles={}, workflows={}), head.workflow, guards)
+
+    async def _reply_fields(
+        self, event: history.ModelCall, head: RunHead, guarded: GuardedText, *, wanted: bool
     ) -> dict[str, Any]:
-        """The fields that a `model_call` gains."""
-        path = event["path"]
-        # With no `seconds`, the call was billed and no reply came.
-        if event["seconds"] is None or not path or not (tasks := await self._tasks_down_to(path)):
-            return {"text": None}
+        """Return the fields to add to a `model_call`. An event that is not `wanted` is only counted."""
+        if event.seconds is None or not event.path or not (tasks := await self._tasks_down_to(event.path)):
+            return {"text": None}  # No reply came, or the task has left the run.
         key = tasks[-1].key
-        mark = _mark(event["model"], event)
-        earlier = self._calls[key, *mark]
-        self._calls[key, *mark] += 1
+        signature = (event.model, event.input_tokens, event.output_tokens)
+        earlier = self._calls_seen[key, signature]
+        self._calls_seen[key, signature] += 1
         if not wanted:
             return {"text": None}
-        if guarded.hides_replies(path.partition("/")[0], [task.role for task in tasks]):
+        if guarded.hides_replies(step_of(event.path), [task.role for task in tasks]):
             return {"text": None, "withheld": True}
-        if self._read[0] != key:
-            self._read = key, (await self._desk.journals([key]))[0]
-        since = head.submitted_at if head.forked_from else 0  # A fork takes over its original's journals.
-        replies = (entry.result for entry in self._read[1] if entry.kind == "model" and entry.at >= since)
-        texts = [reply["text"] for reply in replies if _mark(reply["model"], reply["usage"] or {}) == mark]
-        return {"text": texts[earlier] if earlier < len(texts) else None}
+        if key not in self._last_journal:
+            self._last_journal = {key: (await self._store.journals([key]))[0]}
+        replies = [entry for entry in self._last_journal[key] if entry.kind == "model"]
+        if event.call is not None:
+            matches = [entry for entry in replies if entry.number == event.call]
+        else:
+            since = head.submitted_at if head.forked_from else 0  # A fork takes over its original's journals.
+            matches = [entry for entry in replies if entry.at >= since and _signature(entry) == signature][earlier:]
+        return {"text": matches[0].result["text"] if matches else None}
 
     async def _tasks_down_to(self, path: str) -> list[TaskState]:
-        """The tasks that delegated down to the task at this path, and then that task. Empty if any node is gone."""
+        """Return the tasks that delegated down to this path, and then its own task. Return none if a node is gone."""
         states = []
         for each in accumulate(path.split("/"), lambda above, key: f"{above}/{key}"):
-            if each not in self._nodes:
-                if (stored := await self._desk.node(self._run_id, each)) is None:
+            if each not in self._states:
+                if (stored := await self._store.node(self._run_id, each)) is None:
                     return []
-                self._nodes[each] = decode_state(stored)
-            states.append(self._nodes[each])
+                self._states[each] = decode_state(stored)
+            states.append(self._states[each])
         return [state for state in states if isinstance(state, TaskState)]
+
+
+def _signature(reply: JournalEntry) -> tuple[object, ...]:
+    usage = reply.result["usage"] or {}
+    return reply.result["model"], usage.get("input_tokens"), usage.get("output_tokens")
+
+
+def _failed_step(event: history.HistoryEvent, head: RunHead) -> str | None:
+    """Return the step that an event's error came from. For the run's own error, only the head names the step."""
+    if path := history.path_of(event):
+        return step_of(path)
+    if isinstance(event, history.RunEnded) and head.error and head.error.message == event.message:
+        return head.error.step
+    return None

@@ -1,7 +1,8 @@
-"""A run's stored nodes, as users see them."""
+"""This module turns a run's stored node states into the StepInfo values that users see."""
 
 from collections.abc import Mapping
 from dataclasses import replace
+from math import inf
 
 from rolemesh.client.views import StepInfo, optional_datetime
 from rolemesh_protocol import ids
@@ -15,23 +16,26 @@ def shown_status(state: NodeState) -> str:
 
 
 def describe_steps(run_id: str, states: Mapping[str, NodeState]) -> list[StepInfo]:
-    """Steps in the order in which they began, each followed by what is inside it."""
+    """Return the steps in the order in which they began, each followed by the nodes inside it."""
 
-    def place(path: str) -> tuple[object, ...]:
+    def sort_key(path: str) -> tuple[object, ...]:
         step, *inner = path.split("/")
         top = states.get(step)
         began = top and (top.started_at or top.ended_at)
-        above = ["/".join([step, *inner[:depth]]) for depth in range(1, len(inner) + 1)]
-        begun = [_begun(node) if (node := states.get(each)) else (0, 0) for each in above]
-        parts = [(int(part) if part.isdigit() else -1, when, part) for part, when in zip(inner, begun, strict=True)]
-        return began or float("inf"), (top and top.order) or float("inf"), step, parts
+        key: list[object] = [began or inf, (top and top.order) or inf, step]
+        prefix = step
+        for part in inner:
+            prefix = f"{prefix}/{part}"
+            index = int(part) if part.isdigit() else -1
+            key.append((index, _start_order(states[prefix]) if prefix in states else (0, 0), part))
+        return tuple(key)
 
-    return [describe_step(run_id, path, states[path]) for path in sorted(filter(None, states), key=place)]
+    return [describe_step(run_id, path, states[path]) for path in sorted(filter(None, states), key=sort_key)]
 
 
-def _begun(state: NodeState) -> tuple[float, float]:
-    """Tasks that began together go by their numbers, not by which ended first."""
-    return state.started_at or 0, state.number if isinstance(state, TaskState) else float("inf")
+def _start_order(state: NodeState) -> tuple[float, float]:
+    """Tasks that began together are ordered by their numbers, and not by which ended first."""
+    return state.started_at or 0, state.number if isinstance(state, TaskState) else inf
 
 
 def describe_step(run_id: str, path: str, state: NodeState) -> StepInfo:
@@ -47,7 +51,8 @@ def describe_step(run_id: str, path: str, state: NodeState) -> StepInfo:
     )
     if isinstance(state, TaskState):
         begun = state.status is Status.RUNNING or (state.status is Status.SUCCEEDED and not state.cached)
-        task, attempts = ids.task_id(run_id, state.number), state.attempt - 1 + begun
+        attempts = state.attempt if begun else state.attempt - 1
+        task = ids.task_id(run_id, state.number)
         return replace(info, role=state.role, task_id=task, attempts=attempts, cached=state.cached, usage=state.usage)
     if isinstance(state, ChildRunState):
         return replace(info, child=state.child, usage=state.usage)

@@ -1,169 +1,194 @@
-"""A run as a tree of bounded size, with its child runs in their places. The console and `runs show` draw it."""
+"""This module reads a run and its child runs as one tree of bounded size. The console and `runs show` draw it."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
+from math import inf
 from typing import NamedTuple
 
-from rolemesh.client.asynchronous import AsyncRun
 from rolemesh.client.inspection.steps import describe_step, shown_status
+from rolemesh.client.reads import read_states
 from rolemesh.client.views import StepInfo
+from rolemesh_broker.store.client.store import ClientStore
 from rolemesh_protocol.errors import NotFound
-from rolemesh_protocol.runs.states import ChildRunState, ForEachState, NodeState, OnErrorState, Status, decode_state
+from rolemesh_protocol.runs.paths import ROOT
+from rolemesh_protocol.runs.states import ChildRunState, ForEachState, GraphState, NodeState, OnErrorState
+from rolemesh_protocol.runs.step_views import handled_failure
 
 PAGE = 50
-"""Branches on one page of a tree that starts below the top."""
+"""The number of branches on one page of a tree that starts below the run's root."""
 
-_MOST_BRANCHES = 150
-_MOST_NODES = 15_000
-"""Once the tree has that many branches, or that many nodes were read for it, the rest stays folded."""
+_MAX_BRANCHES = 150
+_MAX_NODES = 15_000
+"""Once the tree has that many branches, or that many nodes were read for it, the rest stays collapsed."""
 
 _URGENCY = {"failed": 0, "handled": 1, "waiting": 2, "retrying": 3, "running": 4, "succeeded": 6, "skipped": 7}
+"""Branches with a lower number are shown first. Any other status counts as 5."""
 
 
 class NodeRef(NamedTuple):
+    """Identifies a node by its run's id and its path in that run."""
+
     run: str
     path: str
 
 
+@dataclass(frozen=True)
+class TreeQuery:
+    """Says which part of a run's tree to read."""
+
+    items: int
+    """The most items to show of each `for_each`. Those that failed or are unfinished are preferred."""
+    under: str = ROOT
+    """The path at which the tree starts. Below the root, that node's children come in pages."""
+    page: int = 1
+    only: str = ""
+    """If this is a status, the pages hold only the children that have it."""
+    selected: NodeRef | None = None
+    """This node and its ancestors are never left out."""
+
+
 @dataclass
 class Branch:
-    place: NodeRef
+    """One node of the tree, with the children that are shown."""
+
+    ref: NodeRef
     name: str
     status: str
-    """`handled` if `on_error` dealt with its failure."""
+    """This is `handled` if `on_error` dealt with the node's failure."""
     step: StepInfo
     state: NodeState
-    """Both are those of its first try, for as long as `on_error` has had nothing to do."""
+    """While a node's `on_error` has had nothing to do, `step` and `state` are those of the work inside it."""
     counts: dict[str, int]
-    """All that is directly inside it, by status."""
+    """The number of all its direct children, by status."""
     children: list["Branch"] = field(default_factory=list)
     hidden: int = 0
-    """How many children are left out."""
+    """The number of children that are left out."""
 
     @property
     def inside(self) -> NodeRef:
-        return NodeRef(self.step.child, "") if self.step.child else NodeRef(self.place.run, self.step.path)
+        """The node whose children this branch shows. For a child run, that is the child's root."""
+        return NodeRef(self.step.child, ROOT) if self.step.child else NodeRef(self.ref.run, self.step.path)
 
     @property
     def notes(self) -> list[str]:
         step = self.step
-        counts = self.counts if step.kind == "map" else {}
-        flags = {
-            ", ".join(f"{number:,} {status}" for status, number in counts.items()): counts,
+        notes = {
+            ", ".join(f"{number:,} {status}" for status, number in self.counts.items()): step.kind == "map",
             "cached": step.cached,
             "built on a corrected board key": step.outdated,
             "kept from the original": step.kind == "kept",
             "undone": step.undone,
         }
-        return [note for note, holds in flags.items() if holds]
+        return [note for note, applies in notes.items() if note and applies]
 
-    def walk(self, above: tuple["Branch", ...] = ()) -> Iterator[tuple["Branch", ...]]:
-        """The way from here to each branch, itself first."""
-        yield (way := (*above, self))
+    def lineages(self, ancestors: tuple["Branch", ...] = ()) -> Iterator[tuple["Branch", ...]]:
+        """For this branch and each one below it, yield the chain of branches that leads from here to it."""
+        lineage = (*ancestors, self)
+        yield lineage
         for child in self.children:
-            yield from child.walk(way)
+            yield from child.lineages(lineage)
 
     def cause(self) -> "Branch | None":
-        """The innermost branch that made this one fail."""
+        """Return the innermost branch that made this one fail."""
         failed = [child for child in self.children if child.status == "failed"]
-        # A delegate's failure is only something that its task was told.
-        if failed and self.step.kind != "task":
+        if failed and self.step.kind != "task":  # A task is only told of a delegate's failure, and may go on.
             return min(failed, key=lambda child: child.state.order).cause()
-        return self if self.status == "failed" and self.place.path else None
+        return self if self.status == "failed" and self.ref.path else None
 
 
-class _Nodes:
-    """Those of one run."""
+class _RunNodes:
+    """The nodes of one run, indexed by their parents."""
 
-    def __init__(self, run_id: str, stored: Mapping[str, bytes]) -> None:
+    def __init__(self, run_id: str, states: dict[str, NodeState]) -> None:
         self.run_id = run_id
-        self.states = {path: decode_state(state) for path, state in stored.items()}
-        self.states.setdefault("", decode_state(b'{"kind": "graph"}'))
+        self.states = {ROOT: GraphState(kind="graph"), **states}
         self.below: defaultdict[str, list[str]] = defaultdict(list)
         for path in filter(None, self.states):
             self.below[path.rpartition("/")[0]].append(path)
         self.statuses = {path: self._status(path) for path in self.states}
 
-    def _doer(self, path: str) -> str:
+    def _unwrap(self, path: str) -> str:
+        """For an `on_error` node that has had nothing to do, return the path of the work inside it."""
         state = self.states[path]
-        untroubled = isinstance(state, OnErrorState) and not state.handled and len(self.below[path]) == 1
-        return self.below[path][0] if untroubled else path
+        is_idle_wrapper = isinstance(state, OnErrorState) and not state.handled and len(self.below[path]) == 1
+        return self.below[path][0] if is_idle_wrapper else path
 
     def _status(self, path: str) -> str:
-        state = self.states[self._doer(path)]
-        if isinstance(state, OnErrorState) and state.handled and state.status is Status.SUCCEEDED:
+        state = self.states[self._unwrap(path)]
+        if handled_failure(state):
             return "handled"
         return "waiting" if isinstance(state, ChildRunState) and state.waiting else shown_status(state)
 
     def branch(self, path: str) -> Branch:
-        doer = self._doer(path)
-        counts = Counter(self.statuses[each] for each in self.below[doer])
-        step = describe_step(self.run_id, doer, self.states[doer])
+        inner = self._unwrap(path)
+        counts = Counter(self.statuses[each] for each in self.below[inner])
+        step = describe_step(self.run_id, inner, self.states[inner])
         ordered = dict(sorted(counts.items(), key=lambda count: _URGENCY.get(count[0], 5)))
         above, _, name = path.rpartition("/")
         noun = {"map": "item ", "task": "call "}.get(self.states[above].kind, "") if above in self.states else ""
-        return Branch(NodeRef(self.run_id, path), noun + name, self.statuses[path], step, self.states[doer], ordered)
+        return Branch(NodeRef(self.run_id, path), noun + name, self.statuses[path], step, self.states[inner], ordered)
 
     def in_order(self, above: str) -> list[str]:
-        """Items by their index, and all else as it began."""
+        """Return a node's children. Items are ordered by index, and all other nodes by when they began."""
         if isinstance(self.states[above], ForEachState):
             return sorted(self.below[above], key=lambda path: (len(path), path))
 
         def began(path: str) -> tuple[float, float, str]:
             state = self.states[path]
-            at_once = state.ended_at and state.started_at in (None, state.ended_at)
-            return state.started_at or state.ended_at or float("inf"), state.order if at_once else float("inf"), path
+            took_no_time = state.ended_at and state.started_at in (None, state.ended_at)
+            return state.started_at or state.ended_at or inf, state.order if took_no_time else inf, path
 
         return sorted(self.below[above], key=began)
 
 
-async def read_tree(
-    run: AsyncRun, *, items: int, under: str = "", page: int = 1, only: str = "", keep: NodeRef | None = None
-) -> Branch:
-    """Each branch shows up to `items` children of a for_each: those that went wrong or are still going come first.
+async def read_tree(store: ClientStore, run_id: str, query: TreeQuery) -> Branch:
+    """Expand the tree level by level until it reaches its bounds."""
+    runs = {run_id: _RunNodes(run_id, await read_states(store, run_id))}
+    if query.under not in runs[run_id].states:
+        raise NotFound(f"run {run_id} has not reached a step {query.under}")
 
-    With `under`, the tree starts at that path, with one `page` of its children, `only` those of a status if given.
-    The way to `keep` is never left out.
-    """
-    runs = {run.id: _Nodes(run.id, await run._desk.nodes(run.id))}
-    if under not in runs[run.id].states:
-        raise NotFound(f"run {run.id} has not reached a step {under}")
+    @cache
+    def paths_to_selected(in_run: str) -> list[str]:
+        """In the selected node's run this is its own path. In a run above, it is that of the child run to enter."""
+        if query.selected is None:
+            return []
+        if query.selected.run == in_run:
+            return [query.selected.path]
+        states = runs[in_run].states.items()
+        children = ((path, state.child) for path, state in states if isinstance(state, ChildRunState))
+        return [path for path, child in children if f"{query.selected.run}~".startswith(f"{child}~")]
 
-    def on_the_way(place: NodeRef) -> bool:
-        if keep is None or keep.run == place.run:
-            return keep is not None and f"{keep.path}/".startswith(f"{place.path}/")
-        return any(path == place.path or path.startswith(f"{place.path}/") for path in exits(place.run, keep.run))
+    def leads_to_selected(ref: NodeRef) -> bool:
+        return any(f"{path}/".startswith(f"{ref.path}/") for path in paths_to_selected(ref.run))
 
-    known_exits: dict[str, list[str]] = {}
-
-    def exits(run_id: str, goal: str) -> list[str]:
-        if run_id not in known_exits:
-            children = ((path, s.child) for path, s in runs[run_id].states.items() if isinstance(s, ChildRunState))
-            known_exits[run_id] = [path for path, child in children if f"{goal}~".startswith(f"{child}~")]
-        return known_exits[run_id]
-
-    top = runs[run.id].branch(under)
-    pending, size = deque([top]), 0
+    top = runs[run_id].branch(query.under)
+    pending = deque([top])
+    size = 0
     while pending:
         branch = pending.popleft()
         inside = branch.inside
-        needed = branch is top or on_the_way(branch.place)
+        needed = branch is top or leads_to_selected(branch.ref)
         if inside.run not in runs:
-            if not needed and (size >= _MOST_BRANCHES or sum(len(n.states) for n in runs.values()) >= _MOST_NODES):
+            if not needed and (size >= _MAX_BRANCHES or sum(len(run.states) for run in runs.values()) >= _MAX_NODES):
                 continue
-            runs[inside.run] = _Nodes(inside.run, await run._desk.nodes(inside.run))
+            runs[inside.run] = _RunNodes(inside.run, await read_states(store, inside.run))
         nodes = runs[inside.run]
         paths = nodes.in_order(inside.path)
-        if branch is top and under:
-            listed = [path for path in paths if only in ("", nodes.statuses[path])]
-            wanted = set(listed[(page - 1) * PAGE : page * PAGE])
+        if branch is top and query.under:
+            matching = [path for path in paths if query.only in ("", nodes.statuses[path])]
+            wanted = set(matching[(query.page - 1) * PAGE : query.page * PAGE])
+        elif branch is top:
+            wanted = set(paths)
         else:
-            room = len(paths) if branch is top else items if branch.step.kind == "map" else PAGE
-            room = room if needed else min(room, max(_MOST_BRANCHES - size, int(branch.status == "failed")))
+            room = query.items if branch.step.kind == "map" else PAGE
+            if not needed:  # Even in a full tree, a failed branch shows one child, so that the cause can be seen.
+                room = min(room, max(_MAX_BRANCHES - size, 1 if branch.status == "failed" else 0))
             wanted = set(sorted(paths, key=lambda path: _URGENCY.get(nodes.statuses[path], 5))[:room])
-        shown = [path for path in paths if path in wanted or (needed and on_the_way(NodeRef(inside.run, path)))]
-        branch.children, branch.hidden = list(map(nodes.branch, shown)), len(paths) - len(shown)
+        shown = [path for path in paths if path in wanted or (needed and leads_to_selected(NodeRef(inside.run, path)))]
+        branch.children = list(map(nodes.branch, shown))
+        branch.hidden = len(paths) - len(shown)
         size += len(shown)
         pending += branch.children
     return top

@@ -1,4 +1,4 @@
-"""Take an action that may repeat writes, with a yes that covers only the writes that a person was shown."""
+"""This module runs an action that may repeat writes, once a person has confirmed exactly those writes."""
 
 from collections.abc import Awaitable, Callable
 from typing import Protocol, TypeVar
@@ -10,19 +10,19 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class Action(Protocol[T_co]):
-    """A fork, resume, redrive or approval, with its other arguments bound."""
+    """A fork, resume, redrive or approval, with all arguments but `repeat_writes` already bound."""
 
     def __call__(self, *, repeat_writes: bool) -> Awaitable[T_co]: ...
 
 
-async def with_confirmation(action: Action[T], agreed: Callable[[list[str]], bool]) -> T:
-    """Raises WouldRepeatWrites unless `agreed` holds for the writes that the action would repeat now.
+async def with_confirmation(action: Action[T], is_confirmed: Callable[[list[str]], bool]) -> T:
+    """Run the action. Raise WouldRepeatWrites unless `is_confirmed` accepts the writes that it would repeat now.
 
-    The run may have changed while the person read the list, so the list is worked out again.
+    The run may have changed while the person read the list, so the list is computed again.
     """
     try:
         return await action(repeat_writes=False)
     except WouldRepeatWrites as repeat:
-        if not agreed(repeat.writes):
+        if not is_confirmed(repeat.writes):
             raise
     return await action(repeat_writes=True)

@@ -1,1 +1,1 @@
-"""The routes under /v1."""
+"""This package holds the HTTP API's routes, which are all under /v1."""

@@ -1,4 +1,7 @@
-"""What the API's routes share. Each returns a `Json` itself, so its `response_model` only describes."""
+"""These are the types and the router that the API's routes share.
+
+Each route builds its ExactJSONResponse itself, so its `response_model` only serves the OpenAPI description.
+"""
 
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any
@@ -17,15 +20,21 @@ from rolemesh_protocol.errors import InvalidInput
 
 
 class Body(BaseModel):
+    """The base of all request bodies. Unknown fields and values of the wrong type are refused."""
+
     model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True, allow_inf_nan=False)
 
 
 class MayRepeat(Body):
+    """The body of a request that may repeat writes."""
+
     repeat_writes: bool = False
-    """Go ahead although that repeats writes. Without it, the answer is 409 with the `writes`."""
+    """Go ahead even if that repeats writes. Without this, the answer is 409 and lists the `writes`."""
 
 
 class _ExactRequest(Request):
+    """A request whose JSON body is parsed by the same rules as every other input."""
+
     async def json(self) -> Any:
         try:
             return jsonvalue.loads(await self.body())
@@ -47,7 +56,8 @@ def api_router() -> APIRouter:
     return APIRouter(
         prefix="/v1",
         route_class=_ExactRoute,
-        dependencies=[Depends(HTTPBearer(auto_error=False))],  # For the description. The gate has checked it.
+        # This only documents the token. SecurityMiddleware has already checked it.
+        dependencies=[Depends(HTTPBearer(auto_error=False))],
         responses={"4XX": {"model": Problem}, "5XX": {"model": Problem}},
         generate_unique_id_function=lambda route: route.name,
     )
@@ -60,5 +70,7 @@ async def _client(request: Request) -> AsyncClient:
 
 Client = Annotated[AsyncClient, Depends(_client)]
 Segment = Annotated[str, Path(description="Percent-encoded, slashes too."), AfterValidator(unquote)]
+Filter = Annotated[str | None, AfterValidator(lambda text: text or None)]
+"""An empty query parameter filters nothing."""
 Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
 Cursor = Annotated[str | None, Query(pattern=CURSOR, description="The `next` of the page before.")]

@@ -1,4 +1,4 @@
-"""/v1/runs."""
+"""These routes submit, read, follow, cancel and resume runs."""
 
 import json
 from collections.abc import AsyncIterator
@@ -14,7 +14,7 @@ from pydantic import Field
 from rolemesh.client.asynchronous import AsyncRun
 from rolemesh.client.paging import Page
 from rolemesh.client.views import RunInfo, StepInfo
-from rolemesh.server.api.common import Body, Client, Cursor, Limit, MayRepeat, Segment, api_router
+from rolemesh.server.api.common import Body, Client, Cursor, Filter, Limit, MayRepeat, Segment, api_router
 from rolemesh.server.responses import ExactJSONResponse
 from rolemesh_protocol.errors import InvalidInput, RolemeshError
 from rolemesh_protocol.runs.calls import JournalEntry
@@ -25,6 +25,8 @@ router = api_router()
 
 
 class Submission(Body):
+    """The body that submits a run."""
+
     workflow: str
     input: Any = None
     id: str | None = None
@@ -36,12 +38,16 @@ class Submission(Body):
 
 
 class Resumption(MayRepeat):
+    """The body that resumes a run, optionally with a new budget."""
+
     tokens: int | None = Field(None, gt=0, lt=10**12)
     usd: float | None = Field(None, gt=0, lt=10**12)
 
 
 @dataclass(frozen=True)
 class Steps:
+    """A slice of a run's steps, with their total number."""
+
     items: list[StepInfo]
     total: int
 
@@ -51,7 +57,7 @@ async def _run(client: Client, id: Segment) -> AsyncRun:
 
 
 Run = Annotated[AsyncRun, Depends(_run)]
-StepPath = Annotated[str, Query(description="As the run's steps list it.")]
+StepPath = Annotated[str, Query(description="A path from the run's list of steps.")]
 
 
 @router.post("/runs", status_code=202, response_model=RunInfo)
@@ -81,15 +87,15 @@ async def submit_run(
 async def list_runs(
     client: Client,
     status: RunStatus | None = None,
-    workflow: str | None = None,
-    thread: str | None = None,
+    workflow: Filter = None,
+    thread: Filter = None,
     search: Annotated[str | None, Query(description="Any part of an id.")] = None,
     limit: Limit = 50,
     cursor: Cursor = None,
 ) -> Response:
-    """Newest first, without outputs. Go on until `next` is null, even past an empty page."""
+    """List runs, newest first and without outputs. Go on until `next` is null, even past an empty page."""
     filters = {"status": status, "workflow": workflow, "thread": thread, "search": search}
-    return ExactJSONResponse(await client.browse.runs(**filters, limit=limit, cursor=cursor))
+    return ExactJSONResponse(await client.pages.runs(**filters, limit=limit, cursor=cursor))
 
 
 @router.get("/runs/{id}", response_model=RunInfo)
@@ -108,7 +114,7 @@ async def get_input(run: Run) -> Response:
 
 @router.get("/runs/{id}/steps", response_model=Steps)
 async def list_steps(run: Run, offset: Annotated[int, Query(ge=0)] = 0, limit: Limit = 200) -> Response:
-    """In the order in which they began, each followed by what is inside it."""
+    """List the steps in the order in which they began, each followed by the nodes inside it."""
     steps = await run.steps()
     return ExactJSONResponse(Steps(steps[offset : offset + limit], len(steps)))
 
@@ -126,7 +132,7 @@ async def get_journal(run: Run, path: StepPath) -> Response:
 
 @router.get("/runs/{id}/export", response_model=Export)
 async def export_run(run: Run) -> Response:
-    """What `rolemesh runs export` writes."""
+    """Get the document that `rolemesh runs export` writes."""
     return Response((await run.export()).encode(), media_type=ExactJSONResponse.media_type)
 
 
@@ -143,8 +149,8 @@ async def resume_run(run: Run, body: Resumption | None = None) -> Response:
     return ExactJSONResponse(await run.info())
 
 
-async def _seen(client: Client, run: Run, last_event_id: Annotated[int, Header(ge=0, le=10**12)] = 0) -> int:
-    if await client.browse.feed(run.id).is_over(last_event_id):
+async def _last_event_id(client: Client, run: Run, last_event_id: Annotated[int, Header(ge=0, le=10**12)] = 0) -> int:
+    if await client.inspector.events(run.id).is_over(last_event_id):
         raise HTTPException(204)
     return last_event_id
 
@@ -155,11 +161,11 @@ async def _seen(client: Client, run: Run, last_event_id: Annotated[int, Header(g
     responses={204: {"description": "The run has ended and nothing is left, so an EventSource stops."}},
 )
 async def follow_run(
-    request: Request, client: Client, run: Run, seen: Annotated[int, Depends(_seen)], follow: bool = True
+    request: Request, client: Client, run: Run, seen: Annotated[int, Depends(_last_event_id)], follow: bool = True
 ) -> AsyncIterator[ServerSentEvent]:
     """The run's history, until it ends. A `model_call` has the reply's `text`, unless a guard applies to it."""
-    events = client.browse.feed(run.id).events(seen, until=lambda: not follow or request.app.state.closing)
-    with suppress(RolemeshError):  # The reader resumes, and is then told what is wrong.
+    events = client.inspector.events(run.id).follow(seen, until=lambda: not follow or request.app.state.closing)
+    with suppress(RolemeshError):  # The stream ends. The reader reconnects, and then gets the error.
         async for number, event in events:
-            # In ASCII, since some readers break lines at U+2028.
+            # The JSON is ASCII, because some readers break lines at U+2028.
             yield ServerSentEvent(id=str(number), raw_data=json.dumps(event))

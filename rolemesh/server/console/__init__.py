@@ -1,1 +1,1 @@
-"""The web console: pages drawn on the server, which a little JavaScript keeps up to date."""
+"""This package is the web console. The server renders its pages, and a little JavaScript keeps them up to date."""

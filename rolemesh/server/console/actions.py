@@ -1,25 +1,21 @@
-"""What the console's forms do. Each ends in a redirect to a page that shows the effect."""
+"""These routes handle the console's forms. Each ends in a redirect to a page that shows the effect."""
 
-from collections import defaultdict
 from functools import partial
-from itertools import chain
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Form, Request, Response
 
 from rolemesh.client.asynchronous import UNCHANGED
+from rolemesh.client.reruns.redrive import group_by_run
 from rolemesh.server.auth import Writer, writer
 from rolemesh.server.console.confirmation import Unconfirmed, confirmed
 from rolemesh.server.console.rendering import PageRoute, client_of, redirect, refused
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Conflict, NotFound, RolemeshError
-from rolemesh_protocol.ids import root_of
 
 router = APIRouter(route_class=PageRoute, dependencies=[Depends(writer)])
 
 Text = Annotated[str, Form()]
-
-_AT_ONCE = 500
 
 
 @router.post("/run/cancel")
@@ -51,7 +47,7 @@ async def decide(
     release: Annotated[bool, Form()] = False,
     run: Text = "",
 ) -> Response:
-    """`run` is the run on whose page it was decided, if any."""
+    """`run` is the id of the run on whose page the form was shown, if any."""
     client = client_of(request)
     try:
         if verdict == "approve":
@@ -67,7 +63,7 @@ async def decide(
 
 
 @router.post("/dead-letter")
-async def settle_letter(
+async def act_on_letter(
     request: Request, id: Text, action: Annotated[Literal["redrive", "discard"], Form()], input: Text = ""
 ) -> Response:
     client = client_of(request)
@@ -83,7 +79,7 @@ async def settle_letter(
 
 
 @router.post("/dead-letters")
-async def settle_group(
+async def act_on_group(
     request: Request,
     action: Annotated[Literal["redrive", "discard"], Form()],
     code: Text,
@@ -91,17 +87,17 @@ async def settle_group(
     until: Annotated[float, Form()],
     role: Text = "",
 ) -> Response:
-    """Only the letters that the page counted: one that has come since has not been seen."""
+    """Act only on the dead letters that the page counted. The person has not seen any that came later."""
     client = client_of(request)
-    by_run: defaultdict[str, list[str]] = defaultdict(list)
-    async for letter in client.dead_letters(role=role if role and role.isprintable() else None, code=code):
-        if since <= letter.at <= until and (letter.role or "") == role and (letter.run_id or action == "discard"):
-            by_run[root_of(letter.run_id or letter.id)].append(letter.id)
+    letters = [
+        letter
+        async for letter in client.dead_letters(role=role if role.isprintable() else None, code=code)
+        if since <= letter.at <= until and (letter.role or "") == role
+    ]
     if action == "discard":
-        letters = list(chain(*by_run.values()))
-        for start in range(0, len(letters), _AT_ONCE):
-            await client.discard(*letters[start : start + _AT_ONCE])
+        await client.discard(*(letter.id for letter in letters))
         return redirect("/dead-letters")
+    by_run = group_by_run(letter for letter in letters if letter.run_id)
     conflicts: list[RolemeshError] = []
     writes: dict[str, list[str]] = {}
     for run, own in reversed(by_run.items()):

@@ -1,4 +1,7 @@
-"""Ask before a form repeats writes. The confirming form is the same form again, with a digest of what was shown."""
+"""This module asks for confirmation before a form repeats writes.
+
+The confirming form is the original form again, with a digest of the writes that the person was shown.
+"""
 
 from dataclasses import dataclass
 from typing import TypeVar
@@ -17,12 +20,12 @@ SHOWN = "shown"
 
 @dataclass
 class Unconfirmed(Exception):
-    """The person has yet to say yes to these writes."""
+    """The person has not yet confirmed these writes."""
 
     writes: dict[str, list[str]]
-    """By the action that would repeat them, in words."""
+    """The writes, under a description of the action that would repeat them."""
     done: str = ""
-    """What the form has done already, if it is for a group."""
+    """For a form that acts on a group, this says what it has already done."""
 
     @property
     def digests(self) -> str:
@@ -34,7 +37,7 @@ def _digest(what: str, writes: list[str]) -> str:
 
 
 async def confirmed(request: Request, what: str, action: Action[T]) -> T:
-    """Take the action, unless it would repeat other writes than the form has confirmed. Then raises Unconfirmed."""
+    """Run the action. Raise Unconfirmed if it would repeat writes that the form has not confirmed."""
     shown = str((await request.form()).get(SHOWN, "")).split()
     try:
         return await with_confirmation(action, lambda writes: _digest(what, writes) in shown)

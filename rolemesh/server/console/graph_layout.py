@@ -1,4 +1,4 @@
-"""Where the boxes and arrows of a run's graph go."""
+"""This module lays out the boxes and arrows of a run's graph."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,26 +11,32 @@ from rolemesh.client.inspection.tree import Branch
 from rolemesh_protocol.mesh.graph import dependencies
 from rolemesh_protocol.mesh.model import Step, Workflow
 
-WIDTH, HEIGHT = 156, 56
-_ACROSS, _DOWN, _MARGIN = WIDTH + 36, HEIGHT + 16, 8
+WIDTH = 156
+HEIGHT = 56
+_ACROSS = WIDTH + 36
+_DOWN = HEIGHT + 16
+_MARGIN = 8
 _ITEMS_ACROSS = 4
 
 
 @dataclass
 class Box:
+    """One step or item in a drawing."""
+
     name: str
     caption: str
     branch: Branch | None
-    """None for a step that the run has not reached."""
+    """This is None for a step that the run has not reached."""
     x: float = 0
     y: float = 0
 
     @property
     def shares(self) -> Iterator[tuple[str, float, float]]:
-        """For a for_each: each status, and the start and size of its part of a bar of length 1."""
+        """For a `for_each`, yield each status with the start and size of its part of a bar of length 1."""
         counts = self.branch.counts if self.branch and self.branch.step.kind == "map" else {}
         sizes = {status: max(number, sum(counts.values()) / 30) for status, number in reversed(counts.items())}
-        start, total = 0.0, sum(sizes.values())
+        total = sum(sizes.values())
+        start = 0.0
         for status, size in sizes.items():
             yield status, start / total, size / total
             start += size
@@ -38,16 +44,18 @@ class Box:
 
 @dataclass
 class Drawing:
+    """The graph of what is directly inside one branch."""
+
     of: Branch
     boxes: list[Box]
     arrows: list[str]
-    """As SVG paths."""
+    """Each arrow is an SVG path."""
     width: float
     height: float
 
 
 def draw(branch: Branch, workflow: Workflow | None) -> Drawing:
-    """What is directly inside the branch. `workflow` is given if that is a run."""
+    """Lay out the branch's children. `workflow` is given if the branch stands for a whole run."""
     reached = {child.name: child for child in branch.children}
     steps = workflow.steps if workflow else {}
     names = [*(name for name in steps if name in reached or not branch.hidden), *(n for n in reached if n not in steps)]
@@ -55,7 +63,9 @@ def draw(branch: Branch, workflow: Workflow | None) -> Drawing:
     arrows: list[str] = []
     if branch.step.kind == "map":
         for index, box in enumerate(boxes.values()):
-            box.x, box.y = _MARGIN + index % _ITEMS_ACROSS * _ACROSS, _MARGIN + index // _ITEMS_ACROSS * _DOWN
+            row, column = divmod(index, _ITEMS_ACROSS)
+            box.x = _MARGIN + column * _ACROSS
+            box.y = _MARGIN + row * _DOWN
     elif workflow:
         needs = {name: sorted(dependencies(steps[name], name) & boxes.keys()) for name in boxes if name in steps}
         arrows = _arrange(boxes, {name: needs.get(name, []) for name in boxes})
@@ -73,26 +83,34 @@ def _caption(step: Step | None, branch: Branch | None) -> str:
     if step is None:
         return {"decision": "a person", "child": "child run", "recover": "on error", "unwind": "undo"}.get(kind, kind)
     patterns = [name for name in ("vote", "debate", "plan", "review") if getattr(step, name)]
-    doer = "a person" if step.human else f"run {step.workflow}" if step.workflow else " or ".join(step.roles)
-    what = " + ".join(filter(None, [doer, *patterns])) or "value"
+    doer = f"run {step.workflow}" if step.workflow else " or ".join(step.roles)
+    what = " + ".join(filter(None, ["a person" if step.human else doer, *patterns])) or "value"
     if step.for_each is None:
         return what
     return f"{sum(branch.counts.values()):,} × {what}" if branch else f"each: {what}"
 
 
 def _by_time(branches: Sequence[Branch]) -> dict[str, list[str]]:
-    """A pattern's tasks come in waves, of which each begins once the one before it has ended."""
+    """Derive arrows for a pattern's tasks. They run in waves, and each wave begins when the one before has ended."""
     waves: list[list[Branch]] = []
     for branch in branches:
         began = branch.state.started_at or 0
-        if not waves or all(each.state.started_at != began >= (each.state.ended_at or 2**63) for each in waves[-1]):
+        if not waves or all(_ended_before(each, began) for each in waves[-1]):
             waves.append([])
         waves[-1].append(branch)
     return {each.name: [b.name for b in before] for before, wave in pairwise([[], *waves]) for each in wave}
 
 
+def _ended_before(branch: Branch, moment: float) -> bool:
+    state = branch.state
+    return state.ended_at is not None and state.ended_at <= moment and state.started_at != moment
+
+
 def _arrange(boxes: Mapping[str, Box], needs: Mapping[str, Sequence[str]]) -> list[str]:
-    """Columns by depth. An arrow keeps a lane free in each column that it crosses, so it passes behind no box."""
+    """Place the boxes in columns by depth, and return the arrows.
+
+    An arrow reserves a lane in each column that it crosses, so it passes behind no box.
+    """
     depth: dict[str, int] = {}
     for name in TopologicalSorter(needs).static_order():
         depth[name] = max((depth[other] + 1 for other in needs[name]), default=0)
@@ -110,12 +128,15 @@ def _arrange(boxes: Mapping[str, Box], needs: Mapping[str, Sequence[str]]) -> li
     places: dict[str, tuple[float, float]] = {}
     for number, column_stops in sorted(columns.items()):
         top = (tallest - sum(room[stop] for stop in column_stops)) / 2
-        pull = {stop: fmean([places[each][1] for each in before] or [0]) for stop, before in column_stops.items()}
-        for stop in sorted(column_stops, key=pull.__getitem__):
+        source_height = {
+            stop: fmean([places[each][1] for each in before] or [0]) for stop, before in column_stops.items()
+        }
+        for stop in sorted(column_stops, key=source_height.__getitem__):
             places[stop] = _MARGIN + number * _ACROSS, top + room[stop] / 2
             top += room[stop]
     for name, box in boxes.items():
-        box.x, box.y = places[name][0], places[name][1] - HEIGHT / 2
+        box.x, middle = places[name]
+        box.y = middle - HEIGHT / 2
     return [_arrow([places[stop] for stop in route]) for route in routes]
 
 

@@ -1,4 +1,4 @@
-"""Render a page, or the page that says what went wrong."""
+"""This module renders the console's pages from their templates."""
 
 from collections.abc import Callable, Coroutine
 from pathlib import Path
@@ -12,34 +12,34 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from rolemesh.client.asynchronous import AsyncClient
 from rolemesh.server.auth import identify
-from rolemesh.server.console import formatting as wording
+from rolemesh.server.console import formatting
 from rolemesh.server.console.confirmation import SHOWN, Unconfirmed
 from rolemesh.server.responses import status_of
 from rolemesh_protocol.duration import format_duration
 from rolemesh_protocol.errors import InvalidInput, RolemeshError
 
 _ACTED = "rolemesh-acted"
-"""A cookie that lasts just long enough to tell the page after a redirect that a form led to it."""
+"""This short-lived cookie tells the page after a redirect that a form led to it."""
 
 _TEMPLATES = Environment(
     loader=FileSystemLoader(Path(__file__).with_name("templates")),
     autoescape=True,
-    finalize=wording.harmless,
+    finalize=formatting.escape_controls,
     undefined=StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
     auto_reload=False,
 )
-_TEMPLATES.globals["url"] = wording.url
+_TEMPLATES.globals["url"] = formatting.url
 _TEMPLATES.filters |= {
     "duration": lambda seconds: format_duration(max(0, seconds)),
-    "exact": wording.exact,
-    "glance": wording.glance,
-    "instant": wording.instant,
-    "money": wording.money,
+    "exact_json": formatting.exact_json,
+    "preview": formatting.preview,
+    "as_datetime": formatting.as_datetime,
+    "money": formatting.money,
     "number": "{:,}".format,
-    "prose": wording.prose,
-    "used": wording.used,
+    "text_or_json": formatting.text_or_json,
+    "format_usage": formatting.format_usage,
 }
 
 
@@ -55,23 +55,24 @@ def _render(request: Request, template: str, code: int, /, **values: Any) -> Res
     return HTMLResponse(_TEMPLATES.get_template(f"{template}.html").render(common | values), code)
 
 
-async def page(request: Request, template: str, /, **values: Any) -> Response:
-    return _render(request, template, 200, census=await client_of(request).status(), **values)
+async def render_page(request: Request, template: str, /, **values: Any) -> Response:
+    return _render(request, template, 200, mesh_status=await client_of(request).status(), **values)
 
 
 def refused(request: Request, template: str, problem: RolemeshError, /, **values: Any) -> Response:
-    return _render(request, template, status_of(problem), census=None, problem=problem, **values)
+    """Render a page that shows why a request was refused."""
+    return _render(request, template, status_of(problem), mesh_status=None, problem=problem, **values)
 
 
 def redirect(page: str, /, **query: object) -> Response:
-    """From a form to the page that shows its effect."""
-    response = RedirectResponse(wording.url(page, **query), 303)
+    """Redirect from a form to the page that shows its effect."""
+    response = RedirectResponse(formatting.url(page, **query), 303)
     response.set_cookie(_ACTED, "1", max_age=2, httponly=True, samesite="strict")
     return response
 
 
 class PageRoute(APIRoute):
-    """Its errors are pages too, and so is the question whether to repeat writes."""
+    """A route that shows its errors as pages, and asks on a page whether to repeat writes."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
@@ -82,7 +83,7 @@ class PageRoute(APIRoute):
                 return await handle(request)
             except Unconfirmed as unconfirmed:
                 fields = {**await request.form(), SHOWN: unconfirmed.digests}
-                return _render(request, "confirm", 409, census=None, unconfirmed=unconfirmed, fields=fields)
+                return _render(request, "confirm", 409, mesh_status=None, unconfirmed=unconfirmed, fields=fields)
             except RequestValidationError as error:
                 first = error.errors()[0]
                 problem = InvalidInput(f"{first['loc'][-1]}: {first['msg']}")

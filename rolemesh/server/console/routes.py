@@ -1,4 +1,4 @@
-"""The console's routes, and its pages that list things."""
+"""This module gathers the console's routes, and serves its static files and its lists."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -8,14 +8,16 @@ from fastapi.responses import FileResponse
 
 from rolemesh.server.auth import reader
 from rolemesh.server.console import actions
-from rolemesh.server.console import rendering as pages
+from rolemesh.server.console.rendering import PageRoute, client_of, render_page
 from rolemesh.server.console.run_page import Page, show_run
 from rolemesh_protocol.runs.records import DeadLetter
 
 _STATIC = Path(__file__).with_name("static")
-_ROWS, _APPROVALS, _LETTERS = 50, 20, 1000
+_ROWS = 50
+_APPROVALS = 20
+_LETTERS = 1000
 
-router = APIRouter(route_class=pages.PageRoute, dependencies=[Depends(reader)])
+router = APIRouter(route_class=PageRoute, dependencies=[Depends(reader)])
 router.include_router(actions.router)
 router.get("/run")(show_run)
 
@@ -32,7 +34,7 @@ async def script() -> Response:
 
 @router.get("/roles")
 async def roles(request: Request) -> Response:
-    return await pages.page(request, "roles")
+    return await render_page(request, "roles")
 
 
 @router.get("/")
@@ -40,28 +42,28 @@ async def runs(
     request: Request, q: str = "", workflow: str = "", thread: str = "", status: str = "", cursor: str = ""
 ) -> Response:
     asked = {"q": q.strip(), "workflow": workflow.strip(), "thread": thread.strip()}
-    found = await pages.client_of(request).browse.runs(
-        search=asked["q"], workflow=asked["workflow"], thread=asked["thread"], status=status, limit=_ROWS, cursor=cursor
-    )
-    return await pages.page(request, "runs", found=found, asked=asked, status=status, cursor=cursor)
+    filters = {"search": asked["q"], "workflow": asked["workflow"], "thread": asked["thread"], "status": status}
+    given = {name: value for name, value in filters.items() if value}
+    found = await client_of(request).pages.runs(**given, limit=_ROWS, cursor=cursor)
+    return await render_page(request, "runs", found=found, asked=asked, status=status, cursor=cursor)
 
 
 @router.get("/approvals")
 async def approvals(request: Request, cursor: str = "", decided: str = "") -> Response:
-    client = pages.client_of(request)
-    found = await client.browse.approvals(limit=_APPROVALS, cursor=cursor)
+    client = client_of(request)
+    found = await client.pages.approvals(limit=_APPROVALS, cursor=cursor)
     last = await client.approval(decided) if decided else None
-    return await pages.page(request, "approvals", found=found, cursor=cursor, decided=last)
+    return await render_page(request, "approvals", found=found, cursor=cursor, decided=last)
 
 
 @router.get("/dead-letters")
 async def dead_letters(request: Request, role: str = "", code: str = "", cursor: str = "", page: Page = 1) -> Response:
-    """By role and code. With a `code`, that one group, page by page."""
-    found = await pages.client_of(request).browse.dead_letters(role=role, code=code, limit=_LETTERS, cursor=cursor)
+    """Show dead letters grouped by role and code. With a `code`, show that one group page by page."""
+    found = await client_of(request).pages.dead_letters(role=role, code=code or None, limit=_LETTERS, cursor=cursor)
     groups: defaultdict[tuple[str | None, str], list[DeadLetter]] = defaultdict(list)
     for letter in found.items:
         groups[letter.role, letter.code].append(letter)
-    return await pages.page(
+    return await render_page(
         request,
         "letters",
         groups=sorted(groups.values(), key=len, reverse=True),
@@ -77,4 +79,4 @@ async def dead_letters(request: Request, role: str = "", code: str = "", cursor:
 
 @router.get("/dead-letter")
 async def dead_letter(request: Request, id: str) -> Response:
-    return await pages.page(request, "letter", letter=await pages.client_of(request).dead_letter(id))
+    return await render_page(request, "letter", letter=await client_of(request).dead_letter(id))

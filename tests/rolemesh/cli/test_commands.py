@@ -6,7 +6,6 @@ import socket
 import pytest
 import structlog
 
-from rolemesh.cli import connection as session
 from rolemesh.testing import Harness
 from tests.support.cluster import Cluster, write_project
 from tests.support.processes import until
@@ -31,6 +30,7 @@ MESH = """
         steps:
           only: {role: echo}
         output: "{{ steps.only.output }}"
+      number: {steps: {only: {role: echo, input: {n: "{{ input.n }}"}}}}
       narrow: {steps: {only: {role: narrow, queue_timeout: 1s}}}
       locked: {deadline: 1500ms, steps: {only: {role: locked}}}
       rated: {deadline: 1500ms, steps: {only: {role: rated}}}
@@ -137,12 +137,12 @@ def test_a_table_as_a_spreadsheet_saves_it_is_read(cli, tmp_path, content, optio
     assert [line["output"] for line in done.lines] == [{"n": 1, "text": "我的卡丢了"}, {"n": 2, "text": "b"}]
 
 
-def test_a_file_longer_than_the_backlog_runs_each_row_once(cli, mesh, rows, monkeypatch):
-    monkeypatch.setattr("rolemesh.client.submission._CHUNK_BYTES", 100)  # so that batches are accepted in part
+def test_a_file_longer_than_the_backlog_runs_each_row_once(cli, mesh, rows):
+    padding = "x" * 500_000  # The client sends 16 MiB at a time, so the store accepts a batch of these rows in part.
     before = len(list(mesh.runs()))
-    done = cli("run", "echo", "--inputs", rows(*({"n": n} for n in range(100))), "--json")
-    assert [line["output"]["n"] for line in done.lines] == list(range(100))
-    assert len(list(mesh.runs())) == before + 100
+    done = cli("run", "number", "--inputs", rows(*({"n": n, "padding": padding} for n in range(50))), "--json")
+    assert [line["output"] for line in done.lines] == [{"only": {"n": n}} for n in range(50)]
+    assert len(list(mesh.runs())) == before + 50
 
 
 @pytest.mark.parametrize(
@@ -153,11 +153,10 @@ def test_no_row_expires_in_the_queue_though_the_file_takes_longer_than_its_clock
     assert [line["error"] for line in done.lines] == [None] * total
 
 
-def test_a_timeout_says_what_holds_the_runs_and_which_rows_were_not_submitted(cli, rows, monkeypatch):
-    monkeypatch.setattr(session, "_WORRY_SECONDS", 0)
+def test_a_timeout_says_what_holds_the_runs_and_which_rows_were_not_submitted(cli, rows):
     assert cli("roles", "pause", "echo").status == 0
     file = rows(*({"n": n} for n in range(5)))
-    done = cli("run", "echo", "--inputs", file, "--max-in-flight", 2, "--timeout", "1s", "--id", "held", "--json")
+    done = cli("run", "echo", "--inputs", file, "--max-in-flight", 2, "--timeout", "6s", "--id", "held", "--json")
     assert (done.status, [line["id"] for line in done.lines]) == (1, ["held-1", "held-2"])
     assert "rolemesh roles resume echo" in done.err
     assert "Not submitted: 3 rows, from line 3 on." in done.err

@@ -147,13 +147,12 @@ def test_up_scales_a_role_shows_readable_logs_and_gives_its_url(start, cli):
 
 
 def test_up_on_another_store_and_a_role_with_no_worker(start, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("rolemesh.cli.connection._WORRY_SECONDS", 0)
     (tmp_path / "store").mkdir()
     with Valkey(tmp_path / "store") as store:
         up = start("up", "--scale", "gated=0", ROLEMESH_REDIS_URL=store.url).shows("is up with 0 workers")
         assert not any("valkey" in process.name() for process in process_tree(up.process.pid))
         monkeypatch.setenv("ROLEMESH_REDIS_URL", store.url)
-        done = cli("run", "gated", "--timeout", "1s")
+        done = cli("run", "gated", "--timeout", "6s")
         assert done.status == 1
         assert "role gated has 1 task and no worker" in done.err
         assert "no worker" in cli("status").out

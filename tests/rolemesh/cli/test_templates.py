@@ -3,14 +3,14 @@
 import json
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
 from rolemesh.cli import templates
 from rolemesh.cli.templates import FIRST_RUN, ProjectTemplate
+from tests.support.paths import ROOT
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 
 
 @pytest.fixture
@@ -40,12 +40,11 @@ def test_every_example_is_a_template():
     assert {file.parent.name for file in EXAMPLES.glob("*/mesh.yaml")} == {*ProjectTemplate} - {ProjectTemplate.STARTER}
 
 
-def test_what_a_run_left_in_an_example_is_not_copied(tmp_path, monkeypatch):
-    monkeypatch.setattr(templates, "_PACKAGE", tmp_path / "rolemesh")
+def test_what_a_run_left_in_an_example_is_not_copied(tmp_path):
     used = shutil.copytree(EXAMPLES / "writer", tmp_path / "examples/writer", ignore=shutil.ignore_patterns(".*"))
     for name in ("build/run-1/app.py", ".rolemesh/runs.jsonl", "refunds.db", ".env"):
         (used / name).parent.mkdir(parents=True, exist_ok=True)
         (used / name).touch()
-    texts = templates.template_files(ProjectTemplate.WRITER, "mine", "team.yaml")
+    texts = templates.template_files(ProjectTemplate.WRITER, "mine", "team.yaml", package=tmp_path / "rolemesh")
     assert texts.keys() == {"README.md", "inputs.jsonl", "team.yaml"}
     assert "examples/" not in texts["README.md"]

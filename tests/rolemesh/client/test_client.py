@@ -211,7 +211,7 @@ def test_a_client_works_on_both_sides_of_a_fork(mesh):
 
         def busy():
             while True:
-                client._twin
+                client._async
 
         sys.setswitchinterval(0.0002)
         threading.Thread(target=busy, daemon=True).start()

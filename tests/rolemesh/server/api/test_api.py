@@ -5,7 +5,6 @@ import json
 import pytest
 import redis
 
-from rolemesh_broker.store.client import store as frontdesk
 from tests.rolemesh.server.api.served_api import at, ended, problem, submit
 from tests.support.processes import until
 
@@ -72,8 +71,8 @@ def test_a_bad_submission_gets_a_code(mesh, body, expected):
 
 
 def test_pages_neither_skip_nor_repeat_while_runs_come_and_go(mesh, monkeypatch):
-    monkeypatch.setattr(frontdesk, "_STRIDE", 2)
-    monkeypatch.setattr(frontdesk, "_SCAN_SECONDS", 0)
+    monkeypatch.setattr(mesh.app.state.client._store, "scan_size", 2)
+    monkeypatch.setattr(mesh.app.state.client._store, "scan_seconds", 0)
     names = [f"page-{number:02}" for number in range(14)]
     for number, name in enumerate(names):
         ended(mesh, submit(mesh, "echo" if number % 7 else "half", 2, id=name, thread='"x"' if number < 2 else None))

@@ -34,7 +34,7 @@ roles:
   classifier: {handler: roles:classify}
   orders: {handler: roles:look_up, retries: 1}
   librarian: {handler: roles:search}
-  agent: {model: small, prompt: You settle complaints for a shop. Refund only what was paid twice., tools: [refund]}
+  agent: {model: small, prompt: You settle complaints for a console. Refund only what was paid twice., tools: [refund]}
   writer: {model: small, prompt: Write the reply to the customer.}
   reviewer: {handler: roles:review}
   echo: {handler: roles:echo, retries: 0}

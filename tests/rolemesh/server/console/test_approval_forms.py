@@ -17,10 +17,10 @@ pytestmark = pytest.mark.external("Chromium")
 
 
 @pytest.fixture(autouse=True)
-def nothing_waits(shop):
-    for approval in shop.client.approvals():
-        shop.client.get(approval.run_id).cancel()
-    shop.client.discard(*(letter.id for letter in shop.client.dead_letters()))
+def nothing_waits(console):
+    for approval in console.client.approvals():
+        console.client.get(approval.run_id).cancel()
+    console.client.discard(*(letter.id for letter in console.client.dead_letters()))
 
 
 def centre(button):
@@ -46,31 +46,31 @@ def double_click(page, button, gap):
 
 
 @pytest.mark.parametrize(("gap", "scripts"), [(0.25, True), (0.5, True), (0.35, False)])
-def test_a_double_click_on_approve_makes_one_decision(shop, browser, gap, scripts):
-    older, newer = (shop.asking()[1] for _ in range(2))
-    with browser.new_context(base_url=shop.url, java_script_enabled=scripts) as context:
+def test_a_double_click_on_approve_makes_one_decision(console, browser, gap, scripts):
+    older, newer = (console.asking()[1] for _ in range(2))
+    with browser.new_context(base_url=console.url, java_script_enabled=scripts) as context:
         page = context.new_page()
-        sign_in(page, f"{shop.url}/approvals", WRITE)
+        sign_in(page, f"{console.url}/approvals", WRITE)
         double_click(page, page.get_by_role("button", name="Approve").first, gap)
-        assert [shop.client.approval(each.id).status for each in (older, newer)] == ["pending", "approved"]
+        assert [console.client.approval(each.id).status for each in (older, newer)] == ["pending", "approved"]
         page.get_by_role("button", name="Reject").click()
-        until(lambda: shop.client.approval(older.id).status == "rejected")
+        until(lambda: console.client.approval(older.id).status == "rejected")
 
 
 @pytest.mark.parametrize("gap", [0.25, 0.5])
-def test_a_double_click_on_redrive_leaves_the_next_group_alone(shop, page, gap):
-    shop.ended("answer", {"text": "", "orders": [1]})
+def test_a_double_click_on_redrive_leaves_the_next_group_alone(console, page, gap):
+    console.ended("answer", {"text": "", "orders": [1]})
     for _ in range(2):
-        shop.ended("echo", {"needs": f"stock-{gap}"})
-    (shop.folder / f"stock-{gap}").touch()
+        console.ended("echo", {"needs": f"stock-{gap}"})
+    (console.folder / f"stock-{gap}").touch()
     page.goto("/dead-letters")
     posts = posts_of(page)
     double_click(page, page.get_by_role("button", name="Redrive").first, gap)
     assert ["role=echo" in post for post in posts] == [True]
 
 
-def test_a_double_click_on_resume_does_not_cancel_the_run(shop, page):
-    run = shop.client.get(shop.waiting("ask", "How good?").run_id)
+def test_a_double_click_on_resume_does_not_cancel_the_run(console, page):
+    run = console.client.get(console.waiting("ask", "How good?").run_id)
     run.cancel()
     run.wait(60)
     page.goto(f"/run?id={run.id}")
@@ -80,8 +80,8 @@ def test_a_double_click_on_resume_does_not_cancel_the_run(shop, page):
     assert (len(posts), run.status().ended) == (1, False)
 
 
-def test_a_second_click_sends_nothing_while_the_first_is_unanswered(shop, page):
-    run = shop.ended("echo", {"needs": "never"})
+def test_a_second_click_sends_nothing_while_the_first_is_unanswered(console, page):
+    run = console.ended("echo", {"needs": "never"})
     page.goto(f"/dead-letter?id={run.id}.1")
     place, held = centre(page.get_by_role("button", name="Redrive")), []
     page.route("**/dead-letter", lambda route: held.append(route))
@@ -92,8 +92,8 @@ def test_a_second_click_sends_nothing_while_the_first_is_unanswered(shop, page):
     held[0].abort()
 
 
-def test_the_second_click_of_a_double_click_on_a_link_decides_nothing(shop, page):
-    shop.asking()
+def test_the_second_click_of_a_double_click_on_a_link_decides_nothing(console, page):
+    console.asking()
     page.goto("/approvals")
     posts = posts_of(page)
     page.mouse.move(*centre(page.get_by_role("button", name="Approve")))
@@ -103,48 +103,48 @@ def test_the_second_click_of_a_double_click_on_a_link_decides_nothing(shop, page
     assert posts == []
 
 
-def test_a_request_that_an_update_puts_under_the_pointer_takes_no_click_and_no_key(shop, page):
-    first = shop.waiting("again", {"needs": "never"})
+def test_a_request_that_an_update_puts_under_the_pointer_takes_no_click_and_no_key(console, page):
+    first = console.waiting("again", {"needs": "never"})
     page.goto(f"/run?id={first.run_id}&step=say/fallback")
     approve, posts = page.get_by_role("button", name="Approve"), posts_of(page)
     approve.focus()
     place = centre(approve)
-    shop.client.approve(first.id)
+    console.client.approve(first.id)
     page.wait_for_function("id => (document.querySelector('.decide [name=id]')?.value ?? id) !== id", arg=first.id)
     page.keyboard.press("Enter")
     page.mouse.click(*place)
     page.wait_for_timeout(200)
     assert (posts, centre(approve)) == ([], place)
     page.get_by_role("button", name="Reject").click()
-    assert shop.client.get(first.run_id).wait(60).error.code == "rejected"
+    assert console.client.get(first.run_id).wait(60).error.code == "rejected"
 
 
 def typed_in(page):
     return [field.input_value() for field in page.locator("main textarea, main [name=note]").all()]
 
 
-def test_a_wrong_answer_stays_in_its_own_card(shop, page):
-    asked = shop.waiting("ask", "How good was it, Ann?")
+def test_a_wrong_answer_stays_in_its_own_card(console, page):
+    asked = console.waiting("ask", "How good was it, Ann?")
     page.goto("/approvals")
     page.get_by_label("Answer").fill('"very"')
     page.get_by_label("Note").fill("for Ann")
-    other = shop.waiting("ask", "How good was it, Bob?")
+    other = console.waiting("ask", "How good was it, Bob?")
     page.get_by_role("button", name="Answer").click()
     assert "matches its schema" in page.get_by_role("alert").inner_text()
     assert ("Ann?" in page.locator("article").inner_text(), typed_in(page)) == (True, ['"very"', "for Ann"])
     page.get_by_label("Answer").fill("5")
     page.get_by_role("button", name="Answer").click()
-    assert shop.client.get(asked.run_id).result(60) == 5
-    assert (shop.client.approval(asked.id).note, shop.client.approval(other.id).status) == ("for Ann", "pending")
+    assert console.client.get(asked.run_id).result(60) == 5
+    assert (console.client.approval(asked.id).note, console.client.approval(other.id).status) == ("for Ann", "pending")
 
 
 @pytest.mark.parametrize("way", ["back from a wrong answer", "back from a link", "reload"])
-def test_typed_text_is_not_restored_into_a_request_that_has_come_since(shop, page, way):
-    shop.waiting("ask", "How good was it, Ann?")
+def test_typed_text_is_not_restored_into_a_request_that_has_come_since(console, page, way):
+    console.waiting("ask", "How good was it, Ann?")
     page.goto("/approvals")
     page.get_by_label("Answer").fill('"very"')
     page.get_by_label("Note").fill("for Ann")
-    shop.waiting("ask", "How good was it, Bob?")
+    console.waiting("ask", "How good was it, Bob?")
     if way == "reload":
         page.reload()
     else:
@@ -155,25 +155,25 @@ def test_typed_text_is_not_restored_into_a_request_that_has_come_since(shop, pag
     assert "Bob?" in page.locator("article").first.inner_text()
 
 
-def test_an_update_does_not_move_typed_text_to_the_next_request(shop, page):
-    first = shop.waiting("again", {"needs": "never"})
+def test_an_update_does_not_move_typed_text_to_the_next_request(console, page):
+    first = console.waiting("again", {"needs": "never"})
     page.goto(f"/run?id={first.run_id}&step=say/fallback")
     page.get_by_label("Note").fill("for the first")
-    shop.client.approve(first.id)
-    (second,) = until(lambda: list(shop.client.approvals()))
+    console.client.approve(first.id)
+    (second,) = until(lambda: list(console.client.approvals()))
     for _ in range(2):
         page.wait_for_event("requestfinished")
     page.get_by_role("button", name="Reject").click()
     assert "already approved" in page.get_by_role("alert").inner_text()
-    assert shop.client.approval(second.id).status == "pending"
+    assert console.client.approval(second.id).status == "pending"
 
 
-def test_writes_are_repeated_only_by_the_confirming_button(shop, page):
-    run = shop.ended("pay", {"card": "visa", "address": "nowhere"})
+def test_writes_are_repeated_only_by_the_confirming_button(console, page):
+    run = console.ended("pay", {"card": "visa", "address": "nowhere"})
     page.goto(f"/dead-letter?id={run.id}.1")
     page.get_by_label("Input").fill('{"card": "visa",\n "address": "home"}')
     double_click(page, page.locator("main button", has_text="Re"), 0.3)
     assert ("visa" in page.locator(".writes").inner_text(), run.status()) == (True, "failed")
     page.get_by_role("button", name="Repeat these writes").click()
     page.locator("h1", has_text="succeeded").wait_for()
-    assert shop.charges("visa") == 2
+    assert console.charges("visa") == 2

@@ -15,19 +15,19 @@ def browser():
 
 
 @pytest.fixture
-def page(browser, shop):
+def page(browser, console):
     """Signed in. No script may fail, and nothing may break the Content-Security-Policy."""
-    with browser.new_context(base_url=shop.url) as context:
+    with browser.new_context(base_url=console.url) as context:
         page, complaints = context.new_page(), []
-        sign_in(page, shop.url, WRITE)
+        sign_in(page, console.url, WRITE)
         page.on("pageerror", complaints.append)
         page.on("console", lambda message: "Content Security" in message.text and complaints.append(message.text))
         yield page
         assert complaints == []
 
 
-def test_a_live_run_is_followed_by_keyboard_without_a_reload(shop, page):
-    shop.client.submit("pair", {"hold": "go"}, id="../live/1?a#b%2F")
+def test_a_live_run_is_followed_by_keyboard_without_a_reload(console, page):
+    console.client.submit("pair", {"hold": "go"}, id="../live/1?a#b%2F")
     page.reload()
     page.keyboard.press("/")
     page.keyboard.type("live/1")
@@ -40,7 +40,7 @@ def test_a_live_run_is_followed_by_keyboard_without_a_reload(shop, page):
     page.evaluate("window.same = true")
     page.keyboard.press("j")
     page.locator("#detail h2", has_text="first running").wait_for()
-    (shop.folder / "go").touch()
+    (console.folder / "go").touch()
     page.locator("h1", has_text="succeeded").wait_for()
     page.locator(".row:focus", has_text="first").wait_for()
     page.keyboard.press("j")
@@ -50,8 +50,8 @@ def test_a_live_run_is_followed_by_keyboard_without_a_reload(shop, page):
     assert page.evaluate("window.same")
 
 
-def test_a_call_is_approved_from_the_inbox(shop, page):
-    run, approval = shop.asking()
+def test_a_call_is_approved_from_the_inbox(console, page):
+    run, approval = console.asking()
     page.get_by_role("link", name="Approvals").click()
     card = page.locator("article", has_text=run.id)
     assert '"order": "A-1047"' in card.locator(".arguments").inner_text()
@@ -60,12 +60,12 @@ def test_a_call_is_approved_from_the_inbox(shop, page):
     card.get_by_label("Note").press_sequentially(", checked")
     card.get_by_role("button", name="Approve").click()
     assert "three days" in run.result(60)
-    decided = shop.client.approval(approval.id)
+    decided = console.client.approval(approval.id)
     assert (decided.by, decided.note) == ("support (console)", "Paid twice, checked")
 
 
-def test_a_note_outlives_the_updates_of_a_run(shop, page):
-    run, approval = shop.asking()
+def test_a_note_outlives_the_updates_of_a_run(console, page):
+    run, approval = console.asking()
     page.goto(f"/run?id={run.id}")
     page.locator(".notice a", has_text="settle").click()
     page.get_by_label("Note").fill("Not ours")
@@ -74,11 +74,11 @@ def test_a_note_outlives_the_updates_of_a_run(shop, page):
         page.wait_for_event("requestfinished")
     page.get_by_role("button", name="Reject").click()
     run.wait(60)
-    assert shop.client.approval(approval.id).note == "Not ours"
+    assert console.client.approval(approval.id).note == "Not ours"
 
 
-def test_a_dead_letter_is_corrected_and_redriven(shop, page):
-    run = shop.ended("echo", {"needs": "never"})
+def test_a_dead_letter_is_corrected_and_redriven(console, page):
+    run = console.ended("echo", {"needs": "never"})
     page.get_by_role("link", name="Dead letters").click()
     page.get_by_role("link", name=f"{run.id}.1").click()
     page.get_by_label("Input").fill('{"parcel": 7}')
@@ -87,12 +87,12 @@ def test_a_dead_letter_is_corrected_and_redriven(shop, page):
     assert run.result(60) == {"parcel": 7}
 
 
-def test_hostile_text_is_inert_even_without_the_policy(shop, browser):
-    failed = shop.ended("echo", {"needs": "never", "why": HOSTILE})
-    asking, _ = shop.asking(f"{HOSTILE}\u202e\u200b\ud800")
-    with browser.new_context(base_url=shop.url, bypass_csp=True) as context:
+def test_hostile_text_is_inert_even_without_the_policy(console, browser):
+    failed = console.ended("echo", {"needs": "never", "why": HOSTILE})
+    asking, _ = console.asking(f"{HOSTILE}\u202e\u200b\ud800")
+    with browser.new_context(base_url=console.url, bypass_csp=True) as context:
         page = context.new_page()
-        sign_in(page, shop.url, READ)
+        sign_in(page, console.url, READ)
         runs = (f"/run?id={failed.id}", f"/run?id={asking.id}&step=settle")
         for path in ("/", "/dead-letters", f"/dead-letter?id={failed.id}.1", *runs, "/approvals"):
             page.goto(path)

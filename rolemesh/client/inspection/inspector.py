@@ -1,0 +1,99 @@
+"""The Inspector gives the command line, the HTTP API and the console their detailed views of runs."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rolemesh.client.inspection.attempts import BranchDetail, BranchHistory, read_detail, read_histories
+from rolemesh.client.inspection.events import EventReader
+from rolemesh.client.inspection.tree import Branch, NodeRef, TreeQuery, read_tree
+from rolemesh.client.reads import read_definition, read_head
+from rolemesh_broker.store.client.store import ClientStore
+from rolemesh_protocol.errors import NotFound
+from rolemesh_protocol.mesh.definition import Definition
+from rolemesh_protocol.mesh.graph import reachable_roles, with_child_workflows
+from rolemesh_protocol.mesh.model import Mesh, Workflow
+from rolemesh_protocol.runs.records import RunHead
+
+
+@dataclass(frozen=True)
+class RunReport:
+    """A run's tree with the history of each branch, and one selected branch in full detail."""
+
+    head: RunHead
+    input: Any
+    output: Any
+    tree: Branch
+    lineages: dict[NodeRef, tuple[Branch, ...]]
+    """For each branch, the chain of branches that leads from the top of the tree to it."""
+    histories: dict[NodeRef, BranchHistory]
+    cause: Branch | None
+    """The innermost branch that made the run fail."""
+    selected: Branch | None
+    """The branch that the query selects, or else the cause."""
+    detail: BranchDetail | None
+    expanded: list[tuple[Branch, Workflow | None]]
+    """The branches from the top to the selected one. Each that stands for a whole run comes with its workflow."""
+    now: float
+
+
+class Inspector:
+    """Reads runs in more detail than AsyncRun does. It is `AsyncClient.inspector`."""
+
+    def __init__(self, store: ClientStore) -> None:
+        self._store = store
+
+    async def ping(self) -> None:
+        """Raise a RolemeshError if the store cannot be used."""
+        await self._store.heads([""])
+
+    def events(self, run_id: str) -> EventReader:
+        return EventReader(self._store, run_id)
+
+    async def tree(self, run_id: str, query: TreeQuery) -> Branch:
+        return await read_tree(self._store, run_id, query)
+
+    async def report(self, run_id: str, query: TreeQuery) -> RunReport:
+        head = await read_head(self._store, run_id)
+        tree = await self.tree(run_id, query)
+        lineages = {lineage[-1].ref: lineage for lineage in tree.lineages() if lineage[-1].ref.path}
+        branches = [lineage[-1] for lineage in lineages.values()]
+        cause = tree.cause() if head.error else None
+        selected = _find(branches, query.selected) if query.selected else cause
+        definition = await read_definition(self._store, head)
+        now = time.time()
+        histories = await read_histories(self._store, branches, definition, now)
+        detail = await read_detail(self._store, selected, histories[selected.ref]) if selected else None
+        lineage = lineages[selected.ref] if selected else (tree,)
+        expanded = [(branch, await self._workflow_inside(branch, definition)) for branch in lineage]
+        input, output = await self._store.values([(run_id, head.input), (run_id, head.output)])
+        return RunReport(head, input, output, tree, lineages, histories, cause, selected, detail, expanded, now)
+
+    async def _workflow_inside(self, branch: Branch, definition: Definition | None) -> Workflow | None:
+        if branch.inside.path or definition is None:
+            return None
+        (head,) = await self._store.heads([branch.inside.run])
+        return definition.workflows.get(head.workflow) if head else None
+
+    async def outdated_runs(self, run_ids: Sequence[str], mesh: Mesh) -> list[str]:
+        """Find the runs that began with other steps or role policies than `mesh` has. Name one run of each kind."""
+        today = Definition.of(mesh)
+        heads = {(head.definition, head.workflow): head for head in await self._store.heads(run_ids) if head}
+        outdated = []
+        for head in heads.values():
+            if head.workflow in today.workflows and (then := await read_definition(self._store, head)):
+                workflows = with_child_workflows(mesh, head.workflow)
+                same_steps = all(then.workflows.get(name) == today.workflows[name] for name in workflows)
+                roles = reachable_roles(mesh, head.workflow)
+                if not (same_steps and all(then.roles.get(name) == today.roles[name] for name in roles)):
+                    outdated.append(head.id)
+        return outdated
+
+
+def _find(branches: Sequence[Branch], ref: NodeRef) -> Branch:
+    """A branch with `on_error` is found by its own path, and by that of the work inside it."""
+    for branch in branches:
+        if branch.ref.run == ref.run and ref.path in (branch.ref.path, branch.step.path):
+            return branch
+    raise NotFound(f"run {ref.run} has not reached a step {ref.path}")
