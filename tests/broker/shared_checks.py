@@ -75,7 +75,7 @@ def assert_two_meshes_stay_apart(folder, store, **env):
 class _HangingHandler:
     """This MessageHandler hangs when a test tells it to."""
 
-    crew = 1
+    worker_count = 1
 
     def __init__(self):
         self.moving = threading.Event()

@@ -66,7 +66,7 @@ class Worker:
         self._store_error: str | None = None
         self._started_at = time.time()
         self._info = self._describe(self._new_id())
-        self.crew = 1
+        self.worker_count = 1
         self.recycling = False
         """Whether the worker is stopping to get rid of stuck handlers, and should be started again."""
         self.on_room: Callable[[], None] = lambda: None
@@ -260,7 +260,7 @@ class Worker:
             return
         self._next_heartbeat = now + self._settings.heartbeat_interval
         self._attempts.clock = exchanged.now - now
-        self.crew = exchanged.crew
+        self.worker_count = exchanged.worker_count
         for _ in reports:
             self._attempts.reports.popleft()
         self._begin(claims, exchanged, now)

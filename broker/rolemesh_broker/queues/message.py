@@ -38,7 +38,7 @@ class Publisher(Protocol):
 class MessageHandler(Protocol):
     """A MessageHandler takes the messages of a consumer. The worker implements it."""
 
-    crew: int
+    worker_count: int
     """How many workers share the queue."""
 
     def room(self) -> int:

@@ -96,7 +96,7 @@ class Channel(stock.Channel):
         room = self.handler.room()
         self._deliver_or_reject(popped[1], queue)
         if room > 1 and left:
-            for message in self._pop_share(args=(queue, room - 1, max(1, self.handler.crew))):
+            for message in self._pop_share(args=(queue, room - 1, max(1, self.handler.worker_count))):
                 self._deliver_or_reject(message, queue)
         return True
 

@@ -31,7 +31,7 @@ class ExchangeResult:
     """An ExchangeResult is the store's reply to one exchange."""
 
     now: float
-    crew: int
+    worker_count: int
     """The number of workers that the role has."""
     stops: list[str]
     """The offers that the leader wants this worker to stop."""
@@ -78,10 +78,10 @@ class Leases:
         if answer is None:
             return None
         self._registered = worker
-        now, crew, stops, granted, unwanted = answer
+        now, worker_count, stops, granted, unwanted = answer
         return ExchangeResult(
             now / 1000,
-            crew,
+            worker_count,
             [offer.decode() for offer in stops],
             [claim if isinstance(claim, bytes) else bool(claim) for claim in granted],
             [offer.decode() for offer in unwanted],
