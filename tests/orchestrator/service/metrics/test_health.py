@@ -75,7 +75,7 @@ def test_a_worker_is_unhealthy_when_either_of_its_threads_has_stopped(mesh):
     draining = SimpleNamespace(last_loop_at=time.monotonic(), draining=True)
     assert health.unhealthy(draining, stalled, gave_up) is None
 
-    worker._mail.put(free.wait)
+    worker._commands.put(free.wait)
     try:
         assert "thread has been stuck" in until(lambda: health.unhealthy(worker, lively, gave_up, longest_stall=1.5))
     finally:
