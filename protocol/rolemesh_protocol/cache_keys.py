@@ -1,7 +1,7 @@
 """This module derives the keys under which task results are cached."""
 
 from collections.abc import Collection
-from typing import Any, Literal, NamedTuple, Self, get_args
+from typing import Literal, NamedTuple, get_args
 
 from rolemesh_protocol import jsonvalue
 
@@ -15,17 +15,16 @@ SCOPES: tuple[tuple[RunAttribute, ...], ...] = ((), ("metadata",), ("thread",), 
 
 
 class CacheInput(NamedTuple):
-    """This holds everything that a task's result may depend on, apart from its role's code."""
+    """This holds everything that a task's result may depend on, apart from its role's code.
+
+    `RunHead.cache_input` builds it.
+    """
 
     request: str
     """A digest of the input, `min_confidence` and the pinned constraints."""
     metadata: str | None
     """A digest of the run's metadata."""
     thread: str | None
-
-    @classmethod
-    def of(cls, request: list[Any], metadata: str | None, thread: str | None) -> Self:
-        return cls(jsonvalue.fingerprint(request), metadata, thread)
 
     def key(self, reads: Collection[RunAttribute]) -> str:
         """Return the key of a result that read these attributes. Only a run with the same values derives that key."""

@@ -110,13 +110,6 @@ def _reachable(
     return found
 
 
-def mermaid(mesh: Mesh, workflow: str) -> str:
-    """Callers should import this from `mesh.mermaid`."""
-    from rolemesh_protocol.mesh.mermaid import mermaid
-
-    return mermaid(mesh, workflow)
-
-
 def vote_key(vote: Vote) -> Template:
     """Compile the expression by which a vote groups answers. A plain `a.b` is short for `{{ output.a.b }}`."""
     if vote.key and "{{" in vote.key:
