@@ -19,7 +19,7 @@ EXPOSE 9100
 ENTRYPOINT ["tini", "--"]
 CMD ["rolemesh", "--help"]
 
-# What docker-compose.yml runs.
+# This image holds the support example, which docker-compose.yml runs.
 FROM base AS support
 COPY --chown=10001:10001 examples/support /app
 # One role writes the order book and another reads it, so it goes on the volume that the workers share.
