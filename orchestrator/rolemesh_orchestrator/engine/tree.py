@@ -57,7 +57,6 @@ class RunState:
         self.nodes: dict[str, Node[Any]] = {}
         self.paths_by_id: dict[str, str] = {}
         """The path of each task and of each open question."""
-        self.tasks = self.paths_by_id
         self.busy: set[str] = set()
         """The paths of the tasks and child runs that are working, or are queued to."""
         self.asking: set[str] = set()

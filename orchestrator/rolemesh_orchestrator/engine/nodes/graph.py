@@ -211,8 +211,6 @@ class Graph(Group[GraphState]):
                 pending.extend(self.steps[later].dependents)
         return list(found.values())
 
-    after = dependents_of
-
     def inherit(self, inheritance: Inheritance) -> None:
         """Take over steps from a fork's original. A step is kept only if all that it now depends on is kept too."""
         kept = inheritance.steps.keys() & self.steps.keys()

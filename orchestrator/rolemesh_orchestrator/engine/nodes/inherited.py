@@ -5,7 +5,6 @@ It takes only their outcomes, not their nodes, so the workflow may have changed 
 
 from rolemesh_orchestrator.engine.tree import Node
 from rolemesh_protocol.runs.states import PlainState
-from rolemesh_protocol.runs.step_views import KEPT_WRITES as KEPT_WRITES
 
 
 class InheritedStep(Node[PlainState]):

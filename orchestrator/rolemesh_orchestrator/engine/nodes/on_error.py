@@ -12,8 +12,7 @@ from rolemesh_protocol.errors import RolemeshError
 from rolemesh_protocol.messages.result import Failure, Result
 from rolemesh_protocol.messages.waits import Question
 from rolemesh_protocol.runs import history
-from rolemesh_protocol.runs.paths import FALLBACK as FALLBACK
-from rolemesh_protocol.runs.paths import TRY
+from rolemesh_protocol.runs.paths import FALLBACK, TRY
 from rolemesh_protocol.runs.states import OnErrorState, PlainState, Status
 
 

@@ -9,7 +9,6 @@ from rolemesh_orchestrator.engine.tasks.spec import TaskSpec
 from rolemesh_orchestrator.engine.tree import Node, Scope
 from rolemesh_protocol.messages.result import readable
 from rolemesh_protocol.runs import history
-from rolemesh_protocol.runs.paths import UNDO as UNDO
 from rolemesh_protocol.runs.paths import step_of
 from rolemesh_protocol.runs.states import Status, UndoState
 
