@@ -46,23 +46,21 @@ class _Match(NamedTuple):
     """Whether it is the same request in other words. Then even its answer is kept, if a write followed."""
 
 
+@dataclass
 class RecordedConversations:
     """This class matches an attempt's conversations with those that its journal held when it began."""
 
-    def __init__(
-        self, journal: Journal, tracker: CallTracker, environment: str, owned_versions: dict[str, int], strict: bool
-    ) -> None:
-        """`environment` is a digest of the code and the blackboard, which may reword a request between attempts.
+    _journal: Journal
+    _tracker: CallTracker
+    _environment: str
+    """A digest of the code and the blackboard, either of which may reword a request between attempts."""
+    _owned_versions: dict[str, int]
+    """The versions of the blackboard keys that the task may write."""
+    _strict: bool
+    """Whether a changed request must never get a recorded reply, as in an offline replay."""
 
-        `owned_versions` are the versions of the blackboard keys that the task may write.
-        With `strict`, as in an offline replay, a changed request never gets a recorded reply.
-        """
-        self._journal = journal
-        self._tracker = tracker
-        self._environment = environment
-        self._owned_versions = owned_versions
-        self._strict = strict
-        self.first_turn_fields: dict[str, Any] = {"setting": environment, "owned": owned_versions}
+    def __post_init__(self) -> None:
+        self.first_turn_fields: dict[str, Any] = {"setting": self._environment, "owned": self._owned_versions}
         """A conversation's first journal entry stores these fields, for later attempts to compare."""
         self._previous: dict[int, JournalEntry] = {}
         self._conversations: list[_Recorded] = []

@@ -1,5 +1,6 @@
 """This module holds the part of `ctx` that describes the attempt. `roles.context` adds the calls to it."""
 
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any, Self
 
@@ -36,11 +37,12 @@ class BaseContext:
         self.reads: set[RunAttribute] = set()
         """The run's attributes that have been read. A cached result goes only to runs with the same values."""
 
-    def for_tool(self, call: str) -> Self:
+    @classmethod
+    def for_tool(cls, request: Envelope, reads: set[RunAttribute], call: str) -> Self:
         """A context for one call of a tool or guard. It has its own idempotency key, and cannot make calls."""
-        ctx = type(self)(self._request)
+        ctx = cls(request)
         ctx._key = jsonvalue.fingerprint([ctx._key, call])
-        ctx.reads = self.reads
+        ctx.reads = reads
         return ctx
 
     @property
@@ -86,3 +88,7 @@ class BaseContext:
     def log(self) -> FilteringBoundLogger:
         """A structlog logger whose lines name the trace, run, step, role and attempt."""
         return _log.bind(**log_fields(self._request))
+
+
+ContextFactory = Callable[[str], BaseContext]
+"""A factory makes the `ctx` for one call of a tool or guard, given a name that is unique to that call."""

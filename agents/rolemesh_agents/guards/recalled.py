@@ -14,7 +14,7 @@ import structlog
 
 from rolemesh_agents.calls.journal import Journal
 from rolemesh_agents.calls.tracker import CallTracker
-from rolemesh_agents.functions.context import BaseContext
+from rolemesh_agents.functions.context import ContextFactory
 from rolemesh_agents.guards.injection import find_injection
 from rolemesh_agents.guards.runner import VERDICT, GuardFunction, name_of
 from rolemesh_agents.guards.verdict import Verdict
@@ -51,7 +51,7 @@ class RecalledTextGuards:
     functions: Mapping[str, GuardFunction]
     input_schema: Callable[[str], Awaitable[dict[str, Any]]]
     task_input: Any
-    ctx: BaseContext
+    context_for: ContextFactory
     journal: Journal
     tracker: CallTracker
 
@@ -69,7 +69,7 @@ class RecalledTextGuards:
             missing = passed.count(None)
             if missing == len(passed):
                 break
-            if guard.check:
+            if guard.check == "injection":
                 passed = [None if find_injection(value) else value for value in passed]
             elif guard.role:
                 passed = await self._screen_by_role(guard.role, passed)
@@ -85,7 +85,7 @@ class RecalledTextGuards:
 
         async def ask(value: Any) -> Verdict | None:
             try:
-                return Verdict.model_validate(await self.functions[reference](value, self.ctx.for_tool(name)))
+                return Verdict.model_validate(await self.functions[reference](value, self.context_for(name)))
             except _WRONG_FORM:
                 return None
             except Exception:  # noqa: BLE001 - a guard that gives no verdict lets nothing through

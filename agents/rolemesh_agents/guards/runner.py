@@ -1,6 +1,7 @@
 """This module runs a role's guards on its input, tool results and output. A guard with no verdict blocks the value.
 
 To add a built-in check, add its name to `Guard.check` in the mesh model, and a branch to `GuardRunner._verdict`.
+If it can stand under `input`, add a branch to `recalled.RecalledTextGuards.screen` too.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from rolemesh_agents.calls.journal import Journal, caused_by
 from rolemesh_agents.calls.tracker import CallTracker
 from rolemesh_agents.functions.calling import call_function
-from rolemesh_agents.functions.context import BaseContext
+from rolemesh_agents.functions.context import BaseContext, ContextFactory
 from rolemesh_agents.functions.signature import OneValueCall, Signature
 from rolemesh_agents.guards.verdict import Verdict
 from rolemesh_agents.models.gateway import ModelGateway
@@ -59,7 +60,7 @@ class GuardRunner:
     functions: Mapping[str, GuardFunction]
     embedders: Mapping[str, "Embedder"]
     task_input: Any
-    ctx: BaseContext
+    context_for: ContextFactory
     journal: Journal
     tracker: CallTracker
     models: ModelGateway
@@ -106,7 +107,7 @@ class GuardRunner:
                 if error := settlement.error:
                     raise caused_by(CallFailed(error.code, f"{name} failed: {error.message}"), entry)
                 return VERDICT.load(settlement.output), [entry]
-            check = partial(self.functions[guard.handler or ""], value, self.ctx.for_tool(name))
+            check = partial(self.functions[guard.handler or ""], value, self.context_for(name))
             entry = await self.tracker.checkpoint(name, value, check)
             return VERDICT.load(entry.result), [entry]
         except InvalidInput as error:

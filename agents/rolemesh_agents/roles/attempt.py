@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,7 @@ from rolemesh_agents.conversation.loop import ConversationSpec, converse
 from rolemesh_agents.conversation.recorded import RecordedConversations
 from rolemesh_agents.conversation.toolset import Toolset
 from rolemesh_agents.functions.calling import call_function
-from rolemesh_agents.functions.context import BaseContext
+from rolemesh_agents.functions.context import ContextFactory
 from rolemesh_agents.guards.runner import GuardRunner
 from rolemesh_agents.models.gateway import ModelGateway
 from rolemesh_agents.roles.resources import RoleResources
@@ -32,41 +32,36 @@ if TYPE_CHECKING:
     from rolemesh_agents.memory.access import Memory
 
 
+@dataclass
 class AttemptCalls:
     """This class holds one attempt's gateways, guards and memory. Only the `roles` package sees it as a whole."""
 
-    def __init__(
-        self,
-        resources: RoleResources,
-        code_version: str,
-        request: Envelope,
-        task_input: Any,
-        ctx: BaseContext,
-        store: AttemptStore,
-        journal: Journal,
-        team: Team,
-    ) -> None:
-        self._resources = resources
-        self._code_version = code_version
-        self._request = request
-        self._ctx = ctx
-        self._store = store
-        self.task_input = task_input
-        self.journal = journal
-        self.team = team
+    _resources: RoleResources
+    _code_version: str
+    _request: Envelope
+    task_input: Any
+    _context_for: ContextFactory
+    _store: AttemptStore
+    journal: Journal
+    team: Team
+
+    def __post_init__(self) -> None:
+        resources, request, store, journal = self._resources, self._request, self._store, self.journal
         self.received: list[tuple[str, Any]] = []
         """What tools and delegates have returned, with their names. These are the sources that evidence may cite."""
         self.tracker = tracker = CallTracker(request, journal, resources.overrides.replay_seconds)
         self.on_worker_loop = tracker.on_worker_loop
         role, scrub = resources.role, resources.scrub
         admission = Admission(resources.limit_queues, request, store, journal, tracker)
-        self.models = ModelGateway(resources.models, request, task_input, journal, tracker, admission, store, scrub)
+        self.models = ModelGateway(
+            resources.models, request, self.task_input, journal, tracker, admission, store, scrub
+        )
         self.guards = GuardRunner(
             resources.guards,
             resources.guard_functions,
             resources.embedders,
-            task_input,
-            ctx,
+            self.task_input,
+            self._context_for,
             journal,
             tracker,
             self.models,
@@ -76,7 +71,7 @@ class AttemptCalls:
         self.tools = ToolGateway(
             resources.tools.loaded,
             request.receiver,
-            ctx,
+            self._context_for,
             journal,
             tracker,
             admission,
@@ -105,19 +100,13 @@ class AttemptCalls:
             resources.guard_functions,
             self.delegates.input_schema,
             self.task_input,
-            self._ctx,
+            self._context_for,
             journal,
             tracker,
         )
+        store = self._store.memory
         return Memory(
-            resources.namespaces,
-            self._request,
-            self._store.memory,
-            journal,
-            tracker,
-            self.models,
-            guards,
-            resources.scrub,
+            resources.namespaces, self._request, store, journal, tracker, self.models, guards, resources.scrub
         )
 
     @cached_property

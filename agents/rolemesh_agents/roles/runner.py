@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import structlog
@@ -73,7 +74,9 @@ class AttemptRunner:
         except BaseException as error:  # noqa: BLE001 - sys.exit() in a handler must not end the worker
             return self._failed(error)
         code_version = self._implementation.contract.revision
-        ctx.calls = AttemptCalls(self._resources, code_version, request, payload, ctx, store, journal, Team(briefing))
+        context_for = partial(Context.for_tool, request, ctx.reads)
+        team = Team(briefing)
+        ctx.calls = AttemptCalls(self._resources, code_version, request, payload, context_for, store, journal, team)
         return await self._run_with_calls(request, ctx, ctx.calls)
 
     async def _run_with_calls(self, request: Envelope, ctx: Context, calls: AttemptCalls) -> Outcome:

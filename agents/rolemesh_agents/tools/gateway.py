@@ -17,7 +17,7 @@ from rolemesh_agents.calls.journal import Journal, caused_by
 from rolemesh_agents.calls.measurements import Measurement
 from rolemesh_agents.calls.tool_schema import ToolSchema
 from rolemesh_agents.calls.tracker import CallQuota, CallTracker
-from rolemesh_agents.functions.context import BaseContext
+from rolemesh_agents.functions.context import BaseContext, ContextFactory
 from rolemesh_agents.functions.errors import to_attempt_error
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.conversion.declared_type import ANY_JSON, DeclaredType
@@ -90,7 +90,7 @@ class ToolGateway:
 
     tools: Mapping[str, LoadedTool]
     role_name: str
-    ctx: BaseContext
+    context_for: ContextFactory
     journal: Journal
     tracker: CallTracker
     admission: Admission
@@ -188,7 +188,7 @@ class ToolGateway:
             await self.admission.admit(reservation)
         entry = self.journal.add(key, "tool", tool.name, arguments, acts=tool.spec.effect != "read")
         await self.journal.save()
-        ctx, began = self.ctx.for_tool(key), time.monotonic()
+        ctx, began = self.context_for(key), time.monotonic()
         with _traced(entry):
             running = asyncio.create_task(self._result_or_exception(run, ctx))
             try:
