@@ -81,3 +81,13 @@ def test_usage_appears_for_each_task_role_and_run(mesh):
     assert (usage.input_tokens, usage.output_tokens, usage.usd) == (200, 1800, pytest.approx(0.002))
     assert [step.usage.tokens for step in run.steps() if step.role] == [1000, 1000]
     assert mesh.client.status().roles["counted"].usage == usage
+
+
+def test_a_model_call_event_has_the_number_of_its_journal_entry(mesh):
+    mesh.script(in_turn(broken(), text(" "), THOUSAND))
+    run = mesh.start("writer")
+    run.result(60)
+    lost, *answered = [event.details.get("call") for event in run.events() if event.type == "model_call"]
+    replies = {entry.number: entry.result["text"] for entry in run.journal("writer")}
+    assert lost is None
+    assert [replies[number] for number in answered] == [" ", "Words."]
