@@ -288,7 +288,7 @@ class RedeployableHarness(Harness):
 
     def __init__(self, mesh_file):
         super().__init__(mesh_file, live=True)
-        self._stand_ins = self._overrides = Overrides(replay_seconds=0.2)
+        self._overrides = Overrides(replay_seconds=0.2)
 
     def deploy(self, role):
         """Cut the role's attempts off at once, and start a worker on today's mesh.yaml."""
