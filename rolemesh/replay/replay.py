@@ -14,7 +14,6 @@ from rolemesh_broker.process.mesh_file import for_client, read_mesh
 from rolemesh_orchestrator.engine.compiler import CompiledMesh
 from rolemesh_protocol.errors import NotFound
 from rolemesh_protocol.mesh.definition import Definition
-from rolemesh_protocol.redaction.exports import is_redacted
 from rolemesh_protocol.runs.export import Export
 from rolemesh_protocol.wording import listing
 
@@ -31,7 +30,7 @@ def replay(
     whole = export if isinstance(export, Export) else read_export(export)
     root = Recording(whole, whole.run)
     result = ReplayResult()
-    if is_redacted(root.head):
+    if root.head.redacted:
         result.diverge("", "the recording was redacted, so the replay runs on blanked values")
     document = read_mesh(Path(mesh_file), for_client)
     mesh = CompiledMesh(Definition.of(document.mesh).encode())
