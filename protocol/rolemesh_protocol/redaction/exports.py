@@ -18,10 +18,6 @@ _KEPT_EVENT_FIELDS |= {"code", "workflow", "revision", "forked_from", "kind", "s
 """These fields of history events hold names, ids and digests, which must stay as they are."""
 
 
-def is_redacted(head: RunHead) -> bool:
-    return any(warning.startswith(REDACTION_WARNING) for warning in head.warnings)
-
-
 def refuse_if_redacted(head: RunHead) -> None:
     if head.redacted:
         raise Conflict(f"run {head.id} was redacted, so no work can go on from its data. Submit it again")
