@@ -11,8 +11,8 @@ from tests.support.processes import until
 MESH = """
 name: runs
 roles:
-  work: {handler: "handlers:awaited", retries: 1}
-  thread: {handler: "handlers:threaded"}
+  work: {handler: "controlled_roles:awaited", retries: 1}
+  thread: {handler: "controlled_roles:threaded"}
 workflows:
   one: {steps: {a: {role: work}}, output: "{{ steps.a.output }}"}
   two:
@@ -43,7 +43,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(folder):
-    with Harness(write_project(folder, MESH, handlers=SOURCE)) as harness:
+    with Harness(write_project(folder, MESH, controlled_roles=SOURCE)) as harness:
         yield harness.client
 
 

@@ -25,17 +25,17 @@ limits:
   one: {concurrency: 1}
   daily: {requests_per_day: 1}
 tools:
-  scarce: {handler: "handlers:scarce", effect: read, limits: [one], timeout: 5m}
+  scarce: {handler: "scaling:scarce", effect: read, limits: [one], timeout: 5m}
 roles:
-  unstaffed: {handler: "handlers:hold"}
-  flooded: {handler: "handlers:hold"}
-  cached: {handler: "handlers:hold"}
-  paused: {handler: "handlers:hold"}
-  full: {handler: "handlers:hold", concurrency: 1, limits: [three]}
-  roomy: {handler: "handlers:hold", concurrency: 5, limits: [two]}
-  spent: {handler: "handlers:fine", limits: [daily]}
-  broken: {handler: "handlers:broken", concurrency: 1, retries: 100, breaker: {failures: 1}}
-  throttled: {handler: "handlers:caller", concurrency: 2, tools: [scarce], timeout: 2s, retries: 100, breaker: false}
+  unstaffed: {handler: "scaling:hold"}
+  flooded: {handler: "scaling:hold"}
+  cached: {handler: "scaling:hold"}
+  paused: {handler: "scaling:hold"}
+  full: {handler: "scaling:hold", concurrency: 1, limits: [three]}
+  roomy: {handler: "scaling:hold", concurrency: 5, limits: [two]}
+  spent: {handler: "scaling:fine", limits: [daily]}
+  broken: {handler: "scaling:broken", concurrency: 1, retries: 100, breaker: {failures: 1}}
+  throttled: {handler: "scaling:caller", concurrency: 2, tools: [scarce], timeout: 2s, retries: 100, breaker: false}
 workflows:
   cached: {steps: {step: {role: cached, cache: 1h}}}
 """
@@ -74,7 +74,7 @@ class Faulty(Latest):
 @pytest.fixture(scope="module")
 def mesh(tmp_path_factory):
     flows = "".join(f"  {role}: {{steps: {{step: {{role: {role}}}}}}}\n" for role in ALL if role != "cached")
-    file = write_project(tmp_path_factory.mktemp("scaling"), MESH + flows, handlers=ROLES)
+    file = write_project(tmp_path_factory.mktemp("scaling"), MESH + flows, scaling=ROLES)
     with ExitStack() as stack:
         stack.enter_context(pytest.MonkeyPatch.context()).setattr(demand, "MAX_STORED_DEMAND", 25)
         cluster, document, workers = stack.enter_context(Cluster(file)), read_mesh(file), {}
