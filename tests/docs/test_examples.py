@@ -16,6 +16,7 @@ scratch folder, which holds a copy of examples/, and its blocks are taken from t
     ```yaml                    A fragment of mesh.yaml. Its keys and types are checked, but not its references.
     ```yaml at="roles.writer"  The same, for a fragment that belongs under that key.
     ```json                    Must parse.
+    ```diff file="PATH"        A change to that file of the project. Its unchanged lines must still be there.
     ```text, ```mermaid        Is only read.
 
 Any other language fails. A block that cannot run here needs the mark skip="THE REASON". Readers do not see marks, so
@@ -47,7 +48,7 @@ from tests.support.servers import free_port
 
 UV = 'uv() { [ "$1" = run ] && shift && { [ "$1" != --no-dev ] || shift; } && "$@"; }'
 INTERPRETERS = {"python": [sys.executable, "-c"], "sh": ["bash", "-c", f'set -eo pipefail; {UV}; eval "$0"']}
-MARKS = {"title", "status", "stay_in", "background", "ports", "output", "eventually", "at"}
+MARKS = {"title", "status", "stay_in", "background", "ports", "output", "eventually", "at", "file"}
 SLOW_PAGES = {"docs/tutorial.md"}
 
 
@@ -89,6 +90,10 @@ class Project:
             for key in reversed(block.marks["at"].split(".") if "at" in block.marks else []):
                 fragment = {key: fragment}
             Mesh.model_validate({"name": "fragment"} | fragment)
+        elif block.language == "diff":
+            unchanged = {line[1:] for line in block.text.splitlines() if line.startswith(" ")}
+            assert unchanged
+            assert unchanged <= set((ROOT / block.marks["file"]).read_text("utf-8").splitlines())
         elif block.language == "json":
             json.loads(text)
         else:
@@ -161,6 +166,7 @@ def test_relative_links_resolve(page):
         ("yaml", {"at": "roles.writer"}, "retrys: 1"),
         ("yaml", {"title": "mesh.yaml"}, "name: a\nworkflows: {w: {steps: {s: {role: nobody}}}}"),
         ("text", {"output": ""}, "never printed"),
+        ("diff", {"file": "LICENSE"}, "+added\n never there"),
         ("bash", {}, "true"),
     ],
 )

@@ -94,6 +94,16 @@ def test_the_diagram_is_the_table_of_transitions():
     }
 
 
+def test_the_walk_through_the_code_names_only_what_its_files_hold():
+    page = Page("docs/architecture.md")
+    rows = re.findall(r"^\| (\[[^|]*)\|([^|]*)\|", page.prose, re.MULTILINE)
+    assert rows
+    for files, text in rows:
+        source = "".join((page.path.parent / link).read_text("utf-8") for link in re.findall(r"\]\((.*?)\)", files))
+        for name in quoted(text):
+            assert set(name.split(".")) <= set(re.findall(r"\w+", source)), name
+
+
 def test_the_commands_are_those_of_the_program():
     commands = set()
     for name, command in typer.main.get_command(build()).commands.items():
@@ -111,7 +121,7 @@ def test_every_setting_is_listed():
     ("api", "page"), [(AsyncClient, "docs/client.md"), (AsyncRun, "docs/client.md"), (Context, "docs/handlers.md")]
 )
 def test_every_public_method_is_listed(api, page):
-    public = {name for name in vars(api) if not name.startswith("_")} - {"calls", "for_tool"}
+    public = {name for name in dir(api) if not name.startswith("_")} - {"calls", "for_tool"}
     assert public <= set(re.findall(r"`(?:await )?(?:ctx\.)?(\w+)[`(]", Page(page).prose))
 
 
