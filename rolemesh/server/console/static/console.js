@@ -1,9 +1,9 @@
-// Every page works without this. It keeps the parts marked data-live up to date, and adds keys and the theme.
+// This script refreshes the parts marked data-live, and adds keyboard shortcuts and the theme. Pages work without it.
 "use strict";
 
 const root = document.documentElement;
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
-const drawn = new Map(); // The server's HTML for each live part, to tell whether it has changed.
+const rendered = new Map(); // The server's HTML for each live part, to tell whether it has changed.
 const IGNORE_CLICKS_MS = 1000; // Longer than a double click, and the same as in console.css.
 let submittedAt = -Infinity;
 let timer;
@@ -25,7 +25,7 @@ function inUse(part) {
   );
 }
 
-// What a form decides on. Two forms with the same subject are one form, drawn twice.
+// A form's subject is its action and the id that it acts on. That identifies the form across refreshes.
 const subjectOf = (form) => form && `${form.getAttribute("action")} ${new FormData(form).get("id")}`;
 
 function placesOfForms() {
@@ -41,7 +41,7 @@ function holdMovedForms(before) {
   }
 }
 
-// Focus, folds and scroll positions outlive the swap.
+// Replace a part's content, but keep its focus, its open <details> and its scroll positions.
 function swap(part, fresh, sameView) {
   const identify = (each) => [each.tagName, each.className, each.getAttribute("href"), subjectOf(each.form)].join();
   const stops = "a[href], button, summary, pre";
@@ -81,11 +81,11 @@ async function refresh(sameView = true) {
       let behind = false;
       for (const part of all("[data-live]")) {
         const fresh = page.getElementById(part.id);
-        if (!fresh || drawn.get(part.id) === fresh.innerHTML) continue;
+        if (!fresh || rendered.get(part.id) === fresh.innerHTML) continue;
         if (sameView && inUse(part)) {
           behind = true;
         } else {
-          drawn.set(part.id, fresh.innerHTML);
+          rendered.set(part.id, fresh.innerHTML);
           swap(part, fresh, sameView);
         }
       }
@@ -102,21 +102,21 @@ async function refresh(sameView = true) {
   schedule(performance.now() - began);
 }
 
-// A page that is slow to draw is asked for less often.
+// A page that is slow to render is refreshed less often.
 function schedule(took) {
   const every = Number(document.body.dataset.poll);
   if (every) timer = setTimeout(refresh, Math.max(every, 8 * took));
 }
 
 addEventListener("DOMContentLoaded", () => {
-  for (const part of all("[data-live]")) drawn.set(part.id, part.innerHTML);
+  for (const part of all("[data-live]")) rendered.set(part.id, part.innerHTML);
   localTimes(document);
   schedule(0);
 });
 
 addEventListener("popstate", () => refresh(false));
 
-// While a slow answer is on its way, the old page still takes clicks.
+// The old page still takes clicks while a slow response loads, so ignore a second submission.
 addEventListener("submit", (event) => {
   if (event.target.method !== "post") return;
   if (event.timeStamp - submittedAt < IGNORE_CLICKS_MS) event.preventDefault();
@@ -126,7 +126,7 @@ addEventListener("submit", (event) => {
 addEventListener("click", (event) => {
   const target = event.target.closest("a, button");
   if (!target) return;
-  // The first click may have been on a link that led here.
+  // Ignore the second click of a double click, because the first may have been on a link that led here.
   if (event.detail > 1 && target.form?.method === "post") return event.preventDefault();
   if (target.dataset.confirm && !confirm(target.dataset.confirm)) event.preventDefault();
   if (target.id === "back") history.back();

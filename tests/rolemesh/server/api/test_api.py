@@ -5,6 +5,7 @@ import json
 import pytest
 import redis
 
+from rolemesh_broker.store.keys import Keys
 from tests.rolemesh.server.api.served_api import at, ended, problem, submit
 from tests.support.processes import until
 
@@ -118,6 +119,26 @@ def test_a_stream_has_each_reply_s_text_and_resumes_where_it_broke(mesh):
     assert [entry["result"]["text"] for entry in mesh.api.get(f"{run}/journal?path=say").json()] == texts
     assert mesh.api.get(f"{run}/events", headers={"Last-Event-ID": first[-1][0]}).status_code == 204
     assert problem(mesh.api.get("/v1/runs/absent/events")) == (404, "not_found")
+
+
+@pytest.mark.parametrize("stored_by", ["this release", "0.1.0"])
+def test_a_model_call_finds_its_reply_by_its_id_or_in_an_older_run_by_order(mesh, stored_by):
+    mesh.model.add("one", "two", "six")
+    run = mesh.client.submit("talk")
+    until(lambda: list(mesh.client.approvals(run=run.id)))
+    with redis.from_url(mesh.redis_url) as store:
+        key = Keys("shop").history + run.id
+        for index, event in enumerate(map(json.loads, store.lrange(key, 0, -1))):
+            if event["type"] == "model_call":
+                if stored_by == "0.1.0":
+                    del event["call"]
+                else:
+                    event["output_tokens"] += 1  # Now only the id can pair the event with its reply.
+                store.lset(key, index, json.dumps(event))
+    with mesh.api.stream("GET", at("runs", run.id, "events"), params={"follow": False}) as response:
+        texts = [event["text"] for _, event in events(response) if event["type"] == "model_call"]
+    run.cancel()
+    assert texts == ["one", "two", "six"]
 
 
 def test_a_decision_records_who_made_it_and_a_cancelled_run_resumes(mesh):

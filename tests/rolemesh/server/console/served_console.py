@@ -1,4 +1,4 @@
-"""A shop's support mesh, with the console in front of it on a real port."""
+"""This fixture runs a customer-support mesh, and serves its console on a real port."""
 
 import asyncio
 import json

@@ -6,12 +6,7 @@ import pytest
 
 from tests.rolemesh.server.console.chromium import sign_in
 from tests.rolemesh.server.console.served_console import WRITE
-from tests.rolemesh.server.console.test_browser import (
-    page,  # noqa: F401 - fixtures
-)
 from tests.support.processes import until
-
-# ruff: noqa: F811
 
 pytestmark = pytest.mark.external("Chromium")
 

@@ -2,28 +2,10 @@
 
 import pytest
 
-from tests.rolemesh.server.console.chromium import chromium, sign_in
-from tests.rolemesh.server.console.served_console import HOSTILE, READ, WRITE
+from tests.rolemesh.server.console.chromium import sign_in
+from tests.rolemesh.server.console.served_console import HOSTILE, READ
 
 pytestmark = pytest.mark.external("Chromium")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
-
-
-@pytest.fixture
-def page(browser, console):
-    """Signed in. No script may fail, and nothing may break the Content-Security-Policy."""
-    with browser.new_context(base_url=console.url) as context:
-        page, complaints = context.new_page(), []
-        sign_in(page, console.url, WRITE)
-        page.on("pageerror", complaints.append)
-        page.on("console", lambda message: "Content Security" in message.text and complaints.append(message.text))
-        yield page
-        assert complaints == []
 
 
 def test_a_live_run_is_followed_by_keyboard_without_a_reload(console, page):
