@@ -264,7 +264,7 @@ class Worker:
         for _ in reports:
             self._attempts.reports.popleft()
         self._begin(claims, exchanged, now)
-        for offers, why in ((exchanged.stops, CANCELLED), (exchanged.unwanted, CANCELLED_WITHOUT_LEADER)):
+        for offers, why in ((exchanged.stops, CANCELLED), (exchanged.cancelled, CANCELLED_WITHOUT_LEADER)):
             self._attempts.interrupt(filter(None, map(self._attempts.active.get, offers)), why, now)
 
     def _reconcile(self) -> None:

@@ -19,7 +19,7 @@ class StoredRun:
     head: RunHead
     nodes: dict[str, bytes]
     values: dict[str, bytes]
-    pinned: bool
+    has_definition: bool
     """Whether `Keys.definition_uses` already counts this run."""
 
     @classmethod
@@ -37,4 +37,4 @@ class StoredRun:
             elif name.startswith(VALUE):
                 self.values[name.removeprefix(VALUE)] = data
             elif name == DEFINITION:
-                self.pinned = True
+                self.has_definition = True

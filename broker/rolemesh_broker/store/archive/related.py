@@ -7,7 +7,7 @@ from typing import Any
 
 from rolemesh_broker.store.archive.copies import RunCopy
 from rolemesh_broker.store.archive.reader import BoundedReader
-from rolemesh_broker.store.runs import turn_name as turn_name
+from rolemesh_broker.store.runs import turn_name
 from rolemesh_protocol import ids, jsonvalue
 from rolemesh_protocol.runs.records import DeadLetter, RunHead
 
@@ -18,17 +18,17 @@ _CLOCK_SLACK = 60
 
 @dataclass(frozen=True, slots=True)
 class MemoryItem:
-    """A MemoryItem is an item of long-term memory that the run wrote. `shelf` is the name of its memory scope."""
+    """A MemoryItem is an item of long-term memory that the run wrote."""
 
-    shelf: str
+    scope: str
     id: str
     stored: bytes
     """The JSON of its text, run, role and embedding model."""
 
 
 @dataclass(frozen=True, slots=True)
-class PendingAnnouncement:
-    """A PendingAnnouncement is an event about the run that waits in a webhook's outbox."""
+class PendingWebhookEvent:
+    """A PendingWebhookEvent is an event about the run that waits in a webhook's outbox."""
 
     webhook: str
     position: str
@@ -43,10 +43,10 @@ class RelatedData:
     """The run's turn in its thread. It is None if there is none, or if only summaries still cover it."""
     handover: str | None
     """The reason why the thread was handed over to a person. Another run may have given that reason."""
-    memory_collections: list[str]
+    memory_scopes: list[str]
     """The names of the memory scopes that the run has written to."""
     items: list[MemoryItem]
-    announcements: list[PendingAnnouncement]
+    webhook_events: list[PendingWebhookEvent]
     invalid_messages: list[DeadLetter]
 
 
@@ -66,9 +66,9 @@ def find_related_data(reader: BoundedReader, copy: RunCopy) -> RelatedData:
     return RelatedData(
         turn,
         handover and handover.decode(),
-        sorted({*indexed, *(item.shelf for item in items)}),
+        sorted({*indexed, *(item.scope for item in items)}),
         items,
-        list(_announcements(reader, head)),
+        list(_webhook_events(reader, head)),
         list(_invalid_messages(reader, head)),
     )
 
@@ -105,7 +105,7 @@ def _with_journalled(reader: BoundedReader, copy: RunCopy, indexed: dict[str, se
     return written
 
 
-def _announcements(reader: BoundedReader, head: RunHead) -> Iterator[PendingAnnouncement]:
+def _webhook_events(reader: BoundedReader, head: RunHead) -> Iterator[PendingWebhookEvent]:
     for webhook in reader.members(reader.keys.webhooks):
         position = f"{max(0, int(head.submitted_at - _CLOCK_SLACK)) * 1000}-0"
         while page := reader.read("XRANGE", reader.keys.outbox + webhook, f"({position}", "+", "COUNT", _PAGE):
@@ -113,7 +113,7 @@ def _announcements(reader: BoundedReader, head: RunHead) -> Iterator[PendingAnno
                 position = found.decode()
                 body = jsonvalue.loads(fields[b"body"])
                 if _is_about(body, head.id):
-                    yield PendingAnnouncement(webhook, position, body)
+                    yield PendingWebhookEvent(webhook, position, body)
 
 
 def _is_about(body: dict[str, Any], run_id: str) -> bool:

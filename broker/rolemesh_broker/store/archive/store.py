@@ -18,6 +18,7 @@ from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Conflict, NotFound
 from rolemesh_protocol.inbox.events import ControlResponse
 from rolemesh_protocol.runs.calls import JournalEntry
+from rolemesh_protocol.runs.history import RunForked, parse
 from rolemesh_protocol.runs.records import RoleContract, RunHead
 
 _MAX_CHECKED_CHILDREN = 500
@@ -139,8 +140,7 @@ class ArchiveStore:
             return None
         return RunOverview(RunHead.model_validate_json(head), (address or b"").decode(), letters, since)
 
-    def revisions(self) -> dict[str, str]:
-        """Return each role's code version."""
+    def code_versions(self) -> dict[str, str]:
         (contracts,) = self._read(("HGETALL", self._keys.contracts))
         return {role.decode(): RoleContract.model_validate_json(each).revision for role, each in contracts.items()}
 
@@ -156,7 +156,7 @@ class ArchiveStore:
         copy = copy or self._read_from_redis(run_id, children, reader)
         for run in copy.runs.values():
             _require_ended(run.head)
-        forked = [event["fork"] for event in copy.root.history if event["type"] == "run_forked"]
+        forked = [event.fork for event in map(parse, copy.root.history) if isinstance(event, RunForked)]
         versions += self._versions(forked)
         state = {"archive": overview.address, "children": len(children), "letters": overview.letters, "runs": versions}
         return RunTree(copy, overview, list(filter(None, map(self.overview, forked))), jsonvalue.dumps(state))

@@ -106,12 +106,12 @@ class ArchiveClientStore(ClientStore):
             run_id, partial(super().history, run_id, start), lambda r: _deep_copy(r.history[start:])
         )
 
-    async def whole_run(self, run_id: str) -> RunExport | None:
-        live = await super().whole_run(run_id)
+    async def _read_run(self, run_id: str) -> RunExport | None:
+        live = await super()._read_run(run_id)
         if live and live.values and live.history:
             return live
         run = await self._archived(run_id)
-        return run.model_copy(deep=True) if run else await super().whole_run(run_id)
+        return run.model_copy(deep=True) if run else await super()._read_run(run_id)
 
     async def journals(self, keys: Sequence[str]) -> list[list[JournalEntry]]:
         """Search the cached copies, as a key does not name its run. The caller has just read that run's nodes."""

@@ -1,10 +1,9 @@
 """A client uses this module to submit runs, send requests to the leader and read from Redis."""
 
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from rolemesh_broker.store.connection import AsyncConnection, cancellable, translate_redis_errors
 from rolemesh_broker.store.exports import ExportBuilder, decode_run
@@ -20,10 +19,7 @@ from rolemesh_protocol.runs.calls import JournalEntry
 from rolemesh_protocol.runs.export import Export, RunExport
 from rolemesh_protocol.runs.records import BreakerState, Catalogue, DeadLetter, RunHead, RunStatus, WorkerInfo
 
-T = TypeVar("T")
-
 _RESPONSE_SECONDS = 60
-_PAGE_SIZE = 200
 
 IndexPosition = tuple[str, bytes]
 """A position in a sorted set, as a score and a member."""
@@ -62,18 +58,6 @@ class MeshCounts:
     approvals: int
     runs: dict[RunStatus, int]
     roles: dict[str, RoleCounts]
-
-
-async def _all_pages(
-    read_page: Callable[[IndexPosition | None, int], Awaitable[tuple[list[T], IndexPosition | None]]],
-) -> AsyncIterator[T]:
-    position = None
-    while True:
-        items, position = await read_page(position, _PAGE_SIZE)
-        for item in items:
-            yield item
-        if position is None:
-            return
 
 
 class ClientStore:
@@ -223,15 +207,6 @@ class ClientStore:
         found, position = await self._page(index, after, limit)
         return await self.letters(found) if found else [], position
 
-    def newest_runs(self, status: RunStatus | None) -> AsyncIterator[RunHead]:
-        return _all_pages(partial(self.page_of_runs, status, {}, ""))
-
-    def pending_approvals(self) -> AsyncIterator[Approval]:
-        return _all_pages(partial(self.page_of_approvals, ""))
-
-    def newest_letters(self, role: str | None) -> AsyncIterator[DeadLetter]:
-        return _all_pages(partial(self.page_of_letters, role))
-
     async def endings(self) -> AsyncGenerator[list[str]]:
         """Yield the ids of runs as they end. An empty list marks the start of listening, and each quiet second."""
         with translate_redis_errors(self._connection.url):
@@ -258,7 +233,7 @@ class ClientStore:
         (stored,) = await self._read(("GET", self._keys.catalogue))
         return Catalogue.model_validate_json(stored) if stored else None
 
-    async def whole_run(self, run_id: str) -> RunExport | None:
+    async def _read_run(self, run_id: str) -> RunExport | None:
         history = await self.history(run_id, 0)  # Read it first, so that the hash has every value it refers to.
         (fields,) = await self._read(("HGETALL", self._keys.run + run_id))
         return decode_run(fields, history) if fields else None
@@ -270,7 +245,7 @@ class ClientStore:
         """
         builder = ExportBuilder(self._mesh, run_id)
         while builder.pending:
-            builder.add([await self.whole_run(each) for each in builder.pending])
+            builder.add([await self._read_run(each) for each in builder.pending])
         if run_id not in builder.runs:
             return None
         keys = builder.journal_keys()
@@ -318,8 +293,6 @@ class ClientStore:
             runs=dict(zip(RunStatus, sizes, strict=False)),
             roles=await self._role_counts([*extra_roles, *(catalogue.roles if catalogue else ())], now),
         )
-
-    census = counts
 
     async def _role_counts(self, known_roles: list[str], now: float) -> dict[str, RoleCounts]:
         """Count the known roles, and any other role that has workers, tickets or dead letters, or is paused."""

@@ -150,7 +150,7 @@ class Commit:
         elif was and was.ended:
             self._add("ZREM", keys.expiry, head.id)
 
-    def pin(self, run_ids: Sequence[str], digest: str, definition: bytes) -> None:
+    def save_definition(self, run_ids: Sequence[str], digest: str, definition: bytes) -> None:
         """Store the definition that these runs start with, and keep it for as long as any of them is stored."""
         self._add("HSETNX", self._keys.definitions, digest, definition)
         self._add("HINCRBY", self._keys.definition_uses, digest, len(run_ids))
@@ -222,7 +222,7 @@ class Commit:
             self._add("ZADD", keys.invalid_message_index, letter.at, letter.id)
             self._add("trim_invalid_messages", MAX_INVALID_MESSAGES)
 
-    def close_letter(self, task: str, role: str, now: float) -> None:
+    def close_dead_letter(self, task: str, role: str, now: float) -> None:
         """Close a task's dead letter, and restart its run's retention."""
         keys = self._keys
         root = ids.root_of(ids.run_of(task))
@@ -260,21 +260,21 @@ class Commit:
         """Add the run's turn to its thread. A run that succeeds again after a redrive replaces its turn."""
         self._add("add_turn", thread, turn_name(head), turn, kept, expiry_ms(seconds))
 
-    def assign_thread(self, thread: str, reason: str | None, seconds: float) -> None:
+    def set_handover(self, thread: str, reason: str | None, seconds: float) -> None:
         """Hand the thread over to a person for this reason, or give it back to the agents if the reason is None."""
         if reason is None:
             self._add("DEL", self._keys.handover + thread)
         else:
             self._add("SET", self._keys.handover + thread, reason, "PX", round(seconds * 1000))
 
-    def renew_thread(self, thread: str, seconds: float) -> None:
+    def extend_handover(self, thread: str, seconds: float) -> None:
         """Extend the thread's handover to a person, if there is one."""
         self._add("PEXPIRE", self._keys.handover + thread, round(seconds * 1000))
 
-    def announce(self, webhook: str, announcement: bytes) -> None:
-        self._add("XADD", self._keys.outbox + webhook, "MAXLEN", "~", MAX_WEBHOOK_EVENTS, "*", "body", announcement)
+    def add_webhook_event(self, webhook: str, event: bytes) -> None:
+        self._add("XADD", self._keys.outbox + webhook, "MAXLEN", "~", MAX_WEBHOOK_EVENTS, "*", "body", event)
 
-    def announced(self, webhook: str, position: str) -> None:
+    def remove_webhook_event(self, webhook: str, position: str) -> None:
         self._add("XDEL", self._keys.outbox + webhook, position)
 
     def set_webhooks(self, names: Iterable[str], seconds: float) -> None:

@@ -22,7 +22,7 @@ class InboxEntry:
     body: bytes
     large_body_id: bytes | None
     """The field of `Keys.large_bodies` that holds the body, if the body is too large for the stream."""
-    arrival: bool
+    is_new_run: bool
     """Whether the entry is from one of the streams of new runs."""
     offer: str = ""
     run_id: str = ""
@@ -101,14 +101,14 @@ def entry_time(position: bytes) -> float:
     return (int(milliseconds) + min(int(sequence), 999) / 1000) / 1000
 
 
-def _decode_entry(position: bytes, words: list[bytes], arrival: bool) -> InboxEntry:
+def _decode_entry(position: bytes, words: list[bytes], is_new_run: bool) -> InboxEntry:
     at = entry_time(position)
     if len(words) == 4 and words[0] == b"kind" and words[2] == b"body":  # This fast path fits nearly every entry.
-        return InboxEntry(position.decode(), at, words[1].decode(errors="replace"), words[3], None, arrival)
+        return InboxEntry(position.decode(), at, words[1].decode(errors="replace"), words[3], None, is_new_run)
     fields = dict(zip(words[::2], words[1::2], strict=True))
     kind = fields.get(b"kind", b"").decode(errors="replace")
     body = fields.get(b"body", b" ".join(words))  # The dead letter of an invalid entry shows all of its words.
-    entry = InboxEntry(position.decode(), at, kind, body, fields.get(b"parcel"), arrival)
+    entry = InboxEntry(position.decode(), at, kind, body, fields.get(b"parcel"), is_new_run)
     if entry.large_body_id:
         entry.offer = fields.get(b"offer", b"").decode(errors="replace")
         entry.run_id = fields.get(b"run", b"").decode(errors="replace")

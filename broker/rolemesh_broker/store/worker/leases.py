@@ -37,7 +37,7 @@ class ExchangeResult:
     """The offers that the leader wants this worker to stop."""
     claims: list[bool | bytes]
     """For each claim: whether it was granted, or the payload of a granted one that came by reference."""
-    unwanted: list[str]
+    cancelled: list[str]
     """Offers of runs that were cancelled while no orchestrator leads."""
 
 
@@ -78,11 +78,11 @@ class Leases:
         if answer is None:
             return None
         self._registered = worker
-        now, worker_count, stops, granted, unwanted = answer
+        now, worker_count, stops, granted, cancelled = answer
         return ExchangeResult(
             now / 1000,
             worker_count,
             [offer.decode() for offer in stops],
             [claim if isinstance(claim, bytes) else bool(claim) for claim in granted],
-            [offer.decode() for offer in unwanted],
+            [offer.decode() for offer in cancelled],
         )

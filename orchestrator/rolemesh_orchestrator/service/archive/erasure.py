@@ -31,8 +31,8 @@ def delete_related(copy: RunCopy, related: RelatedData) -> Iterator[RewriteComma
     reasons = {head.handover, *(event.reason for event in events if isinstance(event, history.HandedOver))}
     if related.handover is not None and related.handover in reasons:
         yield "handover", head.thread, related.handover, _DELETED_REASON
-    yield from (("item", item.shelf, item.id, item.stored, "", "") for item in related.items)
-    yield from (("announcement", each.webhook, each.position, "") for each in related.announcements)
+    yield from (("item", item.scope, item.id, item.stored, "", "") for item in related.items)
+    yield from (("announcement", each.webhook, each.position, "") for each in related.webhook_events)
     yield from (("stray", letter.id, "") for letter in related.invalid_messages)
 
 
@@ -41,7 +41,7 @@ def data_in(related: RelatedData) -> list[Any]:
     return [
         loads(related.turn)[2:] if related.turn else None,
         [loads(item.stored)[0] for item in related.items],
-        [each.body["data"].get("arguments") for each in related.announcements],
+        [each.body["data"].get("arguments") for each in related.webhook_events],
     ]
 
 
@@ -58,15 +58,15 @@ def redact_related(keys: Keys, redacted: RunCopy, related: RelatedData, blanker:
     # An item's id may hold a value, so the index is rewritten. It keeps each collection, to save a later search.
     index = keys.remembered + head.id
     yield "UNLINK", index
-    yield from (("SADD", index, f"{collection} ") for collection in related.memory_collections)
+    yield from (("SADD", index, f"{collection} ") for collection in related.memory_scopes)
     for item in related.items:
         text, run_id, role, _ = loads(item.stored)
         blanked = blanker.text(text)
         name = item.id if blanker.text(item.id) == item.id else fingerprint(blanked)[:12]
-        yield "SADD", index, f"{item.shelf} {name}"
+        yield "SADD", index, f"{item.scope} {name}"
         if (name, blanked) != (item.id, text):
-            yield "item", item.shelf, item.id, item.stored, name, dumps([blanked, run_id, role, None])
-    for each in related.announcements:
+            yield "item", item.scope, item.id, item.stored, name, dumps([blanked, run_id, role, None])
+    for each in related.webhook_events:
         if (body := _redact_webhook_event(each.body, blanker)) != each.body:
             yield "announcement", each.webhook, each.position, dumps(body)
     for letter in related.invalid_messages:

@@ -128,7 +128,7 @@ class RewritePreparer:
         return copy, [*self._cache_deletions(tree), *erasure.redact_related(self._keys, copy, related, blanker)]
 
     def _cache_deletions(self, tree: RunTree) -> list[RewriteCommand]:
-        return [("UNLINK", self._keys.cache + key) for key in cache_entries_of(tree.copy, self._store.revisions())]
+        return [("UNLINK", self._keys.cache + key) for key in cache_entries_of(tree.copy, self._store.code_versions())]
 
     def _write_file(self, copy: RunCopy, folder: str) -> str:
         data = copy.encode()

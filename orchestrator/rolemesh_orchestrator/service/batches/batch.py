@@ -70,7 +70,7 @@ class Batch:
             )
             event = webhook_events.without_guarded_text(event, guarded)
         for name in webhooks:
-            self.commit.announce(name, jsonvalue.dumps(event.model_dump()))
+            self.commit.add_webhook_event(name, jsonvalue.dumps(event.model_dump()))
 
     def add_invalid_message(
         self, position: str, cause: str, text: str, role: str | None = None, *, code: str = Code.INVALID_MESSAGE

@@ -73,7 +73,7 @@ class CommandExecutor:
             case commands.StoreDeadLetter(letter):
                 batch.add_dead_letter(letter, execution)
             case commands.CloseDeadLetter(task, role):
-                commit.close_letter(task, role, batch.now)
+                commit.close_dead_letter(task, role, batch.now)
             case commands.CacheResult():
                 self.result_cache.put(command, commit, batch.now)
             case commands.FindStaleResult(path, role, task_input):
@@ -94,9 +94,9 @@ class CommandExecutor:
             case commands.LeaveThread(thread):
                 commit.leave_thread(thread, execution.run.id)
             case commands.AssignThread(thread, str()) if execution.run.id in batch.inherited_handovers:
-                commit.renew_thread(thread, self.mesh.retention)
+                commit.extend_handover(thread, self.mesh.retention)
             case commands.AssignThread(thread, reason):
-                commit.assign_thread(thread, reason, self.mesh.retention)
+                commit.set_handover(thread, reason, self.mesh.retention)
             case commands.EmitEvent():
                 for index, started in enumerate(self.triggers.runs_for(command, execution.run)):
                     if isinstance(started, RolemeshError):

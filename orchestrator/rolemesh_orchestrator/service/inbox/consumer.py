@@ -41,7 +41,7 @@ class InboxConsumer:
             else:
                 self._handle(taken, batch)
                 capacity_changed |= type(taken.event) is CapacityChanged
-            if not (taken.entry.arrival or self.buffer.has_main_events()):
+            if not (taken.entry.is_new_run or self.buffer.has_main_events()):
                 # New runs come next. They get their own time, however long the main stream took.
                 began = time.monotonic()
                 next_check = first_check
@@ -59,7 +59,7 @@ class InboxConsumer:
             self.runs.prefetch(chain(run_ids, self.buffer.upcoming_runs()))
         handle = partial(self._handle, taken)
         drop = partial(self._drop, taken)
-        if entry.arrival:
+        if entry.is_new_run:
             self.scheduler.submit(LeaderJob("submission", run_ids[0], run_ids, handle, drop), batch)
         elif type(event) is Submitted and len(run_ids) == 1:  # The runs of a thread must keep their order.
             self.scheduler.run_now(LeaderJob("submission", run_ids[0], run_ids, handle, drop), batch)

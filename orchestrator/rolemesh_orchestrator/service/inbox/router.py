@@ -118,7 +118,9 @@ class EventRouter:
                 self.engine.apply(batch, event.run_id, lambda run: run.finish(RunStatus.FAILED, error))
                 return
         found = self.engine.apply(batch, event.run_id, lambda run: run.submitted(entry.at))
-        if not found and not entry.arrival:  # A run in a priority stream may be cancelled and deleted while it waits.
+        if (
+            not found and not entry.is_new_run
+        ):  # A run in a priority stream may be cancelled and deleted while it waits.
             raise InvalidInput(f"run {event.run_id!r:.250} was submitted, but the store does not hold it")
 
     def _cancel(self, batch: Batch, entry: InboxEntry, event: events.Cancel) -> None:
@@ -184,7 +186,7 @@ class EventRouter:
                 batch.commit.close_invalid_message(letter.id)
             else:
                 self.engine.apply(batch, letter.run_id, partial(Execution.discard, task_id=letter.id))
-                batch.commit.close_letter(letter.id, letter.role or "", batch.now)
+                batch.commit.close_dead_letter(letter.id, letter.role or "", batch.now)
         _respond(batch, event, None)
 
 

@@ -190,7 +190,7 @@ class RunCache:
                 cached.has_stored_definition = True
                 need_definition[cached.execution.compiled_mesh].append(run.id)
         for compiled_mesh, run_ids in need_definition.items():
-            commit.pin(run_ids, compiled_mesh.digest, compiled_mesh.encoded)
+            commit.save_definition(run_ids, compiled_mesh.digest, compiled_mesh.encoded)
 
     def _drop_changes_and_fail(self, run: RunState, error: Exception) -> _CachedRun | None:
         """Fail a run whose changes cannot be encoded. Otherwise it would stop one leader after another."""

@@ -60,7 +60,7 @@ class RunLoader:
             yield False
         if stored is None:
             return
-        self.has_definition = stored.pinned
+        self.has_definition = stored.has_definition
         try:
             steps = self._restore(stored)
             while len(list(islice(steps, _NODES_IN_A_PART))) == _NODES_IN_A_PART:

@@ -55,7 +55,7 @@ class WebhookSender:
         """Commit the finished deliveries. Their dead letters cause no webhook events, which could fail without end."""
         while self._finished:
             webhook, entry, letter = self._finished.popleft()
-            commit.announced(webhook, entry.position)
+            commit.remove_webhook_event(webhook, entry.position)
             if letter:
                 commit.save_dead_letter(letter)
                 log.warning("dead letter", id=letter.id, code=letter.code, message=letter.message)
