@@ -46,10 +46,24 @@ def leftover_keys(cluster):
     redis = cluster.redis
     keys = cluster.keys
     lasting = {keys.format, keys.leader, keys.catalogue, keys.contracts, keys.ticket_roles, keys.breakers}
-    lasting |= {keys.runs, keys.expiry, keys.definitions, keys.definition_uses, keys.letters, keys.dead_letter_index}
+    lasting |= {
+        keys.runs,
+        keys.expiry,
+        keys.definitions,
+        keys.definition_uses,
+        keys.dead_letters,
+        keys.dead_letter_index,
+    }
     lasting |= {keys.workers, keys.worker_info, keys.webhooks, keys.redact}
     lasting |= {keys.runs_in + status for status in ("succeeded", "failed", "cancelled")}
-    families = (keys.run, keys.history, keys.family, keys.dead_letters_of_role, keys.dead_letters_of_run, keys.crew)
+    families = (
+        keys.run,
+        keys.history,
+        keys.children,
+        keys.dead_letters_of_role,
+        keys.dead_letters_of_run,
+        keys.role_workers,
+    )
     families += (keys.journal, keys.journals, keys.usage)
 
     def is_left(key):
@@ -73,7 +87,7 @@ def leftover_workers(cluster):
     redis = cluster.redis
     keys = cluster.keys
     registered = [key for key in (keys.workers, keys.worker_info) if redis.exists(key)]
-    return registered + [key.decode() for key in redis.keys(keys.crew + "*")]
+    return registered + [key.decode() for key in redis.keys(keys.role_workers + "*")]
 
 
 def leftover_processes(cluster):

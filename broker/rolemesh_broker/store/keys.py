@@ -41,7 +41,7 @@ class Keys:
         """Run id. Hash, expiring: a large fork while it is being written. It is then renamed to `run`."""
         self.history = key("history:")
         """Run id. List: the run's history events."""
-        self.family = key("family:")
+        self.children = key("family:")
         """Run id. Set: the child runs below it, at all depths."""
         self.journal = key("journal:")
         """Idempotency key. Hash: each entry by its number, s:NUMBER for how a wait ended, m:KEY for each
@@ -133,7 +133,7 @@ class Keys:
         """Sorted set: workers, by when their leases run out."""
         self.worker_info = key("worker_info")
         """Hash: a WorkerInfo for each worker."""
-        self.crew = key("crew:")
+        self.role_workers = key("crew:")
         """Role. Set: its workers."""
         self.leases = key("leases:")
         """Worker. Set: the offers that it has claimed and may answer."""
@@ -154,7 +154,7 @@ class Keys:
         self.cache = key("cache:")
         """Role, code version and input. String, expiring: the time of storing, a space and the result."""
 
-        self.letters = key("letters")
+        self.dead_letters = key("letters")
         """Hash: the open dead letters, by id."""
         self.dead_letter_index = key("letter_index")
         """Sorted set: their ids, by time."""

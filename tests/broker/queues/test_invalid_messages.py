@@ -55,7 +55,7 @@ def new_dead_letter(mesh):
         mesh.client.redrive(letter.id)
     mesh.client.discard(letter.id)
     assert not mesh.redis.exists(
-        mesh.keys.letters, mesh.keys.invalid_messages, mesh.keys.invalid_message_index, mesh.keys.dead_letter_index
+        mesh.keys.dead_letters, mesh.keys.invalid_messages, mesh.keys.invalid_message_index, mesh.keys.dead_letter_index
     )
     return letter
 

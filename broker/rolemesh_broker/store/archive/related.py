@@ -128,7 +128,7 @@ def _invalid_messages(reader: BoundedReader, head: RunHead) -> Iterator[DeadLett
     in_message = re.compile(rf"\bof run {re.escape(head.id)}(?:~\d+)* (?:did not start|have set off) ")
     names = reader.read("ZRANGEBYSCORE", reader.keys.invalid_message_index, head.submitted_at - _CLOCK_SLACK, "+inf")
     for start in range(0, len(names), _PAGE):
-        for stored in filter(None, reader.read("HMGET", reader.keys.letters, *names[start : start + _PAGE])):
+        for stored in filter(None, reader.read("HMGET", reader.keys.dead_letters, *names[start : start + _PAGE])):
             letter = DeadLetter.model_validate(jsonvalue.loads(stored))
             if letter.id.startswith("webhook-"):
                 if _is_about(jsonvalue.loads(letter.envelope), head.id):

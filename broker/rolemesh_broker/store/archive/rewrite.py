@@ -89,7 +89,7 @@ def restoration(keys: Keys, copy: RunCopy) -> Iterator[RewriteCommand]:
         yield "put_journal", key
     for name, run in copy.runs.items():
         if name != copy.run and ids.root_of(name) == copy.run:  # A fork also lists children of its original.
-            yield "SADD", keys.family + copy.run, name
+            yield "SADD", keys.children + copy.run, name
             yield from history(name, run)
             yield from buffer("HSET", _fields(run))
             yield "put", keys.run + name

@@ -146,7 +146,7 @@ class ArchiveStore:
 
     def read(self, run_id: str, reader: BoundedReader, *, ignore_unreadable_copy: bool = False) -> RunTree:
         """Read a run from Redis or the archive. Raise Conflict unless the run and all of its children have ended."""
-        children = reader.members(self._keys.family + run_id)
+        children = reader.members(self._keys.children + run_id)
         # The versions are read first, so that any later change is noticed.
         versions = self._versions([run_id, *children[:_MAX_CHECKED_CHILDREN]])
         if (overview := self.overview(run_id)) is None:

@@ -267,7 +267,7 @@ class ClientStore:
     # Dead letters and roles.
 
     async def letters(self, letter_ids: Sequence[str]) -> list[DeadLetter]:
-        (found,) = await self._read(("HMGET", self._keys.letters, *letter_ids))
+        (found,) = await self._read(("HMGET", self._keys.dead_letters, *letter_ids))
         return [DeadLetter.model_validate(jsonvalue.loads(letter)) for letter in found if letter]
 
     async def counts(self, extra_roles: Sequence[str] = ()) -> MeshCounts:
@@ -277,7 +277,7 @@ class ClientStore:
             ("TIME",),
             ("HMGET", keys.leader, "id", "until"),
             ("GET", keys.catalogue),
-            ("HLEN", keys.letters),
+            ("HLEN", keys.dead_letters),
             ("ZCARD", keys.approvals),
             *(("ZCARD", keys.runs_in + status) for status in RunStatus),
             *(("XLEN", stream) for stream in keys.inbox_streams),

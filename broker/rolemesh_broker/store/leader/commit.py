@@ -138,7 +138,7 @@ class Commit:
         keys = self._keys
         if head.depth:
             if was is None:
-                self._add("SADD", keys.family + ids.root_of(head.id), head.id)
+                self._add("SADD", keys.children + ids.root_of(head.id), head.id)
             return
         if was is None:
             self._add("ZADD", keys.runs, head.submitted_at, head.id)
@@ -212,7 +212,7 @@ class Commit:
 
     def save_dead_letter(self, letter: DeadLetter) -> None:
         keys = self._keys
-        self._add("HSET", keys.letters, letter.id, self._counted(jsonvalue.dumps(letter.model_dump())))
+        self._add("HSET", keys.dead_letters, letter.id, self._counted(jsonvalue.dumps(letter.model_dump())))
         self._add("ZADD", keys.dead_letter_index, letter.at, letter.id)
         self._add("ZADD", keys.dead_letters_of_role + (letter.role or ""), letter.at, letter.id)
         if letter.run_id:
@@ -226,7 +226,7 @@ class Commit:
         """Close a task's dead letter, and restart its run's retention."""
         keys = self._keys
         root = ids.root_of(ids.run_of(task))
-        self._add("HDEL", keys.letters, task)
+        self._add("HDEL", keys.dead_letters, task)
         self._add("ZREM", keys.dead_letter_index, task)
         self._add("ZREM", keys.dead_letters_of_role + role, task)
         self._add("SREM", keys.dead_letters_of_run + root, task)

@@ -223,5 +223,5 @@ class LeaderStore:
         return RoleContract.model_validate_json(stored) if stored else None
 
     def letters(self, letter_ids: Sequence[str]) -> list[DeadLetter]:
-        found = self.connection.read(*(("HGET", self.keys.letters, letter) for letter in letter_ids))
+        found = self.connection.read(*(("HGET", self.keys.dead_letters, letter) for letter in letter_ids))
         return [DeadLetter.model_validate(jsonvalue.loads(letter)) for letter in found if letter]

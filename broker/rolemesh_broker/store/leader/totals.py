@@ -34,7 +34,7 @@ class StoreTotals:
         approvals, oldest, all_letters, *rest = connection.read(
             ("ZCARD", keys.approvals),
             ("ZRANGE", keys.approvals, 0, 0, "WITHSCORES"),
-            ("HLEN", keys.letters),
+            ("HLEN", keys.dead_letters),
             *(("ZCARD", keys.runs_in + status) for status in _UNFINISHED),
             *(("ZCARD", keys.dead_letters_of_role + role) for role in roles),
             *(("XLEN", stream) for stream in keys.inbox_streams),

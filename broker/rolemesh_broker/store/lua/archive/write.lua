@@ -36,7 +36,7 @@ end
 -- Compare the run, its children and its forks with how they were read. Every change alters a head or extends a history.
 local function unchanged(run, expected)
   if (redis.call('HGET', K.run .. run, 'archive') or '') ~= expected.archive
-    or redis.call('SCARD', K.family .. run) ~= expected.children
+    or redis.call('SCARD', K.children .. run) ~= expected.children
     or redis.call('SCARD', K.dead_letters_of_run .. run) ~= expected.letters then return false end
   for _, each in ipairs(expected.runs) do
     local id, head_digest, history_length = unpack(each)

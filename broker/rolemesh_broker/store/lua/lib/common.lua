@@ -30,7 +30,7 @@ end
 local function close_invalid_message(letter)
   local role = redis.call('HGET', K.invalid_messages, letter)
   if not role then return end
-  for _, hash in ipairs({K.letters, K.invalid_messages}) do redis.call('HDEL', hash, letter) end
+  for _, hash in ipairs({K.dead_letters, K.invalid_messages}) do redis.call('HDEL', hash, letter) end
   for _, index in ipairs({K.dead_letter_index, K.invalid_message_index, K.dead_letters_of_role .. role}) do
     redis.call('ZREM', index, letter)
   end

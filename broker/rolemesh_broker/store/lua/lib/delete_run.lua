@@ -37,7 +37,7 @@ local function drop_children_and_journals(run)
     -- A fork takes over the journal of a task that it runs again.
     if redis.call('HGET', K.journal .. journal, 'owner') == run then redis.call('UNLINK', K.journal .. journal) end
   end
-  return drain(K.family .. run, drop_child) and drain(K.journals .. run, drop_journal)
+  return drain(K.children .. run, drop_child) and drain(K.journals .. run, drop_journal)
 end
 
 -- Returns whether the run is gone. If it is not, the caller calls again later.

@@ -66,5 +66,5 @@ end
 -- Replace the dead letter of an invalid message, or remove it if `letter` is empty.
 function erase.stray(id, letter)
   if letter == '' then return close_invalid_message(id) end
-  if redis.call('HEXISTS', K.invalid_messages, id) == 1 then redis.call('HSET', K.letters, id, letter) end
+  if redis.call('HEXISTS', K.invalid_messages, id) == 1 then redis.call('HSET', K.dead_letters, id, letter) end
 end

@@ -6,7 +6,7 @@ local function remove_worker(worker, end_lease)
   for _, needs in ipairs(redis.call('HVALS', K.slots .. worker)) do release(cjson.decode(needs)) end
   for _, offer in ipairs(redis.call('SMEMBERS', K.calling .. worker)) do forfeit_calls(worker, offer) end
   local info = redis.call('HGET', K.worker_info, worker)
-  if info then redis.call('SREM', K.crew .. cjson.decode(info).role, worker) end
+  if info then redis.call('SREM', K.role_workers .. cjson.decode(info).role, worker) end
   redis.call('HDEL', K.worker_info, worker)
   redis.call('ZREM', K.workers, worker)
   redis.call('DEL', K.leases .. worker, K.slots .. worker, K.stops .. worker, K.undos .. worker)

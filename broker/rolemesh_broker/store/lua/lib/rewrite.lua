@@ -9,7 +9,7 @@ local steps = {hollow = keep_only_head, drop_parts = drop_children_and_journals,
 function steps.drop_letters(run)
   local roles = redis.call('SMEMBERS', K.ticket_roles)
   return drain(K.dead_letters_of_run .. run, function(letter)
-    redis.call('HDEL', K.letters, letter)
+    redis.call('HDEL', K.dead_letters, letter)
     redis.call('ZREM', K.dead_letter_index, letter)
     for _, role in ipairs(roles) do redis.call('ZREM', K.dead_letters_of_role .. role, letter) end
     work_left = work_left - #roles

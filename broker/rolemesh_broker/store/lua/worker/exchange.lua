@@ -14,7 +14,7 @@ local leases, slots, stops, offers = K.leases .. worker, K.slots .. worker, K.st
 local undos = K.undos .. worker
 
 if mode == 'join' then
-  redis.call('SADD', K.crew .. role, worker)
+  redis.call('SADD', K.role_workers .. role, worker)
   redis.call('HSET', K.contracts, role, ARGV[6])
 elseif not redis.call('ZSCORE', K.workers, worker) then
   return false
@@ -97,4 +97,4 @@ if mode == 'leave' then
   remove_worker(worker, function(offer) post_returned(offer, 'draining') end)
 end
 save_buckets()
-return {now, redis.call('SCARD', K.crew .. role), has_stops and redis.call('SMEMBERS', stops) or {}, claims, cancelled}
+return {now, redis.call('SCARD', K.role_workers .. role), has_stops and redis.call('SMEMBERS', stops) or {}, claims, cancelled}
