@@ -1,1 +1,1 @@
-"""The orchestrator: a pure engine inside a thin service."""
+"""This package is the orchestrator. Its `engine` decides what runs do next, and its `service` does the I/O."""

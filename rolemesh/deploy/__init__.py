@@ -1,1 +1,1 @@
-"""Writes the files that deploy a project with Docker Compose or Kubernetes."""
+"""This package writes the files that deploy a project with Docker Compose or Kubernetes."""

@@ -1,4 +1,4 @@
-"""Generates a Compose file with one service for each role of a mesh."""
+"""This module generates a Compose file with one service for each role of a mesh."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Writes the deployment files beside a mesh file. It replaces only the files that Rolemesh generated."""
+"""This module writes the deployment files beside a mesh file. It replaces only the files that Rolemesh generated."""
 
 import re
 import secrets

@@ -1,4 +1,4 @@
-"""Finds which environment variables of mesh.yaml each process reads. Provider keys are not among them."""
+"""This module finds which environment variables of mesh.yaml each process reads. Provider keys are not among them."""
 
 import re
 from dataclasses import dataclass

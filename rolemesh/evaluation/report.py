@@ -1,4 +1,4 @@
-"""These models hold the outcome of an evaluation. Saved as JSON, a report is also the baseline for a later one."""
+"""These Pydantic models hold an evaluation's report. Saved as JSON, it is also the baseline for a later evaluation."""
 
 from pathlib import Path
 from statistics import fmean

@@ -1,4 +1,4 @@
-"""Defines the messages between a command and the supervisor, which are lines of JSON on a Unix socket.
+"""This module defines the messages between a command and the supervisor, which are lines of JSON on a Unix socket.
 
 The command sends one `AttachRequest`, and shuts down its side of the socket when it detaches. The supervisor answers
 `Attached` once the store is up, or `StartFailure` if a process that the command needs will not run. It sends

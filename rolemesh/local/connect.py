@@ -1,4 +1,4 @@
-"""Connects a command to the supervisor of a .rolemesh folder, and starts the supervisor if there is none."""
+"""This module connects a command to the supervisor of a .rolemesh folder, and starts one if there is none."""
 
 import socket
 import subprocess

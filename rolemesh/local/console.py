@@ -1,4 +1,4 @@
-"""Serves the API and the console for `rolemesh up`, on loopback, with a token that is kept in the .rolemesh folder."""
+"""This module serves the API and the console for `rolemesh up`, on loopback. Its token is kept in .rolemesh."""
 
 import os
 import secrets

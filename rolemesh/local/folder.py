@@ -1,4 +1,4 @@
-"""Describes the .rolemesh folder beside mesh.yaml, where the local stack keeps its files.
+"""This module describes the .rolemesh folder beside mesh.yaml, where the local stack keeps its files.
 
 owner.lock     The supervisor holds it and Valkey inherits it, because two servers on one folder lose data.
 commands.lock  Attached commands share it. The supervisor takes it before it stops, so that new commands wait.

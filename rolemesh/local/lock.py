@@ -1,4 +1,4 @@
-"""Takes and releases file locks. The kernel releases such a lock however the process that holds it ends.
+"""This module takes and releases file locks. The kernel releases a lock whenever its process ends, even by a crash.
 
 `fcntl` is imported inside the functions, so that a platform without it gets a clear message and not an ImportError.
 """

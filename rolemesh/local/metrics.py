@@ -1,4 +1,4 @@
-"""Serves the metrics and health checks of all the local stack's processes at one address."""
+"""This module serves the metrics and health checks of all the local stack's processes at one address."""
 
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor

@@ -1,4 +1,4 @@
-"""Builds a command's request to the supervisor: which programs to run, and in what environment."""
+"""This module builds a command's request to the supervisor: which programs to run, and in what environment."""
 
 import os
 import sys

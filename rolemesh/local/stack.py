@@ -1,4 +1,4 @@
-"""Attaches a command to the local stack.
+"""This module attaches a command to the local stack.
 
 Commands in one folder share one stack, which runs for as long as any of them is attached. When the last
 one has detached, no process remains.

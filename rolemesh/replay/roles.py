@@ -1,4 +1,4 @@
-"""This module builds the roles of today's mesh for a replay. Their code is in the sandbox from its import on."""
+"""This module builds the current mesh's roles for a replay. Their code is both imported and run in the sandbox."""
 
 import asyncio
 import os
@@ -27,7 +27,7 @@ from rolemesh_protocol.runs.records import RoleContract
 
 
 class SandboxViolation(Exception):
-    """A role's own code blocked a side effect that the sandbox blocks, so the role cannot be replayed."""
+    """A role's own code attempted a side effect that the sandbox blocks, so the role cannot be replayed."""
 
 
 class ReplayRoles:

@@ -1,4 +1,4 @@
-"""Reads an input file: checks its size, decodes its text, and chooses the parser for its format."""
+"""This module reads an input file: it checks the size, decodes the text, and chooses the parser for the format."""
 
 import codecs
 import re

@@ -1,4 +1,4 @@
-"""Reads rows from JSON: one value on each line, one array, or several values that each span lines.
+"""This module reads rows from JSON: one value on each line, one array, or several values that each span lines.
 
 The content decides which it is, because files often have the wrong suffix.
 """

@@ -1,4 +1,4 @@
-"""Defines a row of an input file, and the error that refuses a whole file."""
+"""This module defines a row of an input file, and the error that refuses a whole file."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,4 +1,4 @@
-"""Extracts from a JSON Schema the type of a row, and the names and types of its columns."""
+"""This module extracts from a JSON Schema the type of a row, and the names and types of its columns."""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""This module checks the API's tokens, and signs cookies and sign-in links with them without revealing them."""
+"""This module checks the API's access tokens, and uses them as keys to sign cookies and sign-in links."""
 
 import hmac
 import os

@@ -15,7 +15,7 @@ from tests.support.span_collector import SpanCollector
 MESH = """
 name: traced
 models:
-  small: {model: tiny, base_url: "%s", api_key_env: DESK_KEY}
+  small: {model: tiny, base_url: "%s", api_key_env: MODEL_KEY}
 tools:
   refund: {handler: roles:refund}
 roles:
@@ -60,7 +60,7 @@ async def clerk(job: str, ctx: Context):
 def apart(job: str, ctx: Context):
     if job == "crash" and ctx.attempt == 1:
         os._exit(1)
-    with tracer.start_as_current_span("mine", attributes={"leak": os.environ["DESK_KEY"]}):
+    with tracer.start_as_current_span("mine", attributes={"leak": os.environ["MODEL_KEY"]}):
         time.sleep(60 if job == "hang" else 0)
 """
 
@@ -79,7 +79,7 @@ def mesh(tmp_path_factory):
 
     with SpanCollector() as collector, Provider(script) as provider:
         file = write_project(tmp_path_factory.mktemp("traces"), MESH % provider.url, roles=ROLES)
-        env = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url, "OTEL_BSP_SCHEDULE_DELAY": "20", "DESK_KEY": KEY}
+        env = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url, "OTEL_BSP_SCHEDULE_DELAY": "20", "MODEL_KEY": KEY}
         with Cluster(file, env=env | {"ROLEMESH_LEASE": "4s"}) as cluster:
             yield SimpleNamespace(cluster=cluster, client=cluster.client, collector=collector, up=cluster.up())
 

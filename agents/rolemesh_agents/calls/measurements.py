@@ -1,4 +1,4 @@
-"""An attempt measures its calls for the worker's metrics.
+"""This module defines the measurements that an attempt takes of its calls, for the worker's metrics.
 
 The measurements are returned with the attempt's outcome, so those of a child process are counted too.
 """

@@ -1,4 +1,4 @@
-"""Tools describe themselves to models with this type, so it sits below both packages."""
+"""This module defines what a model is told about a tool. It is here because `models` and `tools` both import it."""
 
 from dataclasses import dataclass
 from typing import Any

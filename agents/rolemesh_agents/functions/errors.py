@@ -1,4 +1,4 @@
-"""This module turns an exception from a user's function into the error that is stored. That never fails."""
+"""This module turns an exception from a user's function into the error that is stored, without ever raising."""
 
 import traceback
 from collections.abc import Callable

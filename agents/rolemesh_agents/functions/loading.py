@@ -1,4 +1,4 @@
-"""This module imports the objects that mesh.yaml names, and words the errors that come up while a role loads."""
+"""This module imports the objects that mesh.yaml names, and writes the error messages for a role that fails to load."""
 
 import importlib
 import sys

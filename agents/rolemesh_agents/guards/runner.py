@@ -1,4 +1,4 @@
-"""This module runs a role's guards on its input, tool results and output. A guard with no verdict blocks the value.
+"""This module runs a role's guards on its input, tool results and output. If a guard fails, nothing passes.
 
 To add a built-in check, add its name to `Guard.check` in the mesh model, and a branch to `GuardRunner._verdict`.
 If it can stand under `input`, add a branch to `recalled.RecalledTextGuards.screen` too.

@@ -1,4 +1,4 @@
-"""This module holds the type that guards return."""
+"""This module defines Verdict, a guard's decision to pass, rewrite or block a value, or to ask a person."""
 
 from typing import Any, Literal, Self
 

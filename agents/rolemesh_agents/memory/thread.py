@@ -1,4 +1,4 @@
-"""This module loads a thread's last turns, and a rolling summary of the turns before them.
+"""This module loads a conversation thread's last turns, and updates the summary of the turns before them.
 
 A summary is stored with the number of the last turn that it covers, so a later task adds only the turns since.
 """

@@ -1,4 +1,4 @@
-"""This module estimates a call's input tokens before the call, without the model's tokenizer. It errs high."""
+"""This module estimates a call's input tokens without the model's tokenizer. It prefers to overestimate."""
 
 import base64
 import json

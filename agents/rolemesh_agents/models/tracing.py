@@ -1,4 +1,4 @@
-"""Each request to a provider gets a trace span."""
+"""This module sends a request to a model's provider inside a trace span."""
 
 from contextlib import suppress
 from typing import Any

@@ -1,4 +1,4 @@
-"""This module wires the lower layers together for one attempt. `Context` makes its calls through the result."""
+"""This module builds one attempt's gateways, guards and memory. `Context` makes its calls through them."""
 
 import inspect
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""This module words a model role's briefing for its model: the blackboard, memory and a reviewer's findings."""
+"""This module turns a task's briefing into text for a model: the blackboard, memory and a reviewer's findings."""
 
 from typing import Any
 

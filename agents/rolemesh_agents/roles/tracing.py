@@ -1,4 +1,4 @@
-"""Each attempt gets a trace span."""
+"""This module gives each attempt a trace span."""
 
 import time
 from collections.abc import Awaitable

@@ -1,4 +1,4 @@
-"""The budgets that apply to a run. Model calls reserve from them in the store, before they are made."""
+"""This module finds the budgets that apply to a run. A model call reserves from them in the store before it is made."""
 
 from rolemesh_protocol.errors import Code
 from rolemesh_protocol.mesh.model import Budget
@@ -18,7 +18,7 @@ def for_run(head: RunHead, budget: Budget | None) -> tuple[ScopedBudget, ...]:
 
 
 def overspent(head: RunHead) -> Failure | None:
-    """The failure for a run that is past a budget. Usage that a handler reports is not reserved, so it can be."""
+    """The failure for a run that is past a budget. That can happen because a handler's own usage is not reserved."""
     usage = head.usage
     for budget in head.budgets:
         if (budget.tokens and usage.tokens > budget.tokens) or (budget.usd and (usage.usd or 0) > budget.usd):

@@ -1,4 +1,4 @@
-"""The commands that the engine gives to the service. They are committed together with the run's changes."""
+"""These are the commands that the engine gives to the service. They are committed together with the run's changes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

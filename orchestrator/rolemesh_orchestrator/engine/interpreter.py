@@ -1,4 +1,4 @@
-"""The engine's commands, carried out in memory. Replay and the engine's tests use this in place of the service."""
+"""This module executes the engine's commands in memory. Replay and the engine's tests use it instead of the service."""
 
 from collections import deque
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""A run's inputs and outputs. Each distinct value is stored once, under its digest."""
+"""This module holds a run's inputs and outputs. Each distinct value is stored once, under its digest."""
 
 from collections.abc import Iterable
 from typing import Any

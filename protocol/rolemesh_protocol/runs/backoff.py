@@ -1,4 +1,4 @@
-"""The delay before a retry. It depends only on stored data, so a reader of a run can work it out again."""
+"""This module computes the delay before a retry. It uses only stored data, so a run's reader gets the same delay."""
 
 from rolemesh_protocol import jsonvalue
 

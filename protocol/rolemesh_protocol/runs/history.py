@@ -1,4 +1,4 @@
-"""The events of a run's history: the engine records them, and clients, metrics and traces read them.
+"""This module defines a run's history events. The engine records them, and clients, metrics and traces read them.
 
 An event is stored, exported and shown to users as one flat JSON object with `at`, `type` and the event's fields.
 `to_stored` makes that object, and `parse` turns it back into an event. Users' data appears only as a digest of one of

@@ -1,4 +1,4 @@
-"""The paths that name the nodes of a run, such as `draft/3/try`. A path starts with the name of its step."""
+"""This module handles the paths that name a run's nodes, such as `draft/3/try`. Each starts with its step's name."""
 
 ROOT = ""
 """The path of the workflow's graph of steps."""

@@ -1,4 +1,4 @@
-"""The state that is stored for each node of a run. Inputs and outputs appear only as digests of the run's values.
+"""This module defines each node's stored state. Inputs and outputs appear only as digests of the run's values.
 
 The names of the fields and the values of `kind` are stored, so they cannot be changed.
 """

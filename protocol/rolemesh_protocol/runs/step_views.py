@@ -1,4 +1,4 @@
-"""What expressions see as `steps.NAME`, computed from stored node states for the engine and for forks."""
+"""This module computes what expressions see as `steps.NAME` from stored node states, for the engine and for forks."""
 
 from collections.abc import Callable
 from itertools import count

@@ -1,4 +1,4 @@
-"""This module reads what the branches of a run's tree did: in brief for all, and attempt by attempt for one."""
+"""This module reads a summary of each branch of a run's tree, and the details of one branch's attempts."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""Repairs Valkey's append-only file (AOF) after a power cut.
+"""This module repairs Valkey's append-only file (AOF) after a power cut.
 
 Valkey answers a command only after it has synced it. So an unfinished write at the end of the file was never
 acknowledged, and it is safe to cut off. Damage anywhere else may affect acknowledged writes, so the user must decide.

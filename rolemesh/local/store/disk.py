@@ -1,4 +1,4 @@
-"""Checks that the disk under the embedded store has free space."""
+"""This module checks that the disk under the embedded store has free space."""
 
 import errno
 import tempfile

@@ -1,4 +1,4 @@
-"""Captures what Valkey prints. The output goes through a pipe, because a full disk would keep it out of a log file."""
+"""This module captures what Valkey prints. It uses a pipe, because a full disk would keep the text out of a file."""
 
 import os
 import threading

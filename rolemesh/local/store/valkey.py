@@ -1,4 +1,4 @@
-"""Starts and stops an embedded Valkey server.
+"""This module starts and stops an embedded Valkey server.
 
 The server listens on loopback only, syncs every write before it answers, evicts nothing, and never outlives the
 process that started it. Its configuration goes through a pipe, so the password is in no file or argument.

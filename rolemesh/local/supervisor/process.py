@@ -1,4 +1,4 @@
-"""Supervises one orchestrator or worker: restarts it when it exits, gives up if it cannot start, and stops it."""
+"""This module supervises an orchestrator or worker: it restarts it, gives up if it cannot start, and stops it."""
 
 import re
 import time

@@ -1,4 +1,4 @@
-"""Supervises the embedded store: restarts Valkey when it exits, keeps its URL the same, and compacts its file."""
+"""This module supervises the embedded store: it restarts Valkey at the same URL, and compacts its file."""
 
 import threading
 import time

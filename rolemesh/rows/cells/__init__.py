@@ -1,1 +1,1 @@
-"""Converts one cell of an input file to the type that the schema gives its column."""
+"""This package converts one cell of an input file to the type that the schema gives its column."""

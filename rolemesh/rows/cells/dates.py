@@ -1,4 +1,4 @@
-"""Parses dates and times as people and spreadsheets write them, such as `31.12.2026` and `Dec 31, 2026 9:30 PM`."""
+"""This module parses dates and times as people and spreadsheets write them: `31.12.2026`, `Dec 31, 2026 9:30 PM`."""
 
 import re
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Parses numbers as people and spreadsheets write them, such as `1.250,50`, `(12)` and `$1,200`."""
+"""This module parses numbers as people and spreadsheets write them, such as `1.250,50`, `(12)` and `$1,200`."""
 
 import re
 from dataclasses import dataclass

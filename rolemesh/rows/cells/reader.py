@@ -1,4 +1,4 @@
-"""Converts a cell's text to the type that the schema gives its column. Ambiguous text is refused."""
+"""This module converts a cell's text to the type that the schema gives its column. Ambiguous text is refused."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""Converts a worksheet's numbers, booleans and durations to their column's type, and refuses broken cells."""
+"""This module converts a sheet's numbers, booleans and durations to their column's type, and refuses broken cells."""
 
 import re
 from dataclasses import dataclass

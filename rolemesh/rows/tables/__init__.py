@@ -1,1 +1,1 @@
-"""Reads the table in a CSV, TSV or .xlsx file."""
+"""This package reads the table in a CSV, TSV or .xlsx file."""

@@ -1,4 +1,4 @@
-"""Splits CSV and TSV text into a header and records."""
+"""This module splits CSV and TSV text into a header and records."""
 
 import csv
 import io

@@ -1,4 +1,4 @@
-"""Finds a table's header line. The header alone decides the delimiter, whatever the cells below it hold."""
+"""This module finds a table's header line. The header alone decides the delimiter, whatever the cells below hold."""
 
 import csv
 import io

@@ -1,4 +1,4 @@
-"""Turns the records of a CSV file or a worksheet into rows: one object for each record under the header."""
+"""This module turns each record under the header of a CSV file or a worksheet into a row, which is one object."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass

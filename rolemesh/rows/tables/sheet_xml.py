@@ -1,4 +1,4 @@
-"""Reads from a worksheet's XML what python-calamine does not report.
+"""This module reads the details of .xlsx cells that our spreadsheet library, python-calamine, does not report.
 
 Without it, a postcode in the format `00000` would lose its zeros, a formula that was never calculated would read as
 blank or 0, and a date before 1900 would read as a time of day.

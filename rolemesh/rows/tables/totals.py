@@ -1,4 +1,4 @@
-"""Recognises rows of a table that may not be data: totals at its end, and units under its header."""
+"""This module recognises rows of a table that may not be data: totals at its end, and units under its header."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Reads the table in an .xlsx workbook as a header and records."""
+"""This module reads the table in an .xlsx workbook as a header and records."""
 
 import io
 import zlib

@@ -227,17 +227,17 @@ def test_a_retry_reads_the_same_and_does_not_write_again(mesh):
 
 def test_a_write_needs_the_lease_and_applies_once_even_if_its_entry_is_lost(mesh, store):
     fields = dict.fromkeys(("msg_id", "sender", "receiver", "run_id", "task_id", "step", "traceparent"), "x")
-    request, shelf = Envelope(**fields, msg_type="request", attempt=1, timestamp=0), MemoryScope("direct", 60, 5)
+    request, scope = Envelope(**fields, msg_type="request", attempt=1, timestamp=0), MemoryScope("direct", 60, 5)
 
     async def attempt():
         connection = AsyncConnection(mesh.redis_url, "mind")
         memory = RedisAttemptStore(connection, "nobody", request).memory
         with pytest.raises(LeaseLost):
-            await memory.change(shelf, "call", MemoryChange("remember", "id", b"fenced"))
+            await memory.change(scope, "call", MemoryChange("remember", "id", b"fenced"))
         store.sadd("mind:leases:nobody", "x")
         for item in (b"first", b"again"):
-            await memory.change(shelf, "call", MemoryChange("remember", "id", item))
-        found = await memory.items(shelf, ["id"])
+            await memory.change(scope, "call", MemoryChange("remember", "id", item))
+        found = await memory.items(scope, ["id"])
         await connection.close()
         return found
 

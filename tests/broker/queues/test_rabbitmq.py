@@ -80,7 +80,7 @@ def test_a_full_worker_takes_nothing_however_long_and_a_second_gets_the_rest(mes
         (b"{}", {"application_headers": {"task": TASK}, "content_encoding": "no-such-codec"}),
     ],
 )
-def test_a_stray_message_becomes_a_dead_letter(mesh, broker, body, properties):
+def test_an_invalid_message_becomes_a_dead_letter(mesh, broker, body, properties):
     put(broker, body, **properties)
     (letter,) = until(lambda: list(mesh.client.dead_letters()))
     assert (letter.kind, letter.code) == ("message", "invalid_message")

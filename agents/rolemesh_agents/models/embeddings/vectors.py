@@ -1,4 +1,4 @@
-"""This module stores vectors as unit-length, little-endian float32, and compares them."""
+"""This module encodes vectors as unit-length, little-endian float32, and computes their cosine similarity."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""This module sends a chat as one request through `pydantic_ai.direct`, which ends in a Reply or a ProviderError."""
+"""This module calls a hosted chat model through `pydantic_ai.direct`, and turns failures into ProviderError."""
 
 import asyncio
 from collections import deque

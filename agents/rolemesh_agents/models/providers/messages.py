@@ -1,4 +1,4 @@
-"""This module converts a chat to Pydantic AI's messages, and Pydantic AI's responses to replies."""
+"""This module converts a chat to Pydantic AI's messages, and a response to a Reply with its token counts."""
 
 import base64
 from collections.abc import Iterator

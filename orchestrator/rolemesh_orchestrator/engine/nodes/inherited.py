@@ -1,4 +1,4 @@
-"""A fork from a step inherits the earlier steps of its original.
+"""When a run is forked at a step, the new run inherits the earlier steps of the original run.
 
 It takes only their outcomes, not their nodes, so the workflow may have changed in between.
 """

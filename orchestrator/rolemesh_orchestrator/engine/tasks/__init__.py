@@ -1,1 +1,1 @@
-"""The rules that a task follows: its settings, its legal statuses, and what becomes of its results and errors."""
+"""This package holds a task's rules: its settings, its legal statuses, and what becomes of its results and errors."""

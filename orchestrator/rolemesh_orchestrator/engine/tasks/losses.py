@@ -1,4 +1,4 @@
-"""These thresholds set apart a task that may be killing its workers, and then fail it."""
+"""These thresholds say when a task that may be killing its workers is isolated, and when it fails."""
 
 ISOLATE_AFTER_LOSSES = 2
 """After this many lost workers, the task runs in a child process, where a crash harms no other task."""

@@ -269,10 +269,10 @@ def test_a_large_write_fails_its_run_only_when_the_store_is_lost_at_it_five_time
     mesh.take_over()
     send, losses = LeaderStore.send, count(1)
 
-    def lose_large_commits(store, commit, landed):
+    def lose_large_commits(store, commit, on_confirmed):
         if commit.size > MIB and next(losses) <= lost:
             raise Died
-        send(store, commit, landed)
+        send(store, commit, on_confirmed)
 
     monkeypatch.setattr(LeaderStore, "send", lose_large_commits)
     run = mesh.client.submit("repeated", "x" * (MIB * 2 // 3))

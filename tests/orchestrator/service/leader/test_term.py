@@ -108,7 +108,7 @@ def test_an_arrival_that_has_been_deleted_is_no_dead_letter(mesh):
 
 
 @pytest.mark.parametrize("mesh", [{"batch_seconds": 0}], indirect=True)
-def test_a_new_run_is_taken_up_though_news_fills_every_batch(mesh):
+def test_a_new_run_is_taken_up_though_other_events_fill_every_batch(mesh):
     run = mesh.client.submit("one")
     for _ in range(5):
         mesh.redis.xadd(mesh.keys.inbox, {"kind": "nudge", "body": "{}"})

@@ -40,10 +40,10 @@ def mesh(tmp_path, monkeypatch, request):
 def test_a_discarded_batch_counts_nothing(mesh, monkeypatch):
     send, refusals = LeaderStore.send, [LeadershipLost()]
 
-    def refuse_the_first_ending(store, batch, landed):
+    def refuse_the_first_ending(store, batch, on_confirmed):
         if "PUBLISH" in batch.words() and refusals:
             raise refusals.pop()
-        send(store, batch, landed)
+        send(store, batch, on_confirmed)
 
     monkeypatch.setattr(LeaderStore, "send", refuse_the_first_ending)
     mesh.run("echo", 1)

@@ -64,6 +64,7 @@ function erase.announcement(webhook, position, body)
 end
 
 -- Replace the dead letter of an invalid message, or remove it if `letter` is empty.
+-- Stored rewrites call this function by name, so it keeps the name `stray`.
 function erase.stray(id, letter)
   if letter == '' then return close_invalid_message(id) end
   if redis.call('HEXISTS', K.invalid_messages, id) == 1 then redis.call('HSET', K.dead_letters, id, letter) end
