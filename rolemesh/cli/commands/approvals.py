@@ -8,7 +8,7 @@ import typer
 
 from rolemesh.cli.confirmation import Yes, confirmed
 from rolemesh.cli.decorators import connected
-from rolemesh.cli.options import Json, RowLimit, json_option
+from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile, RowLimit, json_option
 from rolemesh.cli.output import as_json, local_time, print_data, print_note, shorten, table
 from rolemesh_protocol.errors import InvalidInput, NotFound
 
@@ -111,23 +111,28 @@ async def reject(
     await _decide(connection, approval_ids, partial(connection.client.reject, by=by, note=note, release=release), json)
 
 
-@connected
-async def answer(
-    connection: "MeshConnection",
+def answer(
     approval_id: Annotated[str, typer.Argument(metavar="ID")],
     value: Annotated[str | None, typer.Argument(metavar="JSON", show_default=False)] = None,
     option: Annotated[str | None, typer.Option("--input", metavar="JSON", help="The answer, as an option.")] = None,
     by: By = None,
     note: Note = None,
     release: Release = False,
+    mesh: MeshFile = DEFAULT_MESH,
     json: Json = False,
 ) -> None:
     """Give the value that is asked for."""
+    from rolemesh.cli.connection import MeshConnection
+
     if (value is None) == (option is None):
         raise InvalidInput("give the answer once, as JSON")
     given = json_option("the answer", option or value or "")
-    decide = partial(connection.client.answer, value=given, by=by, note=note, release=release)
-    await _decide(connection, [approval_id], decide, json)
+
+    async def work(connection: MeshConnection) -> None:
+        decide = partial(connection.client.answer, value=given, by=by, note=note, release=release)
+        await _decide(connection, [approval_id], decide, json)
+
+    MeshConnection(mesh).run(work)
 
 
 @connected

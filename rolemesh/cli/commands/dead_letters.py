@@ -7,7 +7,7 @@ import typer
 
 from rolemesh.cli.confirmation import Yes, confirmed
 from rolemesh.cli.decorators import connected
-from rolemesh.cli.options import Json, RowLimit, json_option
+from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile, RowLimit, json_option
 from rolemesh.cli.output import BAD_USAGE, as_json, count, local_time, print_data, print_note, shorten, table
 from rolemesh_protocol.errors import Conflict, InvalidInput
 
@@ -70,47 +70,50 @@ async def _select(
     return [letter async for letter in connection.client.dead_letters(role=role, code=code)][::-1]
 
 
-@connected
-async def redrive(
-    connection: "MeshConnection",
+def redrive(
     letter_ids: Ids = None,
     role: Role = None,
     code: Code = None,
     everything: Everything = False,
     input: Annotated[str | None, typer.Option(metavar="JSON", help="A corrected input, for one dead letter.")] = None,
     yes: Yes = False,
+    mesh: MeshFile = DEFAULT_MESH,
     json: Json = False,
-) -> int:
+) -> None:
     """Try dead letters again, and print the ids of the runs that go on."""
+    from rolemesh.cli.connection import MeshConnection
     from rolemesh.client.asynchronous import UNCHANGED
     from rolemesh.client.reruns.redrive import group_by_run
     from rolemesh_protocol.ids import root_of
 
     corrected = UNCHANGED if input is None else json_option("--input", input)
 
-    letters = await _select(connection, letter_ids, role, code, everything)
-    if input is not None and len(letters) != 1:
-        raise InvalidInput(f"--input goes with exactly one dead letter, and {len(letters)} are selected")
-    by_run = group_by_run(letter for letter in letters if letter.run_id or letter_ids)
-    if not by_run:
-        print_note("There are no such tasks among the dead letters.")
-        return 0
-    await connection.start_orchestrator()
-    status = 0
-    for source, own in by_run.items():
-        again = partial(connection.client.redrive, *own, input=corrected)
-        try:
-            runs = await confirmed(f"redriving run {source}", again, yes=yes)
-        except Conflict as conflict:
-            print_note(f"error: {conflict}")
-            status = BAD_USAGE
-            continue
-        for run in runs:
-            forked_from = None if root_of(run.id) == source else source
-            print_data(as_json({"id": run.id, "forked_from": forked_from, "letters": own}) if json else run.id)
-    await connection.note_if_outdated(by_run)
-    await connection.note_if_idle()
-    return status
+    async def work(connection: MeshConnection) -> int:
+        letters = await _select(connection, letter_ids, role, code, everything)
+        if input is not None and len(letters) != 1:
+            raise InvalidInput(f"--input goes with exactly one dead letter, and {len(letters)} are selected")
+        by_run = group_by_run(letter for letter in letters if letter.run_id or letter_ids)
+        if not by_run:
+            print_note("There are no such tasks among the dead letters.")
+            return 0
+        await connection.start_orchestrator()
+        status = 0
+        for source, own in by_run.items():
+            again = partial(connection.client.redrive, *own, input=corrected)
+            try:
+                runs = await confirmed(f"redriving run {source}", again, yes=yes)
+            except Conflict as conflict:
+                print_note(f"error: {conflict}")
+                status = BAD_USAGE
+                continue
+            for run in runs:
+                forked_from = None if root_of(run.id) == source else source
+                print_data(as_json({"id": run.id, "forked_from": forked_from, "letters": own}) if json else run.id)
+        await connection.note_if_outdated(by_run)
+        await connection.note_if_idle()
+        return status
+
+    raise typer.Exit(MeshConnection(mesh).run(work))
 
 
 @connected

@@ -83,28 +83,32 @@ def replay(
     raise typer.Exit(0 if passed else FAILED)
 
 
-@connected
-async def fork(
-    connection: "MeshConnection",
+def fork(
     run_id: RunId,
     step: Annotated[str, typer.Option("--from", metavar="STEP", help="Run this step, and all after it, again.")],
     input: Annotated[str | None, typer.Option(metavar="JSON", help="Another input for the run.")] = None,
     step_input: Annotated[str | None, typer.Option(metavar="JSON", help="Another input for that step alone.")] = None,
     current: Annotated[bool, typer.Option("--current", help="Use today's workflow, not the run's own.")] = False,
     yes: Yes = False,
+    mesh: MeshFile = DEFAULT_MESH,
     json: Json = False,
 ) -> None:
     """Start a new run from a step of an old one, reusing what is upstream, and print its id."""
+    from rolemesh.cli.connection import MeshConnection
+
     changes = {}
     if input is not None:
         changes["input"] = json_option("--input", input)
     if step_input is not None:
         changes["step_input"] = json_option("--step-input", step_input)
 
-    start = partial((await connection.client.get(run_id)).fork, step, current=current, **changes)
-    forked = await confirmed("the fork", start, yes=yes)
-    print_data(as_json({"id": forked.id, "forked_from": run_id}) if json else forked.id)
-    await connection.note_if_idle()
+    async def work(connection: MeshConnection) -> None:
+        start = partial((await connection.client.get(run_id)).fork, step, current=current, **changes)
+        forked = await confirmed("the fork", start, yes=yes)
+        print_data(as_json({"id": forked.id, "forked_from": run_id}) if json else forked.id)
+        await connection.note_if_idle()
+
+    MeshConnection(mesh).run(work)
 
 
 def _cost(side: "DiffSide | None") -> str:

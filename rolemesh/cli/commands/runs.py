@@ -8,7 +8,7 @@ import typer
 from rolemesh.cli.commands import debugging, erasure
 from rolemesh.cli.confirmation import Yes, confirmed
 from rolemesh.cli.decorators import connected
-from rolemesh.cli.options import Json, RowLimit, RunIds
+from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile, RowLimit, RunIds
 from rolemesh.cli.output import (
     as_json,
     format_elapsed,
@@ -83,29 +83,33 @@ async def show_runs(
             print_data(describe_run(info, given, tree, events))
 
 
-@connected
-async def cancel(
-    connection: "MeshConnection",
+def cancel(
     run_ids: Annotated[list[str] | None, typer.Argument(metavar="RUN...", show_default=False)] = None,
     everything: Annotated[bool, typer.Option("--all", help="Every unfinished run.")] = False,
+    mesh: MeshFile = DEFAULT_MESH,
     json: Json = False,
 ) -> None:
     """Stop runs, with their running tasks and child runs, and undo what can be undone."""
     import asyncio
 
+    from rolemesh.cli.connection import MeshConnection
+
     if bool(run_ids) == everything:
         raise InvalidInput("name the runs to cancel, or give --all")
 
-    client = connection.client
-    runs = [await client.get(run_id) for run_id in run_ids or ()]
-    for status in ("queued", "running", "waiting") if everything else ():
-        runs += [await client.get(run.id) async for run in client.runs(status=status)]
-    if not runs:
-        print_note("There are no unfinished runs.")
-        return
-    await connection.start_orchestrator()
-    await asyncio.gather(*(run.cancel() for run in runs))
-    await _print_statuses(connection, [run.id for run in runs], json=json)
+    async def work(connection: MeshConnection) -> None:
+        client = connection.client
+        runs = [await client.get(run_id) for run_id in run_ids or ()]
+        for status in ("queued", "running", "waiting") if everything else ():
+            runs += [await client.get(run.id) async for run in client.runs(status=status)]
+        if not runs:
+            print_note("There are no unfinished runs.")
+            return
+        await connection.start_orchestrator()
+        await asyncio.gather(*(run.cancel() for run in runs))
+        await _print_statuses(connection, [run.id for run in runs], json=json)
+
+    MeshConnection(mesh).run(work)
 
 
 @connected

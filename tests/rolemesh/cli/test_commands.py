@@ -270,6 +270,21 @@ def test_bad_usage_exits_with_2_and_says_why(cli, words, said):
     assert said in done.err
 
 
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("runs cancel", "--all"),
+        ("runs fork x --from a --input {", "not valid JSON"),
+        ("dead-letters redrive x --input {", "not valid JSON"),
+        ("approvals answer x", "give the answer once"),
+    ],
+)
+def test_bad_options_are_refused_before_the_mesh_is_opened(cli, words, said):
+    done = cli(*words.split(), "--mesh", "missing.yaml")
+    assert done.status == 2
+    assert said in done.err
+
+
 @pytest.mark.parametrize("words", ["run narrow", "submit narrow", "wait x", "status", "runs list", "roles pause echo"])
 def test_an_unreachable_store_is_said_plainly(cli, monkeypatch, words):
     with socket.socket() as closed:
