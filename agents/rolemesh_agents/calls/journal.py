@@ -58,17 +58,17 @@ class Journal:
         self._saving = asyncio.Lock()
         self._lock = threading.RLock()
         """`ctx.now` and `ctx.uuid` use the journal directly from a sync handler's thread."""
-        self.binding = [
+        self.must_replay = [
             entry
             for entry in self._live.values()
             if (entry.acts or (entry.kind, entry.name) == ("question", "tool"))
             and not self._reached(entry.excused_from)
         ]
         """The recorded writes, delegations and requests for approval. The turns that led to them must be replayed."""
-        self._unreplayed = {entry.key: entry.number for entry in self.binding}
+        self._unreplayed = {entry.key: entry.number for entry in self.must_replay}
         self.unmatched = {
             entry.key: entry
-            for entry in self.binding
+            for entry in self.must_replay
             if (entry.kind == "delegation" or entry.may_have_written) and entry.revision == revision
         }
         """The writes and delegations of earlier attempts that this attempt has not asked for yet."""
@@ -112,7 +112,7 @@ class Journal:
         return self._live.get(key)
 
     def last_unreplayed(self) -> int:
-        """The highest number in `binding` that this attempt has not asked for yet, or 0."""
+        """The highest number in `must_replay` that this attempt has not asked for yet, or 0."""
         return max(self._unreplayed.values(), default=0)
 
     def of_earlier_revisions(self, kind: str, name: str, request: Any) -> list[JournalEntry]:

@@ -93,7 +93,7 @@ class RecordedConversations:
             known = [each for each in known if each.first.key == opening]
             known += (each for each in self._conversations if each.first.number == pairing.result)
         turns = [turn for each in known for turn in each.turns]
-        last_write = await self._journal.last_write_among(self._journal.binding)
+        last_write = await self._journal.last_write_among(self._journal.must_replay)
         if self._strict:
             own = [turn for turn in turns if (turn.opening or turn.key) == opening]
             return self._path_to(own[-1] if own else _last_before(last_write, turns), before=opening)
@@ -134,7 +134,7 @@ class RecordedConversations:
 
     async def _last_known_write(self) -> int:
         """The number of the last write or request for approval, leaving out delegates that made no write."""
-        for entry in newest_first(self._journal.binding):
+        for entry in newest_first(self._journal.must_replay):
             if entry.kind != "delegation" or await self._journal.wrote(entry):
                 return entry.number
         return 0
@@ -152,7 +152,7 @@ class RecordedConversations:
         edited = not outdated and (first.request["user"] == request["user"] or reworded)
         keeps_answer = edited and min(similarity) >= _MIN_SIMILARITY and first.revision == self._journal.revision
         if not keeps_answer:  # Its answer is of no use. The model is shown the turns that called a write, and goes on.
-            written = {entry.name for entry in self._journal.binding if entry.acts} & {*request["tools"]}
+            written = {entry.name for entry in self._journal.must_replay if entry.acts} & {*request["tools"]}
             turns = [turn for turn in turns if any(name in written for name, _ in turn.result["calls"])]
         last = _last_before(last_write, turns)
         return _Match(conversation, last, sum(similarity), keeps_answer) if last else None

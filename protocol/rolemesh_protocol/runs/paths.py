@@ -18,3 +18,8 @@ FALLBACK = "fallback"
 
 def step_of(path: str) -> str:
     return path.partition("/")[0]
+
+
+def parent_path(path: str) -> str:
+    """Return the path of the node directly above. For a step, that is ROOT."""
+    return path.rpartition("/")[0]

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from rolemesh_protocol.runs import history
 from rolemesh_protocol.runs.history import HistoryEvent
+from rolemesh_protocol.runs.paths import parent_path
 from rolemesh_protocol.runs.states import DecisionState, NodeState, Status, TaskState
 
 Activity = Literal["work", "failure", "queue", "limit", "backoff", "person", "inside"]
@@ -40,7 +41,7 @@ def events_by_path(events: Iterable[HistoryEvent], paths: Collection[str]) -> di
         if path := history.path_of(event):
             if path in paths:
                 found[path].append(event)
-            if (above := path.rpartition("/")[0]) in paths:
+            if (above := parent_path(path)) in paths:
                 found[above].append(event)
     return found
 

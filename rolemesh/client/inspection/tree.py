@@ -12,7 +12,7 @@ from rolemesh.client.reads import read_states
 from rolemesh.client.views import StepInfo
 from rolemesh_broker.store.client.store import ClientStore
 from rolemesh_protocol.errors import NotFound
-from rolemesh_protocol.runs.paths import ROOT
+from rolemesh_protocol.runs.paths import ROOT, parent_path
 from rolemesh_protocol.runs.states import ChildRunState, ForEachState, GraphState, NodeState, OnErrorState
 from rolemesh_protocol.runs.step_views import handled_failure
 
@@ -106,7 +106,7 @@ class _RunNodes:
         self.states = {ROOT: GraphState(kind="graph"), **states}
         self.below: defaultdict[str, list[str]] = defaultdict(list)
         for path in filter(None, self.states):
-            self.below[path.rpartition("/")[0]].append(path)
+            self.below[parent_path(path)].append(path)
         self.statuses = {path: self._status(path) for path in self.states}
 
     def _unwrap(self, path: str) -> str:

@@ -47,9 +47,9 @@ class PreparedRedrive:
         state = run.state(address[-1])
         if not (isinstance(state, TaskState) and state.status is Status.FAILED):
             raise _superseded(letter)
-        if jsonvalue.fingerprint(redrive.input) == jsonvalue.fingerprint(run.value(state.input)):
+        if redrive.corrected and jsonvalue.fingerprint(redrive.input) == jsonvalue.fingerprint(run.value(state.input)):
             # An input that has not changed is no correction, so the task keeps its journal.
-            redrive = Redrive(corrected=redrive.corrected and state.input is None)
+            redrive = Redrive(corrected=state.input is None)
         task_id = ids.task_id(run.head.id, state.number)
         if task_id != letter.id:  # The dead letter is from the run that this one is a fork of.
             self.tasks[task_id] = redrive.model_copy(update={"letter": letter.id})

@@ -13,7 +13,7 @@ from rolemesh_protocol.mesh.graph import dependencies
 from rolemesh_protocol.mesh.model import Step, Workflow
 from rolemesh_protocol.runs.calls import JournalEntry
 from rolemesh_protocol.runs.export import Export
-from rolemesh_protocol.runs.paths import FALLBACK, ROOT, UNDO, step_of
+from rolemesh_protocol.runs.paths import FALLBACK, ROOT, UNDO, parent_path, step_of
 from rolemesh_protocol.runs.states import (
     DONE,
     ChildRunState,
@@ -85,7 +85,7 @@ class RunWrites:
         self._children: defaultdict[str, list[str]] = defaultdict(list)
         """The paths directly below each path, in the order in which they ended."""
         for path in sorted(filter(None, states), key=lambda path: (states[path].order, path)):
-            self._children[_parent_of(path)].append(path)
+            self._children[parent_path(path)].append(path)
         self._paths_by_key: defaultdict[str, list[str]] = defaultdict(list)
         """The tasks that have each idempotency key. The drafts under one review share a key, and so a journal."""
         for path in sorted(states):
@@ -105,7 +105,7 @@ class RunWrites:
             return self._on_restart(undos, redriven)
         undone = [path for path, state in self._states.items() if state.undone]
         later = steps_after(self._steps, {step_of(path) for path in undone + redriven_paths})
-        patterns = [path for path in map(_parent_of, undone) if isinstance(self._states[path], PatternState)]
+        patterns = [path for path in map(parent_path, undone) if isinstance(self._states[path], PatternState)]
         replaced = [step for step in self._children[ROOT] if step in later]
         restarted = [step for step in self._children[ROOT] if step not in later and step != UNDO]
         return self.under(*replaced, *patterns) + self._on_restart(restarted, redriven)
@@ -115,7 +115,7 @@ class RunWrites:
         for path, state in self._states.items():
             approval = self._run.value(state.approval) if isinstance(state, DecisionState) else None
             if approval and approval["id"] == approval_id:
-                return self._on_restart([_parent_of(path)], {})
+                return self._on_restart([parent_path(path)], {})
         return []
 
     def _on_restart(self, paths: list[str], redriven: Mapping[Address, bool]) -> list[str]:
@@ -200,11 +200,7 @@ class RunWrites:
         return None
 
 
-def _parent_of(path: str) -> str:
-    return path.rpartition("/")[0]
-
-
 def _with_ancestors(path: str) -> Iterator[str]:
     while path:
         yield path
-        path = _parent_of(path)
+        path = parent_path(path)
