@@ -47,7 +47,8 @@ def _options(_: bool = typer.Option(False, "--version", callback=_version, help=
     """Run teams of agents as a distributed system."""
 
 
-def build() -> typer.Typer:
+def build(first_word: str | None = None) -> typer.Typer:
+    """If `first_word` names a command, the others are left out, because Typer is slow to prepare each one."""
     app = _group("Run teams of agents as a distributed system.")
     app.callback()(_options)
     for command in (
@@ -73,6 +74,8 @@ def build() -> typer.Typer:
         for verb, function in module.COMMANDS.items():
             group.command(verb)(function)
         app.add_typer(group, name=name)
+    if named := [each for each in app.registered_commands if each.callback and each.callback.__name__ == first_word]:
+        app.registered_commands, app.registered_groups = named, []
     return app
 
 
@@ -82,9 +85,11 @@ def main() -> None:
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     gc.set_threshold(10_000)  # Imports create many objects but little garbage, so collect less often.
     try:
-        build()(prog_name="rolemesh")
+        build(*sys.argv[1:2])(prog_name="rolemesh")
     except RolemeshError as error:
         print_note(f"error: {str(error).removeprefix('error: ')}")
         sys.exit(BAD_USAGE)
     except PipeClosed:
         sys.exit(PIPE_CLOSED)
+    finally:
+        gc.freeze()  # Python's last collections would delay the exit.

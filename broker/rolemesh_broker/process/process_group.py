@@ -11,7 +11,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 _GUARD = ("/bin/sh", "-c", "trap '' HUP INT TERM; read line; kill -s KILL 0", "rolemesh-guard")
@@ -42,6 +42,33 @@ def kill_forks_on_exit() -> None:
     os.register_at_fork(after_in_child=lambda: threading.Thread(target=watch, name="watch-parent", daemon=True).start())
 
 
+class GroupGuard:
+    """A GroupGuard is the shell that leads a new process group. `id` is the number of that group."""
+
+    def __init__(self) -> None:
+        read_end, self._write_end = os.pipe()
+        _write_ends.add(self._write_end)
+        try:
+            self._shell = subprocess.Popen(
+                _GUARD, stdin=read_end, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env={}, process_group=0
+            )
+        except BaseException:
+            _close_write_end(self._write_end)
+            raise
+        finally:
+            os.close(read_end)
+        self.id = self._shell.pid
+
+    def kill_group(self) -> None:
+        if self._shell.returncode is not None:
+            return
+        # The shell is not reaped before this, so its number cannot yet belong to another group.
+        with suppress(ProcessLookupError, PermissionError):  # macOS refuses to signal a group of zombies.
+            os.killpg(self.id, signal.SIGKILL)
+        self._shell.wait()
+        _close_write_end(self._write_end)
+
+
 class ProcessGroup:
     """A ProcessGroup runs one command. Call `kill` even after the command has exited, to end its descendants."""
 
@@ -56,23 +83,8 @@ class ProcessGroup:
         stdin: int = subprocess.DEVNULL,
         pass_fds: Sequence[int] = (),
     ) -> None:
-        read_end, write_end = os.pipe()
-        _write_ends.add(write_end)
-        with ExitStack() as undo:
-            undo.callback(_close_write_end, write_end)
-            try:
-                self._guard = subprocess.Popen(
-                    _GUARD,
-                    stdin=read_end,
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL,
-                    env={},
-                    process_group=0,
-                )
-            finally:
-                os.close(read_end)
-            undo.callback(self._guard.wait)
-            undo.callback(self._kill_group)
+        self._guard = GroupGuard()
+        try:
             self.process = subprocess.Popen(
                 argv,
                 cwd=cwd,
@@ -81,21 +93,25 @@ class ProcessGroup:
                 stdout=stdout,
                 stderr=stderr,
                 pass_fds=pass_fds,
-                process_group=self._guard.pid,
+                process_group=self._guard.id,
             )
-            self._release = undo.pop_all()
+        except BaseException:
+            self._guard.kill_group()
+            raise
+        self.pid = self.process.pid
+
+    def poll(self) -> int | None:
+        return self.process.poll()
+
+    def terminate(self) -> None:
+        self.process.terminate()
 
     def kill(self) -> None:
         """SIGKILL the whole group, and wait until it has gone."""
-        self._release.close()
+        self._guard.kill_group()
         self.process.kill()  # The command may have left the group.
         self.process.wait()
-        wait_until_gone(-self._guard.pid)
-
-    def _kill_group(self) -> None:
-        # The guard is not reaped before this, so its number cannot yet belong to another group.
-        with suppress(ProcessLookupError, PermissionError):  # macOS refuses to signal a group of zombies.
-            os.killpg(self._guard.pid, signal.SIGKILL)
+        wait_until_gone(-self._guard.id)
 
 
 def _close_write_end(write_end: int) -> None:

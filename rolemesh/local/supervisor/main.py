@@ -17,6 +17,7 @@ from rolemesh.local.channel import Attached, AttachRequest, DiskState, Goodbye, 
 from rolemesh.local.folder import StackFolder, StackRecord, open_private
 from rolemesh.local.lock import try_lock
 from rolemesh.local.logs import rotate_logs, write_log
+from rolemesh.local.supervisor.forks import Launcher
 from rolemesh.local.supervisor.process import SupervisedProcess
 from rolemesh.local.supervisor.store import SupervisedStore
 
@@ -42,6 +43,7 @@ class Supervisor:
         self._listener = listener
         self._commands_lock = open_private(folder.commands_lock)
         self._store = SupervisedStore(folder, owner_lock)
+        self._launcher = Launcher()
         self._processes: dict[str, SupervisedProcess] = {}
         self._commands: list[_AttachedCommand] = []
         self._record = StackRecord()
@@ -133,7 +135,7 @@ class Supervisor:
             if process.unneeded and (process.kind == "worker" or not draining):
                 process.terminate()
             elif (url := self._url(embedded=process.embedded)) is not None:
-                process.start_if_due(url)
+                process.start_if_due(url, self._launcher)
         pids = {"supervisor": os.getpid(), "store": self._store.pid}
         pids |= {name: process.pid for name, process in self._processes.items()}
         self._write_record({name: pid for name, pid in pids.items() if pid})
@@ -178,6 +180,7 @@ class Supervisor:
             self._start_and_stop()
             self._sleep()
             self._reconcile()
+        self._launcher.stop()
         self._store.stop()
         self._write_record({})
         self._folder.socket.unlink(missing_ok=True)

@@ -5,9 +5,8 @@ import time
 from pathlib import Path
 
 from rolemesh.local.channel import AttachRequest, StartFailure
-from rolemesh.local.folder import open_private
 from rolemesh.local.logs import LogReader, write_log
-from rolemesh_broker.process.process_group import ProcessGroup
+from rolemesh.local.supervisor.forks import Launcher
 from rolemesh_protocol.errors import Code
 
 _INVALID_MESH_STATUS = 2
@@ -23,7 +22,7 @@ def restart_delay(exits: int) -> float:
 class _Instance:
     """One operating-system process. Each restart creates a new instance."""
 
-    def __init__(self, name: str, request: AttachRequest, url: str, logs: Path) -> None:
+    def __init__(self, name: str, request: AttachRequest, url: str, logs: Path, launcher: Launcher) -> None:
         program = request.programs[name]
         self.mesh = _contents(request.mesh_file)
         self.stderr = LogReader(logs / f"{name}.log")
@@ -31,17 +30,14 @@ class _Instance:
         self._startup_log = LogReader(logs / f"{name}.log")
         self._ready_event = re.compile(f'"event": ?"{program.kind} ready"')
         self._started_at = time.monotonic()
-        cwd = Path(request.cwd)
-        env = {"ROLEMESH_REDIS_URL": url, **request.env}
-        with open_private(logs / f"{name}.out") as out, open_private(logs / f"{name}.log") as log:
-            self.group = ProcessGroup(program.argv, cwd=cwd, env=env, stdout=out.fileno(), stderr=log.fileno())
+        self.group = launcher.start(name, request, url, logs)
 
     @property
     def stable(self) -> bool:
         return time.monotonic() - self._started_at > _STABLE_SECONDS
 
     def poll(self) -> int | None:
-        status = self.group.process.poll()
+        status = self.group.poll()
         if not self.ready:
             self.ready = self.stable or any(map(self._ready_event.search, self._startup_log.read()))
         return status
@@ -67,7 +63,7 @@ class SupervisedProcess:
 
     @property
     def pid(self) -> int | None:
-        return self._instance.group.process.pid if self._instance else None
+        return self._instance.group.pid if self._instance else None
 
     def has_stale_mesh(self, mesh_file: str) -> bool:
         """Whether the running process has read an earlier version of `mesh_file`."""
@@ -96,17 +92,17 @@ class SupervisedProcess:
         if status is not None and not self.unneeded and not store_down:
             self._on_exit(instance, status)
 
-    def start_if_due(self, url: str) -> None:
+    def start_if_due(self, url: str, launcher: Launcher) -> None:
         if self._instance or self.unneeded or self.failure or time.monotonic() < self._start_at:
             return
         try:
-            self._instance = _Instance(self.name, self._request, url, self._logs)
+            self._instance = _Instance(self.name, self._request, url, self._logs, launcher)
         except OSError as error:
             self._schedule_restart(failed_start=True, cause=f": {error}")
 
     def terminate(self) -> None:
         if self._instance and self._kill_at is None:
-            self._instance.group.process.terminate()
+            self._instance.group.terminate()
             self._kill_at = time.monotonic() + self._request.grace
 
     def _on_exit(self, instance: _Instance, status: int) -> None:

@@ -1,6 +1,8 @@
 """This package speaks each provider's format. It is cheap to import, as an SDK loads when its provider is opened."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from importlib import import_module
 
 from rolemesh_agents.models.chat import Provider
 from rolemesh_agents.models.providers.chat_completions.dialect import speaks_completions
@@ -34,6 +36,15 @@ def open_provider(name: str, spec: Model, environ: Mapping[str, str]) -> Provide
     from rolemesh_agents.models.providers.direct.provider import DirectProvider
 
     return DirectProvider(name, spec, environ)
+
+
+def import_provider(spec: Model) -> None:
+    """Import the slow modules that `open_provider` will need. A provider that is unknown or not installed is skipped."""
+    import_module("rolemesh_agents.models.providers.chat_completions.provider")
+    if not (spec.provider in ("onnx", *_COMPATIBLE_APIS) or speaks_completions(spec)):
+        import_module("rolemesh_agents.models.providers.direct.provider")
+        with suppress(ImportError):
+            import_module(f"pydantic_ai.models.{spec.provider}")
 
 
 def _as_compatible(spec: Model, environ: Mapping[str, str]) -> Model:

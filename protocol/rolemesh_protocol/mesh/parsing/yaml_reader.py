@@ -2,7 +2,9 @@
 
 import math
 import re
+from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -56,6 +58,11 @@ class _Unreadable(Exception):
 
 
 def read_yaml(text: str) -> YamlDocument:
+    return deepcopy(_read(text))
+
+
+@lru_cache(maxsize=1)  # The local stack reads a mesh file once for all the processes that it forks.
+def _read(text: str) -> YamlDocument:
     yaml = YAML(typ="safe", pure=True)
     yaml.max_depth = MAX_NESTING
     yaml.composer.warn_double_anchors = False
