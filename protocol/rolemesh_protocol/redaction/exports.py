@@ -10,12 +10,26 @@ from rolemesh_protocol.runs.records import REDACTION_WARNING, RunHead
 
 E = TypeVar("E", bound=Export)
 
-_TEXT_FIELDS = {"message", "traceback", "warnings", "handover", "question", "note", "summary", "reason"}
+_TEXT_FIELDS = {"message", "traceback", "warnings", "handover", "question", "note", "summary", "name"}
+_TEXT_FIELDS |= {"handoff", "findings"}
 _DATA_FIELDS = {"input", "output", "arguments", "answer", "evidence", "effects", "request", "result"}
-_DATA_FIELDS |= {"approved_arguments", "proposed"}
-_RECORD_FIELDS = {"error", "handled", "settlement"}
+_DATA_FIELDS |= {"approved_arguments", "proposed", "dissent", "plan"}
+_RECORD_FIELDS = {"error", "handled", "settlement", "reason"}
+"""A field of one of Rolemesh's own records is redacted only if it is in one of these three sets."""
+
 _KEPT_EVENT_FIELDS = {"type", "path", "task", "role", "worker", "model", "approval", "fork", "child", "input", "output"}
-_KEPT_EVENT_FIELDS |= {"code", "workflow", "revision", "forked_from", "kind", "scope", "steps", "run"}
+_KEPT_EVENT_FIELDS |= {
+    "code",
+    "workflow",
+    "revision",
+    "forked_from",
+    "kind",
+    "scope",
+    "steps",
+    "run",
+    "payload",
+    "plan",
+}
 """These fields of history events hold names, ids and digests, which must stay as they are."""
 
 
@@ -79,7 +93,7 @@ def _record(record: dict[str, Any], visit: FieldFinder, data: Collection[str] = 
     """Visit a record that Rolemesh defines. Its own keys never count as the fields to redact."""
     changed = dict(record)
     for key, value in record.items():
-        if key in _TEXT_FIELDS or key == "handoff":
+        if key in _TEXT_FIELDS:
             changed[key] = visit.data(value, named=False)
         elif key in data:
             changed[key] = visit.data(value)
@@ -97,6 +111,7 @@ def _run(run: dict[str, Any], visit: FieldFinder) -> dict[str, Any]:
     records -= {holder.get(name) for holder in (head, *nodes) for name in ("input", "output")}
     kept = [warning for warning in head["warnings"] if warning.startswith(REDACTION_WARNING)]
     head = _record(head | {"warnings": [each for each in head["warnings"] if each not in kept]}, visit, ())
+    head["signals"] = [_record(signal, visit) for signal in head["signals"]]
     return {
         "head": head | {"warnings": [*head["warnings"], *kept]},
         "nodes": {path: _record(node, visit, ()) for path, node in run["nodes"].items()},
@@ -110,10 +125,12 @@ def _run(run: dict[str, Any], visit: FieldFinder) -> dict[str, Any]:
 
 
 def _journal_entry(entry: dict[str, Any], visit: FieldFinder) -> dict[str, Any]:
+    """A handler chooses the name of a signal or a checkpoint, so that may hold its data. Other names are kept."""
+    name = {} if entry["kind"] in ("signal", "checkpoint") else {"name": entry["name"]}
     if entry["kind"] != "model":
-        return _record(entry, visit)
-    chat = {name: _texts(entry[name], visit, {"model"}) for name in ("request", "result")}
-    return _record(entry, visit, ()) | chat
+        return _record(entry, visit) | name
+    chat = {key: _texts(entry[key], visit, {"model"}) for key in ("request", "result")}
+    return _record(entry, visit, ()) | name | chat
 
 
 def _texts(value: Any, visit: FieldFinder, own: Collection[str]) -> Any:
