@@ -8,12 +8,14 @@ from rolemesh_protocol.runs.records import RunHead
 
 def for_run(head: RunHead, budget: Budget | None) -> tuple[ScopedBudget, ...]:
     """The budgets of the run's ancestors, and the workflow's own. Raising a run's budget raises its children's."""
-    inherited = tuple(allowance for allowance in head.budgets if allowance.scope != head.id)
+    inherited = tuple(each for each in head.budgets if each.scope != head.id)
     tokens, usd = (budget.tokens, budget.usd) if budget else (None, None)
     if (raised := head.raised) and head.depth:
-        tokens, usd = tokens and max(tokens, raised.tokens or 0), usd and max(usd, raised.usd or 0)
+        tokens = tokens and max(tokens, raised.tokens or 0)
+        usd = usd and max(usd, raised.usd or 0)
     elif raised:
-        tokens, usd = raised.tokens or tokens, raised.usd or usd
+        tokens = raised.tokens or tokens
+        usd = raised.usd or usd
     return (*inherited, ScopedBudget(scope=head.id, tokens=tokens, usd=usd)) if tokens or usd else inherited
 
 

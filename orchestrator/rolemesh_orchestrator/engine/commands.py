@@ -109,7 +109,7 @@ class ReportAttempt(Command):
     first: bool
     """Whether the task has used no retry yet."""
     error: AttemptError | None
-    task: str = ""
+    task: str
     waits: bool = False
     """Whether the attempt has not ended, but waits for a person or a delegate."""
 
@@ -152,8 +152,8 @@ class ChargeUsage(Command):
 
     role: str
     usage: Usage
-    scopes: tuple[str, ...] = ()
-    reported: bool = False
+    scopes: tuple[str, ...]
+    reported: bool
     """Whether a handler reported the usage, for calls of its own."""
 
 

@@ -28,6 +28,7 @@ from rolemesh_protocol.inbox.events import (
     Decide,
     FirstInThread,
     Lost,
+    OfferEvent,
     Replied,
     Returned,
     Signal,
@@ -100,14 +101,13 @@ class Execution:
         return Decision(ask_to_take_over) if path == PERSON else Graph(self.workflow.steps, self.workflow.output)
 
     def task(self, task_id: str) -> SuspendableTask | None:
-        path = self.run.paths_by_id.get(task_id)
-        node = None if path is None else self.run.nodes[path]
+        node = self.run.node_by_id(task_id)
         return node if isinstance(node, SuspendableTask) else None
 
     def apply_pending_halt(self, task_id: str) -> None:
         """Apply any halt that has not yet reached this task or question. Call this before acting on either."""
-        if self.run.paused and task_id in self.run.paths_by_id:
-            self.run.nodes[self.run.paths_by_id[task_id]].apply_pending_halt()
+        if self.run.paused and (node := self.run.node_by_id(task_id)):
+            node.apply_pending_halt()
             self.settle()
 
     # Events.
@@ -223,7 +223,7 @@ class Execution:
 
     def decide(self, event: Decide) -> None:
         self.apply_pending_halt(event.approval)
-        node = self.run.nodes.get(self.run.paths_by_id.get(event.approval, "?"))
+        node = self.run.node_by_id(event.approval)
         if isinstance(node, Decision):
             node.decide(event)
             self.settle()
@@ -269,7 +269,7 @@ class Execution:
         self.run.record(history.BudgetWarning(scope))
         self.run.warn("80% of the budget has been spent")
 
-    def offer_event(self, event: Started | Replied | Returned | Lost) -> None:
+    def offer_event(self, event: OfferEvent) -> None:
         """Apply what became of an offer. Only the task's current offer counts, and only a reply from its own role."""
         task_id = ids.task_of(event.offer)
         self.apply_pending_halt(task_id)
@@ -379,9 +379,8 @@ class Execution:
 
     def offer(self, task_id: str) -> TaskOffer | None:
         """Make the next offer of a task, or return None if the task is no longer ready."""
-        self.apply_pending_halt(task_id)
-        task = self.task(task_id)
-        return task.offer() if task and task.state.status is Status.READY else None
+        task = self._ready_task(task_id)
+        return task.offer() if task else None
 
     def assign(self, task_id: str, role: str) -> None:
         """Choose the role of a task that may go to any of several."""
@@ -395,11 +394,14 @@ class Execution:
         self._if_ready(task_id, lambda task: task.fail(error))
 
     def _if_ready(self, task_id: str, act: Callable[[Task], None]) -> None:
-        self.apply_pending_halt(task_id)
-        task = self.task(task_id)
-        if task and task.state.status is Status.READY:
+        if task := self._ready_task(task_id):
             act(task)
             self.settle()
+
+    def _ready_task(self, task_id: str) -> SuspendableTask | None:
+        self.apply_pending_halt(task_id)
+        task = self.task(task_id)
+        return task if task and task.state.status is Status.READY else None
 
     def stale_result_found(self, path: str, result: Result[Any] | None, stored_at: float) -> None:
         node = self.run.nodes.get(path)
@@ -422,18 +424,21 @@ class Execution:
             elif node.path == UNDO or node.succeeded or not self._start_undo():
                 self._conclude()
         head = run.head
-        waiting = bool(run.asking and not run.busy and not run.paused)
+        waiting = bool(run.waiting and not run.busy and not run.paused)
         if waiting != (head.status is RunStatus.WAITING) and not head.status.ended and not head.answered:
             head.status = RunStatus.WAITING if waiting else RunStatus.RUNNING
             self._leave_thread()
             answering_runs.tell_of_status(run)
             if head.parent:
-                run.commands.append(PostEvent(ChildWaiting(parent=head.parent, child=run.id, waiting=waiting)))
+                run.report_waiting(head.parent)
 
     def _resume_held_back(self) -> bool:
-        """Once nothing works, hold no task back for a sleep, a signal or a child run. Return whether one has ended."""
+        """Resume the held-back tasks if nothing is busy, and the run waits for more than people's decisions.
+
+        Return whether that has ended any node.
+        """
         run = self.run
-        if not run.busy and any(not isinstance(run.nodes[path], Decision) for path in run.asking):
+        if not run.busy and any(not isinstance(run.nodes[path], Decision) for path in run.waiting):
             for task in list(run.held_back.values()):
                 assert isinstance(task, SuspendableTask)
                 task.resume_now()
@@ -474,17 +479,7 @@ class Execution:
         run.commands.append(AnnounceEnd(head))
         answering_runs.tell_of_end(run)
         if head.parent:
-            ended = ChildEnded(
-                parent=head.parent,
-                child=run.id,
-                status=status,
-                output=run.values.get(head.output),
-                error=error,
-                usage=head.usage,
-                warnings=head.warnings,
-                handled_failures=head.handled_failures,
-            )
-            run.commands.append(PostEvent(ended))
+            run.report_end(head.parent, head.usage)
 
     def abandon(self, error: Failure, *, cancelled: bool = False) -> None:
         """End the run at once, whatever state it is in, because the engine or the leader has failed on it."""

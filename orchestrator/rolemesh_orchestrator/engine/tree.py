@@ -9,16 +9,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from rolemesh_orchestrator.engine.commands import Command
+from rolemesh_orchestrator.engine.commands import Command, PostEvent
 from rolemesh_orchestrator.engine.values import Values
 from rolemesh_protocol import ids
 from rolemesh_protocol.bounds import MAX_TASKS, SLICE_BYTES
 from rolemesh_protocol.errors import RolemeshError, TooLarge
+from rolemesh_protocol.inbox.events import ChildEnded, ChildWaiting
 from rolemesh_protocol.mesh.model import BoardKey
-from rolemesh_protocol.messages.result import Failure
+from rolemesh_protocol.messages.result import NO_USAGE, Failure, Usage
 from rolemesh_protocol.runs.history import HistoryEvent
 from rolemesh_protocol.runs.paths import ROOT, step_of
-from rolemesh_protocol.runs.records import RunHead, RunStatus
+from rolemesh_protocol.runs.records import Parent, RunHead, RunStatus
 from rolemesh_protocol.runs.states import ENDED, GraphState, Halt, NodeState, Status
 from rolemesh_protocol.runs.step_views import step_view
 
@@ -59,7 +60,7 @@ class RunState:
         """The path of each task and of each open question."""
         self.busy: set[str] = set()
         """The paths of the tasks and child runs that are working, or are queued to."""
-        self.asking: set[str] = set()
+        self.waiting: set[str] = set()
         """The paths of the nodes that wait for a person, a signal or a time."""
         self.held_back: dict[str, Node[Any]] = {}
         """By path, the tasks with a wait that has ended, whose delegates or child runs have not."""
@@ -95,6 +96,11 @@ class RunState:
         node = self.nodes.get(path)
         return node.state if node else None
 
+    def node_by_id(self, id: str) -> Node[Any] | None:
+        """The task or the open question with this id."""
+        path = self.paths_by_id.get(id)
+        return None if path is None else self.nodes.get(path)
+
     def record(self, event: HistoryEvent, at: float | None = None) -> None:
         """Add an event to the history. Users' data goes in as a digest, and other text must be `readable`."""
         event.at = round(self.now, 3) if at is None else at
@@ -104,7 +110,7 @@ class RunState:
         return self.slice_is_over(self.values.written + _COMMAND_BYTES * len(self.commands))
 
     def next_number(self) -> int:
-        """The number for a new task, question or child run, from which its id is made."""
+        """Count a new task, child run, wait or round towards the run's bound. Ids are made from the number."""
         if self.head.numbered >= MAX_TASKS:
             raise TooLarge(f"a run may have {MAX_TASKS:,} tasks. Use batch_size, or split the work over several runs")
         self.head.numbered += 1
@@ -115,14 +121,34 @@ class RunState:
             self.head.status = RunStatus.RUNNING
             self.head.started_at = self.head.started_at or self.now
 
-    def set_activity(self, path: str, *, busy: bool = False, asking: bool = False) -> None:
-        """Note what a node is doing. A run's status is `waiting` when some node is asking and none is busy."""
+    def report_end(self, parent: Parent, usage: Usage = NO_USAGE) -> None:
+        """Tell a run that waits for this one how this one has ended."""
+        head = self.head
+        ended = ChildEnded(
+            parent=parent,
+            child=self.id,
+            status=head.status,
+            output=self.values.get(head.output),
+            error=head.error,
+            usage=usage,
+            warnings=head.warnings,
+            handled_failures=head.handled_failures,
+        )
+        self.commands.append(PostEvent(ended))
+
+    def report_waiting(self, parent: Parent) -> None:
+        """Tell a run that waits for this one whether this one's status is `waiting`."""
+        waiting = self.head.status is RunStatus.WAITING
+        self.commands.append(PostEvent(ChildWaiting(parent=parent, child=self.id, waiting=waiting)))
+
+    def set_activity(self, path: str, *, busy: bool = False, waiting: bool = False) -> None:
+        """Note what a node is doing. A run's status is `waiting` when some node is waiting and none is busy."""
         self.busy.discard(path)
-        self.asking.discard(path)
+        self.waiting.discard(path)
         if busy:
             self.busy.add(path)
-        if asking:
-            self.asking.add(path)
+        if waiting:
+            self.waiting.add(path)
 
     def warn(self, warning: str, *, relayed: bool = False) -> None:
         """Add a warning. A `relayed` one comes from a handler or a child run; those fill half of the list at most."""
@@ -205,7 +231,10 @@ class Node(ABC, Generic[S]):
         raise TypeError(f"{self.path} set no timer")
 
     def on_restored(self) -> None:
-        """Rebuild what is not stored, after the run was loaded. The children are already attached."""
+        """Rebuild what is not stored, after the run was loaded. The children are already attached.
+
+        Some nodes also call this after a change of their state, to bring the run's indexes up to date.
+        """
 
     def halt(self, how: Halt) -> None:
         """Start no more work, and end once all that is under way has ended."""
@@ -231,6 +260,11 @@ class Node(ABC, Generic[S]):
     def pause(self) -> None:
         """A pause is not stored, so `on_restored` must recognise it from the states and call this again."""
         self.run.paused[self.path] = self
+
+    def pause_if_between_children(self) -> None:
+        """For a node that runs one child at a time: if it is running and no child is, it was stored while paused."""
+        if self.state.status is Status.RUNNING and all(child.ended for child in self.children.values()):
+            self.pause()
 
     def proceed(self) -> None:
         """Continue after a pause. The node may have been halted in the meantime."""
@@ -359,12 +393,17 @@ class Node(ABC, Generic[S]):
             self.state.error = error
             self.mark_changed()
             self.halt(Halt.DRAIN)
-            if self.parent and not self.parent.handles(self):
+            if self.parent and not self.failure_is_handled:
                 self.parent.fail_fast(error)
 
     def handles(self, child: Node[Any]) -> bool:
         """Whether this node deals with the child's failure. If it does, the child becomes no dead letter."""
         return False
+
+    @property
+    def failure_is_handled(self) -> bool:
+        """Whether the parent deals with this node's failure."""
+        return self.parent is not None and self.parent.handles(self)
 
     def tolerates(self, key: str) -> bool:
         """Whether this node goes on without the child under this key, if that child fails."""

@@ -26,7 +26,9 @@ class ChildRun(Node[ChildRunState]):
 
     def on_restored(self) -> None:
         running = self.state.status is Status.RUNNING
-        self.run.set_activity(self.path, busy=running and not self.state.waiting, asking=running and self.state.waiting)
+        self.run.set_activity(
+            self.path, busy=running and not self.state.waiting, waiting=running and self.state.waiting
+        )
 
     def set_status(self, status: Status) -> None:
         super().set_status(status)

@@ -62,7 +62,7 @@ class Decision(Node[DecisionState]):
     def on_restored(self) -> None:
         if self.state.status is Status.WAITING:
             self.run.paths_by_id[self.approval.id] = self.path
-            self.run.set_activity(self.path, asking=True)
+            self.run.set_activity(self.path, waiting=True)
 
     def start(self) -> None:
         """Ask the question. Each start asks a new one, with an id of its own."""

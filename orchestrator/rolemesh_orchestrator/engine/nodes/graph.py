@@ -195,7 +195,7 @@ class Graph(Group[GraphState]):
         self._views, self._scopes = {}, {}
 
     def handles(self, child: Node[Any]) -> bool:
-        return bool(self.parent and self.parent.handles(self))
+        return self.failure_is_handled
 
     def scope_of(self, key: str) -> Scope:
         if key not in self._scopes or self.steps[key].reads:

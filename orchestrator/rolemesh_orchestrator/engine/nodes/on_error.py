@@ -65,8 +65,7 @@ class OnError(Node[OnErrorState]):
                 self.start_child(FALLBACK)
 
     def on_restored(self) -> None:
-        if self.state.status is Status.RUNNING and all(child.ended for child in self.children.values()):
-            self.pause()
+        self.pause_if_between_children()
 
     def proceed(self) -> None:
         self.on_child_ended(self.children[TRY])

@@ -31,13 +31,12 @@ class Repeat(Node[RepeatState]):
         return self._spec.build()
 
     def handles(self, child: Node[Any]) -> bool:
-        return bool(self.parent and self.parent.handles(self))
+        return self.failure_is_handled
 
     def on_restored(self) -> None:
         if self.state.status is Status.WAITING:
             mark_asleep(self, self._spec.every or 0)
-        elif self.state.status is Status.RUNNING and all(child.ended for child in self.children.values()):
-            self.pause()
+        self.pause_if_between_children()
 
     def start(self) -> None:
         """Go through the rounds from the first, because an undo or a redrive may have taken any of them back."""

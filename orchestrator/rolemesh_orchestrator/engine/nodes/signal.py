@@ -53,7 +53,7 @@ class WaitForSignal(Node[SignalState]):
 
     def _listen(self) -> None:
         self.run.listeners.setdefault(self.state.name, {})[self.path] = self
-        self.run.set_activity(self.path, asking=True)
+        self.run.set_activity(self.path, waiting=True)
 
     def start(self) -> None:
         assert self.wanted

@@ -22,9 +22,9 @@ def wake_time_of_step(written: Template, node: Node[Any]) -> float:
 
 
 def mark_asleep(node: Node[Any], seconds: float) -> None:
-    """A run that waits gives up its turn in its thread, so in a thread a short sleep counts as work."""
+    """A run that waits lets its thread's next run start, so in a thread a short sleep counts as work."""
     is_busy = bool(node.run.head.thread) and seconds <= SHORT_SLEEP
-    node.run.set_activity(node.path, busy=is_busy, asking=not is_busy)
+    node.run.set_activity(node.path, busy=is_busy, waiting=not is_busy)
 
 
 class Sleep(Node[SleepState]):

@@ -33,6 +33,7 @@ NEWER_PAUSE = 0.25
 """The seconds before a task is offered again, when a worker handed it back because its envelope is too new."""
 
 _ERRORS_KEPT = 101
+"""This covers a first attempt and the most `retries` that mesh.yaml allows."""
 _BUSY = frozenset({Status.READY, Status.OFFERED, Status.RUNNING, Status.BACKOFF})
 
 
@@ -365,7 +366,7 @@ class Task(Node[TaskState]):
         if self.state.status is Status.READY:
             self.run.commands.append(commands.Dequeue(self.id))
         super().end(status)
-        if status is Status.FAILED and not (self.parent and self.parent.handles(self)):
+        if status is Status.FAILED and not self.failure_is_handled:
             self.store_dead_letters()
 
     def store_dead_letters(self) -> None:

@@ -10,7 +10,7 @@ from rolemesh_orchestrator.engine.tree import Node, Scope
 from rolemesh_protocol.messages.result import readable
 from rolemesh_protocol.runs import history
 from rolemesh_protocol.runs.paths import step_of
-from rolemesh_protocol.runs.states import Status, UndoState
+from rolemesh_protocol.runs.states import UndoState
 
 
 class UndoSequence(Node[UndoState]):
@@ -39,8 +39,7 @@ class UndoSequence(Node[UndoState]):
 
     def on_restored(self) -> None:
         self._find_pending()
-        if self.state.status is Status.RUNNING and all(child.ended for child in self.children.values()):
-            self.pause()
+        self.pause_if_between_children()
 
     def _find_pending(self) -> None:
         keys = map(str, range(len(self.state.targets)))

@@ -95,7 +95,7 @@ class Pattern(Node[PatternState]):
         return SuspendableTask(self.spec_for(key, stored.role))
 
     def handles(self, child: Node[Any]) -> bool:
-        return self.tolerates(child.key) or bool(self.parent and self.parent.handles(self))
+        return self.tolerates(child.key) or self.failure_is_handled
 
     def on_restored(self) -> None:
         self._active = {key for key, child in self.children.items() if not child.ended}
@@ -160,26 +160,26 @@ class Pattern(Node[PatternState]):
             self.state.stalemate = not self.state.unusable
             self.fail(error)
 
-    def ask(self, asks: Mapping[str, TaskRequest], *, late: bool = False) -> dict[str, Node[Any]]:
+    def ask(self, requests: Mapping[str, TaskRequest], *, late: bool = False) -> dict[str, Node[Any]]:
         """Run one round of tasks, and return those that succeeded. If `late`, start none that has not begun."""
-        missing = [] if late else [key for key in asks if key not in self.children]
+        missing = [] if late else [key for key in requests if key not in self.children]
         if missing and self.state.halt:
             raise _Pending
         # Make all tasks before attaching any, because making one can fail.
-        for key, task in [(key, self._task(key, asks[key])) for key in missing]:
+        for key, task in [(key, self._task(key, requests[key])) for key in missing]:
             self.add(key, task)
-        return self.run_children(list(asks), late=late)
+        return self.run_children(list(requests), late=late)
 
-    def ask_one(self, key: str, ask: TaskRequest) -> Node[Any]:
-        return self.ask({key: ask})[key]
+    def ask_one(self, key: str, request: TaskRequest) -> Node[Any]:
+        return self.ask({key: request})[key]
 
-    def _task(self, key: str, ask: TaskRequest) -> Node[Any]:
-        task = SuspendableTask(self.spec_for(key, ask.role))
-        task.state.input = self.run.values.put(ask.input)
-        task.state.briefing = self.run.values.put(ask.briefing) if ask.briefing else None
-        if ask.continues:
-            task.state.key = ask.continues.state.key
-            task.state.round = ask.continues.state.round
+    def _task(self, key: str, request: TaskRequest) -> Node[Any]:
+        task = SuspendableTask(self.spec_for(key, request.role))
+        task.state.input = self.run.values.put(request.input)
+        task.state.briefing = self.run.values.put(request.briefing) if request.briefing else None
+        if request.continues:
+            task.state.key = request.continues.state.key
+            task.state.round = request.continues.state.round
         return task
 
     def add(self, key: str, child: Node[Any]) -> None:

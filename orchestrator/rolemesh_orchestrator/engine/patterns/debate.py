@@ -54,20 +54,20 @@ class DebatePattern(Pattern):
         ended = "time" if late else "rounds"
         for round in range(1, rule.rounds + 1):
             given = {"input": self.input, "round": round, "transcript": list(transcript)}
-            asks = {
+            requests = {
                 f"round{round}_{seat + 1}": TaskRequest(role, given, _ARGUMENT) for seat, role in enumerate(rule.roles)
             }
-            spoken = ((task.state.role, self.output_of(task)) for task in self.ask(asks, late=late).values())
+            spoken = ((task.state.role, self.output_of(task)) for task in self.ask(requests, late=late).values())
             said = [{"round": round, "role": role, "said": words} for role, words in spoken if not is_empty(words)]
             transcript += said
-            if len(said) == len(asks) and len({_position(each["said"]) for each in said}) == 1:
+            if len(said) == len(requests) and len({_position(each["said"]) for each in said}) == 1:
                 ended = "agreement"
                 break
             if not said:
                 ended = "time" if late else "silence"
                 break
-        ask = TaskRequest(rule.judge, {"input": self.input, "transcript": transcript, "ended": ended}, _JUDGEMENT)
-        judgement = self.read(self.ask_one(_JUDGE, ask), Judgement)
+        request = TaskRequest(rule.judge, {"input": self.input, "transcript": transcript, "ended": ended}, _JUDGEMENT)
+        judgement = self.read(self.ask_one(_JUDGE, request), Judgement)
         self.run.record(history.DebateEnded(self.path, ended, len(transcript)))
         if not transcript:
             self.run.warn(f"step {self.step}: no debater spoke, so the judge decided alone")

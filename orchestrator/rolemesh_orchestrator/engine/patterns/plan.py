@@ -96,7 +96,8 @@ class PlanPattern(Pattern):
 
     def __init__(self, spec: PatternSpec, rule: PlanRule, descriptions: Mapping[str, str]) -> None:
         super().__init__("plan", spec)
-        self._rule, self._descriptions = rule, descriptions
+        self._rule = rule
+        self._descriptions = descriptions
 
     def rebuild(self, key: str, stored: NodeState) -> Node[Any]:
         return self._graph() if key == _RUN else super().rebuild(key, stored)

@@ -48,7 +48,8 @@ class ReviewPattern(Pattern):
 
     def __init__(self, spec: PatternSpec, author: TaskSpec, rule: ReviewRule) -> None:
         super().__init__("review", spec)
-        self._author, self._rule = author, rule
+        self._author = author
+        self._rule = rule
 
     def spec_for(self, key: str, role: str) -> TaskSpec:
         if not key.startswith("draft"):
@@ -74,8 +75,8 @@ class ReviewPattern(Pattern):
         for round in count(1):
             given = self.run.values.get(authored.state.input)  # A redrive may have corrected it.
             about = {"input": given, "output": self.output_of(draft)}
-            ask = TaskRequest(rule.role, about | {"round": round, "earlier_findings": earlier}, _EXPECTS)
-            review = self.read(self.ask_one(f"review{round}", ask), Review)
+            request = TaskRequest(rule.role, about | {"round": round, "earlier_findings": earlier}, _EXPECTS)
+            review = self.read(self.ask_one(f"review{round}", request), Review)
             findings, rewritten = self._without_rewrites(review, draft)
             serious = [finding for finding in findings if finding.severity != "minor"]
             passed = review.verdict == "pass" and not serious
@@ -91,8 +92,8 @@ class ReviewPattern(Pattern):
             else:
                 feedback.append({"findings": earlier, "edited": draft.key.startswith("edit")})
                 briefing = {"feedback": list(feedback), "draft": about["output"]}
-                ask = TaskRequest(authored.state.role, given, briefing, continues=authored)
-                revised = authored = self.ask_one(f"draft{round + 1}", ask)
+                request = TaskRequest(authored.state.role, given, briefing, continues=authored)
+                revised = authored = self.ask_one(f"draft{round + 1}", request)
             # A small change may be the very one that was asked for, so it is reviewed once more.
             converged = is_new and similarity(_text(about["output"]), _text(self.output_of(revised))) >= _BARELY_CHANGED
             if revised.state.output == draft.state.output and is_new:

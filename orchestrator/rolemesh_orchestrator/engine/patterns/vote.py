@@ -59,7 +59,9 @@ class VotePattern(Pattern):
 
     def __init__(self, spec: PatternSpec, rule: Vote, key: Template, min_confidence: float | None) -> None:
         super().__init__("vote", spec)
-        self._rule, self._key, self._min_confidence = rule, key, min_confidence
+        self._rule = rule
+        self._key = key
+        self._min_confidence = min_confidence
 
     def tolerates(self, key: str) -> bool:
         return key != _ARBITER
@@ -70,9 +72,9 @@ class VotePattern(Pattern):
 
     def decide(self) -> None:
         rule = self._rule
-        asks = {f"vote{index + 1}": TaskRequest(role, self.input) for index, role in enumerate(rule.roles)}
-        self.ask(asks)
-        answers = [self._ballot(self.children[key]) for key in asks]
+        requests = {f"vote{index + 1}": TaskRequest(role, self.input) for index, role in enumerate(rule.roles)}
+        self.ask(requests)
+        answers = [self._ballot(self.children[key]) for key in requests]
         ballots = [ballot for ballot in answers if isinstance(ballot, _Ballot)]
         dropped = [readable(reason) for reason in answers if isinstance(reason, str)]
         self.state.detail = self.run.values.put({"input": self.input, "answers": [each.shown() for each in ballots]})
@@ -128,8 +130,8 @@ class VotePattern(Pattern):
         briefing = expecting(Choice)
         briefing["expects"]["properties"]["index"]["enum"] = list(range(len(ballots)))
         candidates = [{"index": index, **ballot.shown()} for index, ballot in enumerate(ballots)]
-        ask = TaskRequest(role, {"input": self.input, "candidates": candidates}, briefing)
-        index = self.read(self.ask_one(_ARBITER, ask), Choice).index
+        request = TaskRequest(role, {"input": self.input, "candidates": candidates}, briefing)
+        index = self.read(self.ask_one(_ARBITER, request), Choice).index
         if not 0 <= index < len(ballots):
             raise self.unusable(self.children[_ARBITER], f"chose {index}, which is not a candidate")
         return ballots[index]

@@ -43,6 +43,7 @@ class TaskSpec:
     """Gives the spec of another role, or None if this role may not delegate to it."""
     max_depth: int
     reads: tuple[str, ...]
+    """The blackboard's keys that the role reads."""
     choices: tuple["TaskSpec", ...] = ()
     """The spec for each role, if the task may go to any of several."""
     cache: float | None = None
