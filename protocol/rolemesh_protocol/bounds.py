@@ -21,7 +21,7 @@ MAX_RUN_BYTES = 512 * MIB
 
 MAX_FILE_BYTES = 1024 * MIB
 FILE_CHUNK_BYTES = MIB
-"""The largest file, and the pieces in which a file is sent and stored."""
+"""The largest file, and the chunks in which a file is sent and stored."""
 
 MAX_ATTACHED_BYTES = 20 * MIB
 """The total size of the files that are attached to one message to a model."""
@@ -43,7 +43,7 @@ MAX_NESTING = 100
 """How deeply lists and objects may be nested in a value."""
 
 MAX_TASKS = 100_000
-"""The most tasks and child runs in one run, and the most items in one `for_each`."""
+"""The most tasks, child runs, waits and rounds in one run, and the most items in one `for_each`."""
 
 MAX_CHILD_RUNS = 100_000
 """The most child runs under one submitted run, at all depths together."""

@@ -38,5 +38,5 @@ class CacheInput(NamedTuple):
         return tuple(map(self.key, SCOPES))
 
 
-def entry_name(role: str, revision: str | None, key: str | None) -> str:
-    return f"{role}:{revision}:{key}"
+def entry_name(role: str, code_version: str | None, key: str) -> str:
+    return f"{role}:{code_version}:{key}"

@@ -61,7 +61,7 @@ def _too_deep(value: Any) -> bool:
             inner
             for outer in level
             for inner in (outer.values() if isinstance(outer, dict) else outer)
-            if isinstance(inner, (dict, list, tuple))
+            if isinstance(inner, _CONTAINERS)
         ]
         if not level:
             return False

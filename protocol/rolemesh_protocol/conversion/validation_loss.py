@@ -65,7 +65,7 @@ class _Field(NamedTuple):
 
 
 def validation_loss(before: Any, after: Any, source: Source) -> Loss | None:
-    """The first loss."""
+    """Return the first thing that was lost when `before` was validated as `after`, if anything was."""
     if before is after:
         return None
     if isinstance(after, dict) and isinstance(before, Mapping):

@@ -29,6 +29,7 @@ class Ticket:
     """The lowest rank goes first. It holds the reversed priority, the run's submission time and the task's number."""
     needs: tuple[LimitNeed, ...] = ()
     failures: int = 0
+    """The task's earlier attempts. An open breaker probes with the task that has the fewest."""
     has_fallback: bool = False
     """Whether an `on_error` has another way to get the output if the task fails."""
     suspect: bool = False
@@ -36,6 +37,7 @@ class Ticket:
     alone: bool = False
     """Whether a worker died even with the task in a child process. No other task of its role then runs beside it."""
     cache_input: str | None = None
+    """This is set if the step has `cache`. Dispatch reads only whether it is set, and looks up `cache_keys`."""
     cache_age: float = 0
     choices: tuple[str, ...] = ()
     """The roles that may do the task, until one is assigned."""

@@ -77,7 +77,7 @@ def to_int(value: Any, default: Any = _NO_DEFAULT, base: int = 10) -> Any:
 
 
 def round_number(value: Any, precision: int = 0, method: str = "common") -> int | float:
-    """Rounds the number as it is written, and a half away from zero, as a spreadsheet does."""
+    """Round the number as it is written, and a half away from zero, as a spreadsheet does."""
     if method not in _ROUNDINGS:
         raise ValueError("the method of `round` must be 'common', 'ceil' or 'floor'")
     if abs(precision) > MAX_DIGITS:
@@ -106,7 +106,7 @@ def refuse_text(text: str, consequence: str, conversion: str = "convert it with 
 
 
 def check_text_order(values: Sequence[Any]) -> None:
-    """Refuses numbers written as text if they sort differently as text, as "10" and "9" do.
+    """Refuse numbers written as text if they sort differently as text, as "10" and "9" do.
 
     Equal numbers may come in any order in a longer list, but of two, such as "5" and "5.0", neither is the greater.
     """

@@ -74,7 +74,7 @@ def as_file(value: Any) -> File | None:
 
 def files_in(value: Any) -> list[File]:
     """Return each File that is anywhere in a value, once."""
-    found = (as_file(inner) for _, inner in walk(value, ()))
+    found = (as_file(inner) for _, inner in walk(value))
     return list(dict.fromkeys(filter(None, found)))
 
 

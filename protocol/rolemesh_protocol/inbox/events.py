@@ -125,7 +125,7 @@ class FirstInThread(PostedEvent):
 
 
 class UserAsked(PostedEvent):
-    """A question for the user was opened in this run, in a child run of it, or in the run that it follows."""
+    """A question for the user was opened in this run, in a child run of it, or in the run that this one answered."""
 
     kind = "user_asked"
     run_id: Id
@@ -283,10 +283,15 @@ class ControlResponse(Message):
 
 
 OfferEvent = Started | Replied | Returned | Lost
-RunEvent = Submitted | FirstInThread | UserAsked | HandOver | ChildEnded | ChildWaiting | UsageReported
 InboxEvent = (
     OfferEvent
-    | RunEvent
+    | Submitted
+    | FirstInThread
+    | UserAsked
+    | HandOver
+    | ChildEnded
+    | ChildWaiting
+    | UsageReported
     | Cancel
     | Signal
     | SkipTime

@@ -62,6 +62,15 @@ def steps_in_order(workflow: Workflow) -> Iterator[tuple[str, list[str]]]:
     return ((name, waits_for[name]) for name in TopologicalSorter(waits_for).static_order())
 
 
+def step_times(workflow: Workflow, seconds_of: Callable[[Step], float]) -> Iterator[tuple[str, float, float]]:
+    """Yield each step's name, start and end, if it starts when its dependencies have ended and takes that long."""
+    ends: dict[str, float] = {}
+    for name, waits_for in steps_in_order(workflow):
+        start = max((ends[other] for other in waits_for), default=0)
+        ends[name] = round(start + seconds_of(workflow.steps[name]), 6)
+        yield name, start, ends[name]
+
+
 def find_cycle(waits_for: Mapping[str, Iterable[str]]) -> list[str]:
     """Return a cycle of names that each wait for the next, with the first repeated at the end, or an empty list."""
     try:

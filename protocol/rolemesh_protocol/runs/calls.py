@@ -149,7 +149,7 @@ class QuotaReport:
 
 
 UNKNOWN_TURN = -1.0
-"""This comes before any real turn, so that a call with it gets to ask the store."""
+"""This sorts before any real turn, so a tenant whose turn is not yet known is the first to ask the store."""
 
 
 @dataclass(slots=True)

@@ -135,7 +135,7 @@ class RunHead(BaseModel):
     signals: tuple[UnreadSignal, ...] = ()
     """The unread signals, oldest first. They are here because they may come before the run has any node."""
     numbered: int = 0
-    """The number of tasks and child runs so far. The next one gets its id from this."""
+    """The number of tasks, child runs, waits and rounds so far. Ids are made from it."""
     descendants: int = 0
     """The number of child runs so far, at all depths."""
     clock: int = 0
@@ -216,12 +216,14 @@ class WorkerInfo(Message):
     capacity: int
     """The worker's concurrency minus its stuck handlers, or 0 while it drains."""
     revision: str
+    """The role's code version."""
 
 
 class RoleContract(Message):
     """A role's contract holds the input and output schemas that its newest worker declared."""
 
     revision: str
+    """That worker's code version."""
     input_schema: dict[str, Any]
     output_schema: dict[str, Any]
 

@@ -124,7 +124,7 @@ def _pattern_keyword(pattern: str) -> dict[str, str]:
 
 
 def _widen(match: re.Match[str]) -> str:
-    """Makes `\\w` match letters of any script, as it does in Python and in Pydantic."""
+    """Make `\\w` match letters of any script, as it does in Python and in Pydantic."""
     if match[0].startswith("["):
         return re.sub(r"\\.", lambda escape: _WORD if escape[0] == r"\w" else escape[0], match[0])
     return _ESCAPES.get(match[0], match[0])

@@ -91,13 +91,10 @@ def _written_timeout(mesh: Mesh, step: Step) -> float:
 def _timeouts_past_deadline(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[Mistake]:
     if workflow.deadline is None:
         return
-    ends: dict[str, float] = {}
-    for name, waits_for in graph.steps_in_order(workflow):
-        start = max((ends[other] for other in waits_for), default=0)
-        ends[name] = round(start + _written_timeout(mesh, workflow.steps[name]), 6)
-        if start <= workflow.deadline < ends[name]:
+    for name, start, end in graph.step_times(workflow, lambda step: _written_timeout(mesh, step)):
+        if start <= workflow.deadline < end:
             problem = (
-                f"timeouts allow {format_duration(ends[name])} up to the end of step {name!r}, and the deadline is "
+                f"timeouts allow {format_duration(end)} up to the end of step {name!r}, and the deadline is "
                 f"{format_duration(workflow.deadline)}: a slow task ends the run before a retry or on_error can help"
             )
             yield Mistake((*path, "steps", name, "timeout"), problem, "Shorten the timeouts, or extend the deadline")

@@ -8,6 +8,7 @@ from rolemesh_protocol.errors import ExpressionError
 from rolemesh_protocol.expressions import Template
 from rolemesh_protocol.key_paths import KeyPath, Mistake, format_path, walk
 from rolemesh_protocol.mesh.checks.common import PartialMesh
+from rolemesh_protocol.mesh.model import Tool
 from rolemesh_protocol.wording import choose, listing, suggestion
 
 STEP_FIELDS = (
@@ -62,6 +63,11 @@ def check_one_expression(value: Any, path: KeyPath, scope: ExpressionScope, exam
     if isinstance(value, str) and not mistakes and not Template(value).keeps_type:
         problem = "has text around its {{ }}, so it always gives text" if "{{" in value else "is plain text"
         yield Mistake(path, f"{format_path(path)} {problem}", f'Write exactly one expression, like "{example}"')
+
+
+def check_approval(tool: Tool, path: KeyPath) -> Iterator[Mistake]:
+    at = (*path, "approval", "when")
+    yield from check_one_expression(tool.approval_rule.when, at, ExpressionScope(("args",)), "{{ args.amount > 50 }}")
 
 
 def check_prompt_suffixes(partial: PartialMesh) -> Iterator[Mistake]:

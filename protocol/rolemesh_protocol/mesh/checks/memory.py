@@ -79,16 +79,13 @@ def _check_relevance(partial: PartialMesh, guards: Guards, path: KeyPath) -> Ite
             if guard.check == "relevance" and place != "output":
                 yield Mistake(at, f"{format_path(at)} compares an output with its task", "Move it under `output`")
             elif guard.check == "relevance" and guard.embeddings is None:
-                yield Mistake(
-                    at, f"{format_path(at)} has no `embeddings`", "Name the entry of `models` that gives them"
-                )
+                fix = "Name the entry of `models` that gives them"
+                yield Mistake(at, f"{format_path(at)} has no `embeddings`", fix)
             elif guard.check == "relevance":
                 yield from _check_embedding_model(partial.mesh, guard.embeddings, (*at, "embeddings"))
             elif partial.knows(*at, "check") and (guard.embeddings or guard.has("min_similarity")):
-                fix = "Remove it: it goes only with `check: relevance`"
-                yield Mistake(
-                    at, f"{format_path(at)} has `{'embeddings' if guard.embeddings else 'min_similarity'}`", fix
-                )
+                key = "embeddings" if guard.embeddings else "min_similarity"
+                yield Mistake(at, f"{format_path(at)} has `{key}`", "Remove it: it goes only with `check: relevance`")
 
 
 def _check_cache(mesh: Mesh, workflow: Workflow, step: Step, path: KeyPath) -> Iterator[Mistake]:

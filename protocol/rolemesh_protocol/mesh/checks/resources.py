@@ -13,7 +13,7 @@ from rolemesh_protocol.mesh.checks.common import (
     check_one_of,
     check_only_with,
 )
-from rolemesh_protocol.mesh.checks.expressions import ExpressionScope, check_one_expression
+from rolemesh_protocol.mesh.checks.expressions import check_approval
 from rolemesh_protocol.mesh.model import McpServer, Model, Tool, Webhook
 from rolemesh_protocol.mesh.secret_values import looks_like_key, not_a_variable
 
@@ -54,8 +54,7 @@ def _check_tool(partial: PartialMesh, tool: Tool, path: KeyPath) -> Iterator[Mis
     yield from check_import(tool.handler, (*path, "handler"), "refund")
     yield from check_name("MCP server", tool.mcp, partial.mesh.mcp_servers, (*path, "mcp"))
     yield from check_only_with(tool, "mcp", ("name",), path)
-    at = (*path, "approval", "when")
-    yield from check_one_expression(tool.approval_rule.when, at, ExpressionScope(("args",)), "{{ args.amount > 50 }}")
+    yield from check_approval(tool, path)
 
 
 def _check_server(server: McpServer, path: KeyPath) -> Iterator[Mistake]:

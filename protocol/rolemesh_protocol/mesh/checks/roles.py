@@ -14,7 +14,7 @@ from rolemesh_protocol.mesh.checks.common import (
     check_one_of,
     check_only_with,
 )
-from rolemesh_protocol.mesh.checks.expressions import ExpressionScope, check_one_expression
+from rolemesh_protocol.mesh.checks.expressions import check_approval
 from rolemesh_protocol.mesh.checks.resources import check_url, check_variable
 from rolemesh_protocol.mesh.graph import bypassed_by_questions, find_cycle
 from rolemesh_protocol.mesh.model import Guards, Mesh, Role
@@ -142,8 +142,7 @@ def _check_agent_tools(role: Role, path: KeyPath) -> Iterator[Mistake]:
         fix = "Put these settings on the role's entries of `tools`"
         yield Mistake((*path, "agent_tools"), f"{format_path(path)} has `agent_tools`, but runs no agent", fix)
     for name, settings in role.agent_tools.items():
-        when, at = settings.as_tool(role.timeout).approval_rule.when, (*path, "agent_tools", name, "approval", "when")
-        yield from check_one_expression(when, at, ExpressionScope(("args",)), "{{ args.amount > 50 }}")
+        yield from check_approval(settings.as_tool(role.timeout), (*path, "agent_tools", name))
 
 
 def _check_permissions(mesh: Mesh, role: Role, path: KeyPath) -> Iterator[Mistake]:

@@ -9,7 +9,7 @@ from rolemesh_protocol.errors import InvalidInput
 from rolemesh_protocol.key_paths import KeyPath, Mistake, format_path
 from rolemesh_protocol.mesh.checks.common import check_inline_schema
 from rolemesh_protocol.mesh.checks.expressions import ExpressionScope, check_one_expression, check_template
-from rolemesh_protocol.mesh.graph import steps_in_order
+from rolemesh_protocol.mesh.graph import step_times
 from rolemesh_protocol.mesh.model import Mesh, Step, Workflow
 from rolemesh_protocol.signals import check_signal_name
 
@@ -58,13 +58,10 @@ def waits_past_deadline(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterat
     """Warn of the first step on each path whose waiting, with that of the steps before it, outlasts the deadline."""
     if workflow.deadline is None:
         return
-    ends: dict[str, float] = {}
-    for name, waits_for in steps_in_order(workflow):
-        start = max((ends[other] for other in waits_for), default=0)
-        ends[name] = start + _longest_wait(mesh, workflow.steps[name], (str(path[-1]),))
-        if start < workflow.deadline <= ends[name]:
+    for name, start, end in step_times(workflow, lambda step: _longest_wait(mesh, step, (str(path[-1]),))):
+        if start < workflow.deadline <= end:
             problem = (
-                f"the run may wait for {format_duration(ends[name])} up to the end of step {name!r}, and the deadline "
+                f"the run may wait for {format_duration(end)} up to the end of step {name!r}, and the deadline "
                 f"is {format_duration(workflow.deadline)}: it keeps running meanwhile, and ends the run first"
             )
             yield Mistake((*path, "steps", name), problem, "Extend or remove the deadline, or shorten the waits")

@@ -1,6 +1,6 @@
 """This module holds what all sections of mesh.yaml share. The docstrings of fields become hints in users' editors."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
@@ -10,6 +10,7 @@ Share = Annotated[float, Field(gt=0, le=1)]
 Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 """The name of an environment variable."""
 Retries = Annotated[int, Field(ge=0, le=100)]
+Effect = Literal["write", "idempotent", "read"]
 
 
 class Section(BaseModel):

@@ -20,7 +20,7 @@ class Namespace(Section):
     """What belongs in it. A model that may write to it reads this."""
     scope: str = "thread"
     """Who shares memories: `thread`, `shared` for all runs, or an expression that sees `metadata` and `thread`."""
-    expires: Annotated[Duration, Field(le=3650 * 86400)] = 90 * 86400
+    expires: Duration = 90 * 86400
     """How long an item is kept after it was last written."""
     max_items: Annotated[int, Field(ge=1, le=10_000)] = 1000
     """The most items in one scope. Beyond it the oldest is dropped."""

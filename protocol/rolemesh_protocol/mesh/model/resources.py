@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from rolemesh_protocol.duration import Duration
-from rolemesh_protocol.mesh.model.base import Count, Name, Section, Variable
+from rolemesh_protocol.mesh.model.base import Count, Effect, Name, Section, Variable
 from rolemesh_protocol.mesh.model.limits import LimitedSection, TokenCounting
 
 Thinking = Literal["off", "low", "medium", "high"]
@@ -142,7 +142,7 @@ class Tool(LimitedSection):
     """The tool's name on its MCP server. Default: its name here."""
     description: str | None = None
     """What the model is told. Default: the function's or the server's."""
-    effect: Literal["write", "idempotent", "read"] = "write"
+    effect: Effect = "write"
     """What a call does. A `write` that was interrupted is not tried again without a person."""
     approval: Literal["required", "none"] | ApprovalRule | None = None
     """Default: `none` for a read, otherwise `required`."""

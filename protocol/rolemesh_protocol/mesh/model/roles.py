@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from rolemesh_protocol.duration import Duration
-from rolemesh_protocol.mesh.model.base import Count, Name, Retries, Section, Share, Variable
+from rolemesh_protocol.mesh.model.base import Count, Effect, Name, Retries, Section, Share, Variable
 from rolemesh_protocol.mesh.model.limits import LimitedSection
 from rolemesh_protocol.mesh.model.memory import RoleMemory, Similarity
 from rolemesh_protocol.mesh.model.resources import ApprovalRule, Tool
@@ -16,7 +16,7 @@ class BreakerPolicy(Section):
 
     failures: Count = 10
     """Open after this many different tasks fail retryably in a row."""
-    min_success_rate: Annotated[float, Field(gt=0, le=1)] | None = None
+    min_success_rate: Share | None = None
     """Also open when the share of successes among the last `window` tasks is below this."""
     window: Annotated[int, Field(ge=2, le=10_000)] = 100
     """The number of tasks that `min_success_rate` looks at."""
@@ -62,7 +62,7 @@ class Guards(Section):
 class AgentTool(LimitedSection):
     """These settings apply to one of an existing agent's own tools. They mean the same as under `tools`."""
 
-    effect: Literal["write", "idempotent", "read"] = "write"
+    effect: Effect = "write"
     """What a call does. A `write` that was interrupted is not tried again without a person."""
     approval: Literal["required", "none"] | ApprovalRule | None = None
     """Default: `none` for a read, otherwise `required`."""
@@ -116,7 +116,7 @@ class Role(RolePolicy):
     """Instead of a handler: the URL of a remote A2A agent, or of its agent card."""
     api_key_env: Variable | None = None
     """The variable that holds a bearer token for `a2a`."""
-    effect: Literal["write", "idempotent", "read"] = "write"
+    effect: Effect = "write"
     """What a task of `a2a` does. A message to a `write` that was cut off is not sent again without a person."""
     model: Name | None = None
     """Instead of a handler: the model that does the job. With `agent`, it takes the place of the agent's own."""
