@@ -20,7 +20,7 @@ class ArchiveError(DatabaseUnavailable):
 
 
 def folder_for(url: str, mesh: str) -> str:
-    """Return the folder for a mesh's copies. The error does not quote the URL, which may contain a secret."""
+    """Return the folder for a mesh's bodies and files. The error does not quote the URL, which may contain a secret."""
     path = url.removeprefix("file://")
     if not (path.startswith("/") or re.fullmatch(r"s3://[\w.-]+(/[^@?*\[]*)?", url)):
         raise Misconfigured(

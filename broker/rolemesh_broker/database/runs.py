@@ -53,9 +53,9 @@ def save(database: Database, copies: Sequence[RunCopy], *, scrub: bool = True) -
             with database.write(lock=LOCK, seconds=batch.seconds) as sql:
                 stored = _versions(database, sql, newest)
                 changed = [name for name in newest if name not in stored or stored[name][1] < newest[name].version]
-                if not batch.insert(sql, changed, replaced := [stored[name][0] for name in changed if name in stored]):
-                    continue
-            break
+                replaced = [stored[name][0] for name in changed if name in stored]
+                if batch.insert(sql, changed, replaced):
+                    break
     except DatabaseUnavailable:
         batch.give_up()
         raise

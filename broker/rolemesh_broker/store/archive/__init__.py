@@ -1,1 +1,1 @@
-"""This package moves ended runs between Redis and the archive, and deletes or redacts their data."""
+"""This package moves ended runs between Redis and the history database, and deletes or redacts their data."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rolemesh_broker.store.connection import Connection
+from rolemesh_broker.store.runs import as_hash
 
 _KEYS_PER_CALL = 500
 
@@ -15,7 +16,7 @@ class ReadLimitExceeded(Exception):
 class BoundedReader:
     """A BoundedReader counts the bytes that it reads, and raises ReadLimitExceeded once they exceed `limit`."""
 
-    def __init__(self, connection: Connection, limit: float = float("inf")) -> None:
+    def __init__(self, connection: Connection, limit: float) -> None:
         self.keys = connection.keys
         self._connection = connection
         self._limit = limit
@@ -49,11 +50,13 @@ class BoundedReader:
                     content = []
 
     def hashes(self, keys: Sequence[str]) -> Iterator[dict[bytes, bytes]]:
-        return (dict(zip(words[::2], words[1::2], strict=True)) for words in self.contents(keys))
+        return map(as_hash, self.contents(keys))
 
     def members(self, key: str) -> list[str]:
-        (members,) = self.contents([key])
-        return sorted({member.decode() for member in members})
+        return self.sets([key])[0]
+
+    def sets(self, keys: Sequence[str]) -> list[list[str]]:
+        return [sorted({member.decode() for member in members}) for members in self.contents(keys)]
 
     def matching(self, pattern: str) -> set[str]:
         """Return the keys that match. This scans all of Redis, so each step counts as an extra kilobyte."""

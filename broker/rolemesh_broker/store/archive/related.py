@@ -125,6 +125,7 @@ def _invalid_messages(reader: BoundedReader, head: RunHead) -> Iterator[DeadLett
     """Yield the invalid messages that name the run. Their text may be malformed, so it is searched and not parsed."""
     run = re.escape(jsonvalue.dumps(head.id).decode()[1:-1]) + r"(?:~\d+)*"
     in_envelope = re.compile(rf'"(?:run_id|child)": ?"{run}"|"(?:offer|msg_id)": ?"{run}\.\d+\.\d+"')
+    # These are the words with which triggers.py and commit.lua say that a triggered run did not start.
     in_message = re.compile(rf"\bof run {re.escape(head.id)}(?:~\d+)* (?:did not start|have set off) ")
     names = reader.read("ZRANGEBYSCORE", reader.keys.invalid_message_index, head.submitted_at - _CLOCK_SLACK, "+inf")
     for start in range(0, len(names), _PAGE):

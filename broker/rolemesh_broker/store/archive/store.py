@@ -18,7 +18,7 @@ from rolemesh_protocol.inbox.events import ControlResponse
 from rolemesh_protocol.runs.records import RoleContract
 
 _RECOVERED = "all runs"
-"""No run has this id."""
+"""The position of a search for lost runs that has ended. No run has this id."""
 
 
 class StagedRewrite(NamedTuple):
@@ -88,9 +88,9 @@ class ArchiveStore:
 
     # Pending work.
 
-    def publish(self, redacted: Sequence[str]) -> None:
+    def set_redacted_fields(self, fields: Sequence[str]) -> None:
         """Store the fields that the leader's mesh.yaml redacts, for clients to read."""
-        self._call("publish", jsonvalue.dumps(redacted) if redacted else "")
+        self._call("publish", jsonvalue.dumps(fields) if fields else "")
 
     def collect(self, ended_by: Mapping[str, float]) -> None:
         """For each named scan, mark as due the runs that ended by its time, starting where it last stopped."""
@@ -107,7 +107,7 @@ class ArchiveStore:
         if times:
             self._call("command", "ZADD", self._keys.due, *chain(*((at, run_id) for run_id, at in times.items())))
 
-    def settle(self, seen_at: float, again_at: Mapping[str, float | None]) -> None:
+    def reschedule(self, seen_at: float, again_at: Mapping[str, float | None]) -> None:
         """Postpone due runs, or drop those given as None. A run that became due again after `seen_at` stays due."""
         if again_at:
             self._call("settle", seen_at, *chain(*((run_id, at or "") for run_id, at in again_at.items())))
@@ -139,10 +139,10 @@ class ArchiveStore:
         )
 
     def set_oldest_moved(self, retention_start: float | None) -> None:
-        key = self._keys.moved_totals
-        self._call(
-            "command", *(("HSET", key, "oldest", retention_start) if retention_start else ("HDEL", key, "oldest"))
-        )
+        if retention_start:
+            self._call("command", "HSET", self._keys.moved_totals, "oldest", retention_start)
+        else:
+            self._call("command", "HDEL", self._keys.moved_totals, "oldest")
 
     def set_rescan_position(self, after: tuple[float, str] | None) -> None:
         """None ends the scan."""
@@ -165,7 +165,7 @@ class ArchiveStore:
     def answer(self, admin_request: bytes, request_id: str, answer: ControlResponse) -> None:
         self._call("respond", admin_request, request_id, answer.model_dump_json())
 
-    def deletion_marker(self, request_id: str) -> RewriteCommand:
+    def deletion_record(self, request_id: str) -> RewriteCommand:
         """Return a command that records the deletion. Requests run in order, so only the last can lack its answer."""
         return "SET", self._keys.last_deletion, request_id
 

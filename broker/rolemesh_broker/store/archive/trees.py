@@ -16,7 +16,6 @@ from rolemesh_broker.store.keys import HEAD
 from rolemesh_protocol import ids, jsonvalue
 from rolemesh_protocol.errors import Conflict, NotFound
 from rolemesh_protocol.runs.calls import JournalEntry
-from rolemesh_protocol.runs.export import Export
 from rolemesh_protocol.runs.history import RunForked, parse
 from rolemesh_protocol.runs.records import DeadLetter, RunHead, RunStatus
 
@@ -193,7 +192,7 @@ class TreeReader:
             if (digest := builder.runs[run_id].head.definition) not in definitions:
                 definitions[digest] = self._connection.read(("HGET", keys.definitions, digest))[0]
             entries = {key: JournalEntry.decode_all(fields) for key in wanted[run_id] if (fields := next(journals))}
-            export: Export = builder.build(entries, definitions[digest])
+            export = builder.build(entries, definitions[digest])
             copies[run_id] = RunCopy.model_construct(
                 **dict(export),
                 budget={name.decode(): amount.decode() for name, amount in next(budgets).items()},
@@ -203,8 +202,7 @@ class TreeReader:
         return copies
 
     def _sets(self, prefix: str, run_ids: Sequence[str]) -> dict[str, list[str]]:
-        contents = zip(run_ids, self._reader.contents([prefix + run_id for run_id in run_ids]), strict=True)
-        return {run_id: sorted({member.decode() for member in members}) for run_id, members in contents}
+        return dict(zip(run_ids, self._reader.sets([prefix + run_id for run_id in run_ids]), strict=True))
 
     def _read_runs(self, builders: Sequence[ExportBuilder]) -> None:
         while names := [name for builder in builders for name in builder.pending]:

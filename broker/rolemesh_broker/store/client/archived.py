@@ -56,8 +56,8 @@ def _deep_copy(value: Any) -> Any:
 class ArchiveClientStore(ClientStore):
     """This ClientStore falls back to the history database, or to the file in which format 1 archived a run."""
 
-    def __init__(self, url: str, mesh: str, database_url: str | None = None, **options: Any) -> None:
-        super().__init__(url, mesh, database_url, **options)
+    def __init__(self, url: str, mesh: str, database_url: str | None) -> None:
+        super().__init__(url, mesh, database_url)
         self.exposed = ExposedStore(self._connection)
         self._copies: OrderedDict[tuple[str, Marker | str], tuple[RunCopy, int]] = OrderedDict()
         """The recently read copies and their sizes, by run and location. The least recently used comes first."""
@@ -155,7 +155,7 @@ class ArchiveClientStore(ClientStore):
 
     async def nodes(self, run_id: str) -> dict[str, bytes]:
         live = await super().nodes(run_id)
-        # The scan is incomplete if the run was archived during it, so the archive is always checked.
+        # The scan is incomplete if the run moved during it, so the run's copy is always looked for.
         if run := await self._archived(run_id):
             return {path: jsonvalue.dumps(node) for path, node in run.nodes.items()}
         return live or await super().nodes(run_id)

@@ -69,13 +69,13 @@ class Follower:
                 timer.cancel()
         if self._stopped:
             raise Unavailable("the client was closed")
-        news = (None, []) if self._missed else (self._changed, self._entries)
+        changes = (None, []) if self._missed else (self._changed, self._entries)
         self._woken.clear()
         self._changed = set()
         self._entries = []
         self._bytes = 0
         self._missed = False
-        return news
+        return changes
 
     def on_changed(self, run_id: str) -> None:
         self._changed.add(run_id)

@@ -86,9 +86,7 @@ class MeshCounts:
 class ClientStore:
     """A ClientStore is a client's access to one mesh in Redis. All of its lists are sorted newest first."""
 
-    def __init__(
-        self, url: str, mesh: str, database_url: str | None = None, *, scan_size: int = 2000, scan_seconds: float = 0.08
-    ) -> None:
+    def __init__(self, url: str, mesh: str, database_url: str | None) -> None:
         self._connection = AsyncConnection(url, mesh)
         self._keys = self._connection.keys
         self._mesh = mesh
@@ -98,9 +96,9 @@ class ClientStore:
         self.access = AccessStore(self._connection, self.history_database)
         self.usage = UsageStore(self._connection.keys, self._read, self.history_database)
         self.waits = WaitStore(self._connection)
-        self.scan_size = scan_size
+        self.scan_size = 2000
         """A filtered page examines this many entries in one script call, during which Redis does nothing else."""
-        self.scan_seconds = scan_seconds
+        self.scan_seconds = 0.08
         """A filtered page stops searching after this time, even if it is not full."""
         self.reached = False
         """Whether Redis has answered at least once, with a data format that this release can read."""
@@ -193,12 +191,12 @@ class ClientStore:
         return [RunHead.model_validate_json(head) if head else None for head in stored]
 
     async def markers(self, root_ids: Sequence[str]) -> list[Marker | None]:
-        """Return the marker of each of these submitted runs that has moved to the history database."""
+        """Return the marker of each of these submitted runs, or None if it has not moved to the history database."""
         found = (await self._read(("HMGET", self._keys.moved, *map(marker_field, root_ids))))[0] if root_ids else []
         return [Marker.decode(marker) if marker else None for marker in found]
 
     async def are_moved(self, root_ids: Sequence[str]) -> list[bool]:
-        """Only a moved run's rows in the database are current. A restored or deleted run may have left some."""
+        """A run's rows in the database count only if this is true, as a restored or deleted run may have left some."""
         return [marker is not None for marker in await self.markers(root_ids)]
 
     async def values(self, wanted: Sequence[tuple[str, str | None]]) -> list[Any]:

@@ -1,1 +1,1 @@
-"""This package archives, restores, redacts and deletes runs that have ended."""
+"""This package moves, restores, redacts and deletes runs that have ended."""

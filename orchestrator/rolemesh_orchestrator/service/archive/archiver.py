@@ -80,7 +80,7 @@ class Archiver:
         self._is_behind = False
         self._pending: PendingWork
         """What the other duties have to do. Each round reads it anew."""
-        self._loop_store.publish(mesh.redact)
+        self._loop_store.set_redacted_fields(mesh.redact)
         if not database_url:
             self._loop_store.restart_scans(_MOVE_SCAN, _EARLY_SCAN)
         else:  # Redis may have been restored, with an open batch that the database has since taken.
@@ -125,7 +125,7 @@ class Archiver:
                     wait = 1
                 except Exception:
                     if not self._loop.closed.is_set():
-                        log.exception("the archivist failed, and will try again")
+                        log.exception("the archiver failed, and will try again")
                     self._paused_until = self._leader.now() + LONGEST_PAUSE
 
     def _try_round(self) -> bool:

@@ -1,6 +1,8 @@
 """This module builds the commands that delete or redact a run's related data, which lies outside the run's own keys.
 
 Related data is a thread's turn and handover reason, memory items, unsent webhook events and invalid messages.
+The commands are the functions of lua/lib/erase.lua. Their names are stored, so "announcement" still stands for a
+webhook event, and "stray" for an invalid message.
 """
 
 from collections.abc import Iterator
@@ -57,10 +59,10 @@ def redact_related(keys: Keys, redacted: RunCopy, related: RelatedData, blanker:
             yield "turn", head.thread_key, turn_name(head), turn
     if related.handover and (reason := blanker.text(related.handover)) != related.handover:
         yield "handover", head.thread_key, related.handover, reason
-    # An item's id may hold a value, so the index is rewritten. It keeps each collection, to save a later search.
+    # An item's id may hold a value, so the index is rewritten. It keeps each scope, to save a later search.
     index = keys.remembered + head.id
     yield "UNLINK", index
-    yield from (("SADD", index, f"{collection} ") for collection in related.memory_scopes)
+    yield from (("SADD", index, f"{scope} ") for scope in related.memory_scopes)
     for item in related.items:
         text, run_id, role, _, *thread = loads(item.stored)
         blanked = blanker.text(text)

@@ -104,6 +104,7 @@ class HelperProcess:
 
 
 def _not_in_thread() -> NoReturn:
+    """This stands in for opening the database, so that such work starts again in the process."""
     raise ReadLimitExceeded
 
 

@@ -97,7 +97,7 @@ class Mover:
         outcome.moves = self._save(movable, outcome.size // max(1, len(wanted)))
         for run_id in {tree.overview.id for tree in movable} - {move.run_id for move in outcome.moves}:
             again_at[run_id] = began + _FORKED_SECONDS  # The database has a later copy, so Redis's clock went back.
-        self._store.settle(began, again_at)
+        self._store.reschedule(began, again_at)
         return outcome
 
     def _read(self, overviews: Sequence[RunOverview]) -> tuple[list[RunTree], dict[str, str]]:
@@ -150,7 +150,7 @@ class Mover:
         database = self._database()
         from rolemesh_broker.database import runs
 
-        runs.delete(database, dict(versions), later=scrub_later)
+        runs.delete(database, versions, later=scrub_later)
         self._store.forget_orphaned_copies(versions)
 
     def expire(self) -> None:

@@ -1,4 +1,7 @@
-"""This module stages the rewrites that redact, delete or restore one ended run, wherever the run is stored."""
+"""This module stages the rewrites that redact, delete or restore one ended run, wherever the run is stored.
+
+The helper process calls only methods of RewritePreparer, so that class also passes on the work of the Mover.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -85,7 +88,7 @@ class RewritePreparer:
     def rescan(self, pending: PendingWork) -> None:
         self._mover.rescan(pending)
 
-    def linked_runs(self, run_id: str, fields: Sequence[str] = ()) -> LinkedRuns:
+    def linked_runs(self, run_id: str, fields: Sequence[str]) -> LinkedRuns:
         """Return what a redaction of these fields, or else a deletion, covers. Raise Conflict unless all allow it."""
         if not (trees := linked_trees(self._trees, run_id)):
             return LinkedRuns([run_id])
@@ -100,7 +103,7 @@ class RewritePreparer:
 
     def delete(self, run_id: str, request_id: str) -> StagedRewrite:
         overview = self._settled_overview(run_id)
-        commands = [self._store.deletion_marker(request_id)]
+        commands = [self._store.deletion_record(request_id)]
         try:
             tree = self._trees.tree(overview)
         except DatabaseUnavailable as error:  # A run whose copy is lost can still be deleted.
