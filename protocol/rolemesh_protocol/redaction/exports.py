@@ -11,7 +11,7 @@ from rolemesh_protocol.runs.records import REDACTION_WARNING, RunHead
 E = TypeVar("E", bound=Export)
 
 _TEXT_FIELDS = {"message", "traceback", "warnings", "handover", "question", "note", "summary", "name"}
-_TEXT_FIELDS |= {"handoff", "findings"}
+_TEXT_FIELDS |= {"handoff", "findings", "output_schema"}
 _DATA_FIELDS = {"input", "output", "arguments", "answer", "evidence", "effects", "request", "result"}
 _DATA_FIELDS |= {"approved_arguments", "proposed", "dissent", "plan"}
 _RECORD_FIELDS = {"error", "handled", "settlement", "reason"}

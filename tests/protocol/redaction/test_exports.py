@@ -4,7 +4,7 @@ import pytest
 
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.messages.wait_reasons import limit_reason
-from rolemesh_protocol.messages.waits import Suspension
+from rolemesh_protocol.messages.waits import Question, Suspension, Wait
 from rolemesh_protocol.redaction.exports import redact
 from rolemesh_protocol.runs.calls import JournalEntry
 from rolemesh_protocol.runs.export import Export, RunExport
@@ -20,7 +20,9 @@ def export_of(sim, *journal):
     nodes, values = (
         {key: jsonvalue.loads(data) for key, data in each.items()} for each in (stored.nodes, stored.values)
     )
-    run = RunExport(head=sim.head(), nodes=nodes, values=values, history=stored.history, approvals=[])
+    run = RunExport(
+        head=sim.head(), nodes=nodes, values=values, history=stored.history, approvals=[*sim.questions.values()]
+    )
     journals = {"key": list(journal)}
     return Export(format=FORMAT, mesh="team", run="r", summary={}, runs={"r": run}, journals=journals, definition=None)
 
@@ -69,3 +71,10 @@ def test_a_short_value_leaves_the_digests_in_the_history_whole():
     sim.play(a={"cvv": [digest[:3] for digest in digests]})
     history = redact(export_of(sim), ["cvv"]).root.history
     assert [event[name] for event in history for name in ("payload", "plan") if name in event] == digests
+
+
+def test_the_choices_of_a_question_are_redacted():
+    sim = team({"role": "a", "input": {"card": CARD}})
+    question = Question(kind="user", question="Which card?", output_schema={"enum": [CARD, "another"]})
+    sim.reply(sim.take(), Suspension(waits=(Wait(key=1, question=question),)))
+    assert CARD.encode() not in redact(export_of(sim), ["card"]).encode()
