@@ -18,18 +18,8 @@ _RECORD_FIELDS = {"error", "handled", "settlement", "reason"}
 """A field of one of Rolemesh's own records is redacted only if it is in one of these three sets."""
 
 _KEPT_EVENT_FIELDS = {"type", "path", "task", "role", "worker", "model", "approval", "fork", "child", "input", "output"}
-_KEPT_EVENT_FIELDS |= {
-    "code",
-    "workflow",
-    "revision",
-    "forked_from",
-    "kind",
-    "scope",
-    "steps",
-    "run",
-    "payload",
-    "plan",
-}
+_KEPT_EVENT_FIELDS |= {"code", "workflow", "revision", "forked_from", "kind", "scope", "steps", "run"}
+_KEPT_EVENT_FIELDS |= {"payload", "plan"}
 """These fields of history events hold names, ids and digests, which must stay as they are."""
 
 
