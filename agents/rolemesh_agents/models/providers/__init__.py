@@ -39,7 +39,7 @@ def open_provider(name: str, spec: Model, environ: Mapping[str, str]) -> Provide
 
 
 def import_provider(spec: Model) -> None:
-    """Import the slow modules that `open_provider` will need. A provider that is unknown or not installed is skipped."""
+    """Import the slow modules that `open_provider` will need. An unknown or missing SDK is skipped."""
     import_module("rolemesh_agents.models.providers.chat_completions.provider")
     if not (spec.provider in ("onnx", *_COMPATIBLE_APIS) or speaks_completions(spec)):
         import_module("rolemesh_agents.models.providers.direct.provider")

@@ -25,8 +25,8 @@ class Exchange:
 
     extra_headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The `headers` of the call's settings, and those that an SDK may write. Their values are secret."""
-    pool: httpx2.AsyncClient | None = None
-    """The connection pool of the request, once it has begun."""
+    begun: bool = False
+    """The request has been handed to the transport."""
     sent: bool = False
     """The whole request has left for the provider, which may bill it."""
     response: httpx2.Response | None = None
@@ -38,7 +38,6 @@ class Exchange:
     """An error object that came inside the reply, as in mid-stream."""
     usage: Usage | None = None
     """The whole usage, which is counted even if the reply is then refused."""
-    _opens_tunnel: bool = False
 
     @cached_property
     def body(self) -> Any:
@@ -72,13 +71,6 @@ class Exchange:
         except (httpx2.HTTPError, Unfinished) as fault:
             self.fault = fault
             raise
-
-    async def trace(self, event: str, info: Mapping[str, Any]) -> None:
-        """Follow httpx2's `trace` extension. It also reports the CONNECT request to a proxy, which costs nothing."""
-        if event.endswith("send_request_body.started"):
-            self._opens_tunnel = info["request"].method == b"CONNECT"
-        elif event.endswith("send_request_body.complete"):
-            self.sent = not self._opens_tunnel
 
 
 EXCHANGE: ContextVar[Exchange] = ContextVar("exchange")

@@ -18,84 +18,20 @@ from pydantic_core import PydanticSerializationError, to_json
 from rolemesh_agents.models.chat import Chat, FailureKind, ProviderError, Reply, UserMessage
 from rolemesh_agents.models.providers import failures
 from rolemesh_agents.models.providers.exchange import EXCHANGE, Exchange
+from rolemesh_agents.models.providers.surrogates import encodable
+from rolemesh_agents.models.providers.transport import FRAMING_HEADERS, Transport
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Misconfigured
 from rolemesh_protocol.mesh.model.resources import Model
 
 _OPENAI = "https://api.openai.com/v1"
 _OPENAI_ACCOUNT = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
-_FRAMING_HEADERS = ("content-length", "content-encoding", "transfer-encoding")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_REQUESTS_PER_POOL = 4
-"""A pool looks at all of its connections twice for each request, so many small pools cost less than one."""
 _LONGEST_WAIT = 2 * 3600
 """A longer Retry-After means a daily quota. Azure also asks for a day if one request exceeds the minute's quota."""
 _LONGEST_MESSAGE = 400
 _SHORT_SECRET = 8
 """A shorter secret, such as the header value `1`, is hidden only where it stands as a word."""
-
-
-class _Transport(httpx2.AsyncBaseTransport):
-    """This transport sends the one request of each exchange."""
-
-    def __init__(self, headers: Mapping[str, str], sdk_headers: Collection[str]) -> None:
-        self._headers = headers
-        self._sdk_headers = sdk_headers
-        self._tls = httpx2.create_ssl_context()
-        self._pools: dict[httpx2.AsyncClient, set[int]] = {}
-        """Each pool has the ids of its exchanges in flight. It is a client, as only a client finds the proxy."""
-
-    async def send(self, exchange: Exchange, method: str, url: httpx2.URL, content: bytes) -> httpx2.Response:
-        """Send the request, and read the body unless it is an event stream."""
-        if exchange.pool is not None:
-            raise httpx2.RequestError("the reply was incomplete without a second request")
-        headers = {**self._headers, **exchange.extra_headers}
-        request = httpx2.Request(method, url, content=content, headers=headers, extensions={"trace": exchange.trace})
-        exchange.pool = self._free_pool()
-        self._pools[exchange.pool].add(id(exchange))
-        try:
-            exchange.response = await exchange.pool.send(request, stream=True, follow_redirects=False)
-        except httpx2.HTTPError as fault:
-            exchange.fault = fault
-            raise
-        if not exchange.is_stream:
-            exchange.content = b"".join([chunk async for chunk in exchange.chunks()])
-        return exchange.response
-
-    async def release(self, exchange: Exchange) -> None:
-        """Free the exchange's connection. Closing a stream early tells the server to stop writing."""
-        if exchange.pool is not None:
-            self._pools[exchange.pool].discard(id(exchange))
-        if exchange.response is not None:
-            await exchange.response.aclose()
-
-    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        """Send an SDK's request."""
-        exchange = EXCHANGE.get()
-        written = {name: request.headers[name] for name in self._sdk_headers if name in request.headers}
-        exchange.extra_headers = written | dict(exchange.extra_headers)
-        response = await self.send(exchange, request.method, request.url, await request.aread())
-        status = response.status_code
-        headers = [
-            (name, value) for name, value in response.headers.raw if name.decode().lower() not in _FRAMING_HEADERS
-        ]
-        if exchange.is_stream:
-            return httpx2.Response(status, headers=headers, content=exchange.chunks())
-        if re.search(rb"\\u[dD][89a-fA-F]", exchange.content) and exchange.body is not None:
-            return httpx2.Response(status, headers=headers, json=encodable(exchange.body))
-        return httpx2.Response(status, headers=headers, content=exchange.content)
-
-    def _free_pool(self) -> httpx2.AsyncClient:
-        """The first pool with room, so that a quiet model keeps using the same connections."""
-        pool = next((pool for pool, busy in self._pools.items() if len(busy) < _REQUESTS_PER_POOL), None)
-        if pool is None:
-            pool = httpx2.AsyncClient(verify=self._tls, timeout=None)
-            self._pools[pool] = set()
-        return pool
-
-    async def aclose(self) -> None:
-        for pool in list(self._pools):
-            await pool.aclose()
 
 
 class HttpClient(httpx2.AsyncClient):
@@ -130,7 +66,7 @@ class HttpClient(httpx2.AsyncClient):
             headers["authorization"] = f"Bearer {key}"
         if spec.provider == "openai" and not spec.base_url:
             headers |= {header: environ[var] for header, var in _OPENAI_ACCOUNT.items() if environ.get(var)}
-        self._sender = _Transport(headers, sdk_headers)
+        self._sender = Transport(headers, sdk_headers)
         super().__init__(transport=self._sender, timeout=None)
 
     def url_of(self, endpoint: str) -> httpx2.URL:
@@ -155,7 +91,8 @@ class HttpClient(httpx2.AsyncClient):
             failure = self._failure(error, exchange, chat)
         finally:
             EXCHANGE.reset(token)
-            await self._sender.release(exchange)
+            if exchange.response is not None:
+                await exchange.response.aclose()
         failure.headers = exchange.headers
         failure.usage = failure.usage or exchange.usage
         # Raised out here so that an SDK's error, which may quote the key, is not its context.
@@ -198,7 +135,7 @@ class HttpClient(httpx2.AsyncClient):
         for name, value in headers.items():
             if not _HEADER_NAME.fullmatch(name):
                 raise self.error("unusable", "has a name in `headers` that HTTP does not allow. Write `Name: value`")
-            if name in _FRAMING_HEADERS:
+            if name in FRAMING_HEADERS:
                 raise self.error("unusable", f"cannot take the header {name}, which describes the body. Remove it")
             if not (value.isascii() and value.isprintable()):
                 raise self.error("unusable", f"cannot send the header {name}: its value must be one line of ASCII")
@@ -253,17 +190,6 @@ class HttpClient(httpx2.AsyncClient):
         refusal = failures.BadRequest(kind, what)
         refusal.names_setting = bool(named)
         return refusal
-
-
-def encodable(value: Any) -> Any:
-    """JSON with each lone surrogate replaced by U+FFFD. SDKs and servers both reject them."""
-    if isinstance(value, str):
-        return value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    if isinstance(value, dict):
-        return {encodable(key): encodable(inner) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return [encodable(inner) for inner in value]
-    return value
 
 
 def _address(name: str, written: str) -> httpx2.URL:

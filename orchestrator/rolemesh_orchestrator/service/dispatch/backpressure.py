@@ -10,7 +10,7 @@ from math import inf
 
 from rolemesh_broker.store.leader.memory_use import MemoryUse
 from rolemesh_protocol import ids
-from rolemesh_protocol.bounds import KIB
+from rolemesh_protocol.bounds import KIB, MIB
 from rolemesh_protocol.dispatch.tickets import Ticket
 
 _HOLD_LEVEL = 0.75
@@ -36,6 +36,9 @@ _IGNORED_LEVEL = 2
 """Redis gets this far only if its cap was lowered, or it filled without backpressure. The cap is then not what its
 machine can hold, so accepted runs go on, one attempt at a time.
 """
+
+_FASTEST_GROWTH = 1024 * MIB
+"""Redis takes in fewer bytes than this in a second."""
 
 _TICKETS_IN_A_BATCH = 1000
 _REMEMBERED_RUNS = 20_000
@@ -75,6 +78,13 @@ class Backpressure:
         fitting = int((_ATTEMPTS_LEVEL - level) * memory.cap / _ATTEMPT_BYTES) if memory.cap else sys.maxsize
         stop_level = _LAST_STOP_LEVEL if self._has_database and not memory.ended_runs else _STOP_LEVEL
         self.most_attempts = max(fitting, int(not stop_level <= level < _IGNORED_LEVEL))
+
+    def seconds_to_next_measurement(self) -> float:
+        """A measurement makes the leader wait for its commit, so one is taken only when Redis may have filled."""
+        if not self.memory.cap:
+            return 1
+        room = _HOLD_LEVEL * self.memory.cap - self.memory.used
+        return min(1, max(0.05, room / _FASTEST_GROWTH))
 
     def reason(self) -> str | None:
         """Return what held work waits for, in words that follow "waits for"."""

@@ -52,7 +52,6 @@ from rolemesh_protocol.runs.records import Catalogue
 log = structlog.get_logger()
 
 _EXPIRED_RUNS_IN_A_STEP = 500
-_MEMORY_CHECK_SECONDS = 0.05
 
 
 class Term:
@@ -158,7 +157,7 @@ class Term:
         backpressure = self._backpressure
         is_first_check = not self._next_memory_check
         backpressure.update(MemoryUse.read(self._store.connection), self._dispatcher.attempts, batch.now)
-        self._next_memory_check = batch.now + (_MEMORY_CHECK_SECONDS if backpressure.memory.cap else 1)
+        self._next_memory_check = batch.now + backpressure.seconds_to_next_measurement()
         if backpressure.holds_new_runs != self.buffer.holds_new_runs:
             self.buffer.holds_new_runs = backpressure.holds_new_runs
             event = "holding new runs" if backpressure.holds_new_runs else "starting new runs again"

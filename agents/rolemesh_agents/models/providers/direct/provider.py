@@ -23,8 +23,8 @@ from rolemesh_agents.models.providers.direct.schemas import is_closed
 from rolemesh_agents.models.providers.direct.settings import dropped_settings, merged, sdk_settings
 from rolemesh_agents.models.providers.direct.transport import SDK_CALL, SdkCall
 from rolemesh_agents.models.providers.exchange import Exchange
-from rolemesh_agents.models.providers.http_client import encodable
 from rolemesh_agents.models.providers.schema_mode import SchemaMode
+from rolemesh_agents.models.providers.surrogates import encodable
 from rolemesh_agents.models.providers.usage import priced
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import InvalidMesh
@@ -77,7 +77,7 @@ class DirectProvider:
         except Exception as error:
             if call.refusal:
                 raise call.refusal from None
-            if exchange.pool is None and isinstance(error, ModelConnectionError):
+            if not exchange.begun and isinstance(error, ModelConnectionError):
                 raise self._http.error("transient", f"cannot get its credentials now: {error}") from None
             if exchange.is_stream:
                 exchange.reported = _error_event(error)

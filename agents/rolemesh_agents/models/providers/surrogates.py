@@ -1,0 +1,14 @@
+"""This module makes text fit to be sent to a provider."""
+
+from typing import Any
+
+
+def encodable(value: Any) -> Any:
+    """JSON with each lone surrogate replaced by U+FFFD. SDKs and servers both reject them."""
+    if isinstance(value, str):
+        return value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, dict):
+        return {encodable(key): encodable(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [encodable(inner) for inner in value]
+    return value
