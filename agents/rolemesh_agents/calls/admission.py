@@ -43,6 +43,8 @@ class LimitQueues:
         self._limits = limits
         self._held_by_role = {use.name for use in role.limit_uses if limits[use.name].concurrency}
         self._queues: dict[tuple[str, ...], CallQueue] = {}
+        self._sent_ahead: set[Waiter] = set()
+        """The calls that are out of their queue, to ask the store together with its first call."""
         self._order = count()
         self._last_refusals: dict[str, str] = {}
         """The reason for which a call was last refused, by the id of its provider's quota."""
@@ -63,6 +65,10 @@ class LimitQueues:
         queue = self._queues.get(_buckets(reservation))
         return queue.first() if queue else None
 
+    def may_ask(self, reservation: Reservation, waiter: Waiter | None) -> bool:
+        """A call that has not joined a queue may ask if no call is waiting."""
+        return waiter in self._sent_ahead or self.first(reservation) is waiter
+
     def join(self, reservation: Reservation) -> Waiter:
         place = reservation.place
         waiter = Waiter(reservation.arrived_at, next(self._order), asyncio.Event(), (-place.priority, place.tenant))
@@ -71,17 +77,37 @@ class LimitQueues:
 
     def leave(self, reservation: Reservation, waiter: Waiter, turn: float = UNKNOWN_TURN) -> None:
         """A call that was granted gives its tenant's next turn. After any other, the tenant's next call has to ask."""
+        if waiter in self._sent_ahead:
+            self._sent_ahead.remove(waiter)
+        else:
+            self._queues[_buckets(reservation)].set_turn(waiter, turn)
+            self._remove(reservation, waiter)
+
+    def send_ahead(self, reservation: Reservation) -> None:
+        """Let two more calls ask, because the limits have room. One call for each round trip would not empty a queue.
+
+        The store answers them in order, and keeps each behind any call that it has refused.
+        """
+        for _ in range(2):
+            if waiter := self.first(reservation):
+                self._sent_ahead.add(waiter)
+                waiter.woken.set()
+                self._remove(reservation, waiter)
+
+    def _remove(self, reservation: Reservation, waiter: Waiter) -> None:
         buckets = _buckets(reservation)
-        queue = self._queues[buckets]
-        queue.set_turn(waiter, turn)
-        queue.remove(waiter)
-        if not queue.first():
+        self._queues[buckets].remove(waiter)
+        if not self.first(reservation):
             del self._queues[buckets]
         self.wake_first(reservation)
 
     def note_turn(self, reservation: Reservation, waiter: Waiter) -> None:
         """Put a refused call's tenant where the store says that it belongs."""
-        self._queues[_buckets(reservation)].set_turn(waiter, reservation.place.turn)
+        queue = self._queues.setdefault(_buckets(reservation), CallQueue())
+        if waiter in self._sent_ahead:
+            self._sent_ahead.remove(waiter)
+            queue.add(waiter)
+        queue.set_turn(waiter, reservation.place.turn)
         if self.first(reservation) is not waiter:
             self.wake_first(reservation)
 
@@ -128,16 +154,19 @@ class Admission:
         limits = [need.limit for need, _ in reservation.needs]
         waiter = refusal = None
         next_turn = UNKNOWN_TURN
+        has_room = False
         try:
             while True:
                 if waiter is None and self.queues.first(reservation):
                     waiter = self.queues.join(reservation)
                 left = give_up_at - time.monotonic()
                 wait = left
-                if self.queues.first(reservation) is waiter:  # Both are None if no call is waiting.
+                if self.queues.may_ask(reservation, waiter):
+                    is_first_try = refusal is None
                     refusal = await self.store.reserve(reservation)
                     if refusal is None:
                         next_turn = reservation.place.turn
+                        has_room = is_first_try and next_turn <= 0  # Tenants that take turns go one at a time.
                         self.tracker.measurements += (Measurement("limit_passed", limit) for limit in limits)
                         return
                     wait = self._retry_delay(refusal, reservation, left, longest_hold)
@@ -157,6 +186,8 @@ class Admission:
         finally:
             if waiter:
                 self.queues.leave(reservation, waiter, next_turn)
+                if has_room:
+                    self.queues.send_ahead(reservation)
             seconds = time.monotonic() - began
             self.tracker.measurements += (Measurement("limit_wait", limit, seconds) for limit in limits)
             if waiter and reservation.model and self.queues.waits_for_quota(reservation):

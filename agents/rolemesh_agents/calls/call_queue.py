@@ -1,4 +1,4 @@
-"""A worker's calls that wait for the same limits stand in one queue, and only the first of them asks the store."""
+"""A worker's calls that wait for the same limits stand in one queue, so that they do not all poll the store."""
 
 import asyncio
 from bisect import bisect_left, insort
