@@ -1,4 +1,4 @@
-# The image that projects extend with their handlers: docker build -t rolemesh:0.1.0 .
+# The image that projects extend with their handlers: docker build -t rolemesh:0.2.0 .
 FROM python:3.13-slim AS wheel
 COPY . /source
 RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheel /source

@@ -66,7 +66,7 @@ def fill(database, template, version, count):
         stored = original.values | {digests[field]: value for field, value in values.items()}
         varied = type(original.head)(**dict(original.head) | head | digests)
         root = original.model_copy(update={"head": varied, "values": stored})
-        return runs.RunCopy(template.model_copy(update={"run": name, "runs": {name: root}}), version, at, at)
+        return runs.CopyToSave(template.model_copy(update={"run": name, "runs": {name: root}}), version, at, at)
 
     seconds = 0
     for numbers in batches(range(distinct)):

@@ -10,6 +10,7 @@ import pytest
 from rolemesh import Handoff, PermanentError, Result
 from rolemesh.cli.app import main
 from rolemesh.testing import Harness, ScriptedModel, tool_call
+from rolemesh_broker.store.leader.commit import Commit
 from rolemesh_protocol.bounds import INLINE_BYTES
 from tests.support.cluster import write_project
 from tests.support.processes import until
@@ -333,6 +334,21 @@ def test_events_start_runs_once_and_within_both_bounds(mesh, monkeypatch, most, 
     mesh.run("echo", 0, pinned=["Mine."], metadata={"user": 1})
     until(lambda: [letter for letter in mesh.client.dead_letters() if words in letter.message])
     assert seen == [(0, ("Mine.",), {"user": 1}), *((number, (), {"user": 1}) for number in started)]
+
+
+def test_deleting_a_run_deletes_its_event_that_a_full_backlog_refused(mesh, monkeypatch):
+    async def echo(secret, ctx):
+        ctx.emit("again", secret)
+
+    trigger = Commit.trigger
+    monkeypatch.setattr(Commit, "trigger", lambda commit, head, values, _, keep: trigger(commit, head, values, 0, keep))
+    mesh.plays(a=echo)
+    run = mesh.client.submit("echo", "card 4111")
+    run.result(30)
+    (letter,) = until(lambda: [each for each in mesh.client.dead_letters() if "max_backlog" in each.message])
+    assert run.id in letter.message
+    run.delete()
+    assert letter.id not in [each.id for each in mesh.client.dead_letters()]
 
 
 def test_handlers_and_models_share_the_board_and_hand_offs(mesh):

@@ -2,7 +2,7 @@
 
 import random
 
-from rolemesh_broker.database.runs import RunCopy
+from rolemesh_broker.database.runs import CopyToSave
 from rolemesh_protocol import ids, jsonvalue
 from rolemesh_protocol.runs.calls import JournalEntry
 from rolemesh_protocol.runs.export import Export, RunExport
@@ -34,4 +34,4 @@ def copy_of(root, *children, results=(), version=1, mesh="test"):
     export = Export(
         format=FORMAT, mesh=mesh, run=root.head.id, summary={}, runs=runs, journals={"task": journal}, definition=None
     )
-    return RunCopy(export, version, root.head.ended_at, root.head.submitted_at)
+    return CopyToSave(export, version, root.head.ended_at, root.head.submitted_at)

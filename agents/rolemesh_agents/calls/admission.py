@@ -154,7 +154,7 @@ class Admission:
         limits = [need.limit for need, _ in reservation.needs]
         waiter = refusal = None
         next_turn = UNKNOWN_TURN
-        has_room = False
+        has_room = waited_as_first = False
         try:
             while True:
                 if waiter is None and self.queues.first(reservation):
@@ -162,11 +162,10 @@ class Admission:
                 left = give_up_at - time.monotonic()
                 wait = left
                 if self.queues.may_ask(reservation, waiter):
-                    is_first_try = refusal is None
                     refusal = await self.store.reserve(reservation)
                     if refusal is None:
                         next_turn = reservation.place.turn
-                        has_room = is_first_try and next_turn <= 0  # Tenants that take turns go one at a time.
+                        has_room = not waited_as_first and next_turn <= 0  # Tenants that take turns go one by one.
                         self.tracker.measurements += (Measurement("limit_passed", limit) for limit in limits)
                         return
                     wait = self._retry_delay(refusal, reservation, left, longest_hold)
@@ -174,6 +173,7 @@ class Admission:
                         self.queues.note_refusal(reservation, refusal)
                         waiter = waiter or self.queues.join(reservation)
                         self.queues.note_turn(reservation, waiter)
+                        waited_as_first = self.queues.first(reservation) is waiter
                         left += longest_wait * _FIRST_CALLS_EXTRA_WAIT
                     elif waiter:  # One run's budget, or one model's 429, must not hold up the other calls.
                         self.queues.leave(reservation, waiter)

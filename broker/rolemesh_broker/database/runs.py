@@ -28,7 +28,7 @@ _Row = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class RunCopy:
+class CopyToSave:
     """A submitted run with its children, as it is saved."""
 
     copy: Export
@@ -40,7 +40,7 @@ class RunCopy:
     """The time by which lists order the run."""
 
 
-def save(database: Database, copies: Sequence[RunCopy], *, scrub: bool = True) -> list[str]:
+def save(database: Database, copies: Sequence[CopyToSave], *, scrub: bool = True) -> list[str]:
     """Save the runs durably, in one transaction. Return the ids of those that are now stored at their version.
 
     Only the replacement of a redacted or deleted run needs the `scrub`, which can rewrite SQLite's whole file.
@@ -137,7 +137,7 @@ def ended(database: Database, after: tuple[float, str] | None, limit: int) -> li
 class _Batch:
     """The runs of one call of `save`. The slow work happens in `stage`, outside the lock."""
 
-    def __init__(self, database: Database, copies: Mapping[str, RunCopy]) -> None:
+    def __init__(self, database: Database, copies: Mapping[str, CopyToSave]) -> None:
         self._database = database
         self._copies = copies
         self._packed = {name: PackedRun(database.mesh, each.copy) for name, each in copies.items()}

@@ -6,6 +6,7 @@ than the one under which it began.
 
 from typing import TYPE_CHECKING, Any
 
+from rolemesh_broker.store.archive.copies import redriven_from
 from rolemesh_orchestrator.engine.nodes.decision import Decision
 from rolemesh_orchestrator.engine.nodes.task import Task
 from rolemesh_orchestrator.engine.tree import RunState
@@ -27,8 +28,7 @@ def _run_span(head: RunHead, run_id: str) -> str:
 
 def _parent_span(head: RunHead) -> str | None:
     """Find a run's parent span. A fork that redrives shares its original's trace, and a fork from a step does not."""
-    redriven = None if head.inheritance else head.forked_from
-    if cause := ids.parent_of(head.id) or redriven or head.origin:
+    if cause := ids.parent_of(head.id) or redriven_from(head) or head.origin:
         return _run_span(head, cause)
     caller = ids.caller_of(head.traceparent)
     return caller and f"{caller[:-2]}01"  # The sampled flag is set, because the sampler may have overruled the caller.

@@ -10,7 +10,7 @@ from rolemesh_protocol.messages.wait_reasons import WaitReason
 
 MINUTES_KEPT = 60
 
-Measure = Literal["backlog", "succeeded", "failed"]
+ActivityMeasure = Literal["backlog", "succeeded", "failed"]
 
 
 class Backoff(Message):

@@ -1,7 +1,7 @@
 """This module runs the supervisor, the background process that owns a .rolemesh folder.
 
 It runs the store and the programs that any attached command needs. When no command remains, it stops the workers
-first, then the orchestrator, then the store. If the supervisor is killed, `ProcessGroup` ends all of its processes.
+first, then the orchestrator, then the store. If the supervisor is killed, each `GroupGuard` ends its processes.
 """
 
 import os

@@ -37,7 +37,13 @@ from rolemesh_protocol.runs.records import (
     RunStatus,
     WorkerInfo,
 )
-from rolemesh_protocol.runs.role_activity import BACKOFF_GROUPS, MINUTES_KEPT, BackoffGroup, Measure, RoleActivity
+from rolemesh_protocol.runs.role_activity import (
+    BACKOFF_GROUPS,
+    MINUTES_KEPT,
+    ActivityMeasure,
+    BackoffGroup,
+    RoleActivity,
+)
 from rolemesh_protocol.runs.schedules import ScheduleState
 
 _RESPONSE_SECONDS = 60
@@ -359,7 +365,7 @@ class ClientStore:
         minutes = await self._read(*(("HGETALL", f"{self._keys.activity}{first + n}") for n in range(MINUTES_KEPT)))
         found = []
         for role in roles:
-            fields = {measure: f"{measure} {role}".encode() for measure in get_args(Measure)}
+            fields = {measure: f"{measure} {role}".encode() for measure in get_args(ActivityMeasure)}
             series = {measure: [int(minute.get(field, 0)) for minute in minutes] for measure, field in fields.items()}
             found.append(RoleActivity(role=role, since=datetime.fromtimestamp(first * 60, UTC), **series))
         return found

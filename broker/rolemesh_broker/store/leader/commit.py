@@ -21,7 +21,7 @@ from rolemesh_protocol.messages.waits import Approval, Settlement
 from rolemesh_protocol.packing import PACKED_BYTES, Packer
 from rolemesh_protocol.runs.exposed import ExposedWorkflow
 from rolemesh_protocol.runs.records import BreakerState, Catalogue, DeadLetter, RunHead, RunStatus
-from rolemesh_protocol.runs.role_activity import MINUTES_KEPT, Backoff, BackoffGroup, Measure
+from rolemesh_protocol.runs.role_activity import MINUTES_KEPT, ActivityMeasure, Backoff, BackoffGroup
 from rolemesh_protocol.runs.schedules import ScheduleState
 from rolemesh_protocol.tenants import thread_key
 from rolemesh_protocol.usage import REPORTED
@@ -301,7 +301,7 @@ class Commit:
             else:
                 self._add("ZREM", self._keys.questions + thread, question.id)
 
-    def deliver(self, run_id: str, journal: str, key: int, settlement: Settlement) -> None:
+    def settle_wait(self, run_id: str, journal: str, key: int, settlement: Settlement) -> None:
         """Record how the wait of journal entry number `key` ended."""
         stored = self._counted(jsonvalue.dumps(settlement.model_dump()))
         if len(stored) >= PACKED_BYTES:  # A journal's pieces are those of its owner.
@@ -329,11 +329,11 @@ class Commit:
             self._add("DEL", self._keys.handover + thread)
         else:
             self.changes_threads = True
-            self._add("SET", self._keys.handover + thread, reason, "PX", round(seconds * 1000))
+            self._add("SET", self._keys.handover + thread, reason, "PX", expiry_ms(seconds))
 
     def extend_handover(self, thread: str, seconds: float) -> None:
         """Extend the thread's handover to a person, if there is one."""
-        self._add("PEXPIRE", self._keys.handover + thread, round(seconds * 1000))
+        self._add("PEXPIRE", self._keys.handover + thread, expiry_ms(seconds))
 
     def add_webhook_event(self, webhook: str, event: bytes) -> None:
         self._add("XADD", self._keys.outbox + webhook, "MAXLEN", "~", MAX_WEBHOOK_EVENTS, "*", "body", event)
@@ -380,7 +380,9 @@ class Commit:
         self._add_many("HSET", key, [word for name, value in fields.items() if value for word in (name, value)])
         self._add_many("HDEL", key, [name for name, value in fields.items() if value is None])
 
-    def add_activity(self, minute: int, peaks: Mapping[str, int], attempts: Mapping[tuple[str, Measure], int]) -> None:
+    def add_activity(
+        self, minute: int, peaks: Mapping[str, int], attempts: Mapping[tuple[str, ActivityMeasure], int]
+    ) -> None:
         """Set these roles' largest backlogs of the minute, and add to its counts of attempts."""
         key = f"{self._keys.activity}{minute}"
         self._add_many("HSET", key, [word for role, size in peaks.items() for word in (f"backlog {role}", size)])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rolemesh_broker.store.connection import Connection, translate_redis_errors
+from rolemesh_broker.store.runs import as_hash
 from rolemesh_protocol import tenants
 
 _BATCH = 1000
@@ -135,7 +136,7 @@ def _decode_entry(stream: str, position: bytes, words: list[bytes], is_new_run: 
         return InboxEntry(
             stream, position.decode(), at, sys.intern(words[1].decode(errors="replace")), words[3], None, is_new_run
         )
-    fields = dict(zip(words[::2], words[1::2], strict=True))
+    fields = as_hash(words)
     kind = fields.get(b"kind", b"").decode(errors="replace")
     body = fields.get(b"body", b" ".join(words))  # The dead letter of an invalid entry shows all of its words.
     entry = InboxEntry(stream, position.decode(), at, kind, body, fields.get(b"parcel"), is_new_run)

@@ -15,6 +15,7 @@ from rolemesh_broker.store.keys import APPROVAL, HEAD
 from rolemesh_broker.store.leader.commit import Commit
 from rolemesh_broker.store.limits import EncodedNeed
 from rolemesh_broker.store.requirements import check_format
+from rolemesh_broker.store.runs import as_hash
 from rolemesh_broker.store.tenants import DEFAULTS, decode_settings
 from rolemesh_broker.store.usage import decode_spent_cap
 from rolemesh_protocol import ids, jsonvalue
@@ -167,7 +168,7 @@ class LeaderStore:
         """Read the hashes of the first of these runs: at least one, and up to a size. None stands for a large run."""
         limits = (self.fields_per_read, _SMALL_RUN_BYTES, SLICE_BYTES)
         found = self.connection.call("leader/read_small_runs", *limits, *run_ids)
-        return [None if words is None else dict(zip(words[::2], words[1::2], strict=True)) for words in found]
+        return [None if words is None else as_hash(words) for words in found]
 
     def large_run(self, run_id: str) -> Iterator[dict[bytes, bytes]]:
         """Yield a run's hash in parts, the head first. A field that is deleted meanwhile is left out."""

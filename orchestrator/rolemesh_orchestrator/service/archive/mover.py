@@ -141,7 +141,7 @@ class Mover:
         for tree in trees:
             overview = tree.overview
             since = None if overview.letters else overview.retention_start
-            copies.append(runs.RunCopy(tree.copy, overview.version, since, overview.listed_at))
+            copies.append(runs.CopyToSave(tree.copy, overview.version, since, overview.listed_at))
         inherited = {tree.overview.id: self._trees.inherited_journals(tree.copy.root.head) for tree in trees}
         saved = set(runs.save(database, copies, scrub=bool(self._store.orphaned_copies(run_ids))))
         return [Move.of(tree, size, inherited[tree.overview.id]) for tree in trees if tree.overview.id in saved]

@@ -105,7 +105,7 @@ class CommandExecutor:
                 if approval.status == "pending" and approval.kind != "user":
                     batch.add_webhook_event(webhook_events.of_approval(approval), execution)
             case commands.SettleWait(journal, key, settlement):
-                commit.deliver(execution.run.id, journal, key, settlement)
+                commit.settle_wait(execution.run.id, journal, key, settlement)
             case commands.ChargeUsage(role, usage, scopes):
                 commit.charge(execution.run.id, role, usage, scopes)
                 if command.reported:

@@ -1,7 +1,7 @@
 """This module detects poison jobs: jobs that crash or hang every leader that runs them.
 
-A leader that has taken over writes a marker to the store before each of its first jobs, and removes the marker after
-the job. A marker that stays counts as a strike against the job. A leader that dies for another reason leaves at most
+A leader that has taken over writes a note to the store before each of its first jobs, and removes the note after
+the job. A note that stays counts as a strike against the job. A leader that dies for another reason leaves at most
 one strike, on whatever it was doing, and the next leader clears that within moments.
 """
 
@@ -37,7 +37,7 @@ class PoisonJobDetector:
         self._large_writes: list[str] = []
 
     def begin(self, kind: str, name: str) -> int | None:
-        """Mark the job and return its strikes so far, or return None if the job needs no marker."""
+        """Note the job and return its strikes so far, or return None if the job needs no note."""
         if not self._is_enabled:
             return None
         job = f"{kind} {name}"
@@ -59,15 +59,15 @@ class PoisonJobDetector:
             self._large_writes.append(_commit_of(f"{kind} {name}"))
 
     def end_batch(self, commit: Commit) -> None:
-        """Update the markers before the commit, so that a lost commit counts only against the jobs that wrote much."""
+        """Update the notes before the commit, so that a lost commit counts only against the jobs that wrote much."""
         if self._passed:
             self._store.strike("", self._passed)
             self._passed = []
             self._unmarked = {kind for kind, count in self._counts.items() if count >= _MARKED_JOBS and kind != LOAD}
         while self._large_writes:
-            marker = self._large_writes.pop()
-            self._store.strike(marker, ())
-            commit.clear_strikes(marker)
+            note = self._large_writes.pop()
+            self._store.strike(note, ())
+            commit.clear_strikes(note)
 
 
 def _commit_of(job: str) -> str:

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 
 from rolemesh_broker.store.leader.commit import Commit
 from rolemesh_orchestrator.service.dispatch.demand import RoleLoad
-from rolemesh_protocol.runs.role_activity import Measure
+from rolemesh_protocol.runs.role_activity import ActivityMeasure
 
 
 class ActivityRecorder:
     """The recorder writes whenever the loads are measured, and only for the roles that have something new."""
 
     def __init__(self) -> None:
-        self._attempts: Counter[tuple[str, Measure]] = Counter()
+        self._attempts: Counter[tuple[str, ActivityMeasure]] = Counter()
         self._minute = 0
         self._peaks: dict[str, int] = {}
 

@@ -40,13 +40,11 @@ class BufferedEvent(NamedTuple):
                 return (ids.run_of(ids.task_of(event.offer)),)
             case events.Submitted():
                 return (event.run_id, ids.root_of(event.run_id)) if ids.parent_of(event.run_id) else (event.run_id,)
-            case events.Cancel() | events.Resume() | events.UserAsked() | events.HandOver():
+            case events.Cancel() | events.Resume() | events.Signal() | events.UserAsked() | events.HandOver():
                 return (event.run_id,)
             case events.FirstInThread():
                 askers = [ids.run_of(approval) for approval, _ in event.questions]
                 return tuple(dict.fromkeys((event.run_id, *askers, *map(ids.root_of, askers))))
-            case events.Signal():
-                return (event.run_id,)
             case events.SkipTime():
                 return event.run_ids
             case events.UsageReported():

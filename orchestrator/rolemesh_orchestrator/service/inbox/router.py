@@ -26,8 +26,6 @@ from rolemesh_protocol.redaction.exports import refuse_if_redacted
 from rolemesh_protocol.runs.records import RunStatus
 from rolemesh_protocol.runs.webhook_events import WebhookEvent
 
-_OfferEvent = events.Started | events.Replied | events.Returned | events.Lost
-
 
 @dataclass(frozen=True)
 class EventRouter:
@@ -111,7 +109,7 @@ class EventRouter:
         elif isinstance(event, events.ControlRequest):
             _respond(batch, event, refusal)
 
-    def _offer_event(self, batch: Batch, event: _OfferEvent) -> None:
+    def _offer_event(self, batch: Batch, event: events.OfferEvent) -> None:
         ticket = self.tickets.find_by_offer(event.offer)
         if ticket is None:
             if isinstance(event, events.Replied):
@@ -137,9 +135,8 @@ class EventRouter:
                 self.engine.apply(batch, event.run_id, lambda run: run.finish(RunStatus.FAILED, error))
                 return
         found = self.engine.apply(batch, event.run_id, lambda run: run.submitted(entry.at))
-        if (
-            not found and not entry.is_new_run
-        ):  # A run in a priority stream may be cancelled and deleted while it waits.
+        # A run in a priority stream may be cancelled and deleted while it waits.
+        if not found and not entry.is_new_run:
             raise InvalidInput(f"run {event.run_id!r:.250} was submitted, but the store does not hold it")
 
     def _cancel(self, batch: Batch, entry: InboxEntry, event: events.Cancel) -> None:

@@ -16,4 +16,4 @@ class Archive(Section):
     url: str | None = None
     """A folder's absolute path, or `s3://BUCKET/PREFIX`, for bodies and files. By default, they are in the database."""
     after: Duration | None = None
-    """How long an ended run stays in Redis, unless Redis is filling. By default, it moves within 30 seconds."""
+    """How long an ended run stays in Redis, unless Redis is filling. By default, it moves after about 15 seconds."""

@@ -45,7 +45,7 @@ MONEY_CAPS = ("usd_per_day", "usd_per_month")
 
 
 class LimitUse(Section):
-    """This says how a limit is used. Expressions see the task's `input` in a role or model, and `args` in a tool."""
+    """This says how a limit is used. Expressions see `tenant`, and the task's `input` or a tool's `args`."""
 
     name: Name
     """An entry of `limits`."""

@@ -19,7 +19,7 @@ class Namespace(Section):
     description: str = ""
     """What belongs in it. A model that may write to it reads this."""
     scope: str = "thread"
-    """Who shares memories: `thread`, `shared` for all runs, or an expression that sees `metadata` and `thread`."""
+    """Who shares memories: `thread`, `shared` for all runs, or an expression of `metadata`, `thread`, `tenant`."""
     expires: Duration = 90 * 86400
     """How long an item is kept after it was last written."""
     max_items: Annotated[int, Field(ge=1, le=10_000)] = 1000

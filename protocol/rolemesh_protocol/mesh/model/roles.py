@@ -111,7 +111,7 @@ class Role(RolePolicy):
     handler: str | None = None
     """`module:name` of a function or class, beside mesh.yaml."""
     agent: str | None = None
-    """Instead of a handler: `module:name` of an agent of Pydantic AI or the OpenAI Agents SDK."""
+    """Instead of a handler: `module:name` of an agent of Pydantic AI, the OpenAI Agents SDK or LangChain."""
     a2a: str | None = None
     """Instead of a handler: the URL of a remote A2A agent, or of its agent card."""
     api_key_env: Variable | None = None
@@ -125,7 +125,7 @@ class Role(RolePolicy):
     prompt_file: str | None = None
     """The prompt, from a file beside mesh.yaml."""
     prompt_suffix: str | None = None
-    """A template that follows the prompt, and so leaves the cached prefix whole. It sees `input` and `metadata`."""
+    """A template after the prompt, which leaves the cached prefix whole. It sees `input`, `metadata` and `tenant`."""
     stream: bool | Literal["drafts"] = False
     """Send the text to readers as it comes. `drafts` also sends text that a guard or reviewer has yet to pass."""
     input: str | dict[str, Any] | None = None

@@ -18,7 +18,7 @@ from rolemesh_protocol.key_paths import KeyPath, Mistake, format_path
 from rolemesh_protocol.mesh.parsing.yaml_numbers import is_rewritten
 from rolemesh_protocol.wording import shorten
 
-MAX_FILE_BYTES = 1 * MIB
+_MAX_YAML_BYTES = 1 * MIB
 MAX_VALUES = 200_000
 """The most values in the file, counted with every alias expanded."""
 
@@ -75,8 +75,8 @@ def _read(text: str) -> YamlDocument:
 
 
 def _compose(yaml: YAML, text: str) -> Node:
-    if len(text.encode(errors="replace")) > MAX_FILE_BYTES:
-        limit = f"{MAX_FILE_BYTES // MIB} MiB"
+    if len(text.encode(errors="replace")) > _MAX_YAML_BYTES:
+        limit = f"{_MAX_YAML_BYTES // MIB} MiB"
         raise _Unreadable(1, f"the file is larger than {limit}", "Pass data as a run's input instead")
     try:
         root: Node | None = yaml.compose(text)

@@ -57,7 +57,7 @@ function operations.trigger(run, workflow, origin, max_backlog, most, retention,
   if redis.call('EXISTS', K.run .. run) == 1 or marker_of(run) then return end
   local triggered, source = 0, 'a schedule'
   if origin ~= '' then
-    triggered, source = redis.call('INCR', K.triggered_runs .. origin), 'an event'
+    triggered, source = redis.call('INCR', K.triggered_runs .. origin), 'an event of run ' .. origin
     redis.call('PEXPIRE', K.triggered_runs .. origin, retention)
   end
   local refusal = (triggered > tonumber(most) and 'the events of run ' .. origin .. ' have set off ' .. most .. ' runs')

@@ -1,13 +1,13 @@
 #!lua flags=allow-oom
--- Change a memory scope, if the worker has the lease. A marker in the task's journal makes the change happen only once.
+-- Change a memory scope, if the worker has the lease. A field in the task's journal makes the change happen only once.
 -- Returns the number of items changed, or nil without the lease. ARGV starts with the scope and an item's lifetime.
 --include memory_items
 --include pieces
 
 local worker, offer, journal, root_run, call, kind, name, item, vector, max_items = unpack(ARGV, 3)
 if redis.call('SISMEMBER', K.leases .. worker, offer) == 0 then return false end
-local marker = 'm:' .. call
-local changed = redis.call('HGET', K.journal .. journal, marker)
+local field = 'm:' .. call
+local changed = redis.call('HGET', K.journal .. journal, field)
 if changed then return changed end
 
 drop_expired()
@@ -26,5 +26,5 @@ else
   redis.call('UNLINK', items, order)
 end
 own_journal(journal, root_run)
-redis.call('HSET', K.journal .. journal, marker, changed)
+redis.call('HSET', K.journal .. journal, field, changed)
 return changed
