@@ -55,6 +55,10 @@ class AgentCalls:
         """Whether the current code was called by a tool. An agent's text there is not the role's answer."""
         return ENCLOSING_TOOL.get() is not None
 
+    def gave_id(self, call_id: str) -> bool:
+        """Whether a tool call's id comes from a reply of the mesh. Any other id may repeat, or differ on replay."""
+        return self._turns.gave_id(call_id)
+
     def is_restricted(self, tool: str) -> bool:
         """Whether `agent_tools` gives this tool limits, or may ask for approval of its calls."""
         settings = self.role.agent_tools.get(tool, UNLISTED)
@@ -182,11 +186,14 @@ class AgentCalls:
 
         try:
             try:
-                # An id that the framework made up would differ in the next attempt.
-                known_id = call_id if self._turns.gave_id(call_id) else ""
+                known_id = call_id if self.gave_id(call_id) else ""
                 return await self._tools.call(name, arguments, own=tool, call_id=known_id, on_end=on_end)
             except FrameworkError as error:
-                error.args = (await self._screened(str(error)),)
+                if isinstance(error.details, str):
+                    error.details = await self._screened(error.details)
+                elif (passed := await self._screened(str(error))) != str(error):
+                    error.args = (passed,)
+                    error.is_rewritten = True
                 raise
             except ToolFailed as failure:
                 if failure.code == Code.TOOL_ERROR and not failure.wants_retry:

@@ -12,7 +12,7 @@ from langchain.agents import middleware as builtin
 from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
 from langchain.tools import ToolRuntime, tool
 from langchain_core.documents import Document
-from langchain_core.messages import HumanMessage, ToolMessage
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.tools import StructuredTool
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
@@ -213,6 +213,16 @@ def test_a_graph_of_its_own_nodes_is_metered_and_journalled(mesh, sync):
     requests = mesh.script(calling(call("refund", {"amount": 1})))
     assert replayed(mesh, graph, sync=sync)["messages"][-1].text == "refunded"
     assert (acted, [request.body["model"] for request in requests]) == (["refund 1"], ["s"])
+
+
+def test_two_writes_that_the_graph_itself_gave_one_id_both_run(mesh):
+    def ask(_state):
+        return {"messages": [AIMessage("", tool_calls=[{"name": "refund", "args": {"amount": 1}, "id": "fixed"}])]}
+
+    tools = ToolNode([refund], awrap_tool_call=ON_MESH.awrap_tool_call)
+    steps = [("ask", ask), ("tools", tools), ("ask_again", ask), ("tools_again", tools)]
+    replayed(mesh, StateGraph(MessagesState).add_sequence(steps).add_edge(START, "ask").compile())
+    assert acted == ["refund 1"] * 2
 
 
 @pytest.mark.parametrize("strategy", [ToolStrategy, ProviderStrategy, lambda schema: schema])

@@ -114,7 +114,9 @@ class _Call:
     async def _outcome(self) -> Any:
         """A write runs once. If middleware or a retry policy calls it again, it gives the same outcome."""
         arguments, are_valid = self._arguments(self._given["args"])
-        key = jsonvalue.fingerprint([self._tool.name, self.id, arguments])
+        # A graph's own code may give many calls one id, so such an id counts only within one run of a node.
+        scope = "" if self._attempt.calls.gave_id(self.id) else self._namespace
+        key = jsonvalue.fingerprint([self._tool.name, scope, self.id, arguments])
         if earlier := self._attempt.writes.get(key):
             return earlier.result() if earlier.done() else await asyncio.shield(earlier)
         rule = self._settings.approval
