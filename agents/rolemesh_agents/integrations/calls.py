@@ -69,9 +69,20 @@ class AgentCalls:
         if not self.role.stream or self.inside_tool:
             return None
         if not (self._stream and self.role.agent):  # An agent role has one answer, which each revision replaces.
-            readers = self._open_stream()
+            readers = self._open_on_worker_loop()
             self._stream = AnswerStream(readers, self._tools.tracker.loop) if readers else None
         return self._stream
+
+    def _open_on_worker_loop(self) -> TextStream | None:
+        """Opening may start the worker's sender of text, which must not run on a sync handler's short-lived loop."""
+        loop = self._tools.tracker.loop
+        if asyncio.get_running_loop() is loop:
+            return self._open_stream()
+
+        async def opened() -> TextStream | None:
+            return self._open_stream()
+
+        return asyncio.run_coroutine_threadsafe(opened(), loop).result()
 
     async def ask(
         self, model: str, chat: Chat, *, stream: TextStream | None = None, accept_unfinished: bool = False

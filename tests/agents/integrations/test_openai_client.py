@@ -2,12 +2,14 @@
 
 import asyncio
 import inspect
+import threading
 
 import pytest
 from pydantic import BaseModel
 
 from rolemesh import RunFailed
 from rolemesh.testing import Harness, ScriptedModel
+from rolemesh_agents.roles.streams import AttemptStreams
 from tests.support.cluster import rolemesh, write_project
 from tests.support.live_mesh import calling, live_mesh, questions
 from tests.support.provider import answer, broken, call, error, in_turn, text
@@ -21,7 +23,7 @@ tools:
   refund: {handler: "unused:refund", approval: required}
 roles:
   waits: {handler: "unused:waits", tools: [refund], retries: 1, stream: true}
-  blocks: {handler: "unused:blocks", tools: [refund], retries: 0}
+  blocks: {handler: "unused:blocks", tools: [refund], retries: 0, stream: true}
 workflows:
   poor: {budget: {tokens: 20}, steps: {one: {role: waits}}}
 """
@@ -80,6 +82,23 @@ def test_a_call_has_its_own_settings_and_nothing_from_the_environment(mesh, monk
     expected = {"model": "m", "temperature": 0.5, "max_tokens": 9, "stop": ["END"], "presence_penalty": 1}
     assert expected.items() <= sent[0].body.items()
     assert "ambient" not in str(sent[0].headers)
+
+
+def test_a_sync_handler_streams_through_the_workers_loop(mesh, monkeypatch):
+    threads = []
+    open_stream = AttemptStreams.open
+
+    def noting_thread(streams):
+        threads.append(threading.current_thread().name)
+        return open_stream(streams)
+
+    def handler(ctx):
+        with ctx.openai("chat", sync=True).chat.completions.stream(model="m", messages=HELLO) as stream:
+            return stream.get_final_completion().choices[0].message.content
+
+    monkeypatch.setattr(AttemptStreams, "open", noting_thread)
+    mesh.script(lambda _: "Hi.")
+    assert ("".join(event.text for event in start(mesh, handler).stream()), threads) == ("Hi.", ["handlers"])
 
 
 def test_parse_gets_bare_json_from_any_model(mesh):
