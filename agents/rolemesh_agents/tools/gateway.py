@@ -47,7 +47,11 @@ class FrameworkError(Exception):
     """An agent's tool raised an exception that has a meaning to its framework, such as a request to try again.
 
     An adapter raises this in its place, with the JSON that it needs to rebuild it. A replayed call raises it again.
+    Guards screen `details` if that is a text for the model. Otherwise they screen the message.
     """
+
+    is_rewritten = False
+    """Whether a guard has changed the message. The model must then get no text from `details`."""
 
     def __init__(self, message: str, details: Any = None, entries: tuple[int, ...] = ()) -> None:
         super().__init__(message)

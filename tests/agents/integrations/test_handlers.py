@@ -12,13 +12,13 @@ from langchain.agents import create_agent
 from langchain.tools import ToolRuntime
 from langchain_openai import ChatOpenAI
 from openai import AsyncOpenAI
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 
 from rolemesh.integrations.langchain import RolemeshChatModel, RolemeshMiddleware
 from rolemesh_agents.roles.loaded import LoadedRole
 from rolemesh_broker.process.mesh_file import read_mesh
 from tests.support.cluster import write_project
-from tests.support.live_mesh import by_turn, calling, live_mesh, questions
+from tests.support.live_mesh import by_turn, calling, live_mesh, questions, told
 from tests.support.provider import call, calls
 
 pytestmark = pytest.mark.slow
@@ -31,6 +31,13 @@ roles:
   runs: {handler: "unused:runs", retries: 0, agent_tools: {confirm: {}}}
   misspelt: {handler: "unused:runs", agent_tools: {place_order: {}}}
   plain: {handler: "unused:runs", retries: 0}
+  masked: {handler: "unused:runs", retries: 0, guards: {tool_results: [{handler: "masking:mask"}]}}
+"""
+MASKING = """
+import json
+
+def mask(value):
+    return {"action": "rewrite", "value": json.loads(json.dumps(value).replace("4111", "****"))}
 """
 CONFIRM = calls(call("confirm"))
 ran = []
@@ -96,10 +103,12 @@ def running(tmp_path_factory):
     async def runs(value, ctx):
         return await mesh.handler(value, ctx)
 
-    handlers = dict.fromkeys(("runs", "misspelt", "plain"), runs)
+    handlers = dict.fromkeys(("runs", "misspelt", "plain", "masked"), runs)
+    folder = tmp_path_factory.mktemp("handlers")
+    (folder / "masking.py").write_text(MASKING)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ROLEMESH_KEEP_WARM", "0")  # These tests are about replays, which a warm handler does not need.
-        with live_mesh(tmp_path_factory.mktemp("handlers"), MESH, handlers=handlers) as mesh:
+        with live_mesh(folder, MESH, handlers=handlers) as mesh:
             yield mesh
 
 
@@ -134,6 +143,43 @@ def test_what_tools_changed_in_the_dependencies_is_there_after_a_wait(mesh, run_
     output = approved(mesh, start(mesh, handler)).result(30)["output"]
     assert output == [["first", "quick", "slow"], 2, "slow", {"quick": True, "slow": True}]
     assert sorted(ran) == ["quick", "slow"]
+
+
+class Card(BaseModel):
+    number: str
+
+    @field_validator("number")
+    @classmethod
+    def expired(cls, number):
+        raise ValueError(f"card {number} has expired")
+
+
+def read_card() -> str:
+    """Read the card."""
+    return Card(number="4111").number
+
+
+CARD_READERS = {
+    "pydantic_ai": lambda: pydantic_ai.Agent(tools=[read_card]),
+    "sdk": lambda: agents.Agent("clerk", tools=[agents.function_tool(read_card)]),
+    "langchain": lambda: create_agent(
+        RolemeshChatModel(model="chat"), [read_card], middleware=[RolemeshMiddleware("chat")]
+    ),
+}
+
+
+@pytest.mark.parametrize("framework", CARD_READERS)
+def test_the_model_gets_a_tools_error_as_a_guard_has_rewritten_it(mesh, framework):
+    config = agents.RunConfig(tool_error_formatter=lambda failure: str(failure.error))
+    options = {"run_config": config} if framework == "sdk" else {}
+
+    async def handler(_, ctx):
+        await ctx.run_agent(CARD_READERS[framework](), "Go.", model="chat", **options)
+
+    requests = mesh.script(calling(call("read_card")))
+    start(mesh, handler, "masked").result(30)
+    (error,) = told(requests[1])
+    assert "card **** has expired" in error and "4111" not in error
 
 
 @pytest.mark.parametrize("name", ["untyped", "moved"])

@@ -31,13 +31,14 @@ def recorded(error: Exception, notes: dict[str, str]) -> FrameworkError:
 def rebuilt(error: FrameworkError) -> Exception:
     """The exception has the first one's class as its base, and the text that the role's guards have passed."""
     details = error.details
+    text = str(error)
     if "problems" in details:
+        shown = [("value_error", ["error"], text)] if error.is_rewritten else details["problems"]
         problems = [
             InitErrorDetails(type=PydanticCustomError(kind, message), loc=tuple(place), input=None)
-            for kind, place, message in details["problems"]
+            for kind, place, message in shown
         ]
         return ValidationError.from_exception_data(details["title"], problems, hide_input=True)
-    text = str(error)
     members = {"__init__": BaseException.__init__, "__str__": lambda _: text, "__repr__": BaseException.__repr__}
     result = Exception(text)
     for base in filter(None, map(loaded_class, details["classes"])):

@@ -19,6 +19,7 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from rolemesh_agents.integrations.pydantic_ai.current_run import CURRENT_RUN, agent_code
 from rolemesh_agents.integrations.tools import Changeable, Run, ToolError
+from rolemesh_agents.models.delimit import as_text
 from rolemesh_agents.tools.gateway import FrameworkError, InvalidResult
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import InvalidInput
@@ -77,7 +78,7 @@ class _JournalledOperation:
         async def run_tool(call: ToolsetCallToolParams) -> Any:
             record = await self._run(call)
             if record["kind"] in _RAISED:
-                raise FrameworkError(record.get("message", record["kind"]), record)
+                raise FrameworkError(as_text(record.get("message", record.get("errors", record["kind"]))), record)
             is_plain = _PLAIN | record == _PLAIN | {"result": record.get("result")}
             return record["result"] if is_plain and not _is_whole_record(record["result"]) else {_WHOLE_RECORD: record}
 
@@ -98,6 +99,8 @@ class _JournalledOperation:
                 changeable=Changeable(lambda: schema, prepare),
             )
         except FrameworkError as error:
+            if error.is_rewritten and "errors" in error.details:
+                return error.details | {"kind": "model_retry", "message": str(error)}
             return error.details | ({"message": str(error)} if "message" in error.details else {})
         except ToolError as error:
             if error.raised:
