@@ -53,7 +53,8 @@ class RecordedTurns:
         self._following: defaultdict[tuple[str | None, int | None], list[JournalEntry]] = defaultdict(list)
         for entry in live.values():
             self._following[entry.within, entry.follows].append(entry)
-        written = {entry.request["tool"] if entry.kind == "question" else entry.name for entry in journal.must_replay}
+        written = {entry.name for entry in journal.must_replay if entry.kind != "question"}
+        written |= {entry.request.get("tool") for entry in journal.must_replay if entry.kind == "question"}
         written |= {tool.name for entry in journal.must_replay for tool in journal.enclosing(entry)}
         last_write = max((entry.number for entry in journal.must_replay), default=0)
         self._led_to_write: set[int | None] = set()

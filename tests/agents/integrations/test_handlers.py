@@ -19,6 +19,7 @@ from rolemesh_agents.roles.loaded import LoadedRole
 from rolemesh_broker.process.mesh_file import read_mesh
 from tests.support.cluster import write_project
 from tests.support.live_mesh import by_turn, calling, live_mesh, questions, told
+from tests.support.processes import until
 from tests.support.provider import call, calls
 
 pytestmark = pytest.mark.slow
@@ -143,6 +144,17 @@ def test_what_tools_changed_in_the_dependencies_is_there_after_a_wait(mesh, run_
     output = approved(mesh, start(mesh, handler)).result(30)["output"]
     assert output == [["first", "quick", "slow"], 2, "slow", {"quick": True, "slow": True}]
     assert sorted(ran) == ["quick", "slow"]
+
+
+def test_an_agent_runs_in_an_attempt_that_replays_a_question_for_the_user(mesh):
+    async def handler(_, ctx):
+        return await with_pydantic_ai(ctx, Basket(), await ctx.ask_person("Which one?", audience="user"))
+
+    mesh.script(lambda request: request.messages[-1]["content"])
+    run = start(mesh, handler)
+    (wait,) = until(lambda: [wait for wait in run.waits() if wait.kind == "user"])
+    mesh.client.answer(wait.name, "The red one.")
+    assert run.result(30)["output"] == "The red one."
 
 
 class Card(BaseModel):
