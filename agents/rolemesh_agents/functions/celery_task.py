@@ -181,7 +181,7 @@ class TaskAttempt:
             return PermanentError("self.retry() was given other arguments, but every attempt gets the same input")
         else:
             countdown = self.retry.options.get("countdown")
-            when = countdown or self.retry.options.get("eta") or countdown
+            when = countdown or self.retry.options.get("eta") or countdown  # A countdown of 0 gives way to an eta.
         if isinstance(when, datetime | str):
             when = (maybe_make_aware(maybe_iso8601(when)) - datetime.now(UTC)).total_seconds()
         cause = error.exc if isinstance(error, Retry) else None

@@ -22,13 +22,13 @@ from rolemesh_agents.models.text import words_of
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.conversion.declared_type import ANY_JSON, DeclaredType
 from rolemesh_protocol.errors import CallFailed, Code, InvalidInput
+from rolemesh_protocol.key_paths import KeyPath, value_at
 from rolemesh_protocol.mesh.model import Guard
 from rolemesh_protocol.messages.waits import Delegation
 from rolemesh_protocol.runs.calls import JournalEntry
 
 log = structlog.get_logger()
 
-_Path = tuple[str | int, ...]
 _Ask = Callable[[Any], Awaitable[Verdict | None]]
 """This returns a guard's verdict, or None if the guard cannot take a value of that shape."""
 
@@ -147,7 +147,7 @@ class _GuardAdapter:
         self._ask_guard = ask
         self._input = task_input
         self._places = sorted(_strings(task_input, ()), key=lambda place: -len(place[1]))[:_MAX_FIELDS]
-        self._text_fields: asyncio.Future[list[_Path]] | None = None
+        self._text_fields: asyncio.Future[list[KeyPath]] | None = None
         self._verdicts: dict[str, asyncio.Future[Verdict | None]] = {}
 
     def is_like_input(self, value: Any) -> bool:
@@ -190,7 +190,8 @@ class _GuardAdapter:
         paths = await self._text_fields
         if not paths:  # The input has no free text, so the guard may have no opinion on text at all.
             if self._places and (own := await self._ask(self._input)):
-                _apply(own, self._input)  # If only a person let this input pass, every probe failed and proved nothing.
+                # If the guard stops the task's own input, which a person let pass, then the probes prove nothing.
+                _apply(own, self._input)
             verdict = await self._ask(text)
             return words_of(_apply(verdict, text)) if verdict else text
         for path in paths:
@@ -201,14 +202,14 @@ class _GuardAdapter:
             text = words_of(found)
         return text
 
-    async def _find_text_fields(self) -> list[_Path]:
+    async def _find_text_fields(self) -> list[KeyPath]:
         """Find the input's free-text fields: those where the guard accepts other words, unlike an id or a choice."""
         if isinstance(self._input, str):
             return [()]
         free = await asyncio.gather(*(self._is_free_text(path, text) for path, text in self._places))
         return [path for (path, _), is_free in zip(self._places, free, strict=True) if is_free]
 
-    async def _is_free_text(self, path: _Path, text: str) -> bool:
+    async def _is_free_text(self, path: KeyPath, text: str) -> bool:
         """The second probe is for a text that is at the guard's limit of length, or that the guard objects to."""
         for probe in (f"{text} {_PROBE}.", f"{_PROBE} a lot."):
             verdict = await self._ask(_replaced(self._input, path, probe))
@@ -224,7 +225,7 @@ def _apply(verdict: Verdict, value: Any) -> Any:
     return verdict.value if verdict.action == "rewrite" else value
 
 
-def _strings(value: Any, path: _Path) -> Iterator[tuple[_Path, str]]:
+def _strings(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
     """Yield each string with its path. Only a list's first item is visited, as the others have the same shape."""
     if isinstance(value, str):
         yield path, value
@@ -233,7 +234,7 @@ def _strings(value: Any, path: _Path) -> Iterator[tuple[_Path, str]]:
             yield from _strings(each, (*path, key))
 
 
-def _replaced(value: Any, path: _Path, text: str) -> Any:
+def _replaced(value: Any, path: KeyPath, text: str) -> Any:
     if not path:
         return text
     changed = value.copy()
@@ -241,10 +242,8 @@ def _replaced(value: Any, path: _Path, text: str) -> Any:
     return changed
 
 
-def _at(value: Any, path: _Path) -> Any:
+def _at(value: Any, path: KeyPath) -> Any:
     try:
-        for key in path:
-            value = value[key]
+        return value_at(value, path)
     except (LookupError, TypeError):
         return None
-    return value

@@ -42,7 +42,7 @@ class AgentCalls:
     _open_stream: Callable[[], TextStream | None]
     _stream: AnswerStream | None = None
     adapter_state: dict[type, Any] = field(default_factory=dict)
-    """An adapter that outlives the attempt keeps here what it knows of it, by its class."""
+    """An adapter that serves many attempts keeps its state for this one here, under that state's class."""
     has_http_client: bool = False
     """Whether the handler has used `ctx.openai` or `ctx.http_client`."""
     model_calls: int = 0
@@ -131,16 +131,15 @@ class AgentCalls:
         own = OwnTool(name, compute, asyncio.get_running_loop())
         return (await self._guarded(self._tools.tracker.checkpoint(name, request, own.result))).result
 
-    async def hold(self, connection: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    async def keep_open(self, connection: Coroutine[Any, Any, None]) -> None:
         """Run a coroutine that outlives the attempt, on the worker's loop. It is cancelled when the worker stops."""
 
-        async def start() -> asyncio.Task[None]:
+        async def start() -> None:
             task = asyncio.create_task(connection, context=Context())
-            self._catalog.held.add(task)
-            task.add_done_callback(self._catalog.held.discard)
-            return task
+            self._catalog.connection_tasks.add(task)
+            task.add_done_callback(self._catalog.connection_tasks.discard)
 
-        return await self._tools.tracker.on_worker_loop(start())
+        await self._tools.tracker.on_worker_loop(start())
 
     async def refuse(self, feature: str) -> NoReturn:
         """End the attempt, because the agent uses a feature that can be neither metered nor replayed."""
@@ -158,11 +157,11 @@ class AgentCalls:
         tracker.fatal = tracker.fatal or to_attempt_error(failure, self._tools.scrub)
         tracker.loop.call_soon_threadsafe(tracker.abort, tracker.fatal)
 
-    async def _refuse_if_misspelt(self, unlisted: str) -> None:
+    async def _refuse_if_misspelt(self, tool: str) -> None:
         """While a name with rules matches no tool, any unlisted tool may be the one that was meant."""
         unseen = [name for name in self.role.agent_tools if name not in self._offered and self.is_restricted(name)]
         if unseen and (problem := unknown_tool(unseen, self._offered)):
-            advice = f"So {unlisted} was not run. If the name is that of a tool that appears later, list {unlisted} too"
+            advice = f"So {tool} was not run. If the name is that of a tool that appears later, list {tool} too"
             await self.fail(CallFailed(Code.MISCONFIGURED, f"{problem.removesuffix('.')}\n{advice}"))
 
     def _watch(self, deps: Any) -> Dependencies | None:

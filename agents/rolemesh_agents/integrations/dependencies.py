@@ -21,10 +21,10 @@ from rolemesh_protocol.secrets import Scrubber
 
 _ITEMS = "items"
 """The only field of dependencies that are a list or a set."""
-_WATCHED: WeakValueDictionary[int, "Dependencies"] = WeakValueDictionary()
-"""By its id, who has last seen a mutable object. This tells which objects several attempts share."""
-_SEEN: WeakValueDictionary[int, Any] = WeakValueDictionary()
-"""The dependencies of earlier attempts that still exist, by their id."""
+_WATCHERS: WeakValueDictionary[int, "Dependencies"] = WeakValueDictionary()
+"""The latest watcher of each mutable object, by the object's id. It shows which objects several attempts share."""
+_KNOWN_ROOTS: WeakValueDictionary[int, Any] = WeakValueDictionary()
+"""The dependencies that any attempt has watched and that still exist, by their id. It holds no dict or list."""
 _LOCK = threading.Lock()
 _CANNOT_REBUILD = (AttributeError, KeyError, PydanticUserError, TypeError, ValueError)
 
@@ -41,14 +41,14 @@ class Dependencies:
         self._first_values = self._fields()
         with _LOCK:
             for key in map(id, [root, *filter(_is_mutable, self._first_values.values())]):
-                if (other := _WATCHED.get(key)) and (other._journal is not journal or key in other._shared):
+                if (other := _WATCHERS.get(key)) and (other._journal is not journal or key in other._shared):
                     other._shared.add(key)
                     self._shared.add(key)
-                _WATCHED[key] = self
-            if id(root) in _SEEN:
+                _WATCHERS[key] = self
+            if id(root) in _KNOWN_ROOTS:
                 self._shared.add(id(root))
             with suppress(TypeError):  # A dict or a list has no weak references.
-                _SEEN[id(root)] = root
+                _KNOWN_ROOTS[id(root)] = root
         self._initial = self.snapshot()
         self._versions: dict[str, int] = {}
         """The entry number of each field's latest change. Parallel calls are not replayed in the order they ended."""
@@ -81,9 +81,9 @@ class Dependencies:
             is_restored = name in self._fields() and jsonvalue.fingerprint(snapshot(value)) == change["to"]
             if not is_restored and latest <= recorded.number:  # Otherwise it would undo a new call's change.
                 is_restored = self._apply(name, change)
-            excuse = f"{recorded.key}:{name}"
-            if not is_restored and not self._journal.has(excuse):
-                self._journal.add_checkpoint(excuse, "lost change", name)
+            reported_key = f"{recorded.key}:{name}"
+            if not is_restored and not self._journal.has(reported_key):
+                self._journal.add_checkpoint(reported_key, "lost change", name)
                 why = "it had another value then" if "patch" in change else "the journal cannot hold its value"
                 message = (
                     f"in an earlier attempt, the tool {call.name} changed `{name}` in the agent's deps or context. "
@@ -122,7 +122,8 @@ class Dependencies:
             if (patch := change["patch"]) is None:
                 (root if isinstance(root, dict) else vars(root)).pop(name, None)
                 return True
-            is_assignment = "value" in patch and id(root) in _SEEN  # A dict may be shared without our knowing.
+            # Sharing cannot always be noticed for a dict, so an assignment to its key needs the same old value too.
+            is_assignment = "value" in patch and id(root) in _KNOWN_ROOTS
             if not is_assignment and jsonvalue.fingerprint(initial) != change["from"]:
                 return includes(initial, patch)  # An object that has outlived the earlier attempt still has it.
             value = self._rebuilt(name, patched(initial, patch))

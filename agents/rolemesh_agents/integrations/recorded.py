@@ -91,26 +91,26 @@ class RecordedTurns:
             raise CallFailed(Code.JOURNAL_MISMATCH, message)
         following = self._following.get((ENCLOSING_TOOL.get(), previous.entry.number if previous else None))
         if following and not self._journal.has(key):
-            continues = previous is not None and "tool_results" in added and "earlier" not in added
+            answers_calls = previous is not None and "tool_results" in added and "earlier" not in added
             unclaimed = [entry for entry in following if entry.key not in self._claimed]
 
             def of_this_agent(entries: Iterable[JournalEntry]) -> list[JournalEntry]:
-                return [entry for entry in entries if continues or _could_be_same_agent(entry.request, setup)]
+                return [entry for entry in entries if answers_calls or _could_be_same_agent(entry.request, setup)]
 
             same = of_this_agent(entry for entry in unclaimed if is_same and _messages(entry.request) == added)
-            usable = [entry for entry in same if self._keeps_answer(entry, model, setup)]
+            usable = [entry for entry in same if self._may_reuse(entry, model, setup)]
             usable = [entry for entry in usable if _differs_only_in_time(entry.request, setup)] or usable
             if not (same_messages := bool(usable)) and not self._strict:
                 usable = of_this_agent(entry for entry in unclaimed if entry.number in self._led_to_write)
-                if not (continues or (self._runs_alone and previous is None)):
+                if not (answers_calls or (self._runs_alone and previous is None)):
                     usable = [entry for entry in usable if _similar(entry.request, added, "user")]
-            if found := await self._choose(usable, same_messages=same_messages, answers_calls=continues):
+            if found := await self._choose(usable, same_messages=same_messages, answers_calls=answers_calls):
                 self._claimed[found.key] = True
                 return found.key, found in same
         self._claimed[key] = False
         return key, is_same
 
-    def _keeps_answer(self, entry: JournalEntry, model: str, setup: dict[str, Any]) -> bool:
+    def _may_reuse(self, entry: JournalEntry, model: str, setup: dict[str, Any]) -> bool:
         """Whether a turn with the same messages is reused, although its instructions or tools were different."""
         if self._strict:
             return entry.name == model and _timeless(setup) in self._setups[entry.number]

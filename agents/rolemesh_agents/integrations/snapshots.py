@@ -13,8 +13,8 @@ from uuid import UUID
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-_DEPTH = 12
-_MOST_PARTS = 10_000
+_MAX_DEPTH = 12
+_MAX_PARTS = 10_000
 """A larger value is described by its length alone, because snapshots are taken on the event loop."""
 _SCALARS = (float, date, time, timedelta, Decimal, Enum, PurePath, UUID)
 
@@ -31,13 +31,13 @@ def snapshot(value: Any) -> Any:
     parts = count(1)
 
     def describe(part: Any, parents: tuple[int, ...]) -> Any:
-        if next(parts) > _MOST_PARTS:
+        if next(parts) > _MAX_PARTS:
             raise _TooLarge
         if part is None or type(part) in (str, int, bool):
             return part
         if isinstance(part, _SCALARS):
             return to_jsonable_python(part, inf_nan_mode="strings", fallback=repr)
-        if id(part) not in parents and len(parents) < _DEPTH:
+        if id(part) not in parents and len(parents) < _MAX_DEPTH:
             parents = (*parents, id(part))
             if isinstance(part, dict):
                 return {str(describe(key, parents)): describe(each, parents) for key, each in part.copy().items()}

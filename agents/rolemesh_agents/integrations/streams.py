@@ -29,7 +29,7 @@ class AnswerStream:
         self._readers.flush()
 
     def finish(self, output: Any) -> None:
-        """Leave readers with the agent's output: its text, or else its JSON. Any thread may call this."""
+        """Leave readers with the agent's output: its text, or else its JSON. It may be called on any event loop."""
         try:
             text = as_text(ANY_JSON.plain(output))
         except InvalidInput:

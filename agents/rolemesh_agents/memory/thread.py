@@ -87,7 +87,7 @@ class ThreadLoader:
         summary_id = read.get(TO_SCREEN, settings)
         for start in range(0, len(older), _TURNS_PER_CALL):
             batch = older[start : start + _TURNS_PER_CALL]
-            # The summary has its own entry, because a retry asks the models again and the summary was not what failed.
+            # A retry makes the failed attempt's model calls again. With an entry of its own, the summary is kept.
             key = self.journal.next_key("summary", settings)
             if recorded := self.journal.find(key):
                 summary = recorded.result

@@ -44,12 +44,12 @@ class RunWatchers:
 
     async def _watch(self, task_id: str, has_run_ended: HasRunEnded, traceparent: str) -> None:
         began = time.monotonic()
-        was_going = False  # An undo may be redriven after its run has ended, and its task must then go on.
+        was_running = False  # An undo may be redriven after its run has ended, and its task must then go on.
         while not await has_run_ended():
-            was_going = True
+            was_running = True
             await asyncio.sleep(min(_LONGEST_PAUSE, _SHORTEST_PAUSE + _PAUSE_SHARE * (time.monotonic() - began)))
         del self._watchers[task_id]
-        if was_going:
+        if was_running:
             self._agent.in_background(self._cancel(task_id, traceparent))
 
     async def _cancel(self, task_id: str, traceparent: str) -> None:

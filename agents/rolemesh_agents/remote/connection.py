@@ -26,7 +26,7 @@ from rolemesh_agents.tools.gateway import OutcomeUnknown
 from rolemesh_protocol.errors import PermanentError, RetryableError
 from rolemesh_protocol.wording import listing
 
-AT_WORK = (TaskState.TASK_STATE_UNSPECIFIED, TaskState.TASK_STATE_SUBMITTED, TaskState.TASK_STATE_WORKING)
+WORKING_STATES = (TaskState.TASK_STATE_UNSPECIFIED, TaskState.TASK_STATE_SUBMITTED, TaskState.TASK_STATE_WORKING)
 
 _BINDINGS = ("JSONRPC", "HTTP+JSON")
 _NOT_TAKEN = (408, 425, 429)
@@ -75,21 +75,21 @@ class RemoteAgent:
         self._background: set[asyncio.Future[object]] = set()
 
     async def takes_json(self) -> bool:
-        return (await self._connected()).takes_json
+        return (await self._connect()).takes_json
 
     async def send(self, message: Message, traceparent: str) -> StreamResponse:
         """The agent is asked to answer at once with its task. One that does not may take as long as the attempt."""
-        client = (await self._connected()).client
+        client = (await self._connect()).client
         context = ClientCallContext(service_parameters={"traceparent": traceparent}, timeout=86400)
-        with self._explained():
+        with self._classifying_errors():
             replies = client.send_message(SendMessageRequest(message=message), context=context)
             (reply,) = [each async for each in replies]
         return reply
 
     async def task(self, task_id: str, traceparent: str) -> Task:
-        client = (await self._connected()).client
+        client = (await self._connect()).client
         context = ClientCallContext(service_parameters={"traceparent": traceparent})
-        with self._explained():
+        with self._classifying_errors():
             return await client.get_task(GetTaskRequest(id=task_id, history_length=0), context=context)
 
     async def is_open(self, task_id: str, traceparent: str) -> bool:
@@ -98,11 +98,11 @@ class RemoteAgent:
             state = (await self.task(task_id, traceparent)).status.state
         except TaskLost:
             return False
-        return state in AT_WORK or state == TaskState.TASK_STATE_INPUT_REQUIRED
+        return state in WORKING_STATES or state == TaskState.TASK_STATE_INPUT_REQUIRED
 
     async def cancel(self, task_id: str) -> None:
-        client = (await self._connected()).client
-        with self._explained():
+        client = (await self._connect()).client
+        with self._classifying_errors():
             await client.cancel_task(CancelTaskRequest(id=task_id))
 
     def in_background(self, work: Awaitable[object]) -> None:
@@ -116,11 +116,11 @@ class RemoteAgent:
             await asyncio.wait(self._background, timeout=_CLOSE_SECONDS)
         await self._http.aclose()
 
-    async def _connected(self) -> _Endpoint:
+    async def _connect(self) -> _Endpoint:
         if self._endpoint:
             return self._endpoint
         try:
-            with self._explained():
+            with self._classifying_errors():
                 is_card = self._url.path.endswith(".json")
                 card = await A2ACardResolver(self._http, str(self._url)).get_agent_card("/" if is_card else None)
         except OutcomeUnknown as error:  # Reading the card starts nothing.
@@ -164,17 +164,17 @@ class RemoteAgent:
             request.headers["Authorization"] = f"Bearer {key}"
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _classifying_errors(self) -> Iterator[None]:
         try:
             yield
         except PermanentError:
             raise
         except Exception as error:  # noqa: BLE001 - for a malformed reply, the SDK raises all kinds
             self._endpoint = None  # The agent may have moved, so the next request reads its card again.
-            raise _meaning_of(error) from None
+            raise _classified(error) from None
 
 
-def _meaning_of(error: Exception) -> Exception:
+def _classified(error: Exception) -> Exception:
     """The messages of the HTTP library are left out, because they quote the URL."""
     cause = error.__cause__
     if isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout):

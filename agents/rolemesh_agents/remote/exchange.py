@@ -20,7 +20,7 @@ from rolemesh_agents.calls.tool_schema import ToolSchema
 from rolemesh_agents.calls.tracker import CallTracker, Suspend
 from rolemesh_agents.functions.context import BaseContext
 from rolemesh_agents.remote.cancellation import HasRunEnded, RunWatchers, logging_failure_to_cancel
-from rolemesh_agents.remote.connection import AT_WORK, InvalidMessage, RateLimited, RemoteAgent, TaskLost
+from rolemesh_agents.remote.connection import WORKING_STATES, InvalidMessage, RateLimited, RemoteAgent, TaskLost
 from rolemesh_agents.remote.parts import output_of, parts_of, text_in
 from rolemesh_agents.tools.gateway import (
     BoundCall,
@@ -85,17 +85,18 @@ class Exchange:
 
     async def ask(self, value: Any, notes: str, after: RemoteState | None) -> RemoteState:
         """Send a message, and wait. It answers the question in `after`, or else starts a task in the same context."""
-        answers = after if after and after.state == "input_required" else None
-        if not answers:
+        question = after if after and after.state == "input_required" else None
+        if not question:
             self.entries = []
 
         async def new_id() -> str:
             return str(uuid.uuid4())
 
-        self.entries.append(named := await self.tracker.checkpoint("a2a message id", None, new_id))
+        id_entry = await self.tracker.checkpoint("a2a message id", None, new_id)
+        self.entries.append(id_entry)
         arguments = {
-            "message_id": named.result,
-            "task_id": answers.task_id if answers else "",
+            "message_id": id_entry.result,
+            "task_id": question.task_id if question else "",
             "context_id": after.context_id if after else "",
             "input": value,
             "notes": notes,
@@ -108,9 +109,9 @@ class Exchange:
             return RemoteState(state="completed", output=sent.get("output"), context_id=sent.get("context_id", ""))
         self._open_task = task_id = sent["task_id"]
         self.watchers.start(task_id, self.has_run_ended, self.traceparent)
-        if answers and "refusal" in sent:
-            return answers.model_copy(update={"refusal": sent["refusal"]})
-        entry = await self.tracker.checkpoint("a2a task", named.result, lambda: self._wait(task_id, answers))
+        if question and "refusal" in sent:
+            return question.model_copy(update={"refusal": sent["refusal"]})
+        entry = await self.tracker.checkpoint("a2a task", id_entry.result, lambda: self._wait(task_id, question))
         self.entries.append(entry)
         reached = RemoteState.model_validate(entry.result)
         if reached.state != "input_required":
@@ -120,10 +121,15 @@ class Exchange:
 
     async def _call_tool(self, arguments: dict[str, Any]) -> Any:
         """After a 429 the attempt is suspended, which uses no retry and holds no worker."""
-        tool, id = self.as_tool(self), arguments["message_id"]
+        tool = self.as_tool(self)
         try:
             return await self.gateway.call(
-                SEND_TOOL, arguments, own=tool, call_id=id, on_end=self.entries.append, by_code=True
+                SEND_TOOL,
+                arguments,
+                own=tool,
+                call_id=arguments["message_id"],
+                on_end=self.entries.append,
+                by_code=True,
             )
         except ToolFailed as failure:
             attempt = self.entries[-1].attempt
@@ -182,8 +188,8 @@ class Exchange:
         began = time.monotonic()
         has_warned = False
         task = self._sent_task()
-        while task is None or task.status.state in AT_WORK or (answered and _digest(task) == answered.status):
-            if task and task.status.state in AT_WORK:
+        while task is None or task.status.state in WORKING_STATES or (answered and _digest(task) == answered.status):
+            if task and task.status.state in WORKING_STATES:
                 answered = None
             pause = min(_LONGEST_PAUSE, _SHORTEST_PAUSE + _PAUSE_SHARE * (time.monotonic() - began))
             await asyncio.sleep(pause)
@@ -207,12 +213,12 @@ class Exchange:
 
     async def _state_of(self, task: Task) -> RemoteState:
         state = TaskState.Name(task.status.state).removeprefix("TASK_STATE_").lower()
-        said = task.status.message.parts
-        groups = [artifact.parts for artifact in task.artifacts] or [said]
+        status_parts = task.status.message.parts
+        groups = [artifact.parts for artifact in task.artifacts] or [status_parts]
         return RemoteState(
             state=state,
             output=await output_of(groups, self.files) if state == "completed" else None,
-            text="" if state == "completed" else text_in(said),
+            text="" if state == "completed" else text_in(status_parts),
             task_id=task.id,
             context_id=task.context_id,
             status=_digest(task),

@@ -34,7 +34,7 @@ class ToolCatalog:
     """These functions are used instead of the tools with the same names."""
     wrap: ToolWrapper
     loaded: dict[str, LoadedTool] = field(default_factory=dict)
-    held: set[asyncio.Task[None]] = field(default_factory=set)
+    connection_tasks: set[asyncio.Task[None]] = field(default_factory=set)
     """Each of these tasks keeps one of an agent's connections open, until it is cancelled."""
     _servers: dict[str, "McpClient"] = field(default_factory=dict)
 
@@ -65,9 +65,9 @@ class ToolCatalog:
         return McpTool(name, self._servers[spec.mcp], spec.name or name, spec.description)
 
     async def close(self) -> None:
-        for task in self.held:
+        for task in self.connection_tasks:
             task.cancel()
-        await asyncio.gather(*self.held, return_exceptions=True)
+        await asyncio.gather(*self.connection_tasks, return_exceptions=True)
         await asyncio.gather(*(server.close() for server in self._servers.values()))
 
 

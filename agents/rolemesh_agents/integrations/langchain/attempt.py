@@ -19,7 +19,7 @@ class Attempt:
 
     calls: AgentCalls
     writes: dict[str, asyncio.Future[Any]] = field(default_factory=dict)
-    """The calls that are writes, or in which a subagent has written, by their tool, id and arguments."""
+    """The calls that are writes, or in which a subagent has written, by a digest of the call."""
     written_in: dict[str, str] = field(default_factory=dict)
     """The name of a write that has started in each namespace."""
     started: set[str] = field(default_factory=set)

@@ -110,7 +110,7 @@ def class_name(cls: type) -> str:
 
 
 def loaded_class(name: str) -> Any:
-    """The class with this name, or None. Nothing is imported on the journal's word."""
+    """The class with this name, or None. It imports nothing, because a name in the journal is not trusted."""
     module, _, path = name.partition(":")
     found: Any = sys.modules.get(module)
     for part in path.split("."):

@@ -13,7 +13,7 @@ from agents.tracing.processors import default_processor
 from rolemesh_agents.integrations.calls import AgentCalls
 from rolemesh_agents.integrations.instances import instances_of
 from rolemesh_agents.integrations.openai_agents.model import request_fields
-from rolemesh_agents.integrations.openai_agents.run import AgentRun, most_turns
+from rolemesh_agents.integrations.openai_agents.run import AgentRun, max_turns
 from rolemesh_agents.integrations.openai_api import responses
 from rolemesh_agents.models.chat import UserMessage
 from rolemesh_protocol.errors import CallFailed, Code, InvalidInput, InvalidMesh
@@ -58,7 +58,7 @@ class OpenAIAgentsAdapter:
         config = RunConfig(tool_not_found_behavior="return_error_to_model")
         config.tracing_disabled = not _tracing_is_set_up(config)
         rejected: list[agents.RunErrorHandlerInput[Any]] = []
-        options = {"max_turns": most_turns(calls), "error_handlers": {"invalid_final_output": rejected.append}}
+        options = {"max_turns": max_turns(calls), "error_handlers": {"invalid_final_output": rejected.append}}
         try:
             result = await AgentRun(calls, model, config).run(agent, [*items, _user_item(message)], **options)
         except agents.ModelBehaviorError:
@@ -74,7 +74,7 @@ class OpenAIAgentsAdapter:
                 Code.BLOCKED, f"the tool guardrail {error.guardrail.get_name()} stopped the agent"
             ) from None
         except agents.MaxTurnsExceeded:
-            why = f"the agent has taken {most_turns(calls)} turns, which is one more than max_tool_calls"
+            why = f"the agent has taken {max_turns(calls)} turns, which is one more than max_tool_calls"
             raise CallFailed(Code.TOO_MANY_CALLS, why) from None
         return result.final_output, (result.last_agent, result.to_input_list())
 

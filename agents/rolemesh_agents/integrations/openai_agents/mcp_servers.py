@@ -42,7 +42,7 @@ class JournalledServer:
         new = _Connection(server)
         connection = _CONNECTIONS.setdefault(id(server), new)
         if connection is new:
-            await asyncio.shield(self.calls.hold(connection.hold()))
+            await asyncio.shield(self.calls.keep_open(connection.run()))
         return await connection.request(send)
 
 
@@ -58,7 +58,7 @@ class _Connection:
         self._opened: Future[asyncio.Task[Any]] = Future()
         self._opened.set_running_or_notify_cancel()  # A waiter that is cancelled must not cancel it for the others.
 
-    async def hold(self) -> None:
+    async def run(self) -> None:
         server: Any = self._server
         try:
             await server.connect()
@@ -74,18 +74,18 @@ class _Connection:
 
     async def request(self, send: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """If a request fails and the server no longer answers, the next request connects again."""
-        holder = await asyncio.wrap_future(self._opened)
+        owner = await asyncio.wrap_future(self._opened)
 
         async def send_or_close() -> T:
             try:
                 return await send()
             except Exception:
-                if not await _is_alive(self._server) and not holder.cancelling():
-                    holder.cancel()
-                    await asyncio.wait([holder])
+                if not await _is_alive(self._server) and not owner.cancelling():
+                    owner.cancel()
+                    await asyncio.wait([owner])
                 raise
 
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(send_or_close(), holder.get_loop()))
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(send_or_close(), owner.get_loop()))
 
 
 _CONNECTIONS: dict[int, _Connection] = {}

@@ -104,7 +104,7 @@ def request_fields(
         refuse("the model setting `extra_query`")
     for name in settings.extra_headers or ():
         warn_not_sent(f"header {name}")
-    offered = [*map(tool_field, tools)]
+    offered = [*map(_tool_field, tools)]
     offered += (_function(each.tool_name, each.tool_description, each.input_json_schema) for each in handoffs)
     choice: Any = settings.tool_choice
     if choice not in (None, "auto", "none", "required"):
@@ -123,7 +123,7 @@ def request_fields(
     }
 
 
-def tool_field(tool: Tool) -> dict[str, Any]:
+def _tool_field(tool: Tool) -> dict[str, Any]:
     """Raises CallFailed for any tool but a plain function tool."""
     if not isinstance(tool, FunctionTool):
         refuse(f"the tool {type(tool).__name__}", "Only function tools and MCP servers can be metered and replayed")

@@ -70,7 +70,7 @@ class AgentRun:
         self._agents: dict[int, Agent[Any]] = {}
         self._tools: dict[int, tuple[FunctionTool, FunctionTool]] = {}
         """Each of the user's tools and its copy. Keeping the first stops its id from being reused."""
-        self._handled: dict[str, Exception] = {}
+        self._tool_errors: dict[str, Exception] = {}
         self._stream = calls.open_stream()
         self._holds_text = False
         """Whether a guardrail may yet refuse the text, which is then streamed only at the end."""
@@ -100,7 +100,7 @@ class AgentRun:
 
     async def _note_error(self, failure: ToolErrorFormatterArgs[Any]) -> str | None:
         if failure.error:
-            self._handled[failure.call_id] = failure.error
+            self._tool_errors[failure.call_id] = failure.error
         formatter = self._user_config.tool_error_formatter
         return await resolved(formatter(failure)) if formatter else None
 
@@ -138,12 +138,12 @@ class AgentRun:
 
     def _journalled(self, tool: FunctionTool) -> FunctionTool:
         if id(tool) not in self._tools:
-            around = (
+            wrap_call = (
                 self._call_agent_tool
                 if runs_agent(tool)
                 else partial(default_client.inside_tool, self._calls, self._model)
             )
-            self._tools[id(tool)] = (tool, JournalledTool(tool, self._calls, self._handled, around).as_tool())
+            self._tools[id(tool)] = (tool, JournalledTool(tool, self._calls, self._tool_errors, wrap_call).as_tool())
         return self._tools[id(tool)][1]
 
     async def _call_agent_tool(self, context: ToolContext[Any], invoke: Callable[[], Awaitable[Any]]) -> Any:
@@ -155,40 +155,42 @@ class AgentRun:
         seen: list[CallModelData[Any]] = []
         results: list[RunResult] = []
 
-        async def see(data: CallModelData[Any]) -> Any:
+        async def record_input(data: CallModelData[Any]) -> Any:
             seen.append(data)
             own_filter = self._user_config.call_model_input_filter
-            return await resolved(own_filter(data)) if own_filter and not _acts(data.agent) else data.model_data
+            if own_filter and not _has_tools_or_handoffs(data.agent):
+                return await resolved(own_filter(data))
+            return data.model_data
 
         async def ask(chat: Chat) -> Reply:
             data = seen[-1]
-            if not _acts(data.agent):
+            if not _has_tools_or_handoffs(data.agent):
                 return await self._calls.ask(self._model, chat)
             inner = AgentRun(self._calls, self._model, self._user_config)
             copied = inner._copy_of(data.agent)
             copied.input_guardrails = []  # The original runs its guardrails.
             copied.output_guardrails = []
-            turns = most_turns(self._calls)
+            turns = max_turns(self._calls)
             results.append(await inner.run(data.agent, data.model_data.input, context=data.context, max_turns=turns))
             return _as_reply(results[-1])
 
         config = context.run_config = self._config(ask)
-        config.call_model_input_filter = see
+        config.call_model_input_filter = record_input
         config.model_settings = _without_timeout(config.model_settings)
         output = await invoke()
-        took_turns = results and len(results[-1].raw_responses) > 1 and context.tool_call_id not in self._handled
+        took_turns = results and len(results[-1].raw_responses) > 1 and context.tool_call_id not in self._tool_errors
         if took_turns and output not in (results[-1].final_output, _as_reply(results[-1]).text):
             # An extractor has made this output from the last message alone, and may have needed the others.
             await self._calls.refuse(f"`custom_output_extractor` on {context.tool_name}, whose agent calls tools")
         return output
 
 
-def most_turns(calls: AgentCalls) -> int:
+def max_turns(calls: AgentCalls) -> int:
     """The role's `max_tool_calls` bounds a run for which the user has chosen no `max_turns`."""
     return (calls.role.max_tool_calls or DEFAULT_MODEL_CALLS) + 1
 
 
-def _acts(agent: Agent[Any]) -> bool:
+def _has_tools_or_handoffs(agent: Agent[Any]) -> bool:
     return bool(agent.tools or agent.mcp_servers or agent.handoffs)
 
 

@@ -30,14 +30,14 @@ from rolemesh_protocol.conversion.declared_type import ANY_JSON, DeclaredType
 from rolemesh_protocol.errors import InvalidInput, InvalidMesh, RetryableError
 from rolemesh_protocol.mesh.model.resources import ApprovalRule
 
-_RULES = (
+_COPIED_FIELDS = (
     *("is_enabled", "tool_input_guardrails", "tool_output_guardrails", "custom_data_extractor"),
     *("strict_json_schema", "defer_loading", "allowed_callers"),
 )
 _CONTENT = (ToolOutputText, ToolOutputImage, ToolOutputFileContent)
 
 
-Invoke = Callable[[ToolContext[Any], Callable[[], Awaitable[Any]]], Awaitable[Any]]
+CallWrapper = Callable[[ToolContext[Any], Callable[[], Awaitable[Any]]], Awaitable[Any]]
 
 
 def runs_agent(tool: FunctionTool) -> bool:
@@ -60,10 +60,10 @@ class JournalledTool:
 
     _tool: FunctionTool
     _calls: AgentCalls
-    _handled: dict[str, Exception]
+    _tool_errors: dict[str, Exception]
     """The exceptions that the SDK has turned into text for the model, by the id of their call."""
-    _around: Invoke
-    """This is given the call to make, when the journal does not hold its result."""
+    _wrap_call: CallWrapper
+    """This wraps each real run of the tool. A replayed call does not reach it."""
 
     def as_tool(self) -> FunctionTool:
         copied = copy.copy(self._tool)
@@ -73,7 +73,7 @@ class JournalledTool:
         copied.timeout_seconds = None
         if copied.output_json_schema:
             # The SDK would check an error's text against that schema too. `_as_json` writes the results instead.
-            fields = {name: getattr(copied, name) for name in _RULES}
+            fields = {name: getattr(copied, name) for name in _COPIED_FIELDS}
             return FunctionTool(copied.name, copied.description, copied.params_json_schema, self._call, **fields)
         return copied
 
@@ -117,8 +117,8 @@ class JournalledTool:
         if callable(is_enabled) and context.agent and not await resolved(is_enabled(context, context.agent)):
             raise ModelBehaviorError(f"the tool {self._tool.name} has been disabled since the model called it")
         invoke = partial(invoke_function_tool, function_tool=self._tool, context=context, arguments=written)
-        output = await self._around(context, invoke)
-        if error := self._handled.pop(context.tool_call_id, None):
+        output = await self._wrap_call(context, invoke)
+        if error := self._tool_errors.pop(context.tool_call_id, None):
             if isinstance(error, RetryableError):
                 raise error
             raise FrameworkError(f"{type(error).__name__}: {error}", output)

@@ -92,7 +92,7 @@ class ChatBuilder:
             invalid(f"the tool call {call.id!r:.80} has no result")
 
     def build(
-        self, request: Fields, schema: dict[str, Any] | None, longest: Any, effort: Any, stop: tuple[str, ...] = ()
+        self, request: Fields, schema: dict[str, Any] | None, max_tokens: Any, effort: Any, stop: tuple[str, ...] = ()
     ) -> Chat:
         """Read the fields that both APIs share. Fields that neither defines go to the provider as `extra_body`."""
         self._require_results()
@@ -120,7 +120,7 @@ class ChatBuilder:
             must_call=named if mode == "required" else (),
             parallel_calls=parallel_calls,
             stop=stop,
-            settings=call_settings(**settings, max_output_tokens=longest, extra_body=request.left or None),
+            settings=call_settings(**settings, max_output_tokens=max_tokens, extra_body=request.left or None),
         )
 
 

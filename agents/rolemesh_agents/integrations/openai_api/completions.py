@@ -28,9 +28,9 @@ def read_request(body: Any) -> Chat:
     stop = stop if isinstance(stop, list) else [stop]
     if not all(isinstance(each, str) for each in stop):
         invalid("stop must be text, or a list of texts")
-    longest = request.left.pop("max_completion_tokens", request.take("max_tokens"))
+    max_tokens = request.left.pop("max_completion_tokens", request.take("max_tokens"))
     schema = read_schema(request.object("response_format"))
-    return builder.build(request, schema, longest, request.take("reasoning_effort"), tuple(stop))
+    return builder.build(request, schema, max_tokens, request.take("reasoning_effort"), tuple(stop))
 
 
 def _add_message(message: Fields, builder: ChatBuilder) -> None:

@@ -71,18 +71,19 @@ async def answer(
     streamed to the run's readers.
     """
     is_completion = request.url.path.endswith("/chat/completions")
+    api = completions if is_completion else responses
     try:
         body = _read_body(request)
         is_streamed = Fields(body).take("stream", bool, False)
         with_usage = bool(Fields(body).object("stream_options").take("include_usage"))
         if prepare:
             prepare(body)
-        chat = (completions if is_completion else responses).read_request(body)
+        chat = api.read_request(body)
     except CallFailed as failure:
         await calls.fail(failure)
     stream = calls.open_stream() if is_streamed and not prepare else None
     reply = with_bare_json(await calls.ask(model, chat, stream=stream, accept_unfinished=True), chat)
-    written = (completions if is_completion else responses).write_reply(reply, model, reply_id(reply, chat))
+    written = api.write_reply(reply, model, reply_id(reply, chat))
     if not is_streamed:
         return httpx2.Response(200, headers={"content-type": "application/json"}, content=jsonvalue.dumps(written))
     if is_completion:

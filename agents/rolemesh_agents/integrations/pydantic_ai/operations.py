@@ -30,7 +30,14 @@ _WHOLE_RECORD = "pydantic_ai"
 """A plain result is journalled as it is. Any other, such as one with files, has Pydantic AI's record under this key."""
 _PLAIN = {"kind": "tool_return", "content_file_digests": []}
 """The other fields of that record, if the result is plain."""
-_RAISED = ("model_retry", "tool_failed", "validation_error", "approval_required", "call_deferred", "run_cancelled")
+_EXCEPTION_KINDS = (
+    "model_retry",
+    "tool_failed",
+    "validation_error",
+    "approval_required",
+    "call_deferred",
+    "run_cancelled",
+)
 _DIFFERS_ON_REPLAY = ("timestamp", "request_timestamp", "duration", "run_id", "conversation_id")
 
 
@@ -77,7 +84,7 @@ class _JournalledOperation:
 
         async def run_tool(call: ToolsetCallToolParams) -> Any:
             record = await self._run(call)
-            if record["kind"] in _RAISED:
+            if record["kind"] in _EXCEPTION_KINDS:
                 raise FrameworkError(as_text(record.get("message", record.get("errors", record["kind"]))), record)
             is_plain = _PLAIN | record == _PLAIN | {"result": record.get("result")}
             return record["result"] if is_plain and not _is_whole_record(record["result"]) else {_WHOLE_RECORD: record}

@@ -59,14 +59,14 @@ def overridden(agent: AbstractAgent[Any, Any]) -> AbstractContextManager[None]:
     return agent.override(model=MESH_MODEL, capabilities=[*own, RolemeshDurability()])
 
 
-def all_agents() -> list[Agent[Any, Any]]:
+def _all_agents() -> list[Agent[Any, Any]]:
     """An agent whose constructor has failed, or is still running, lacks its attributes and is left out."""
     found = instances_of(Agent)
     return [agent for agent in found if hasattr(agent, "toolsets") and hasattr(agent, "effective_root_capability")]
 
 
 def all_toolsets() -> list[AbstractToolset[Any]]:
-    return [leaf for agent in all_agents() for toolset in agent.toolsets for leaf in _leaves(toolset)]
+    return [leaf for agent in _all_agents() for toolset in agent.toolsets for leaf in _leaves(toolset)]
 
 
 def all_tool_names() -> set[str]:
@@ -85,7 +85,7 @@ def _all_overridden(*_imported: object) -> Context:
 
     def override_all() -> Context:
         with ExitStack() as stack:
-            for agent in all_agents():
+            for agent in _all_agents():
                 with suppress(UserError, AttributeError):  # If a run starts this agent, its first request is refused.
                     stack.enter_context(overridden(agent))
             return copy_context()
