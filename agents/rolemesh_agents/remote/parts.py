@@ -12,7 +12,7 @@ from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.a2a_parts import data_part, is_json_text, text_part, with_own_files
 from rolemesh_protocol.bounds import MAX_ATTACHED_BYTES, MIB
 from rolemesh_protocol.errors import CallFailed, Code, InvalidInput
-from rolemesh_protocol.files.value import as_file, files_in
+from rolemesh_protocol.files.value import as_file, files_in, media_type_for
 from rolemesh_protocol.key_paths import walk
 
 
@@ -72,8 +72,16 @@ def text_in(parts: Iterable[Part]) -> str:
 
 async def _value(part: Part, files: AttemptFiles) -> Any:
     if part.HasField("raw"):
-        file = await files.put(part.raw, name=part.filename or "file", media_type=part.media_type or None)
+        file = await files.put(part.raw, name=part.filename or "file", media_type=_media_type(part))
         return file.model_dump()
     if part.HasField("url"):  # The address is the remote agent's choice, so it is never fetched.
         return {"url": part.url, "name": part.filename or None, "media_type": part.media_type or None}
     return _parsed(part.text) if is_json_text(part) else part.text
+
+
+def _media_type(part: Part) -> str | None:
+    """None lets the file's name decide. The task has already been done, so a type such as `*/*` must not fail it."""
+    try:
+        return media_type_for(part.filename, part.media_type)
+    except InvalidInput:
+        return None

@@ -69,7 +69,11 @@ def _replace_data(node: Any) -> None:
             _replace_data(node.get(key))
         parts = node.get("parts")
         for part in parts if isinstance(parts, list) else ():
-            if isinstance(part, dict) and "data" in part:
+            if not (isinstance(part, dict) and "data" in part):
+                continue
+            if part["data"] is None and any(part.get(name) is not None for name in ("text", "raw", "url")):
+                del part["data"]  # This agent writes its unset fields as null, and the SDK would take that for data.
+            else:
                 # Protobuf's order of keys varies, and two reads of one status must be equal.
                 text = json.dumps(part.pop("data"), ensure_ascii=False, separators=(",", ":"), sort_keys=True)
                 part.pop("media_type", None)

@@ -166,6 +166,16 @@ def test_data_in_a_reply_is_exact_at_any_size_and_depth(mesh, agent):
     assert mesh.run("job", "hello") == data
 
 
+def test_a_reply_may_have_null_fields_and_a_media_type_that_is_not_one(mesh, agent):
+    def output_for(part):
+        artifact = {"artifactId": "a", "parts": [{"text": None, "raw": None, "url": None, "data": None} | part]}
+        agent.canned = {"task": {"id": "t", "status": {"state": "TASK_STATE_COMPLETED"}, "artifacts": [artifact]}}
+        return mesh.run("job", "hello")
+
+    assert (output_for({"text": "hi"}), output_for({"data": [1]}), output_for({})) == ("hi", [1], None)
+    assert output_for({"raw": "aGk=", "filename": "a.png", "mediaType": "*/*"})["media_type"] == "image/png"
+
+
 def test_a_role_with_memory_sends_the_earlier_turns_of_its_thread(mesh, agent):
     for text, thread in (("My name is Zoë.", "zoe"), ("Who am I?", "zoe"), ("Who am I?", "other")):
         mesh.run("chat", text, thread=thread)
