@@ -339,6 +339,7 @@ def test_no_trace_is_made_unless_the_user_has_chosen_where_it_goes(mesh, monkeyp
 
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)  # The default exporter sends nothing without a key.
     mesh.script(lambda _: "Hi.")
+    agents.set_tracing_disabled(False)  # The SDK keeps the value that an earlier test gave its variable.
     before = list(agents.get_trace_processors())
     try:
         agents.add_trace_processor(Collector())
