@@ -4,7 +4,6 @@ LangChain writes tools and settings in the form of Chat Completions, so the read
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, ChatMessage, SystemMessage, ToolMessage
@@ -13,8 +12,7 @@ from rolemesh_agents.integrations.openai_api.completions import read_request
 from rolemesh_agents.integrations.openai_api.fields import Fields, refuse
 from rolemesh_agents.models.chat import Chat, Reply, ToolCall
 from rolemesh_agents.models.delimit import as_text
-from rolemesh_protocol import jsonvalue
-from rolemesh_protocol.errors import InvalidInput
+from rolemesh_agents.models.extract import parsed_if_json
 
 _ROLES = {"human": "user", "HumanMessageChunk": "user"}
 _LEFT_OUT = ("reasoning", "tool_call", "tool_call_chunk", "invalid_tool_call")
@@ -49,9 +47,8 @@ def to_message(reply: Reply, model: str) -> AIMessage:
 def _parsed(call: ToolCall) -> dict[str, Any]:
     """LangChain's own parser lets a list or NaN through, which would fail the attempt later."""
     named = {"id": call.id, "name": call.name}
-    with suppress(InvalidInput):
-        if isinstance(arguments := jsonvalue.loads(call.arguments.strip() or "{}"), dict):
-            return named | {"type": "tool_call", "args": arguments}
+    if isinstance(arguments := parsed_if_json(call.arguments), dict):
+        return named | {"type": "tool_call", "args": arguments}
     return named | {"type": "invalid_tool_call", "args": call.arguments, "error": "They are not one JSON object."}
 
 

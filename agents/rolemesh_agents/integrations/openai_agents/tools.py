@@ -24,6 +24,7 @@ from pydantic_core import to_jsonable_python
 from rolemesh_agents.integrations.calls import AgentCalls
 from rolemesh_agents.integrations.instances import instances_of
 from rolemesh_agents.integrations.tools import DELEGATING, UNLISTED, Changeable, Run, ToolError
+from rolemesh_agents.models.extract import parsed_if_json
 from rolemesh_agents.tools.gateway import FrameworkError
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.conversion.declared_type import ANY_JSON, DeclaredType
@@ -168,8 +169,5 @@ class JournalledTool:
 
 
 def _parse(written: str) -> dict[str, Any] | None:
-    try:
-        arguments = jsonvalue.loads(written.strip() or "{}")
-    except InvalidInput:
-        return None
+    arguments = parsed_if_json(written)
     return arguments if isinstance(arguments, dict) else None
