@@ -42,7 +42,7 @@ class AgentCalls:
     _open_stream: Callable[[], TextStream | None]
     _stream: AnswerStream | None = None
     adapter_state: dict[type, Any] = field(default_factory=dict)
-    """An adapter that outlives the attempt keeps here what it knows of it, by its class."""
+    """An adapter that serves many attempts keeps its state for this one here, under that state's class."""
     has_http_client: bool = False
     """Whether the handler has used `ctx.openai` or `ctx.http_client`."""
     model_calls: int = 0
@@ -55,6 +55,10 @@ class AgentCalls:
         """Whether the current code was called by a tool. An agent's text there is not the role's answer."""
         return ENCLOSING_TOOL.get() is not None
 
+    def gave_id(self, call_id: str) -> bool:
+        """Whether a tool call's id comes from a reply of the mesh. Any other id may repeat, or differ on replay."""
+        return self._turns.gave_id(call_id)
+
     def is_restricted(self, tool: str) -> bool:
         """Whether `agent_tools` gives this tool limits, or may ask for approval of its calls."""
         settings = self.role.agent_tools.get(tool, UNLISTED)
@@ -65,9 +69,20 @@ class AgentCalls:
         if not self.role.stream or self.inside_tool:
             return None
         if not (self._stream and self.role.agent):  # An agent role has one answer, which each revision replaces.
-            readers = self._open_stream()
+            readers = self._open_on_worker_loop()
             self._stream = AnswerStream(readers, self._tools.tracker.loop) if readers else None
         return self._stream
+
+    def _open_on_worker_loop(self) -> TextStream | None:
+        """Opening may start the worker's sender of text, which must not run on a sync handler's short-lived loop."""
+        loop = self._tools.tracker.loop
+        if asyncio.get_running_loop() is loop:
+            return self._open_stream()
+
+        async def opened() -> TextStream | None:
+            return self._open_stream()
+
+        return asyncio.run_coroutine_threadsafe(opened(), loop).result()
 
     async def ask(
         self, model: str, chat: Chat, *, stream: TextStream | None = None, accept_unfinished: bool = False
@@ -116,16 +131,15 @@ class AgentCalls:
         own = OwnTool(name, compute, asyncio.get_running_loop())
         return (await self._guarded(self._tools.tracker.checkpoint(name, request, own.result))).result
 
-    async def hold(self, connection: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    async def keep_open(self, connection: Coroutine[Any, Any, None]) -> None:
         """Run a coroutine that outlives the attempt, on the worker's loop. It is cancelled when the worker stops."""
 
-        async def start() -> asyncio.Task[None]:
+        async def start() -> None:
             task = asyncio.create_task(connection, context=Context())
-            self._catalog.held.add(task)
-            task.add_done_callback(self._catalog.held.discard)
-            return task
+            self._catalog.connection_tasks.add(task)
+            task.add_done_callback(self._catalog.connection_tasks.discard)
 
-        return await self._tools.tracker.on_worker_loop(start())
+        await self._tools.tracker.on_worker_loop(start())
 
     async def refuse(self, feature: str) -> NoReturn:
         """End the attempt, because the agent uses a feature that can be neither metered nor replayed."""
@@ -143,11 +157,11 @@ class AgentCalls:
         tracker.fatal = tracker.fatal or to_attempt_error(failure, self._tools.scrub)
         tracker.loop.call_soon_threadsafe(tracker.abort, tracker.fatal)
 
-    async def _refuse_if_misspelt(self, unlisted: str) -> None:
+    async def _refuse_if_misspelt(self, tool: str) -> None:
         """While a name with rules matches no tool, any unlisted tool may be the one that was meant."""
         unseen = [name for name in self.role.agent_tools if name not in self._offered and self.is_restricted(name)]
         if unseen and (problem := unknown_tool(unseen, self._offered)):
-            advice = f"So {unlisted} was not run. If the name is that of a tool that appears later, list {unlisted} too"
+            advice = f"So {tool} was not run. If the name is that of a tool that appears later, list {tool} too"
             await self.fail(CallFailed(Code.MISCONFIGURED, f"{problem.removesuffix('.')}\n{advice}"))
 
     def _watch(self, deps: Any) -> Dependencies | None:
@@ -182,11 +196,14 @@ class AgentCalls:
 
         try:
             try:
-                # An id that the framework made up would differ in the next attempt.
-                known_id = call_id if self._turns.gave_id(call_id) else ""
+                known_id = call_id if self.gave_id(call_id) else ""
                 return await self._tools.call(name, arguments, own=tool, call_id=known_id, on_end=on_end)
             except FrameworkError as error:
-                error.args = (await self._screened(str(error)),)
+                if isinstance(error.details, str):
+                    error.details = await self._screened(error.details)
+                elif (passed := await self._screened(str(error))) != str(error):
+                    error.args = (passed,)
+                    error.is_rewritten = True
                 raise
             except ToolFailed as failure:
                 if failure.code == Code.TOOL_ERROR and not failure.wants_retry:

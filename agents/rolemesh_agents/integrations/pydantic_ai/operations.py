@@ -19,6 +19,7 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from rolemesh_agents.integrations.pydantic_ai.current_run import CURRENT_RUN, agent_code
 from rolemesh_agents.integrations.tools import Changeable, Run, ToolError
+from rolemesh_agents.models.delimit import as_text
 from rolemesh_agents.tools.gateway import FrameworkError, InvalidResult
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import InvalidInput
@@ -29,7 +30,14 @@ _WHOLE_RECORD = "pydantic_ai"
 """A plain result is journalled as it is. Any other, such as one with files, has Pydantic AI's record under this key."""
 _PLAIN = {"kind": "tool_return", "content_file_digests": []}
 """The other fields of that record, if the result is plain."""
-_RAISED = ("model_retry", "tool_failed", "validation_error", "approval_required", "call_deferred", "run_cancelled")
+_EXCEPTION_KINDS = (
+    "model_retry",
+    "tool_failed",
+    "validation_error",
+    "approval_required",
+    "call_deferred",
+    "run_cancelled",
+)
 _DIFFERS_ON_REPLAY = ("timestamp", "request_timestamp", "duration", "run_id", "conversation_id")
 
 
@@ -76,8 +84,8 @@ class _JournalledOperation:
 
         async def run_tool(call: ToolsetCallToolParams) -> Any:
             record = await self._run(call)
-            if record["kind"] in _RAISED:
-                raise FrameworkError(record.get("message", record["kind"]), record)
+            if record["kind"] in _EXCEPTION_KINDS:
+                raise FrameworkError(as_text(record.get("message", record.get("errors", record["kind"]))), record)
             is_plain = _PLAIN | record == _PLAIN | {"result": record.get("result")}
             return record["result"] if is_plain and not _is_whole_record(record["result"]) else {_WHOLE_RECORD: record}
 
@@ -98,6 +106,8 @@ class _JournalledOperation:
                 changeable=Changeable(lambda: schema, prepare),
             )
         except FrameworkError as error:
+            if error.is_rewritten and "errors" in error.details:
+                return error.details | {"kind": "model_retry", "message": str(error)}
             return error.details | ({"message": str(error)} if "message" in error.details else {})
         except ToolError as error:
             if error.raised:
