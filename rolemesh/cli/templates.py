@@ -10,6 +10,7 @@ from rolemesh.cli.options import DEFAULT_MESH
 
 _PACKAGE = Path(__file__).parents[1]
 _SOURCES = (".py", ".yaml", ".md", ".csv", ".jsonl", ".gitignore", "requirements.txt")
+_LINK_TO_MANUAL = re.compile(r"\[([^\]]+)\]\(\.\./\.\./([^)#]+)[^)]*\)")
 
 
 class ProjectTemplate(StrEnum):
@@ -41,7 +42,8 @@ def template_files(template: ProjectTemplate, name: str, mesh_file: str, package
     mesh = re.sub(r"(?m)^name: .*", f'name: "{name}"', texts.pop(DEFAULT_MESH.name), count=1)
     for file, text in texts.items():
         if file == "README.md":  # In a new project, the README's commands run in the project's own folder.
-            texts[file] = re.sub(rf"cd examples/{template}\n|examples/{template}/", "", text)
+            local = re.sub(rf"cd examples/{template}\n|examples/{template}/", "", text)
+            texts[file] = _LINK_TO_MANUAL.sub(r"\1 (`\2` in Rolemesh's source)", local)
         elif file.endswith(".py"):
             texts[file] = text.replace(json.dumps(DEFAULT_MESH.name), json.dumps(mesh_file, ensure_ascii=False))
     return texts | {mesh_file: f"# yaml-language-server: $schema=mesh.schema.json\n{mesh}"}

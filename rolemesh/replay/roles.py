@@ -13,7 +13,8 @@ from rolemesh.replay.imports import ProjectImports
 from rolemesh.replay.journal import CURRENT_JOURNAL, LiveModel, RecordedJournal, RecordedModel, RecordedTool
 from rolemesh.replay.sandbox import ContextKeepingExecutor, Sandbox
 from rolemesh_agents.models.chat import Provider
-from rolemesh_agents.models.providers import api_key, open_provider
+from rolemesh_agents.models.providers import open_provider
+from rolemesh_agents.models.providers.keys import api_key
 from rolemesh_agents.roles.context import Context
 from rolemesh_agents.roles.loaded import LoadedRole
 from rolemesh_agents.roles.outcome import Outcome

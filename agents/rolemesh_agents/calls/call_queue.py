@@ -47,17 +47,17 @@ class CallQueue:
         return self._heads[0][2] if self._heads else None
 
     def add(self, waiter: Waiter) -> None:
-        line = self._lift(waiter)
+        line = self._take_out(waiter)
         insort(line.waiters, waiter)
         insort(self._heads, line.head())
 
     def set_turn(self, waiter: Waiter, turn: float) -> None:
-        line = self._lift(waiter)
+        line = self._take_out(waiter)
         line.turn = turn
         insort(self._heads, line.head())
 
     def remove(self, waiter: Waiter) -> None:
-        line = self._lift(waiter)
+        line = self._take_out(waiter)
         line.waiters.remove(waiter)
         if line.waiters:
             insort(self._heads, line.head())
@@ -66,7 +66,7 @@ class CallQueue:
             if len(self._last_turns) > _REMEMBERED_TURNS:
                 del self._last_turns[next(iter(self._last_turns))]
 
-    def _lift(self, waiter: Waiter) -> _Line:
+    def _take_out(self, waiter: Waiter) -> _Line:
         """Take the waiter's line out of the order, so that the line can be changed."""
         if line := self._lines.get(waiter.line):
             del self._heads[bisect_left(self._heads, line.head())]

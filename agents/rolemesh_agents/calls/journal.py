@@ -8,7 +8,7 @@ import asyncio
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -101,6 +101,8 @@ class Journal:
                 self._rejected[entry.sent].append(entry)
         self.voided: list[JournalEntry] = []
         """The entries that this attempt's failure has made void for the retry."""
+        self.failure_for_bad_output: Callable[[], CallFailed] | None = None
+        """A role whose output comes from calls other than a model's sets this, to name those calls."""
         self._reads = reads
         for entry in recorded:
             reads.update(entry.reads, entry.settlement.reads if entry.settlement else ())
@@ -264,6 +266,8 @@ class Journal:
         Unless its output was refused, a model's reply is suspected only when the handler fails without any new call.
         The calls that led to a write are always kept, so that the next attempt asks for the same write.
         """
+        if bad_output and self.failure_for_bad_output:
+            self.void_causes_of(self.failure_for_bad_output())
         acted = [entry for entry in self._live.values() if entry.acts and (entry.returned or not entry.error)]
         last_write = await self.last_write_among(acted)
         if not bad_output and self._last_number > self._last_before_resume:

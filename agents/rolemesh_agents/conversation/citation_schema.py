@@ -7,7 +7,6 @@ from typing import Any, Self
 
 from rolemesh_agents.guards.splitting import MAX_PASSAGE_BYTES
 from rolemesh_protocol.conversion.declared_type import DeclaredType
-from rolemesh_protocol.errors import InvalidInput
 
 Schema = dict[str, Any]
 
@@ -30,7 +29,7 @@ class CitationSchema:
         self._source = DeclaredType(json_schema=source if source.keys() - {"type", "title", "description"} else None)
         self._quote = DeclaredType(json_schema=quote if quote.keys() - _ANNOTATIONS else None)
         self.max_quote_chars: int = quote.get("maxLength") or MAX_PASSAGE_BYTES
-        self.allows_source = lru_cache(maxsize=256)(lambda name: _fits(self._source, name))
+        self.allows_source = lru_cache(maxsize=256)(self._source.accepts)
 
     @classmethod
     def of(cls, declared: DeclaredType) -> Self | None:
@@ -54,7 +53,7 @@ class CitationSchema:
         return None if has_other_citations else found
 
     def allows_quote(self, quote: str) -> bool:
-        return _fits(self._quote, quote)
+        return self._quote.accepts(quote)
 
     def for_model(self, passages: int = 0) -> Schema:
         """The output's schema as the model fills it. Given how many passages there are, it allows no other number."""
@@ -132,11 +131,3 @@ def _without_unused_definitions(schema: Schema) -> Schema:
         if any(f'"#/$defs/{name}{end}' in text for end in '"/')
     }
     return {"$defs": used} | rest if used else rest
-
-
-def _fits(declared: DeclaredType, text: str) -> bool:
-    try:
-        declared.load(text)
-    except InvalidInput:
-        return False
-    return True

@@ -10,7 +10,7 @@ from typing import Any
 
 from rolemesh_agents.conversation.attachments import map_strings, without_attachments
 from rolemesh_agents.conversation.citation_schema import CitationSchema
-from rolemesh_agents.guards.sources import INPUT, as_text, labels_of, source_name
+from rolemesh_agents.guards.sources import INPUT, labels_of, scalar_text, source_name
 from rolemesh_agents.guards.splitting import split_passages
 from rolemesh_protocol.errors import InvalidInput
 from rolemesh_protocol.files.value import as_file
@@ -81,7 +81,7 @@ class Passages:
                 own = [key] if isinstance(item, str | list | dict) and key.strip() else []
                 numbered[shown_key] = self._number(item, labels, own + names if by_key else names + own, by_key=by_key)
             return numbered
-        text = as_text(value)
+        text = scalar_text(value)
         source = next(filter(self.citation.allows_source, labels + names), None)
         if source is None or not text or without_attachments(text) == "[attachment]":
             return escape_markers(value)
@@ -115,7 +115,7 @@ class Passages:
         if "passage" not in fields and "quote" in fields:  # The model wrote the quote out, so it will be checked.
             return without_markers(item)
         given = fields.get("passage")
-        number = _NUMBER.fullmatch(as_text(given).removesuffix(".0"))
+        number = _NUMBER.fullmatch(scalar_text(given).removesuffix(".0"))
         if not number or not 1 <= int(number[1]) <= self.count:
             raise InvalidInput(f"`evidence` has {shorten(repr(item), 60)}, which names no passage. {self._advice()}")
         source, quote = self._passages[int(number[1]) - 1]

@@ -9,7 +9,7 @@ from typing import Any
 
 from rolemesh_agents.guards.numbers import claimed_numbers
 from rolemesh_agents.guards.quotes import normalised_quote
-from rolemesh_agents.guards.sources import INPUT, Sources, as_text, fields, source_name
+from rolemesh_agents.guards.sources import INPUT, Sources, fields, scalar_text, source_name
 from rolemesh_protocol.wording import shorten
 
 MAX_PROBLEMS = 20
@@ -39,13 +39,13 @@ def check_evidence(
             problems.append(f"Citation {number} names no source. Write it as {_CITATION_FORM}.")
             continue
         name = source_name(citation["source"])
-        shown = _quoted(as_text(citation["source"]))
+        shown = _quoted(scalar_text(citation["source"]))
         if name not in sources.names:
             problems.append(f"Citation {number} names {shown}, which you were not given. {_choices(sources)}")
             continue
         cited.add(name)
-        quote = as_text(citation.get("quote"))
-        if (as_text(citation["source"]), quote) in copied:
+        quote = scalar_text(citation.get("quote"))
+        if (scalar_text(citation["source"]), quote) in copied:
             continue
         if not (wanted := normalised_quote(quote)):
             problems.append(f"Citation {number} has no quote. Copy the words of {shown} that you rely on.")

@@ -105,15 +105,8 @@ class RecalledTextGuards:
         input_type = DeclaredType.of(schema.result, "value")
         over_budget: list[tuple[str, JournalEntry]] = []
 
-        def fits(value: Any) -> bool:
-            try:
-                input_type.load(value)
-            except InvalidInput:
-                return False
-            return True
-
         async def ask(value: Any) -> Verdict | None:
-            if not fits(value):
+            if not input_type.accepts(value):
                 return None
             key = self.journal.next_key("guard on memory", role, value)
             settlement, entry = await self.tracker.wait(key, Delegation(role=role, input=value, guards=True))
@@ -127,7 +120,7 @@ class RecalledTextGuards:
         adapter = _GuardAdapter(ask, self.task_input)
 
         async def passed(value: Any) -> Any:
-            if value is None or (adapter.is_like_input(value) and fits(value)):
+            if value is None or (adapter.is_like_input(value) and input_type.accepts(value)):
                 return await adapter.passed(value, whole=True)
             text = words_of(value)
             screened = await adapter.passed(text)

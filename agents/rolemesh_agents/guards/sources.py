@@ -12,7 +12,7 @@ INPUT = "input"
 _NAMING_KEYS = ("id", "source", "url", "title", "name")
 
 
-def as_text(value: Any) -> str:
+def scalar_text(value: Any) -> str:
     """A string, number or boolean as text. Anything else is empty."""
     if isinstance(value, bool):
         return str(value).lower()
@@ -24,7 +24,7 @@ def as_text(value: Any) -> str:
 def source_name(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return "" if isinstance(value, bool) else " ".join(fold(as_text(value)).split())
+    return "" if isinstance(value, bool) else " ".join(fold(scalar_text(value)).split())
 
 
 def labels_of(value: Mapping[str, Any]) -> list[Any]:
@@ -43,7 +43,7 @@ def fields(value: Any) -> Iterator[str]:
         for item in value:
             yield from fields(item)
     else:
-        yield as_text(value)
+        yield scalar_text(value)
 
 
 class Sources:
@@ -91,7 +91,7 @@ class Sources:
             for label in labels:
                 self._add(label, value)
             if labels:
-                self._labels[as_text(labels[0])] = None
+                self._labels[scalar_text(labels[0])] = None
             for key, item in value.items():
                 if isinstance(item, str | list | tuple | Mapping):
                     self._add(key, item)

@@ -16,6 +16,10 @@ class Attachment:
     media_type: str
     data: str
 
+    @property
+    def url(self) -> str:
+        return f"data:{self.media_type};base64,{self.data}"
+
 
 @dataclass(frozen=True, slots=True)
 class _Message:

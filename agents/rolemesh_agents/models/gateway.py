@@ -161,7 +161,7 @@ class ModelGateway:
         failures: list[ProviderError] = []
         for endpoint in endpoints:
             try:
-                return await self._ask_with_room(endpoint, chat, writer, has_fallback=endpoint is not endpoints[-1])
+                return await self._ask_raising_limit(endpoint, chat, writer, has_fallback=endpoint is not endpoints[-1])
             except ProviderError as error:
                 failures.append(error)
                 log.warning("model call failed", model=endpoint.name, trouble=error.kind, error=str(error))
@@ -175,7 +175,7 @@ class ModelGateway:
             after=min((error.after for error in temporary), key=lambda after: after or 0, default=None),
         )
 
-    async def _ask_with_room(
+    async def _ask_raising_limit(
         self, endpoint: ModelEndpoint, chat: Chat, writer: ReplyWriter | None, *, has_fallback: bool
     ) -> _Response:
         """Ask once more, with a higher default output limit, if a model proves to reason and runs out of tokens."""

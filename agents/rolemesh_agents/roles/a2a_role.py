@@ -85,6 +85,7 @@ class A2ARole(RoleImplementation):
             calls.has_run_ended,
             traceparent,
         )
+        calls.journal.failure_for_bad_output = partial(self._start_over, exchange, Code.INVALID_OUTPUT, "")
         try:
             return self.result_of(await self._drafts(exchange, calls, ANY_JSON.plain(value)))
         finally:

@@ -22,7 +22,7 @@ RoleFunction = Callable[[Any, Context], Any]
 
 
 class RoleImplementation(typing.Protocol):
-    """This is the interface of whatever does a role's work: a `Handler`, `ModelRole` or `AgentRole`."""
+    """This is the interface of whatever does a role's work."""
 
     input: DeclaredType
     output: DeclaredType

@@ -66,8 +66,12 @@ class TaskRole(Handler):
 
         task, spec = self._task, self._spec
         found = []
-        unsaid = "retries" not in spec.model_fields_set
-        if self._retries_itself and unsaid and (task.max_retries is None or task.max_retries > spec.retries):
+        has_default_retries = "retries" not in spec.model_fields_set
+        if (
+            self._retries_itself
+            and has_default_retries
+            and (task.max_retries is None or task.max_retries > spec.retries)
+        ):
             found.append(
                 f"its task has max_retries={task.max_retries}, but the role stops after {spec.retries} retries. "
                 f"Give the role `retries: {min(task.max_retries or 100, 100)}`"

@@ -47,8 +47,8 @@ class _Kept:
     def is_continued_by(self, attempt: ClaimedAttempt, channel: str) -> bool:
         was, request = self.run.attempt, attempt.request
         named = request.warm is not None and (request.warm.channel, request.warm.number) == (channel, self.number)
-        same_terms = (request.deadline, request.budgets) == (was.request.deadline, was.request.budgets)
-        return named and same_terms and attempt.worker == was.worker
+        same_deadline_and_budgets = (request.deadline, request.budgets) == (was.request.deadline, was.request.budgets)
+        return named and same_deadline_and_budgets and attempt.worker == was.worker
 
 
 class WarmHandlers:

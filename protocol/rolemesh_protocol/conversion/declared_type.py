@@ -10,7 +10,7 @@ from pydantic import PydanticUserError, TypeAdapter
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.conversion import convert
 from rolemesh_protocol.conversion.validation_loss import Source
-from rolemesh_protocol.errors import InvalidMesh
+from rolemesh_protocol.errors import InvalidInput, InvalidMesh
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,13 @@ class DeclaredType:
         if self.json_schema:
             self._check(value)
         return convert.from_json(self.adapter, value, source)
+
+    def accepts(self, value: Any) -> bool:
+        try:
+            self.load(value)
+        except InvalidInput:
+            return False
+        return True
 
     def dump(self, value: Any) -> bytes:
         """Encode a value of this type as JSON. Raises InvalidInput."""

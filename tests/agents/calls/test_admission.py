@@ -39,7 +39,7 @@ def test_a_queue_empties_in_order_and_many_calls_at_a_time():
 
     async def settle(room):
         store.room = room
-        while len(store.granted) < room or store.asking > 1:
+        while len(store.granted) < room or store.asking > 1:  # noqa: ASYNC110 - the test only watches
             await asyncio.sleep(0.005)
         await asyncio.sleep(0.05)
         most, store.most_asking = store.most_asking, 0

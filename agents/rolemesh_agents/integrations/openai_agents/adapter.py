@@ -108,7 +108,7 @@ def _output_type(agent: Agent[Any]) -> Any:
 def _user_item(message: UserMessage) -> dict[str, Any]:
     parts = [{"type": "input_text", "text": message.text}]
     for attached in message.attachments:
-        url = f"data:{attached.media_type};base64,{attached.data}"
+        url = attached.url
         is_image = attached.media_type.startswith("image/")
         parts.append(
             {"type": "input_image", "image_url": url} if is_image else {"type": "input_file", "file_data": url}

@@ -6,7 +6,7 @@ from importlib import import_module
 
 from rolemesh_agents.models.chat import Provider
 from rolemesh_agents.models.providers.chat_completions.dialect import speaks_completions
-from rolemesh_agents.models.providers.keys import api_key as api_key
+from rolemesh_agents.models.providers.keys import api_key
 from rolemesh_protocol.errors import Misconfigured
 from rolemesh_protocol.mesh.model.resources import Model
 

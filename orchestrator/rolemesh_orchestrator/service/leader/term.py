@@ -52,6 +52,8 @@ from rolemesh_protocol.runs.records import Catalogue
 log = structlog.get_logger()
 
 _EXPIRED_RUNS_IN_A_STEP = 500
+_LONGEST_WAIT = 0.1
+"""An idle leader notices this soon that it has been told to stop."""
 
 
 class Term:
@@ -123,7 +125,7 @@ class Term:
 
     def step(self, before_commit: Callable[[Commit], None] | None = None) -> None:
         """Build and commit one batch. `before_commit` may add writes of its own."""
-        self.buffer.fill(self._seconds_until_due())
+        self.buffer.fill(min(self._seconds_until_due(), _LONGEST_WAIT))
         now = max(self._store.now(), self.buffer.newest)
         batch = Batch(self._mesh, Commit(self._store.keys), now, self._breakers.held_roles(now))
         if now >= self._next_memory_check:

@@ -40,7 +40,7 @@ def _user_content(message: UserMessage) -> str | list[Json]:
 
 
 def _attachment(attachment: Attachment) -> Json:
-    url = f"data:{attachment.media_type};base64,{attachment.data}"
+    url = attachment.url
     if attachment.media_type == "application/pdf":
         return {"type": "file", "file": {"file_data": url, "filename": "filename.pdf"}}
     return {"type": "image_url", "image_url": {"url": url}}
