@@ -1,7 +1,8 @@
 """This module builds the API's JSON responses, and gives each error its HTTP status."""
 
+import json
 from collections.abc import Callable
-from dataclasses import fields, is_dataclass
+from dataclasses import fields
 from datetime import datetime
 from typing import Any
 
@@ -12,7 +13,6 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
 from rolemesh.client.remote.problems import problem_of
-from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Code, RolemeshError
 
 _STATUSES: dict[str, int] = {
@@ -30,24 +30,24 @@ _STATUSES: dict[str, int] = {
 }
 
 
-def plain(value: Any) -> Any:
-    """Convert a value to plain JSON types. Pydantic's JSON mode is avoided, because it fails on a lone surrogate."""
+def _json_form(value: Any) -> Any:
+    if isinstance(value, datetime):
+        return value.isoformat()
     if isinstance(value, BaseModel):
-        return {name: plain(inner) for name, inner in value}
-    if is_dataclass(value):
-        return {field.name: plain(getattr(value, field.name)) for field in fields(value)}
-    if isinstance(value, dict):
-        return {name: plain(inner) for name, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(plain, value))
-    return value.isoformat() if isinstance(value, datetime) else value
+        return dict(value)
+    return {field.name: getattr(value, field.name) for field in fields(value)}
+
+
+def encode_json(value: Any, *, ascii_only: bool = False) -> str:
+    """Encode a value that may hold models, dataclasses and times. Pydantic's JSON mode fails on a lone surrogate."""
+    return json.dumps(value, default=_json_form, ensure_ascii=ascii_only, allow_nan=False, separators=(",", ":"))
 
 
 class ExactJSONResponse(JSONResponse):
     """A JSON response that keeps users' text and numbers exactly as they are."""
 
     def render(self, content: Any) -> bytes:
-        return jsonvalue.dumps(plain(content))
+        return encode_json(content).encode(errors="backslashreplace")
 
 
 class Problem(BaseModel):

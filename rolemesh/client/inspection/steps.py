@@ -1,7 +1,7 @@
 """This module turns a run's stored node states into the StepInfo values that users see."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from functools import partial
 from math import inf
 
 from rolemesh.client.views import StepInfo, optional_datetime
@@ -39,23 +39,24 @@ def _start_order(state: NodeState) -> tuple[float, float]:
 
 
 def describe_step(run_id: str, path: str, state: NodeState) -> StepInfo:
-    info = StepInfo(
-        path,
-        state.kind,
-        shown_status(state),
-        state.error,
-        optional_datetime(state.started_at),
-        optional_datetime(state.ended_at),
-        state.undone,
-        state.outdated,
+    describe = partial(
+        StepInfo,
+        path=path,
+        kind=state.kind,
+        status=shown_status(state),
+        error=state.error,
+        started_at=optional_datetime(state.started_at),
+        ended_at=optional_datetime(state.ended_at),
+        undone=state.undone,
+        outdated=state.outdated,
     )
     if isinstance(state, TaskState):
         begun = state.status is Status.RUNNING or (state.status is Status.SUCCEEDED and not state.cached)
         attempts = state.attempt if begun else state.attempt - 1
         task = ids.task_id(run_id, state.number)
-        return replace(info, role=state.role, task_id=task, attempts=attempts, cached=state.cached, usage=state.usage)
+        return describe(role=state.role, task_id=task, attempts=attempts, cached=state.cached, usage=state.usage)
     if isinstance(state, ChildRunState):
-        return replace(info, child=state.child, usage=state.usage)
+        return describe(child=state.child, usage=state.usage)
     if isinstance(state, OnErrorState):
-        return replace(info, error=state.error or state.handled)
-    return info
+        return describe(error=state.error or state.handled)
+    return describe()

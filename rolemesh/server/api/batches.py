@@ -1,7 +1,6 @@
 """These routes submit many runs, and wait for many runs, in one request."""
 
 import asyncio
-import json
 import time
 from collections.abc import AsyncIterator
 from typing import Annotated, Any
@@ -16,7 +15,7 @@ from rolemesh.client.views import RunIds
 from rolemesh.server.api.common import Body, Client, api_router
 from rolemesh.server.api.following import EVENT_STREAM, KEEP_ALIVE_SECONDS, UNBUFFERED
 from rolemesh.server.api.runs import SubmissionOptions
-from rolemesh.server.responses import ExactJSONResponse, plain
+from rolemesh.server.responses import ExactJSONResponse, encode_json
 from rolemesh_protocol.bounds import MAX_RUNS_PER_BATCH, MAX_RUNS_PER_WAIT
 from rolemesh_protocol.errors import RolemeshError
 
@@ -59,11 +58,12 @@ async def wait_for_runs(
 
 
 async def _ending(client: AsyncClient, run_id: str) -> str:
+    event: dict[str, Any]
     try:
-        event = {"id": run_id, "run": plain(await client.inspector.wait(run_id))}
+        event = {"id": run_id, "run": await client.inspector.wait(run_id)}
     except RolemeshError as error:
         event = {"id": run_id, "error": problem_of(error)}
-    return f"data: {json.dumps(event)}\n\n"
+    return f"data: {encode_json(event, ascii_only=True)}\n\n"
 
 
 async def _endings(client: AsyncClient, request: Request, run_ids: set[str], until: float) -> AsyncIterator[str]:
