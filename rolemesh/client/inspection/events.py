@@ -1,7 +1,7 @@
 """This module reads a run's history for users. It adds each model reply's text, and withholds guarded text."""
 
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import lru_cache, partial
 from itertools import accumulate
@@ -18,6 +18,7 @@ from rolemesh_protocol.runs.paths import step_of
 from rolemesh_protocol.runs.records import RunHead
 from rolemesh_protocol.runs.states import NodeState, TaskState, decode_state
 
+_EVENTS_AT_ONCE = 100
 _FREE_TEXT = ("message", "reason", "dropped")
 """These fields of events can quote a value: an error's message, a handover's reason, and why votes were dropped."""
 
@@ -41,7 +42,8 @@ class EventReader:
     async def is_over(self, after: int) -> bool:
         """Whether the run has ended, and has no more than `after` events."""
         head = await read_head(self._store, self._run_id)
-        return head.status.ended and not await self._store.history(self._run_id, after)
+        # From the start, the last event alone shows whether there are any, so a long history is not read twice.
+        return head.status.ended and not await self._store.history(self._run_id, after or -1)
 
     async def read(self, after: int) -> list[dict[str, Any]]:
         """Return the events so far, except for the first `after`, and without the text of replies."""
@@ -60,8 +62,13 @@ class EventReader:
                 withhold(stored)
         return events
 
-    async def batches(self, *, follow: bool) -> AsyncGenerator[list[dict[str, Any]]]:
-        """Yield the events so far, as `read` gives them. With `follow`, yield new ones too until the run ends."""
+    async def batches(
+        self, *, follow: bool, quiet_seconds: float | None = None
+    ) -> AsyncGenerator[list[dict[str, Any]]]:
+        """Yield the events so far, as `read` gives them. With `follow`, yield new ones too until the run ends.
+
+        A list, which may be empty, comes every `quiet_seconds`.
+        """
         if not follow:
             await read_head(self._store, self._run_id)
             yield await self.read(0)
@@ -75,19 +82,22 @@ class EventReader:
                 yield events
                 if head.status.ended:
                     return
-                changed: set[str] | None = set()
-                while changed is not None and self._run_id not in changed:
-                    changed, _ = await follower.wait()
+                while True:
+                    changed, _ = await follower.wait(quiet_seconds)
+                    if changed is None or self._run_id in changed:
+                        break
+                    yield []
 
     async def numbered(
-        self, after: int, *, follow: bool, replies: bool = True
-    ) -> AsyncIterator[tuple[int, dict[str, Any]]]:
-        """Yield the events past the first `after`, numbered from 1. With `replies`, they have the replies' text."""
+        self, after: int, *, follow: bool, replies: bool, quiet_seconds: float
+    ) -> AsyncGenerator[list[tuple[int, dict[str, Any]]]]:
+        """Yield lists of the events past the first `after`, numbered from 1. `replies` adds the replies' text."""
         number = 0
-        async with aclosing(self.batches(follow=follow)) as batches:
+        async with aclosing(self.batches(follow=follow, quiet_seconds=quiet_seconds)) as batches:
             async for events in batches:
                 self._last_journal = {}
                 guards = None
+                ready = []
                 for stored in events:
                     number += 1
                     event = history.parse(stored)
@@ -95,7 +105,11 @@ class EventReader:
                         guards = guards or await read_guards(self._store, self._run_id)
                         stored |= await self._reply_fields(event, *guards, wanted=number > after)
                     if number > after:
-                        yield number, {"path": None, **stored, "at": to_datetime(event.at).isoformat()}
+                        ready.append((number, {"path": None, **stored, "at": to_datetime(event.at).isoformat()}))
+                    if len(ready) == _EVENTS_AT_ONCE:
+                        yield ready
+                        ready = []
+                yield ready
 
     async def _reply_fields(
         self, event: history.ModelCall, head: RunHead, guarded: GuardedText, *, wanted: bool

@@ -13,7 +13,7 @@ from rolemesh.client.asynchronous import AsyncClient
 from rolemesh.client.remote.problems import problem_of
 from rolemesh.client.views import RunIds
 from rolemesh.server.api.common import Body, Client, api_router
-from rolemesh.server.api.following import EVENT_STREAM, KEEP_ALIVE_SECONDS, UNBUFFERED
+from rolemesh.server.api.following import EVENT_STREAM, KEEP_ALIVE_SECONDS, event_stream
 from rolemesh.server.api.runs import SubmissionOptions
 from rolemesh.server.responses import ExactJSONResponse, encode_json
 from rolemesh_protocol.bounds import MAX_RUNS_PER_BATCH, MAX_RUNS_PER_WAIT
@@ -53,8 +53,7 @@ async def wait_for_runs(
 
     The response ends when no run is left, or after `wait` seconds. Then ask again for the rest.
     """
-    endings = _endings(client, request, set(body.ids), time.monotonic() + wait)
-    return StreamingResponse(endings, media_type="text/event-stream", headers=UNBUFFERED)
+    return event_stream(_endings(client, request, set(body.ids), time.monotonic() + wait))
 
 
 async def _ending(client: AsyncClient, run_id: str) -> str:

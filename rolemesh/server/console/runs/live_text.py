@@ -6,11 +6,10 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import StreamingResponse
 
 from rolemesh.client.inspection.streaming.reader import StreamReader
 from rolemesh.client.views import StreamEvent
-from rolemesh.server.api.following import KEEP_ALIVE_SECONDS, UNBUFFERED
+from rolemesh.server.api.following import KEEP_ALIVE_SECONDS, event_stream
 from rolemesh.server.auth import client_of
 from rolemesh.server.console.formatting import escape_controls
 from rolemesh.server.console.rendering import PageRoute
@@ -55,7 +54,7 @@ async def live_text(request: Request, id: str) -> Response:
     """Each event has all the text to show, so a browser that reconnects needs no cursor."""
     client = client_of(request)
     reader = client.inspector.stream((await client.get(id)).id, None)
-    return StreamingResponse(_events(reader), media_type="text/event-stream", headers=UNBUFFERED)
+    return event_stream(_events(reader))
 
 
 async def _events(reader: StreamReader) -> AsyncIterator[str]:
@@ -71,7 +70,8 @@ async def _events(reader: StreamReader) -> AsyncIterator[str]:
                 if (shown := texts.shown()) != sent:
                     sent = shown
                     yield f"data: {json.dumps(shown)}\n\n"
-                    await asyncio.sleep(_SECONDS_BETWEEN_UPDATES)
+                    if shown:  # The first text does not wait behind the empty update that every stream begins with.
+                        await asyncio.sleep(_SECONDS_BETWEEN_UPDATES)
                 elif not events:
                     yield ": ping\n\n"
         yield "event: ended\ndata: -\n\n"
