@@ -70,22 +70,26 @@ def create_app(
         install(app, oidc)
     app.add_middleware(SecurityMiddleware, respond_to_error=error_page_or_json)
     probes.install(app, client)
-    for router in (runs.router, following.router, approvals.router, dead_letters.router, roles.router):
-        app.include_router(router)
-    for router in (
-        batches.router,
-        workflows.router,
-        files.router,
-        erasure.router,
-        tenants.router,
-        usage.router,
-        schedules.router,
-        access.router,
-        sign_in.router,
-    ):
-        app.include_router(router)
+    # FastAPI tries the routes one by one, so those that start runs come first.
     chat.install(app)
     a2a.install(app)
     mcp.install(app)
+    for module in (
+        batches,
+        runs,
+        following,
+        approvals,
+        dead_letters,
+        roles,
+        workflows,
+        files,
+        erasure,
+        tenants,
+        usage,
+        schedules,
+        access,
+        sign_in,
+    ):
+        app.include_router(module.router)
     app.include_router(console.router, include_in_schema=False)
     return app

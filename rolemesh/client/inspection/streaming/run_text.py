@@ -138,16 +138,18 @@ class RunText:
         if (ready := self._ready.pop(path, None)) is None:
             return
         self._tasks.pop(ready.task, None)
-        guarded = await self._read_guards()
         drafts = self._drafts.pop(path, None)
-        if drafts is None and not guarded.may_stream(step_of(path), ready.role):
+        if drafts is None and not (await self._read_guards()).may_stream(step_of(path), ready.role):
             return
         place = await self._place(path)
         self._places.pop(path)
-        if place is None or (drafts is None and place.role not in guarded.streams):
+        if place is None:
             return
-        if drafts is None:
-            drafts = guarded.streams[place.role] == "drafts"
+        if drafts is None:  # No worker's text has come, so the role's setting decides.
+            streams = (await self._read_guards()).streams
+            if place.role not in streams:
+                return
+            drafts = streams[place.role] == "drafts"
         if place.contest:
             self._contests.add(place.contest)
         if drafts or not (place.private or place.contest):

@@ -32,9 +32,10 @@ _PROGRESS = {
 async def follow(client: AsyncClient, run: AsyncRun, seconds: float, report: ReportProgress) -> types.CallToolResult:
     """Return the run's state. If the store fails or the server stops, the caller still gets the run's id."""
     await report(0, None, f"run {run.id}")
-    with suppress(TimeoutError, Unavailable):
-        async with asyncio.timeout(seconds):
-            await _until_ended_or_asking(client, run, report)
+    if seconds:
+        with suppress(TimeoutError, Unavailable):
+            async with asyncio.timeout(seconds):
+                await _until_ended_or_asking(client, run, report)
     try:
         async with asyncio.timeout(_READ_SECONDS):
             info = await run.info()

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from rolemesh.client.asynchronous import AsyncClient
 from rolemesh.client.run import AsyncRun
+from rolemesh.client.views import RunInfo
 from rolemesh.server.exposed.mcp import results
 from rolemesh.server.exposed.mcp.following import ReportProgress, follow
 from rolemesh.server.exposed.mcp.schemas import arguments_schema, input_in, result_schema
@@ -107,13 +108,13 @@ class MeshTools:
         try:
             wait = _parsed(_Options, meta).wait
             if name == "cancel-run":
-                run = await self._exposed_run(_parsed(_CancelRun, arguments).run_id)
+                run, _ = await self._exposed_run(_parsed(_CancelRun, arguments).run_id)
                 await run.cancel()
                 return results.cancelling(await run.info())
             if name == "get-run":
                 wanted = _parsed(_GetRun, {"wait": wait, **arguments})
-                wait = wanted.wait
-                run = await self._exposed_run(wanted.run_id)
+                run, info = await self._exposed_run(wanted.run_id)
+                wait = 0 if info.status.ended else wanted.wait  # Waiting would read the run's whole history.
             elif name == "answer-run":
                 run = await self._answer(_parsed(_AnswerRun, arguments))
             else:
@@ -136,7 +137,7 @@ class MeshTools:
 
     async def _answer(self, given: _AnswerRun) -> AsyncRun:
         """The question may be that of a child run, or of the run which this one has answered before."""
-        run = await self._exposed_run(given.run_id)
+        run, _ = await self._exposed_run(given.run_id)
         question = await self.client.approval(given.question_id)
         if (asker := ids.root_of(question.run_id)) != run.id:
             await self._exposed_run(asker)
@@ -146,9 +147,8 @@ class MeshTools:
         await answer_question(self.client, question, given.answer)
         return run
 
-    async def _exposed_run(self, run_id: str) -> AsyncRun:
-        run, _ = await exposed_run(self.client, run_id, await self.client.exposed.workflows("mcp"))
-        return run
+    async def _exposed_run(self, run_id: str) -> tuple[AsyncRun, RunInfo]:
+        return await exposed_run(self.client, run_id, await self.client.exposed.workflows("mcp"))
 
     async def _follow(self, run: AsyncRun, seconds: float, report: ReportProgress) -> types.CallToolResult:
         self.followed[run.id] = run
