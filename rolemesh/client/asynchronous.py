@@ -1,5 +1,6 @@
 """AsyncClient is the client for async code. It needs no mesh.yaml, and never starts a store."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -15,18 +16,13 @@ from rolemesh.client.inspection.holds import read_holds
 from rolemesh.client.inspection.inspector import Inspector
 from rolemesh.client.inspection.waits import WaitReader
 from rolemesh.client.paging import Page, Pager, When, all_items
-from rolemesh.client.reruns.redrive import prepare_redrives
+from rolemesh.client.reruns.redrive import PreparedRedrive, concurrent_groups, prepare_redrives
 from rolemesh.client.reruns.writes import RunWrites, refuse_repeats
 from rolemesh.client.run import AsyncRun
 from rolemesh.client.target import NoStore, api_connection
 from rolemesh.client.tenants import Tenant, check_settings
 from rolemesh.client.usage import usage_parameters, usage_query
-from rolemesh.client.views import (
-    MeshStatus,
-    RedrivePreview,
-    RunIds,
-    RunInfo,
-)
+from rolemesh.client.views import MeshStatus, RedrivePreview, RunIds, RunInfo
 from rolemesh.client.watcher import RunWatcher
 from rolemesh_broker.process.settings import Settings
 from rolemesh_broker.store.archive.copies import MissingCopy
@@ -277,13 +273,18 @@ class AsyncClient(BaseClient):
                 raise InvalidInput("a corrected input goes with exactly one dead letter")
             redrive = events.Redrive(corrected=True, input=as_json_value(input))
         prepared = await prepare_redrives(lambda run_id: export_run(self._store, run_id), letters, redrive)
-        refuse_repeats([write for each in prepared for write in each.writes()], allowed=repeat_writes)
-        runs = []
-        for each in prepared:
-            details = ("with a corrected input " if redrive.corrected else "") + describe_repeats(each.writes())
+        refuse_repeats([write for each in prepared for write in each.writes], allowed=repeat_writes)
+        going_on: dict[str, str] = {}
+
+        async def send(each: PreparedRedrive) -> None:
+            details = ("with a corrected input " if redrive.corrected else "") + describe_repeats(each.writes)
             async with self._audited("redrive", each.export.run, details.strip()):
-                runs.append(AsyncRun(self, await ask_leader(self._store, each.request()) or each.export.run))
-        return runs
+                going_on[each.export.run] = await ask_leader(self._store, each.request()) or each.export.run
+
+        for group in concurrent_groups(prepared, lambda each: each.thread):
+            for error in filter(None, await asyncio.gather(*map(send, group), return_exceptions=True)):
+                raise error
+        return [AsyncRun(self, going_on[each.export.run]) for each in prepared]
 
     async def preview_redrive(self, *letter_ids: str) -> list[RedrivePreview]:
         """Return what `redrive` would do in each run, or raise what it would raise. This changes nothing."""
@@ -292,7 +293,7 @@ class AsyncClient(BaseClient):
         letters = await self._open_letters(letter_ids)
         prepared = await prepare_redrives(lambda run_id: export_run(self._store, run_id), letters, events.Redrive())
         return [
-            RedrivePreview(each.export.run, each.export.root.head.status is RunStatus.SUCCEEDED, each.writes())
+            RedrivePreview(each.export.run, each.export.root.head.status is RunStatus.SUCCEEDED, each.writes)
             for each in prepared
         ]
 

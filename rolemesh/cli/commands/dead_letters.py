@@ -81,6 +81,35 @@ async def _select(
     return [letter async for letter in connection.client.dead_letters(role=role, code=code, tenant=tenant)][::-1]
 
 
+async def _redrive_runs(
+    connection: "MeshConnection", by_run: dict[str, list[str]], corrected: Any, yes: bool, json: bool
+) -> bool:
+    """Redrive these runs at once, and then ask about those that would repeat writes. Return whether all go on."""
+    import asyncio
+
+    from rolemesh.client.reruns.writes import WouldRepeatWrites
+    from rolemesh_protocol.ids import root_of
+
+    actions = {source: partial(connection.client.redrive, *own, input=corrected) for source, own in by_run.items()}
+    outcomes = await asyncio.gather(*(action() for action in actions.values()), return_exceptions=True)
+    all_go_on = True
+    # The runs that go on are printed first, because a question or an error may end the command.
+    for source, outcome in sorted(zip(by_run, outcomes, strict=True), key=lambda each: not isinstance(each[1], list)):
+        try:
+            if isinstance(outcome, WouldRepeatWrites):
+                outcome = await confirmed(f"redriving run {source}", actions[source], yes=yes)
+            if isinstance(outcome, BaseException):
+                raise outcome
+        except Conflict as conflict:
+            print_note(f"error: {conflict}")
+            all_go_on = False
+            continue
+        for run in outcome:
+            fields = {"id": run.id, "forked_from": None if root_of(run.id) == source else source}
+            print_data(as_json({**fields, "letters": by_run[source]}) if json else run.id)
+    return all_go_on
+
+
 def redrive(
     letter_ids: Ids = None,
     role: Role = None,
@@ -95,8 +124,7 @@ def redrive(
     """Try dead letters again, and print the ids of the runs that go on."""
     from rolemesh.cli.connection import MeshConnection
     from rolemesh.client.base import UNCHANGED
-    from rolemesh.client.reruns.redrive import group_by_run
-    from rolemesh_protocol.ids import root_of
+    from rolemesh.client.reruns.redrive import concurrent_groups, group_by_run, letter_thread
 
     corrected = UNCHANGED if input is None else json_option("--input", input)
 
@@ -109,18 +137,11 @@ def redrive(
             print_note("There are no such tasks among the dead letters.")
             return 0
         await connection.start_orchestrator()
+        threads = {letter.id: letter_thread(letter) for letter in letters}
         status = 0
-        for source, own in by_run.items():
-            again = partial(connection.client.redrive, *own, input=corrected)
-            try:
-                runs = await confirmed(f"redriving run {source}", again, yes=yes)
-            except Conflict as conflict:
-                print_note(f"error: {conflict}")
+        for group in concurrent_groups(by_run, lambda source: threads[by_run[source][0]]):
+            if not await _redrive_runs(connection, {source: by_run[source] for source in group}, corrected, yes, json):
                 status = BAD_USAGE
-                continue
-            for run in runs:
-                forked_from = None if root_of(run.id) == source else source
-                print_data(as_json({"id": run.id, "forked_from": forked_from, "letters": own}) if json else run.id)
         await connection.note_if_outdated(by_run)
         await connection.note_if_idle()
         return status

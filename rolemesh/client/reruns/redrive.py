@@ -1,8 +1,10 @@
 """This module works out in which run each dead letter is tried again, and which writes that would repeat."""
 
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeVar
 
 from rolemesh.client.reruns.writes import Address, RunWrites
 from rolemesh_protocol import ids, jsonvalue, tenants
@@ -13,7 +15,11 @@ from rolemesh_protocol.runs.export import Export
 from rolemesh_protocol.runs.records import DeadLetter
 from rolemesh_protocol.runs.states import ChildRunState, Status, TaskState
 
+T = TypeVar("T")
 ReadExport = Callable[[str], Awaitable[Export]]
+
+_RUNS_AT_ONCE = 8
+"""Each run in progress can hold one of the client's 16 connections, and other requests need some too."""
 
 
 def group_by_run(letters: Iterable[DeadLetter]) -> dict[str, list[str]]:
@@ -25,6 +31,27 @@ def group_by_run(letters: Iterable[DeadLetter]) -> dict[str, list[str]]:
     for letter in letters:
         groups[ids.root_of(letter.run_id or letter.id)].append(letter.id)
     return dict(groups)
+
+
+def letter_thread(letter: DeadLetter) -> str | None:
+    return letter.envelope.get("thread") if letter.run_id else None
+
+
+def concurrent_groups(runs: Iterable[T], thread_of: Callable[[T], str | None]) -> Iterator[list[T]]:
+    """Yield small groups of runs to redrive at once, so that they share the leader's commits.
+
+    The runs of one thread must go on in their order, so each comes in a later group than the one before it.
+    """
+    earlier_in_thread: Counter[str | None] = Counter()
+    by_position: defaultdict[int, list[T]] = defaultdict(list)
+    for run in runs:
+        thread = thread_of(run)
+        by_position[earlier_in_thread[thread]].append(run)
+        if thread:
+            earlier_in_thread[thread] += 1
+    for unrelated in by_position.values():
+        for start in range(0, len(unrelated), _RUNS_AT_ONCE):
+            yield unrelated[start : start + _RUNS_AT_ONCE]
 
 
 @dataclass
@@ -57,8 +84,15 @@ class PreparedRedrive:
             self.tasks.setdefault(task_id, redrive)
         self.is_corrected[address] = redrive.corrected
 
+    @cached_property
     def writes(self) -> list[str]:
+        """The writes that would be repeated. Read this only after the last `add`."""
         return RunWrites(self.export, self.export.run).on_resume(self.is_corrected)
+
+    @property
+    def thread(self) -> str:
+        """Without a thread, this is the submitted run's id, so that a run and its child runs also go on in turn."""
+        return self.export.root.head.thread or ids.root_of(self.export.run)
 
     def request(self) -> Resume:
         head = self.export.root.head

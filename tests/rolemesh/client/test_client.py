@@ -254,3 +254,16 @@ def test_an_unreachable_store_is_named_without_its_password():
             client.submit("echo", 1)
     assert f"cannot reach Redis at redis://{address}/0" in str(caught.value)
     assert "hunter2" not in str(caught.value)
+
+
+def test_many_runs_are_redriven_together_and_those_of_a_thread_in_their_order(client):
+    runs = [client.submit("echo", "fail", thread="redriven" if number % 3 else None) for number in range(18)]
+    for run in runs:
+        run.wait(60)
+    letters = {letter.run_id: letter.id for letter in client.dead_letters()}
+    run_ids = [run.id for run in runs]
+    assert [run.id for run in client.redrive(*map(letters.get, run_ids))] == run_ids
+    ended = [run.wait(60) for run in runs]
+    assert all("run_resumed" in [event.type for event in run.events()] for run in runs)
+    in_thread = [run.ended_at for run in ended if run.thread]
+    assert in_thread == sorted(in_thread)

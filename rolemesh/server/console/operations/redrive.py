@@ -5,7 +5,6 @@ The review's form names each letter with its time, and the writes that it listed
 
 import asyncio
 import json
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,7 +18,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from rolemesh.client.asynchronous import AsyncClient
 from rolemesh.client.reruns.confirmation import with_confirmation
-from rolemesh.client.reruns.redrive import group_by_run
+from rolemesh.client.reruns.redrive import concurrent_groups, group_by_run, letter_thread
 from rolemesh.client.reruns.writes import WouldRepeatWrites
 from rolemesh.server.auth import client_of
 from rolemesh.server.console.formatting import counted
@@ -33,8 +32,6 @@ from rolemesh_protocol.runs.records import DeadLetter
 T = TypeVar("T")
 R = TypeVar("R")
 
-_AT_ONCE = 8
-"""Each run in progress can hold one of the client's 16 connections, and other requests need some too."""
 _RUNS_FOLLOWED = 50
 _ADDRESS_CHARS = 4000
 """The page of outcomes has its runs' ids in its address, and proxies refuse a long one."""
@@ -72,21 +69,16 @@ class RunPlan:
 
     @property
     def reviewed(self) -> Reviewed:
-        first = self.letters[0]
-        thread = first.envelope.get("thread") if first.run_id else None
+        thread = letter_thread(self.letters[0])
         digests = list(map(jsonvalue.fingerprint, self.writes))
         return Reviewed({each.id: each.at for each in self.letters}, digests, thread and jsonvalue.fingerprint(thread))
 
 
-async def _for_each(items: Iterable[T], work: Callable[[T], Awaitable[R]]) -> list[R]:
-    """Work on several items at once, since each mostly waits for the store or the leader."""
-    slots = asyncio.Semaphore(_AT_ONCE)
-
-    async def in_a_slot(item: T) -> R:
-        async with slots:
-            return await work(item)
-
-    return await asyncio.gather(*map(in_a_slot, items))
+async def _for_each(
+    runs: Iterable[T], work: Callable[[T], Awaitable[R]], thread_of: Callable[[T], str | None] = lambda _: None
+) -> list[R]:
+    """Work on several runs at once, since each mostly waits for the store or the leader."""
+    return [done for group in concurrent_groups(runs, thread_of) for done in await asyncio.gather(*map(work, group))]
 
 
 async def _still_open(client: AsyncClient, letter_ids: list[str]) -> list[DeadLetter]:
@@ -168,20 +160,16 @@ async def _discard(client: AsyncClient, runs: list[Reviewed]) -> Response:
 async def _redrive(client: AsyncClient, runs: list[Reviewed]) -> Response:
     started: list[str] = []
     refusals: list[str] = []
-    threads: defaultdict[str | int, list[Reviewed]] = defaultdict(list)
-    for number, seen in enumerate(runs):
-        threads[seen.thread or number].append(seen)
 
-    async def redrive_in_order(thread: list[Reviewed]) -> None:
-        for seen in thread:
-            try:
-                started.extend(await _redrive_run(client, seen))
-            except WouldRepeatWrites:
-                refusals.append("the writes that it would repeat have changed since you saw them")
-            except RolemeshError as refusal:  # The page must still tell of the runs that were redriven.
-                refusals.append(str(refusal))
+    async def redrive(seen: Reviewed) -> None:
+        try:
+            started.extend(await _redrive_run(client, seen))
+        except WouldRepeatWrites:
+            refusals.append("the writes that it would repeat have changed since you saw them")
+        except RolemeshError as refusal:  # The page must still tell of the runs that were redriven.
+            refusals.append(str(refusal))
 
-    await _for_each(threads.values(), redrive_in_order)
+    await _for_each(runs, redrive, lambda seen: seen.thread)
     notice = f"Redrove {counted(len(started), 'run')}."
     if refusals:
         notice += f" Skipped {len(refusals):,}: {'; '.join(dict.fromkeys(refusals))}."
