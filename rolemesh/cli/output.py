@@ -9,7 +9,8 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import is_dataclass
 from datetime import datetime
 from pathlib import Path
@@ -45,12 +46,19 @@ class PipeClosed(Exception):
     """The program that reads stdout has closed it, as `head` does."""
 
 
-def print_data(text: str) -> None:
+@contextmanager
+def writing_stdout() -> Iterator[None]:
+    """Raise PipeClosed if the reader of stdout goes away during the block."""
     try:
-        print(escape_controls(text), flush=True)
+        yield
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Otherwise the flush at exit fails too.
         raise PipeClosed from None
+
+
+def print_data(text: str) -> None:
+    with writing_stdout():
+        print(escape_controls(text), flush=True)
 
 
 def write_file(path: Path, text: str) -> None:

@@ -48,7 +48,7 @@ class Eraser:
         self._handle = handle
         self._tenant = None if tenant is None else check_tenant(tenant)
         self._thread = None if thread is None else check_thread(thread)
-        self._rest = RelatedErasure(store.history_database, self._tenant, self._thread)
+        self._related = RelatedErasure(store.history_database, self._tenant, self._thread)
         self._deleted = 0
         self._found: set[str] = set()
         """The runs to erase. Some are deleted along with another, as an answering run is."""
@@ -67,14 +67,14 @@ class Eraser:
             if self._refusal and self._deleted == deleted_before:
                 raise Conflict(f"the erasure is not complete: {self._refusal}. Call it again")
             if not self._refusal:
-                files += await self._rest.remove()
+                files += await self._related.remove()
                 if not await anext(self._pages(), None):
                     return Erased(len(self._found), files)
         raise Conflict("the erasure is not complete, because new runs keep arriving. Stop them, and call it again")
 
     async def _pages(self) -> AsyncIterator[list[RunInfo]]:
         """Yield the runs, and then those that a thread's events triggered. No page is empty."""
-        for wanted in self._rest.filters:
+        for wanted in self._related.filters:
             after = None
             while True:
                 listed, after = await RunList(self._store, wanted).page(after, _RUNS_AT_ONCE)
@@ -106,7 +106,7 @@ class Eraser:
             except TimeoutError as error:
                 raise Unavailable(f"the erasure is not complete: {error}. Call it again when it has ended") from None
         with suppress(MissingCopy):  # A run whose copy is lost can still be deleted.
-            if self._rest.needs_file_ids and (export := await self._store.export(run.id)):
-                await self._rest.note_files_in(export.encode())
+            if self._related.needs_file_ids and (export := await self._store.export(run.id)):
+                await self._related.note_files_in(export.encode())
         await ask_leader(self._store, AdminRequest(action="delete", run_id=run.id, scrub_later=True))
         self._deleted += 1

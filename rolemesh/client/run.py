@@ -16,16 +16,7 @@ from rolemesh.client.inspection.waits import WaitReader
 from rolemesh.client.reads import no_such_run, read_head, read_runs, read_states
 from rolemesh.client.reruns.fork import prepare_fork
 from rolemesh.client.reruns.writes import RunWrites, refuse_repeats
-from rolemesh.client.views import (
-    RunEvent,
-    RunFailed,
-    RunInfo,
-    RunWait,
-    StepInfo,
-    Steps,
-    StreamEvent,
-    to_datetime,
-)
+from rolemesh.client.views import RunEvent, RunFailed, RunInfo, RunWait, StepInfo, Steps, StreamEvent, to_datetime
 from rolemesh_broker.store.archive.copies import AdminRequest
 from rolemesh_protocol import ids, jsonvalue
 from rolemesh_protocol.conversion.convert import to_json

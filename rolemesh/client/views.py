@@ -149,7 +149,7 @@ class StreamEvent(RunEvent):
     """One event of a run's stream: a `delta` or `reset` of the text at `path`, or else a history event."""
 
     text: str
-    """The text that a `delta` adds. It is empty in every other event."""
+    """The text that a `delta` adds, or the question of a `user_asked`. It is empty in every other event."""
     id: str
     """Give this to `stream` as `after`, to go on after this event."""
 

@@ -8,16 +8,15 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import InvalidInput
 from rolemesh_protocol.messages.result import RESULT, AttemptError, Result
 from rolemesh_protocol.messages.waits import Approval
 from rolemesh_protocol.runs import history
 from rolemesh_protocol.runs.calls import JournalEntry
 from rolemesh_protocol.runs.export import Export, RunExport
-from rolemesh_protocol.runs.paths import ROOT
+from rolemesh_protocol.runs.paths import ROOT, parent_path
 from rolemesh_protocol.runs.records import RunStatus
-from rolemesh_protocol.runs.states import ChildRunState, DecisionState, NodeState, Status, TaskState, decode_state
+from rolemesh_protocol.runs.states import ChildRunState, DecisionState, NodeState, Status, TaskState
 
 S = TypeVar("S", bound=NodeState)
 E = TypeVar("E", bound=history.HistoryEvent)
@@ -38,13 +37,9 @@ def read_export(path: str | Path) -> Export:
     return export
 
 
-def states_of(run: RunExport) -> dict[str, NodeState]:
-    return {path: decode_state(jsonvalue.dumps(node)) for path, node in run.nodes.items()}
-
-
 def _check(run: RunExport) -> None:
     try:
-        holders = [run.head, *states_of(run).values()]
+        holders = [run.head, *run.states().values()]
     except ValidationError:
         raise InvalidInput(f"a step of run {run.head.id} is damaged") from None
     named = {getattr(each, name, None) for each in holders for name in ("input", "output", "notes", "approval")}
@@ -60,7 +55,7 @@ class Recording:
         self._export = export
         self.head = run.head
         self.value = run.value
-        self.states = states_of(run)
+        self.states = run.states()
         self.journals = export.journals
         self._approvals = {approval.id: approval for approval in run.approvals}
         events = [history.parse(stored) for stored in run.history]
@@ -107,7 +102,7 @@ class Recording:
 
     def decision_on(self, call: Approval, task: str) -> Approval | None:
         """The last recorded question about the same tool call in the task at this path, wherever it came."""
-        paths = (path for path in self.states if path.rpartition("/")[0] == task)
+        paths = (path for path in self.states if parent_path(path) == task)
         asked = [state.approval for path in paths if (state := self.state(path, DecisionState)) and state.approval]
         for recorded in (Approval.model_validate(self.value(each)) for each in reversed(asked)):
             if (recorded.kind, recorded.tool, recorded.arguments) == ("tool", call.tool, call.arguments):

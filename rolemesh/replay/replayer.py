@@ -30,6 +30,7 @@ from rolemesh_protocol.messages.envelope import Envelope
 from rolemesh_protocol.messages.result import Result
 from rolemesh_protocol.messages.waits import Approval
 from rolemesh_protocol.runs import history
+from rolemesh_protocol.runs.paths import parent_path
 from rolemesh_protocol.runs.records import RunHead
 from rolemesh_protocol.runs.states import SignalState, Status
 
@@ -263,7 +264,7 @@ class Replayer(InMemoryInterpreter):
         recording = self._recordings[node.run.id]
         recorded = recording.take_decision(node.path) if recording else None
         if recording and recorded is None and self._tasks.live_model:  # A live model gives an agent's calls new ids.
-            recorded = recording.decision_on(asked, node.path.rpartition("/")[0])
+            recorded = recording.decision_on(asked, parent_path(node.path))
         fields = {"tool", "arguments", "question"} if asked.kind in ("step", "user") else {"tool", "arguments"}
         change = recorded and first_difference(recorded.model_dump(include=fields), asked.model_dump(include=fields))
         if recorded is None or change:

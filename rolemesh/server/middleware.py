@@ -10,13 +10,13 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rolemesh.server import auth
+from rolemesh.server.api.files import UPLOAD_PATH
 from rolemesh.server.callers import Caller
 from rolemesh.server.permissions import authorize, is_public_path
 from rolemesh.server.sign_in.session import FORM_STYLE_HASH, sign_in_form
 from rolemesh_protocol.bounds import KIB, MAX_FILE_BYTES, MAX_PAYLOAD_BYTES, MIB
 from rolemesh_protocol.errors import Code, RolemeshError, Unavailable
 
-_UPLOAD_PATH = "/v1/files"
 _RECHECK_SECONDS = 0.25
 _MAX_BODY_BYTES = MAX_PAYLOAD_BYTES + MIB
 _MAX_PUBLIC_BODY_BYTES = 16 * KIB
@@ -48,7 +48,7 @@ class SecurityMiddleware:
             return None
         is_public = is_public_path(scope["path"])
         limit = _MAX_PUBLIC_BODY_BYTES if is_public else _MAX_BODY_BYTES
-        if scope["path"] == _UPLOAD_PATH:  # The route streams its body, and refuses a file past the limit by itself.
+        if scope["path"] == UPLOAD_PATH:  # The route streams its body, and refuses a file past the limit by itself.
             limit = 2 * MAX_FILE_BYTES
         received = 0
 

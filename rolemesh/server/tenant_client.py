@@ -52,7 +52,6 @@ def confine(client: AsyncClient, own: str) -> AsyncClient:
         approve=with_id(client.approve),
         reject=with_id(client.reject),
         answer=with_id(client.answer),
-        dead_letters=with_tenant(client.dead_letters),
         dead_letter=with_id(client.dead_letter),
         redrive=with_ids(client.redrive),
         preview_redrive=with_ids(client.preview_redrive),

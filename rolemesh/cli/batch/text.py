@@ -7,7 +7,7 @@ from rolemesh.cli.output import escape_controls
 from rolemesh.client.run import AsyncRun
 from rolemesh.client.views import StreamEvent
 
-_TURN_SECONDS = 0.5
+_QUIET_SECONDS = 0.5
 """Text of other paths waits until the path that is being printed has been quiet for this long."""
 
 
@@ -39,7 +39,7 @@ class _TextPrinter:
 
     def close(self) -> None:
         while self._waiting:
-            self._next_turn()
+            self._print_next_path()
         if self._timer:
             self._timer.cancel()
         self._end_line()
@@ -52,9 +52,9 @@ class _TextPrinter:
         self._write(self._waiting.pop(path))
         if self._timer:
             self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_later(_TURN_SECONDS, self._next_turn)
+        self._timer = asyncio.get_running_loop().call_later(_QUIET_SECONDS, self._print_next_path)
 
-    def _next_turn(self) -> None:
+    def _print_next_path(self) -> None:
         if self._waiting:
             self._print(next(iter(self._waiting)))
         else:

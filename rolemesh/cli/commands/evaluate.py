@@ -14,15 +14,7 @@ import typer
 
 from rolemesh.cli.commands.submit import Tenant, Timeout, Workflow
 from rolemesh.cli.options import DEFAULT_MESH, Encoding, Json, MeshFile, Sheet, json_option
-from rolemesh.cli.output import (
-    FAILED,
-    as_json,
-    count,
-    print_data,
-    print_note,
-    shorten,
-    write_file,
-)
+from rolemesh.cli.output import FAILED, as_json, count, print_data, print_note, shorten, write_file
 from rolemesh_protocol.errors import InvalidInput
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rolemesh.cli.decorators import connected
-from rolemesh.cli.output import PipeClosed, as_json, print_data, print_note
+from rolemesh.cli.output import as_json, print_data, print_note, writing_stdout
 from rolemesh_protocol.errors import Conflict, InvalidInput
 
 if TYPE_CHECKING:
@@ -55,14 +55,12 @@ async def get(
     reader = await connection.client.files.open(file_id, tenant=tenant)
     if output:
         await _save(reader, output)
-        return print_note(f"wrote {output}")
-    try:
+        print_note(f"wrote {output}")
+        return
+    with writing_stdout():
         async for chunk in reader:
             sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes stdout again when it exits.
-        raise PipeClosed from None
 
 
 async def _save(reader: "FileReader", path: Path) -> None:

@@ -13,7 +13,7 @@ from rolemesh_protocol.messages.wait_reasons import WaitReason
 
 _TICKETS_READ = 200
 """A role's own limits and its tenants' concurrency are found from a sample of about this many tickets."""
-_OF_CALLS = ("limit", "quota", "budget")
+_WAITS_OF_CALLS = ("limit", "quota", "budget")
 _TENANTS_NAMED = 5
 _DISPATCH_SECONDS = 1
 """A ticket that is younger than this may only be waiting for the leader's next batch."""
@@ -36,7 +36,7 @@ async def read_holds(store: ClientStore, mesh: MeshCounts, waits: Sequence[RunWa
         groups = sorted(role.backoffs, key=lambda group: group.reason.message)
         found = [*map(_hold, reasons), *(_hold(group.reason, group.tasks) for group in groups)]
         for wait in waits:
-            if wait.role == name and wait.kind in _OF_CALLS and all(hold.name != wait.name for hold in found):
+            if wait.role == name and wait.kind in _WAITS_OF_CALLS and all(hold.name != wait.name for hold in found):
                 found.append(RoleHold(wait.kind, wait.message, wait.name, wait.until, None))
         holds[name] = tuple(found)
     return holds

@@ -42,8 +42,8 @@ class WaitReader:
         self._scans_per_run = 2
         self._child_runs_left = _RUNS_PER_STATUS
         heads = await self._store.heads(await self._store.waits.oldest_runs(_RUNS_PER_STATUS))
-        heads = [head for head in heads if head and not head.follows]  # An answering run has no waits of its own.
-        waits = [wait for head in heads if head for wait in await self.of_run(head)]
+        # An answering run has no waits of its own.
+        waits = [wait for head in heads if head and not head.follows for wait in await self.of_run(head)]
         return _merged(((wait.kind, wait.name, wait.role), wait) for wait in waits)
 
     async def of_run(self, head: RunHead) -> list[RunWait]:

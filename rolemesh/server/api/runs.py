@@ -104,18 +104,8 @@ async def submit_run(
     """Once this answers, the run is stored."""
     if None not in (body.id, idempotency_key) and body.id != idempotency_key:
         raise InvalidInput("Idempotency-Key becomes the run's id, so it cannot differ from `id`")
-    run = await client.submit(
-        body.workflow,
-        body.input,
-        id=idempotency_key if body.id is None else body.id,
-        priority=body.priority,
-        tenant=body.tenant,
-        thread=body.thread,
-        pinned=body.pinned,
-        metadata=body.metadata,
-        traceparent=traceparent,
-        start_at=body.start_at,
-    )
+    options = dict(body) | {"id": idempotency_key if body.id is None else body.id}
+    run = await client.submit(**options, traceparent=traceparent)
     return ExactJSONResponse(await _info_for(caller, run), 202, {"Location": f"/v1/runs/{quote(run.id, safe='')}"})
 
 

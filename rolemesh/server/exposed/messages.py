@@ -35,6 +35,9 @@ def check_takes_files(chat: ChatMapping) -> None:
 def reply_of(chat: ChatMapping, output: Any) -> str:
     """Return the reply's text. Null gives no text, and any other value that is not text is written as JSON."""
     reply = Template(chat.reply).render({"output": output})
-    if reply is None:
-        return ""
-    return reply if isinstance(reply, str) else jsonvalue.dumps(reply).decode()
+    return "" if reply is None else as_text(reply)
+
+
+def as_text(value: Any) -> str:
+    """Return text as it is, and any other value as JSON."""
+    return value if isinstance(value, str) else jsonvalue.dumps(value).decode()

@@ -120,7 +120,7 @@ class StreamReader:
         return seen
 
     async def _reset_all(self) -> list[StreamEvent]:
-        """Reset every path so far. Each id counts the resets, so a reader that is cut off again still gets on."""
+        """Reset every path so far. Each id counts the resets, so a reader that reconnects does not start over."""
         paths: set[str] = set()
         async for items in Merge(self._store, self._run_id).catch_up(None):
             paths.update(item.what.path for item in items if isinstance(item.what, TextChange))

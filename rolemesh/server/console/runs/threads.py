@@ -15,7 +15,7 @@ from rolemesh.server.console.forms.schema_form.form import SchemaForm
 from rolemesh.server.console.rendering import PageRoute, Text, redirect, refused, render_page
 from rolemesh.server.console.runs import values
 from rolemesh.server.console.runs.run_list import find_runs
-from rolemesh.server.exposed.messages import input_of, reply_of
+from rolemesh.server.exposed.messages import as_text, input_of, reply_of
 from rolemesh_protocol import ids, jsonvalue
 from rolemesh_protocol.errors import Conflict, InvalidInput, NotFound, RolemeshError
 from rolemesh_protocol.expressions import Template
@@ -181,7 +181,5 @@ async def _history(request: Request, thread: str, tenant: str, token: str, chat:
     for turn in takewhile(lambda turn: token not in turn.run.id, turns):  # A repeated form must give the same input.
         if turn.run.status is RunStatus.SUCCEEDED:
             for role, said in zip(("user", "assistant"), _exchange(chat, turn), strict=True):
-                history.append(
-                    {"role": role, "content": said if isinstance(said, str) else jsonvalue.dumps(said).decode()}
-                )
+                history.append({"role": role, "content": as_text(said)})
     return history

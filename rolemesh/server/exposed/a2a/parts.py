@@ -9,7 +9,7 @@ from a2a.types import Part
 from a2a.utils.errors import ContentTypeNotSupportedError, InvalidParamsError
 
 from rolemesh.client.asynchronous import AsyncClient
-from rolemesh.server.exposed.messages import input_of, takes_files
+from rolemesh.server.exposed.messages import as_text, input_of, takes_files
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.a2a_parts import is_json_text, with_own_files
 from rolemesh_protocol.bounds import MIB
@@ -70,7 +70,7 @@ async def value_of(
     ]
     if is_input:
         return _with_files(values[0], files, named)
-    text = "\n".join(value if isinstance(value, str) else jsonvalue.dumps(value).decode() for value in values)
+    text = "\n".join(map(as_text, values))
     if chat.input is None and not files:
         return _read_by_schema(text, schema, has_data=has_data)
     return input_of(chat, text, files)

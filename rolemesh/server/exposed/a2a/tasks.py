@@ -47,7 +47,7 @@ STATES = {
 _REPLY = "reply"
 _OUTPUT = "output"
 _BRIEF_WAITS = ("user", "orchestrator", "busy_workers")
-"""Nearly every run passes through these waits, so they are no news to a caller."""
+"""Nearly every run passes through these waits, so a caller is not told of them."""
 _STATUS_EVENTS = ("user_", "person_", "approval_", "sleep_", "signal_")
 """The status is read again after an event whose type starts like this."""
 _STATUS_SECONDS = 3

@@ -7,8 +7,8 @@ from mcp import types
 
 from rolemesh.client.asynchronous import AsyncClient
 from rolemesh.client.views import RunInfo
+from rolemesh.server.exposed.messages import as_text
 from rolemesh.server.exposed.replies import failure_of
-from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.bounds import MAX_MCP_FILE_BYTES
 from rolemesh_protocol.errors import InvalidInput, NotFound, RolemeshError
 from rolemesh_protocol.files.value import File, files_in
@@ -33,7 +33,7 @@ def asking(run_id: str, question: Approval) -> types.CallToolResult:
     advice = f'Ask the user, and then call answer-run with run_id "{run_id}" and question_id "{question.id}".'
     if question.output_schema:
         asked["schema"] = question.output_schema
-        advice += f" The answer must match this JSON Schema: {_json(question.output_schema)}"
+        advice += f" The answer must match this JSON Schema: {as_text(question.output_schema)}"
     text = f"The run has a question for the user:\n\n{question.question}\n\n{advice}"
     return _result(run_id, RunStatus.WAITING, text, question=asked)
 
@@ -50,7 +50,7 @@ async def ended(client: AsyncClient, run: RunInfo) -> types.CallToolResult:
         result = _result(run.id, run.status, str(failure), error={"code": failure.code, "message": str(failure)})
         result.is_error = True
         return result
-    result = _result(run.id, run.status, _json(run.output), output=run.output)
+    result = _result(run.id, run.status, as_text(run.output), output=run.output)
     room = MAX_MCP_FILE_BYTES
     for file in files_in(run.output):
         if file.size > room:
@@ -88,10 +88,6 @@ def _result(run_id: str, status: RunStatus, text: str, **fields: Any) -> types.C
 
 def _text(text: str) -> types.TextContent:
     return types.TextContent(text=_sendable(text))
-
-
-def _json(value: Any) -> str:
-    return value if isinstance(value, str) else jsonvalue.dumps(value).decode()
 
 
 def _sendable(value: Any) -> Any:
