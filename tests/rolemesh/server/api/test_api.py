@@ -175,3 +175,23 @@ def test_a_paused_role_shows_its_backlog(mesh):
     assert problem(mesh.api.post("/v1/roles/absent/pause")) == (404, "unknown_role")
     metrics = mesh.api.get("/metrics").text
     assert 'rolemesh_api_request_seconds_count{mesh="shop",route="/v1/roles/{name}/pause",status="404"} 1' in metrics
+
+
+@pytest.mark.parametrize("route", ["events", "stream"])
+def test_a_quiet_stream_is_kept_open_by_comments(mesh, monkeypatch, route):
+    monkeypatch.setattr("rolemesh.server.api.following.KEEP_ALIVE_SECONDS", 0.02)
+    run = submit(mesh, "ask")
+    with mesh.api.stream("GET", f"{run}/{route}") as response:
+        assert ": ping" in response.iter_lines()
+    mesh.api.post(f"{run}/cancel")
+    ended(mesh, run)
+
+
+def test_a_long_history_comes_whole_and_can_be_resumed_anywhere(mesh):
+    ended(mesh, run := submit(mesh, "each", list(range(70))))
+    with mesh.api.stream("GET", f"{run}/events") as response:
+        whole = list(events(response))
+    assert [id for id, _ in whole] == [str(number + 1) for number in range(len(whole))]
+    assert len(whole) > 200 and whole[-1][1]["type"] == "run_succeeded"
+    with mesh.api.stream("GET", f"{run}/events", headers={"Last-Event-ID": "101"}) as response:
+        assert list(events(response)) == whole[101:]
