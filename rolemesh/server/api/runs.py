@@ -104,7 +104,7 @@ async def submit_run(
     """Once this answers, the run is stored."""
     if None not in (body.id, idempotency_key) and body.id != idempotency_key:
         raise InvalidInput("Idempotency-Key becomes the run's id, so it cannot differ from `id`")
-    options = dict(body) | {"id": idempotency_key if body.id is None else body.id}
+    options: dict[str, Any] = dict(body) | {"id": idempotency_key if body.id is None else body.id}
     run = await client.submit(**options, traceparent=traceparent)
     return ExactJSONResponse(await _info_for(caller, run), 202, {"Location": f"/v1/runs/{quote(run.id, safe='')}"})
 
