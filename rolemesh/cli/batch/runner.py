@@ -188,9 +188,9 @@ def submit_batch(batch: InputBatch, *, as_json: bool) -> int:
             except RolemeshError as error:
                 for run_id in error.accepted:
                     print_id(run_id)
-                if batch.from_file:
-                    stopped_at = [row for row in rows if row.error is None][len(error.accepted)]
-                    print_note(f"Row {stopped_at.number} and those after it were not submitted.")
+                unsent = [row for row in rows if row.error is None][len(error.accepted) :]
+                if batch.from_file and unsent:
+                    print_note(f"Row {unsent[0].number} and those after it were not submitted.")
                 raise
             for row, run in zip(rows, runs, strict=True):
                 if isinstance(run, RolemeshError):

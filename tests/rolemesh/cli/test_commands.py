@@ -294,3 +294,9 @@ def test_an_unreachable_store_is_said_plainly(cli, monkeypatch, words):
         done = cli(*words.split())
     assert (done.status, done.out) == (2, "")
     assert done.err.startswith("error: cannot reach Redis")
+
+
+def test_a_bad_option_is_named_even_if_no_row_can_be_read(cli, rows):
+    done = cli("submit", "echo", "--inputs", rows('[{"n": NaN}]'), "--at", "soon")
+    assert (done.status, done.out) == (2, "")
+    assert "start_at" in done.err
