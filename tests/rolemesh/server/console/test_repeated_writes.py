@@ -144,3 +144,12 @@ def test_resuming_a_run_that_failed_its_input_schema_keeps_its_error(console):
     for path, request in ((at("runs", run.id, "resume"), {}), ("/run/resume", {"data": {"id": run.id}})):
         assert console.http.post(path, **request).status_code < 500
         assert run.wait(60).error == error
+
+
+def test_a_command_prints_the_runs_that_go_on_even_if_another_is_declined(console, command):
+    repeating = console.ended("pack", {"needs": "crates", "card": "declined"})
+    harmless = console.ended("pay", {"card": "replayed", "address": "nowhere"})
+    done = command("dead-letters", "redrive", f"{repeating.id}.1", f"{harmless.id}.1", typed="n\n")
+    assert (done.status, done.out.split()[0], "declined" in done.err) == (1, harmless.id, True)
+    harmless.wait(60)
+    assert (console.charges("declined"), console.charges("replayed")) == (1, 1)
