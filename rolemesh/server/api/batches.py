@@ -1,7 +1,6 @@
 """These routes submit many runs, and wait for many runs, in one request."""
 
 import asyncio
-import json
 import time
 from collections.abc import AsyncIterator
 from typing import Annotated, Any
@@ -14,9 +13,9 @@ from rolemesh.client.asynchronous import AsyncClient
 from rolemesh.client.remote.problems import problem_of
 from rolemesh.client.views import RunIds
 from rolemesh.server.api.common import Body, Client, api_router
-from rolemesh.server.api.following import EVENT_STREAM, KEEP_ALIVE_SECONDS, UNBUFFERED
+from rolemesh.server.api.following import EVENT_STREAM, KEEP_ALIVE_SECONDS, event_stream
 from rolemesh.server.api.runs import SubmissionOptions
-from rolemesh.server.responses import ExactJSONResponse, plain
+from rolemesh.server.responses import ExactJSONResponse, encode_json
 from rolemesh_protocol.bounds import MAX_RUNS_PER_BATCH, MAX_RUNS_PER_WAIT
 from rolemesh_protocol.errors import RolemeshError
 
@@ -54,16 +53,16 @@ async def wait_for_runs(
 
     The response ends when no run is left, or after `wait` seconds. Then ask again for the rest.
     """
-    endings = _endings(client, request, set(body.ids), time.monotonic() + wait)
-    return StreamingResponse(endings, media_type="text/event-stream", headers=UNBUFFERED)
+    return event_stream(_endings(client, request, set(body.ids), time.monotonic() + wait))
 
 
 async def _ending(client: AsyncClient, run_id: str) -> str:
+    event: dict[str, Any]
     try:
-        event = {"id": run_id, "run": plain(await client.inspector.wait(run_id))}
+        event = {"id": run_id, "run": await client.inspector.wait(run_id)}
     except RolemeshError as error:
         event = {"id": run_id, "error": problem_of(error)}
-    return f"data: {json.dumps(event)}\n\n"
+    return f"data: {encode_json(event, ascii_only=True)}\n\n"
 
 
 async def _endings(client: AsyncClient, request: Request, run_ids: set[str], until: float) -> AsyncIterator[str]:
