@@ -7,6 +7,7 @@ race, so `asyncio.wait` and `asyncio.as_completed` would give another result tha
 import asyncio
 import heapq
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 
 from rolemesh_agents.calls.handler_tasks import HandlerTasks
@@ -15,31 +16,30 @@ from rolemesh_agents.calls.handler_tasks import HandlerTasks
 class OutcomeOrder:
     """This queue lets one branch go on at a time, and the next once the handler has got as far as it can."""
 
-    def __init__(self, tasks: HandlerTasks, on_empty: Callable[[], None]) -> None:
+    def __init__(self, tasks: HandlerTasks) -> None:
         self._tasks = tasks
-        self._on_empty = on_empty
         self._queue: list[tuple[tuple[int, int], int, asyncio.Future[None]]] = []
         self._arrivals = count()
         self.busy = False
         """Whether a branch has an outcome that it has not yet acted on."""
 
-    async def wait(self, rank: tuple[int, int]) -> None:
-        """Return after every branch whose outcome has a lower rank has gone on."""
+    async def wait(self, rank: tuple[int, int], on_empty: Callable[[], None]) -> None:
+        """Return after every branch with a lower rank has gone on. `on_empty` is called once none is left."""
         if not (self.busy or self._tasks.has_branches):
             return
         released = asyncio.get_running_loop().create_future()
         heapq.heappush(self._queue, (rank, next(self._arrivals), released))
         if not self.busy:
             self.busy = True
-            self._tasks.after_quiet(self._release_next)
+            self._tasks.after_quiet(partial(self._release_next, on_empty))
         await released
 
-    def _release_next(self) -> None:
+    def _release_next(self, on_empty: Callable[[], None]) -> None:
         while self._queue:
             *_, released = heapq.heappop(self._queue)
             if not released.cancelled():
                 released.set_result(None)
-                self._tasks.after_quiet(self._release_next)
+                self._tasks.after_quiet(partial(self._release_next, on_empty))
                 return
         self.busy = False
-        self._on_empty()
+        on_empty()

@@ -92,7 +92,7 @@ class CallTracker:
         """It is set when blocked calls may raise CancelledError."""
         self._gathering: asyncio.TimerHandle | None = None
         self._tasks = HandlerTasks()
-        self._order = OutcomeOrder(self._tasks, self._cancel_handler_if_idle)
+        self._order = OutcomeOrder(self._tasks)
         self._keep: Callable[[Suspension], bool] | None = None
         """This asks the worker to keep the handler warm. It is None once the handler can only be replayed."""
         self._pauses: list[Pause] = []
@@ -229,7 +229,7 @@ class CallTracker:
                 self._waits[entry.number] = wait = wait or _wait_of(entry, what)
                 self._suspend(None)
                 await self._pause()
-            await self._order.wait((settlement.order, entry.number))
+            await self._order.wait((settlement.order, entry.number), self._cancel_handler_if_idle)
         except asyncio.CancelledError:
             if not self.unwinding and _wait_of(entry, what).can_be_abandoned:
                 self._abandon(entry.number)
@@ -471,5 +471,9 @@ def _wait_of(entry: JournalEntry, what: Question | Delegation | Sleep | SignalWa
 async def _enclosing(call: Callable[[], Coroutine[Any, Any, T]]) -> T:
     task = asyncio.current_task()
     assert task
-    _ENCLOSING_CALLS.set((*_ENCLOSING_CALLS.get(), task))
-    return await call()
+    outer = _ENCLOSING_CALLS.get()
+    _ENCLOSING_CALLS.set((*outer, task))
+    try:
+        return await call()
+    finally:
+        _ENCLOSING_CALLS.set(outer)  # A task that its own context holds is freed only by the garbage collector.

@@ -27,6 +27,8 @@ from rolemesh_broker.store.requirements import inspect_store
 
 log = structlog.get_logger()
 
+_OBJECTS_IN_AN_ATTEMPT = 400
+
 
 def main(mesh_file: Path, name: str, address: ListenAddress | None = None, *, task_events: bool = False) -> NoReturn:
     document = read_mesh(mesh_file, for_worker(name), workflows=False)
@@ -60,6 +62,8 @@ def main(mesh_file: Path, name: str, address: ListenAddress | None = None, *, ta
         endpoint.unhealthy = node.unhealthy
         endpoint.unready = worker.unready
     gc.freeze()
+    # Below this threshold, the collector would keep rescanning the attempts in flight, which are not garbage.
+    gc.set_threshold(max(gc.get_threshold()[0], _OBJECTS_IN_AN_ATTEMPT * role.spec.concurrency))
     log.info("worker ready", concurrency=role.spec.concurrency, revision=role.contract.revision)
     worker.run()
     spans.finish()
