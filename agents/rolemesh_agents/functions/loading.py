@@ -5,6 +5,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -56,13 +57,23 @@ def _is_users_file(file: str, folder: Path) -> bool:
     return Path(file).is_relative_to(folder) and "site-packages" not in Path(file).parts
 
 
+_last_library = ""
+
+
+def skip_loaded_modules() -> None:
+    """Tell `code_digest` that no module so far is the user's. In a fork, looking at each would copy its memory."""
+    global _last_library
+    _last_library = next(reversed(sys.modules))
+
+
 def code_digest(module_name: str, folder: Path) -> list[str]:
     """The digests of the handler's module, and of every module beside mesh.yaml that has been imported."""
     prefix = f"{folder}/"
+    names = [module_name, *takewhile(_last_library.__ne__, reversed(sys.modules))]
     files = {
         file
-        for name, module in list(sys.modules.items())
-        if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
+        for name in names
+        if isinstance(file := getattr(sys.modules.get(name), "__dict__", {}).get("__file__"), str)
         and (name == module_name or (file.startswith(prefix) and _is_users_file(file, folder)))
     }
     return sorted(jsonvalue.digest(path.read_bytes()) for path in map(Path, files) if path.is_file())

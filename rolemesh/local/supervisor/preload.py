@@ -4,6 +4,7 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
+from rolemesh_agents.functions.loading import skip_loaded_modules
 from rolemesh_agents.models.providers import import_provider
 from rolemesh_broker.process.mesh_file import for_client, read_mesh
 from rolemesh_protocol.errors import RolemeshError
@@ -33,3 +34,4 @@ def preload(mesh_file: Path, command_lines: list[list[str]]) -> None:
             if name in words and role.model:
                 import_module("rolemesh_agents.roles.model_role")
                 import_provider(mesh.models[role.model])
+    skip_loaded_modules()
