@@ -227,7 +227,8 @@ class ClientStore:
 
     async def history(self, run_id: str, start: int) -> list[dict[str, Any]]:
         (events,) = await self._read(("LRANGE", self._keys.history + run_id, start, -1))
-        return [jsonvalue.loads(event) for event in events]
+        decoded: list[dict[str, Any]] = jsonvalue.loads(b"[%b]" % b",".join(events))  # One call is much faster.
+        return decoded
 
     async def page(
         self, index: str, after: IndexPosition | None, limit: int, id_part: str = "", *head_parts: bytes
