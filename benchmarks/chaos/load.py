@@ -77,7 +77,9 @@ class Load:
             self._log.add(name, Acknowledged(run.id))
             submitted.set()
             info = await self._see_to_the_end(name, job, run)
-            self.unplanned += info.status != job.status
+            if info.status != job.status:
+                self._log.add(name, Surprise(f"its user's wait ended with the status {info.status}"))
+                self.unplanned += 1
         except Exception as error:  # noqa: BLE001 - the checker reports it, and the trial goes on
             self._log.add(name, Surprise(f"its user met {error!r}"))
             self.unplanned += 1

@@ -71,6 +71,8 @@ class RunWatcher:
 
     async def _read(self, run_ids: Sequence[str]) -> None:
         """If a moved run cannot be read, only the callers that wait for that run get the error."""
+        # A caller that begins to wait during this read may have resumed its run meanwhile. It gets a read of its own.
+        waiters = [list(self._waiters.get(run_id, ())) for run_id in run_ids]
         try:
             runs = await through_outage(partial(read_runs, self._store, run_ids))
         except DatabaseUnavailable as error:
@@ -79,14 +81,15 @@ class RunWatcher:
             else:
                 await asyncio.gather(*(self._read([run_id]) for run_id in run_ids))
         else:
-            for run_id, run in zip(run_ids, runs, strict=True):
-                self._resolve(run_id, run)
+            for run_id, run, futures in zip(run_ids, runs, waiters, strict=True):
+                _resolve(run_id, run, futures)
 
-    def _resolve(self, run_id: str, run: RunInfo | None) -> None:
-        for future in self._waiters.get(run_id, ()):
-            if future.done():
-                continue
-            if run is None:
-                future.set_exception(no_such_run(run_id))
-            elif run.status.ended:
-                future.set_result(run)
+
+def _resolve(run_id: str, run: RunInfo | None, futures: Iterable[asyncio.Future[RunInfo]]) -> None:
+    for future in futures:
+        if future.done():
+            continue
+        if run is None:
+            future.set_exception(no_such_run(run_id))
+        elif run.status.ended:
+            future.set_result(run)
