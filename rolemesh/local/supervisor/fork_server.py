@@ -31,7 +31,12 @@ def _serve(supervisor: Connection) -> Fork:
                 ended, status = os.waitpid(pid, os.WNOHANG)
                 supervisor.send(os.waitstatus_to_exitcode(status) if ended else None)
             case Fork():
-                if (pid := os.fork()) == 0:
+                try:
+                    pid = os.fork()
+                except OSError as error:
+                    supervisor.send(error)
+                    continue
+                if pid == 0:
                     return request
                 os.setpgid(pid, request.group)
                 supervisor.send(pid)

@@ -3,16 +3,19 @@
 import os
 import signal
 import sys
+import sysconfig
 import time
 from contextlib import suppress
 from multiprocessing import Pipe
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from rolemesh.local.channel import AttachRequest
 from rolemesh.local.folder import open_private
 from rolemesh.local.programs import ROLEMESH
 from rolemesh_broker.process.process_group import GroupGuard, ProcessGroup, wait_until_gone
+
+_PACKAGES = Path(sysconfig.get_path("purelib"))
 
 
 class Preload(NamedTuple):
@@ -23,7 +26,7 @@ class Preload(NamedTuple):
 
 
 class Fork(NamedTuple):
-    """The fork server runs this command in the given process group, and answers with its pid."""
+    """The fork server runs this command in the given process group, and answers with its pid or an OSError."""
 
     argv: list[str]
     env: dict[str, str]
@@ -38,11 +41,26 @@ class Poll(NamedTuple):
     pid: int
 
 
+class _Inherited(NamedTuple):
+    """A fork gets these from its server. Once one has changed, a new fork needs a new server."""
+
+    env: dict[str, str]
+    cwd: str
+    cwd_inode: int
+    """It changes when the folder is deleted and made again."""
+    packages_changed_at: int
+    """Python reads the paths of editable packages only as it starts, and a library may have been upgraded."""
+
+    @classmethod
+    def of(cls, request: AttachRequest) -> Self:
+        return cls(request.env, request.cwd, Path(request.cwd).stat().st_ino, _PACKAGES.stat().st_mtime_ns)
+
+
 class _ForkServer:
     """The supervisor's end of one fork server, which has the environment and the working directory of one command."""
 
     def __init__(self, request: AttachRequest) -> None:
-        self.started_for = (request.cwd, request.env)
+        self.inherited = _Inherited.of(request)
         self.forks = 0
         """The number of forks that have not been killed."""
         self._preloaded_for: AttachRequest | None = None
@@ -59,12 +77,14 @@ class _ForkServer:
             self._connection.send(Preload(Path(request.mesh_file), [each.argv for each in request.programs.values()]))
 
     def ask(self, request: Fork | Poll) -> int | None:
-        """Raises OSError if the server has gone."""
+        """Raises OSError if the server has gone, or cannot fork."""
         self._connection.send(request)
         try:
-            answer: int | None = self._connection.recv()
+            answer: int | OSError | None = self._connection.recv()
         except EOFError:
             raise ConnectionError("its fork server has exited. See supervisor.log") from None
+        if isinstance(answer, OSError):
+            raise answer
         return answer
 
     def kill(self) -> None:
@@ -136,8 +156,9 @@ class Launcher:
             self._servers.pop().kill()
 
     def _server_for(self, request: AttachRequest) -> _ForkServer:
+        inherited = _Inherited.of(request)
         for server in self._servers:
-            if server.started_for == (request.cwd, request.env) and server.group.poll() is None:
+            if server.inherited == inherited and server.group.poll() is None:
                 break
         else:
             for unused in [server for server in self._servers if not server.forks]:

@@ -7,7 +7,6 @@ from pathlib import Path
 from rolemesh_agents.functions.loading import skip_loaded_modules
 from rolemesh_agents.models.providers import import_provider
 from rolemesh_broker.process.mesh_file import for_client, read_mesh
-from rolemesh_protocol.errors import RolemeshError
 
 _ALWAYS = (
     "rolemesh.cli.app",
@@ -28,10 +27,11 @@ def preload(mesh_file: Path, command_lines: list[list[str]]) -> None:
     words = {word for argv in command_lines for word in argv}
     for module in (*_ALWAYS, *(_FOR_METRICS if "--port" in words else ())):
         import_module(module)
-    with suppress(RolemeshError):
+    with suppress(Exception):  # An SDK's import may raise anything, and all forks would end with this process.
         mesh = read_mesh(mesh_file, for_client, workflows=False).mesh
         for name, role in mesh.roles.items():
-            if name in words and role.model:
+            # A model's name may be a variable of `.env`, which only the forks read.
+            if name in words and role.model and role.model in mesh.models:
                 import_module("rolemesh_agents.roles.model_role")
                 import_provider(mesh.models[role.model])
     skip_loaded_modules()
