@@ -8,6 +8,7 @@ import asyncio
 import re
 from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache
 from ipaddress import ip_address, ip_network
 from ssl import SSLContext
@@ -27,6 +28,8 @@ _IDLE_SECONDS = 4
 """Many servers close an idle connection after 5 s, and a request that met that close would count as billed."""
 _HEADER_BYTES = 100 * KIB
 _BUFFERED_CHUNKS = 100
+_SMALL_BODY_BYTES = 32 * KIB
+"""aiohttp writes a body of this size without waiting for the network."""
 
 
 class Transport(httpx2.AsyncBaseTransport):
@@ -51,7 +54,9 @@ class Transport(httpx2.AsyncBaseTransport):
         self._session = self._session or _new_session()
 
         async def body() -> AsyncIterator[bytes]:
-            yield content
+            # A closed connection still sends its buffer. Without its last byte, a cancelled request cannot be billed.
+            for part in (content[:-1], content[-1:]) if len(content) > _SMALL_BODY_BYTES else (content,):
+                yield part
             exchange.sent = True
 
         try:
@@ -166,14 +171,25 @@ def _proxy_for(address: URL) -> URL | None:
     written = proxies.get(address.scheme) or proxies.get("all")
     if not written or proxy_bypass(address.raw_authority):
         return None
-    for network in proxies.get("no", "").split(","):
-        with suppress(ValueError):
-            if ip_address(address.host or "") in ip_network(network.strip(), strict=False):
-                return None
+    if any(_is_named_by(entry, address) for entry in proxies.get("no", "").split(",")):
+        return None
     proxy = URL(written if "://" in written else f"http://{written}")
     if proxy.scheme not in ("http", "https"):
         raise ValueError(f"a {proxy.scheme} proxy is not supported. Name an HTTP proxy in {address.scheme}_proxy")
+    if proxy.user and proxy.password:  # aiohttp encodes these as Latin-1, and other clients send UTF-8.
+        user, password = (text.encode().decode("latin-1") for text in (proxy.user, proxy.password))
+        return proxy.with_user(user).with_password(password)
     return proxy
+
+
+def _is_named_by(entry: str, address: URL) -> bool:
+    """Match the entries of `no_proxy` that urllib ignores: 10.0.0.0/8, *.example.com and http://example.com."""
+    scheme, _, pattern = entry.strip().lower().rpartition("://")
+    if scheme not in ("", "all", address.scheme):
+        return False
+    with suppress(ValueError):
+        return ip_address(address.host or "") in ip_network(pattern, strict=False)
+    return any(fnmatchcase(name, pattern.rstrip("/")) for name in (address.raw_host or "", address.raw_authority))
 
 
 def _as_httpx_error(error: Exception) -> httpx2.TransportError:
@@ -185,4 +201,8 @@ def _as_httpx_error(error: Exception) -> httpx2.TransportError:
             return httpx2.RemoteProtocolError(error.message)
         case aiohttp.ClientConnectorError():
             return httpx2.ConnectError(str(error.__cause__ or error))
+        case aiohttp.ServerDisconnectedError():  # Its own message may list the reply's headers.
+            return httpx2.RemoteProtocolError("the server closed the connection")
+        case aiohttp.ClientConnectionError(__cause__=Exception() as cause):
+            error = cause
     return httpx2.NetworkError(str(error) or type(error).__name__)

@@ -1,30 +1,107 @@
 """A model's requests obey the environment's proxies and certificates, and nothing else in it."""
 
+import asyncio
+import base64
 import gzip
 import json
+import socket
 import ssl
+import struct
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import pytest
 
+from rolemesh_agents.models.chat import ProviderError, UserMessage
 from tests.support import provider as mock
-from tests.support.asking import HELLO, ask, ask_all
+from tests.support.asking import HELLO, ask, ask_all, opened
 from tests.support.provider import Provider
 from tests.support.servers import Certificates
 
+RESET = struct.pack("ii", 1, 0)
+"""With this value of SO_LINGER, closing a socket resets its connection."""
 REPLY = {"choices": [{"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": "Hi"}}]}
 
 
 @pytest.mark.parametrize(
-    ("no_proxy", "is_direct"),
-    [("127.0.0.1", True), ("a.test, 127.0.0.0/8", True), ("*", True), ("10.0.0.0/8,a.test", False), ("", False)],
+    ("host", "no_proxy", "is_direct"),
+    [
+        ("127.0.0.1", "127.0.0.1", True),
+        ("127.0.0.1", "a.test, 127.0.0.0/8", True),
+        ("127.0.0.1", "*", True),
+        ("127.0.0.1", "a.test,*", True),
+        ("127.0.0.1", "http://127.0.0.1", True),
+        ("127.0.0.1", "https://127.0.0.1", False),
+        ("127.0.0.1", "10.0.0.0/8,a.test", False),
+        ("127.0.0.1", "", False),
+        ("models.corp.test", "a.test, *.Corp.test", True),
+        ("models.corp.test", ".corp.test", True),
+        ("models.corp.test", "corp.test", True),
+        ("models.corp.test", "models.corp.test:1", False),
+        ("models.corp.test", "*.orp.test,orp.test,", False),
+    ],
 )
-def test_no_proxy_takes_hosts_and_networks(proxied, monkeypatch, no_proxy, is_direct):
+def test_no_proxy_takes_hosts_and_networks(proxied, monkeypatch, host, no_proxy, is_direct):
     monkeypatch.setenv("no_proxy", no_proxy)
+    resolve = socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda _, *rest, **options: resolve("127.0.0.1", *rest, **options))
     with Provider(lambda _: "Direct") as model:
-        reply = ask(proxied, "Proxied", base_url=model.url)
+        reply = ask(proxied, "Proxied", base_url=model.url.replace("127.0.0.1", host))
     assert reply.text == ("Direct" if is_direct else "Proxied")
+
+
+def test_a_proxys_password_is_sent_as_utf8(proxied, monkeypatch):
+    monkeypatch.setenv("http_proxy", proxied.url.removesuffix("/v1").replace("//", "//zoë:5€%40@"))
+    assert ask(proxied, "Hi").text == "Hi"
+    login = proxied.requests[0].headers["proxy-authorization"].removeprefix("Basic ")
+    assert base64.b64decode(login).decode() == "zoë:5€@"
+
+
+def test_a_request_that_timed_out_unbilled_never_arrives_whole(monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    text = "a" * 16_000_000  # The kernel's buffers hold less than this.
+
+    def read_all(listener):
+        with listener.accept()[0] as connection, connection.makefile("rb") as request:
+            return request.read()
+
+    async def run(listener):
+        provider = opened(SimpleNamespace(url=f"http://127.0.0.1:{listener.getsockname()[1]}/v1"), timeout=0.5)
+        with pytest.raises(ProviderError, match="did not answer") as raised:
+            await provider.ask(replace(HELLO, turns=(UserMessage(text),)))
+        received = await asyncio.to_thread(read_all, listener)
+        await provider.close()
+        return raised.value, received
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(10)
+        error, received = asyncio.run(run(listener))
+    assert not error.billed
+    assert not received.endswith(b"}")
+
+
+def test_a_connection_that_closes_at_once_does_not_show_the_query(monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+
+    async def reset(listener, delay):
+        connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+        with connection:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, RESET)
+            for _ in range(delay):  # One of these delays ends between connecting and writing.
+                await asyncio.sleep(0)
+
+    async def run(listener):
+        provider = opened(SimpleNamespace(url=f"http://127.0.0.1:{listener.getsockname()[1]}/v1?key=secret"))
+        for delay in range(10):
+            _, error = await asyncio.gather(reset(listener, delay), provider.ask(HELLO), return_exceptions=True)
+            assert (error.kind, "secret" in str(error)) == ("transient", False)
+        await provider.close()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        asyncio.run(run(listener))
 
 
 def test_a_socks_proxy_is_refused_by_name(server, monkeypatch):
