@@ -476,4 +476,7 @@ async def _enclosing(call: Callable[[], Coroutine[Any, Any, T]]) -> T:
     try:
         return await call()
     finally:
-        _ENCLOSING_CALLS.set(outer)  # A task that its own context holds is freed only by the garbage collector.
+        # A task that its own context holds is freed only by the garbage collector. The collector closes an abandoned
+        # call in some other task's context, which must stay as it is.
+        if task in _ENCLOSING_CALLS.get():
+            _ENCLOSING_CALLS.set(outer)

@@ -1,9 +1,11 @@
 """Calls that wait for a limit ask the store one by one, and several at once when the limit has room."""
 
 import asyncio
+import gc
 from types import SimpleNamespace
 
 from rolemesh_agents.calls.admission import Admission, LimitQueues
+from rolemesh_agents.calls.tracker import CallTracker, enclosing_calls
 from rolemesh_protocol.mesh.model import Role
 from rolemesh_protocol.runs.calls import Refusal, Reservation
 
@@ -58,3 +60,20 @@ def test_a_queue_empties_in_order_and_many_calls_at_a_time():
     assert (full, full_again) == (1, 1)
     assert opened > 10
     assert store.granted == list(range(200))
+
+
+def test_collecting_an_abandoned_call_leaves_another_calls_context_alone():
+    def tracker():
+        return CallTracker(SimpleNamespace(timeout=None), None, 0)
+
+    async def collect():
+        gc.collect()
+        return len(enclosing_calls())
+
+    async def run():
+        abandoned = asyncio.create_task(tracker().run(asyncio.Event().wait))
+        await asyncio.sleep(0.01)
+        del abandoned
+        return await tracker().run(collect)
+
+    assert asyncio.run(run()) == 1
