@@ -114,6 +114,7 @@ class MeshConnection:
         """Have the local stack run the orchestrator and these workers, and wait until all of them have registered."""
         wanted = attach(self.mesh_file, orchestrator=True, workers=workers, embedded=embedded, metrics=metrics)
         self.stack = stack = self._attached.enter_context(wanted)
+        await asyncio.sleep(0)  # A Ctrl-C from the time that attaching blocked is raised here. redis-py would lose it.
         if stack.stale:
             print_note(
                 f"note: {self.mesh_file} has changed since the running mesh started. Restart it to use the change"

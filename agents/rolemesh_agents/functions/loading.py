@@ -15,6 +15,11 @@ from rolemesh_protocol.mesh.model import Model, Tool
 from rolemesh_protocol.mesh.parsing.parser import MeshDocument
 from rolemesh_protocol.wording import suggestion
 
+_PYTHON = Path(traceback.__file__).parent
+_OWN_PACKAGES = ("rolemesh", "rolemesh_agents", "rolemesh_broker", "rolemesh_orchestrator", "rolemesh_protocol")
+_last_library = ""
+"""The name of the last module that was loaded before any of the user's, if that is known."""
+
 
 def import_object(reference: str, folder: Path) -> Any:
     """Import what `module:name` refers to, looking beside mesh.yaml first. Raises InvalidMesh."""
@@ -54,10 +59,9 @@ def describe_error(error: BaseException, folder: Path) -> str:
 
 
 def _is_users_file(file: str, folder: Path) -> bool:
-    return Path(file).is_relative_to(folder) and "site-packages" not in Path(file).parts
-
-
-_last_library = ""
+    """The folder may also hold Python itself, or a virtual environment."""
+    path = Path(file)
+    return path.is_relative_to(folder) and not path.is_relative_to(_PYTHON) and "site-packages" not in path.parts
 
 
 def skip_loaded_modules() -> None:
@@ -74,6 +78,7 @@ def code_digest(module_name: str, folder: Path) -> list[str]:
         file
         for name in names
         if isinstance(file := getattr(sys.modules.get(name), "__dict__", {}).get("__file__"), str)
+        and name.partition(".")[0] not in _OWN_PACKAGES
         and (name == module_name or (file.startswith(prefix) and _is_users_file(file, folder)))
     }
     return sorted(jsonvalue.digest(path.read_bytes()) for path in map(Path, files) if path.is_file())
