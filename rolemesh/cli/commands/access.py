@@ -27,6 +27,7 @@ async def create_key(
     json: Json = False,
 ) -> None:
     """Make an API key and print it. It cannot be shown again."""
+    scopes = [scope for text in scopes for scope in text.replace(",", " ").split()]
     secret = await connection.client.create_key(name, scopes, tenant=tenant, expires=expires)
     print_data(as_json({"id": name, "name": name, "key": secret}) if json else secret)
 

@@ -22,6 +22,10 @@ Note = Annotated[
     str | None, typer.Option("--note", "--reason", help="Why. A model is told the reason for a rejection.")
 ]
 Release = Annotated[bool, typer.Option("--release", help="Give a thread that was handed over back to the roles.")]
+_CUT_OFF_NOTE = (
+    "note: a call of the kind outcome_unknown was cut off, and may have acted. Approving it calls the tool again. "
+    "If it did act, give its result with `rolemesh approvals answer ID JSON`"
+)
 
 
 def _json_fields(approval: "Approval") -> dict[str, Any]:
@@ -56,6 +60,8 @@ async def list_approvals(
             rows.append((each.id, each.kind, each.step, local_time(to_datetime(each.asked_at)), shorten(about, 120)))
         print_data(table(("ID", "KIND", "STEP", "ASKED", "ABOUT"), rows))
         print_note("`rolemesh approvals show ID` prints one in full.")
+        if any(each.kind == "outcome_unknown" for each in pending):
+            print_note(_CUT_OFF_NOTE)
     else:
         print_note("Nothing waits for a person.")
 
@@ -93,7 +99,7 @@ def approve(
     mesh: MeshFile = DEFAULT_MESH,
     json: Json = False,
 ) -> None:
-    """Approve requests."""
+    """Approve requests. For a write that was cut off, this calls the tool again."""
     from rolemesh.cli.connection import MeshConnection
 
     changed = None if arguments is None else json_option("--arguments", arguments)

@@ -32,9 +32,8 @@ async def list_schedules(connection: "MeshConnection", json: Json = False) -> No
             skipped = state.last_skipped_at and (
                 f"{state.skipped:,}, last at {local_time(state.last_skipped_at)}: {state.last_skip_reason}"
             )
-            rows.append(
-                (state.workflow, state.cron, state.timezone, local_time(state.next_at), state.last_run, skipped)
-            )
+            next_at = f"{local_time(state.next_at)} {state.next_at.astimezone():%Z}"
+            rows.append((state.workflow, state.cron, state.timezone, next_at, state.last_run, skipped))
         print_data(table(("WORKFLOW", "CRON", "TIME ZONE", "NEXT", "LAST RUN", "SKIPPED"), rows))
     else:
         print_note("There are no schedules. Give a workflow a trigger with `cron`.")

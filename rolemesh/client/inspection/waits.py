@@ -111,6 +111,8 @@ class WaitReader:
                     message = f"the user's answer to: {asked['question']}"
                     return WaitReason(kind="user", name=asked["id"], message=message, until=state.wake_at)
                 message = f"a person to decide {asked['id']}" + (f", on tool {asked['tool']}" if asked["tool"] else "")
+                if asked["kind"] == "outcome_unknown":
+                    message += ", whose call was cut off and may have acted"
                 return WaitReason(kind="person", name=asked["id"], message=message, until=state.wake_at)
             case TaskState():
                 return await self._of_task(head, state)
