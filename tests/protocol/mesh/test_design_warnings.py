@@ -49,6 +49,9 @@ def warnings(text: str) -> list[str]:
         ("board: {k: {owner: d}}", "s: {role: d, for_each: [1, 2]}", None),
         ("pinned: ['In {{ input.language }}']", "s: {role: a}", "looks like an expression"),
         ("triggers: [again]", "s: {role: a}", None),
+        ("triggers: ['0 3 * * *']", "s: {role: a}", 'write {cron: "0 3 * * *"}'),
+        ("triggers: ['@daily']", "s: {role: a}", "names an event"),
+        ("triggers: ['an order was paid late', {cron: '0 3 * * *'}]", "s: {role: a}", None),
     ],
 )
 def test_warns_only_of_the_risky_design(settings: str, steps: str, expected: str | None) -> None:

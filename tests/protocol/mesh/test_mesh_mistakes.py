@@ -52,6 +52,8 @@ def mistakes(text: str) -> list[str]:
         ("role", "description: ${A:?x}", "malformed variable"),
         ("role", "isolation: proces", "Did you mean 'process'?"),
         ("role", "breaker: true", "It must be false or an object"),
+        ("role", "memory: true", "It must be an object. Its keys are turns, "),
+        ("workflow", "schedule: '0 3 * * *'", "Write it like `triggers: [{cron: "),
         ("role", "breaker: {failure: 3}", "unknown key 'failure' in roles.writer.breaker. Did you mean"),
         ("role", "limits: provider", "It must be a list: put it in [ ]"),
         ("role", "limits: [provder]", "unknown limit 'provder'. Did you mean 'provider'?"),

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from rolemesh_protocol.cron import Cron, time_zone
 from rolemesh_protocol.duration import format_duration
 from rolemesh_protocol.key_paths import KeyPath, Mistake, format_path
 from rolemesh_protocol.mesh import graph
@@ -36,6 +37,7 @@ def design_warnings(document: MeshDocument, prompt_files: Mapping[str, str] = {}
             _deadline_too_short_for_people,
             waits_past_deadline,
             _pinned_expressions,
+            _cron_lines_as_events,
             overlapping_writers,
         ):
             found += rule(mesh, workflow, ("workflows", name))
@@ -57,6 +59,16 @@ def _prompt_expressions(mesh: Mesh, prompt_files: Mapping[str, str]) -> Iterator
         if text and (_EXPRESSION.search(text) or _IN_A_PROMPT.search(text)):
             problem = f"{format_path(at)} looks like an expression: it reaches the model as written, braces and all"
             yield Mistake(at, problem, "Put what varies in the role's prompt_suffix, or in the step's input")
+
+
+def _cron_lines_as_events(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[Mistake]:
+    for trigger in workflow.event_triggers:
+        try:
+            Cron(trigger.event, time_zone("UTC"))
+        except ValueError:
+            continue
+        problem = f"the trigger {trigger.event!r} names an event, so it starts no run at those times"
+        yield Mistake((*path, "triggers"), problem, f'For a schedule, write {{cron: "{trigger.event}"}}')
 
 
 def _many_roles(mesh: Mesh, workflow: Workflow, path: KeyPath) -> Iterator[Mistake]:

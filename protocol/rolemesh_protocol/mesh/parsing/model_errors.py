@@ -94,6 +94,8 @@ def _explain(detail: ErrorDetails, data: Any) -> Mistake | None:
                 return None if misspelt else Mistake((*path, key), f"{format_path(path)} has no {key!r}", "Add it")
             if key not in keys:
                 fix = _secret_advice(str(key), keys) or _suggest_key(str(key), keys)
+                if key in ("schedule", "cron") and "triggers" in keys:
+                    fix = 'A schedule is a trigger. Write it like `triggers: [{cron: "0 3 * * *"}]`'
                 fix = fix or f"The keys here are {listing(keys, most=30)}"
                 return Mistake((*path, key), f"unknown key {shorten(str(key))!r} in {format_path(path)}", fix)
         if not isinstance(value, dict | list) or (isinstance(value, dict) and key not in value):
@@ -168,6 +170,8 @@ def _wrong_type(path: KeyPath, expected: FieldType, value: Any) -> Mistake:
         fix += ": put it in quotes"
     elif isinstance(value, list) and fix.endswith("an object"):
         fix += ": write `name:` before each entry, with no dash"
+    elif fix.endswith("an object") and (section := expected.section({})):
+        fix += f". Its keys are {listing(section.model_fields, most=30)}"
     return Mistake(path, _describe_value(path, value), fix)
 
 
