@@ -20,7 +20,7 @@ def json_option(option: str, text: str) -> Any:
         value = jsonvalue.loads(text)
         jsonvalue.encode_payload(value)
     except InvalidInput as error:
-        example = """'{"text": "hello"}'"""
+        example = """'{"text": "hello"}', or '"hello"' for plain text"""
         raise InvalidInput(f"{option}: {error}. It takes JSON in single quotes, such as {example}") from None
     return value
 

@@ -322,7 +322,7 @@ class AsyncClient(BaseClient):
             return await self._api.get(Approval, "approvals", id)
         if id.isprintable() and (found := await self._store.approvals([id])):
             return found[0]
-        raise NotFound(f"there is no approval {id}")
+        raise NotFound(f"there is no approval {id}. An approval has an id of its own, which `approvals list` shows")
 
     async def approve(
         self,

@@ -93,6 +93,8 @@ async def error_response(request: Request, error: Exception) -> Response:
         status = 422
         code = Code.INVALID_INPUT
         message = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:5])
+        if isinstance(error.body, bytes):  # FastAPI leaves a body of any other media type unparsed.
+            message = "the body was not sent as JSON. Add the header `Content-Type: application/json`"
     elif isinstance(error, HTTPException):
         status = error.status_code
         if status == 204:

@@ -81,7 +81,7 @@ def files_in(value: Any) -> list[File]:
 def id_of(file: FileOrId) -> str:
     if isinstance(file, str):
         if not re.fullmatch(_ID, file):
-            raise no_such_file(file)
+            raise NotFound(f"there is no file {file!r:.80}. A file is found by its id, which begins with file_")
         return file
     if found := (file if isinstance(file, File) else as_file(file)):
         return found.id

@@ -244,7 +244,10 @@ def test_dead_letters_are_counted_redriven_and_discarded_together(cli, mesh, let
     [
         ("run ehco", "Did you mean 'echo'"),
         ("run echo --input {n:1}", "--input: not valid JSON"),
+        ("run echo --input hello", """'"hello"' for plain text"""),
         ("run echo --input {}", "'n' is a required"),
+        ("approvals approve a-run", "an id of its own"),
+        ("files get report.md", "found by its id"),
         ("run echo --input {} --inputs x", "not both"),
         ("run echo --inputs missing.csv", "missing.csv: cannot read"),
         ("run narrow --timeout soon", "not a duration"),

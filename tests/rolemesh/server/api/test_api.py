@@ -42,6 +42,13 @@ def test_any_id_and_any_json_come_back_exactly(mesh, id):
     assert [export["values"][export["head"][key]] for key in ("metadata", "pinned")] == [EXACT, ["Be brief."]]
 
 
+def test_json_that_is_sent_as_a_form_is_refused_with_the_header_to_add(mesh):
+    as_curl_sends_it = {"Content-Type": "application/x-www-form-urlencoded"}
+    response = mesh.api.post("/v1/runs", content='{"workflow": "echo"}', headers=as_curl_sends_it)
+    assert problem(response) == (422, "invalid_input")
+    assert "Content-Type: application/json" in response.json()["message"]
+
+
 def test_a_key_gives_one_run_which_joins_the_caller_s_trace(mesh):
     def post(**body):
         headers = {"Idempotency-Key": "once", "traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"}
