@@ -32,6 +32,11 @@ def dumps(value: Any) -> bytes:
         raise InvalidInput(f"JSON cannot hold this value: {error}") from None
 
 
+def as_text(value: Any) -> str:
+    """Return text as it is, and any other value as JSON."""
+    return value if isinstance(value, str) else dumps(value).decode()
+
+
 def loads(data: bytes | str) -> Any:
     try:
         return _decode(data.decode() if isinstance(data, bytes) else data)

@@ -15,6 +15,10 @@ def listing(names: Collection[str], *, most: int = 20, total: int | None = None)
     return ", ".join(map(shorten, islice(names, most))) + (f" and {more:,} more" if more > 0 else "")
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def alternatives(words: Iterable[str]) -> str:
     """Join the words like "a, b or c"."""
     return " or ".join(", ".join(words).rsplit(", ", 1))
@@ -25,6 +29,11 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     by_lower = {each.lower(): each for each in known if len(each) <= 100}
     close = get_close_matches(name[:100].lower(), by_lower, n=1, cutoff=0.65)
     return f"Did you mean {by_lower[close[0]]!r}?" if close else ""
+
+
+def suggest_or_list(name: str, known: Collection[str]) -> str:
+    """Advise after a sentence that says what has no such name."""
+    return suggestion(name, known) or f"It has: {listing(known) or 'none'}"
 
 
 def choose(name: str, known: Collection[str], otherwise: str = "") -> str:

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
-from rolemesh.cli.output import TABLE_ROWS, count, print_note
+from rolemesh.cli.output import TABLE_ROWS, print_note
 from rolemesh.client.asynchronous import AsyncClient
 from rolemesh.client.run import AsyncRun
 from rolemesh.client.views import Identity, MeshStatus, RunWait, WorkflowSummary
@@ -21,7 +21,7 @@ from rolemesh_protocol.access import Scope
 from rolemesh_protocol.errors import Conflict, InvalidInput, NotFound, Unavailable
 from rolemesh_protocol.mesh.graph import reachable_roles
 from rolemesh_protocol.mesh.model import Mesh
-from rolemesh_protocol.wording import listing, suggestion
+from rolemesh_protocol.wording import count, suggest_or_list
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ def refuse_over_http(what: str) -> None:
 def require(kind: str, name: str, known: Mapping[str, object]) -> None:
     """Raise NotFound, with a suggestion, unless the mesh has this workflow or role."""
     if name not in known:
-        advice = suggestion(name, known) or f"It has: {listing(known) or 'none'}"
+        advice = suggest_or_list(name, known)
         raise NotFound(f"the mesh has no {kind} {name!r}. {advice}")
 
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from rolemesh.cli.output import as_json, count, format_usage, shorten, table
+from rolemesh.cli.output import as_json, format_usage, shorten, table
 from rolemesh.evaluation.report import CaseResult, Comparison, Difference, EvaluationReport
+from rolemesh_protocol.wording import count
 
 
 def sections(report: EvaluationReport, most: int) -> Iterator[str]:

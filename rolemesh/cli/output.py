@@ -110,10 +110,6 @@ def format_failure(error: Failure) -> str:
     return f"{error.code}{where}: {error.message}"
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Lay out a table. It is never cut to the terminal's width, so that ids can be copied."""
     cells = [[escape_controls("" if cell is None else str(cell)) for cell in row] for row in (header, *rows)]

@@ -14,7 +14,7 @@ from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import InvalidInput
 from rolemesh_protocol.mesh.graph import dependencies
 from rolemesh_protocol.mesh.model import Mesh
-from rolemesh_protocol.wording import listing, suggestion
+from rolemesh_protocol.wording import listing, suggest_or_list
 
 WHOLE = "."
 """The field that stands for the whole output."""
@@ -59,7 +59,7 @@ def _columns(options: Sequence[str], fields: list[str], shape: RowSchema) -> dic
         if not field or (equals and not column) or field in columns:
             raise InvalidInput(f"--expect {option}: give each field once, as FIELD=COLUMN")
         if not _has_field(fields, field):
-            advice = suggestion(field, fields) or f"It has: {listing(fields)}"
+            advice = suggest_or_list(field, fields)
             raise InvalidInput(f"--expect {option}: the output has no field {field!r}. {advice}")
         columns[field] = shape.column_name(column or field)
         if columns[field] in shape.required:

@@ -16,7 +16,7 @@ from rolemesh.evaluation.report import EvaluationReport
 from rolemesh.evaluation.scoring import UserScorer
 from rolemesh_broker.process.mesh_file import for_client, read_mesh
 from rolemesh_protocol.errors import InvalidInput, NotFound
-from rolemesh_protocol.wording import listing, suggestion
+from rolemesh_protocol.wording import suggest_or_list
 
 
 class Evaluation:
@@ -41,7 +41,7 @@ class Evaluation:
         workflows = [workflow] if against is None else [workflow, against]
         for name in workflows:
             if name not in mesh.workflows:
-                advice = suggestion(name, mesh.workflows) or f"It has: {listing(mesh.workflows) or 'none'}"
+                advice = suggest_or_list(name, mesh.workflows)
                 raise NotFound(f"the mesh has no workflow {name!r}. {advice}")
         if against == workflow:
             raise InvalidInput(f"compare {workflow} with another workflow. To compare versions of it, save a baseline")

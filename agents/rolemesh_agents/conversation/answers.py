@@ -6,12 +6,12 @@ from typing import Any
 from rolemesh_agents.calls.journal import caused_by
 from rolemesh_agents.conversation.passages import Passages
 from rolemesh_agents.models.chat import Reply
-from rolemesh_agents.models.delimit import as_text
 from rolemesh_agents.models.extract import final_json, final_text, is_json
 from rolemesh_agents.models.text_tool_calls import tool_called_in_text
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.conversion.declared_type import DeclaredType
 from rolemesh_protocol.errors import CallFailed, Code, InvalidInput
+from rolemesh_protocol.jsonvalue import as_text
 from rolemesh_protocol.runs.calls import JournalEntry
 
 

@@ -10,10 +10,10 @@ from typing import Any, Self
 
 from rolemesh_agents.calls.files import AttemptFiles
 from rolemesh_agents.models.chat import Attachment, UserMessage
-from rolemesh_agents.models.delimit import as_text
 from rolemesh_protocol.bounds import MAX_ATTACHED_BYTES, MIB
 from rolemesh_protocol.errors import CallFailed, Code, InvalidInput
 from rolemesh_protocol.files.value import File, files_in
+from rolemesh_protocol.jsonvalue import as_text
 from rolemesh_protocol.wording import listing
 
 _TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")

@@ -6,6 +6,7 @@ from typing import Any
 
 from rolemesh_agents.models import delimit
 from rolemesh_protocol.errors import InvalidMesh
+from rolemesh_protocol.jsonvalue import as_text
 from rolemesh_protocol.mesh.model import Role
 
 
@@ -27,7 +28,7 @@ def fixed_prompt(prompt: str, schema: dict[str, Any] | None, *, has_data: bool) 
 
 
 def schema_text(schema: dict[str, Any]) -> str:
-    matching = f" that matches this schema:\n{delimit.as_text(schema)}" if schema else "."
+    matching = f" that matches this schema:\n{as_text(schema)}" if schema else "."
     return f"Give your final answer as nothing but JSON{matching}"
 
 
@@ -38,5 +39,5 @@ def reask_text(problems: list[str]) -> str:
 def system_prompt(fixed: str, suffix: str, pinned: Sequence[Any]) -> str:
     parts = [fixed, suffix]
     if pinned:
-        parts.append("\n- ".join(["These constraints always hold:", *map(delimit.as_text, pinned)]))
+        parts.append("\n- ".join(["These constraints always hold:", *map(as_text, pinned)]))
     return "\n\n".join(filter(None, parts))

@@ -19,12 +19,12 @@ from rolemesh_agents.integrations.tool_names import unknown_tool
 from rolemesh_agents.integrations.tools import UNLISTED, Changeable, OwnTool, ToolError
 from rolemesh_agents.integrations.turns import AgentTurns
 from rolemesh_agents.models.chat import Chat, Reply
-from rolemesh_agents.models.delimit import as_text
 from rolemesh_agents.models.text_stream import TextStream
 from rolemesh_agents.tools.catalog import ToolCatalog
 from rolemesh_agents.tools.changes import change_notice
 from rolemesh_agents.tools.gateway import FrameworkError, ToolFailed, ToolGateway
 from rolemesh_protocol.errors import CallFailed, Code, InvalidInput
+from rolemesh_protocol.jsonvalue import as_text
 from rolemesh_protocol.mesh.model import AgentTool, Role, Tool
 from rolemesh_protocol.runs.calls import JournalEntry
 

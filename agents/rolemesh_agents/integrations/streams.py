@@ -3,10 +3,10 @@
 import asyncio
 from typing import Any
 
-from rolemesh_agents.models.delimit import as_text
 from rolemesh_agents.models.text_stream import TextStream
 from rolemesh_protocol.conversion.declared_type import ANY_JSON
 from rolemesh_protocol.errors import InvalidInput
+from rolemesh_protocol.jsonvalue import as_text
 
 
 class AnswerStream:

@@ -7,12 +7,12 @@ from typing import Any
 from a2a.types import Part
 
 from rolemesh_agents.calls.files import AttemptFiles
-from rolemesh_agents.models.delimit import as_text
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.a2a_parts import data_part, is_json_text, text_part, with_own_files
 from rolemesh_protocol.bounds import MAX_ATTACHED_BYTES, MIB
 from rolemesh_protocol.errors import CallFailed, Code, InvalidInput
 from rolemesh_protocol.files.value import as_file, files_in, media_type_for
+from rolemesh_protocol.jsonvalue import as_text
 from rolemesh_protocol.key_paths import walk
 
 

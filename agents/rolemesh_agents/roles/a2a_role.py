@@ -24,6 +24,7 @@ from rolemesh_protocol import ids
 from rolemesh_protocol.bounds import MAX_USER_QUESTION_CHARS
 from rolemesh_protocol.conversion.declared_type import ANY_JSON, DeclaredType
 from rolemesh_protocol.errors import CallFailed, Code, InvalidInput
+from rolemesh_protocol.jsonvalue import as_text
 from rolemesh_protocol.mesh.model import Role, Tool
 from rolemesh_protocol.messages.result import Result
 from rolemesh_protocol.wording import shorten
@@ -95,7 +96,7 @@ class A2ARole(RoleImplementation):
         """A reviewer's findings start a new remote task, in the context of the one before."""
         briefing = calls.team.briefing
         expected = DeclaredType.of(briefing.expects, "output") if briefing.expects and not self._output else None
-        pinned = "\n".join(map(delimit.as_text, briefing.pinned))
+        pinned = "\n".join(map(as_text, briefing.pinned))
         context = await background(calls)
         form = schema_text(expected.schema) if expected else ""
         notes = "\n\n".join(filter(None, (pinned, context and delimit.RULE, context, form)))

@@ -3,9 +3,10 @@
 from typing import Any
 
 from rolemesh_agents.calls.journal import Journal
-from rolemesh_agents.models.delimit import as_data, as_text
+from rolemesh_agents.models.delimit import as_data
 from rolemesh_agents.roles.attempt import AttemptCalls
 from rolemesh_agents.roles.team import Team
+from rolemesh_protocol.jsonvalue import as_text
 
 _NEW_BOARD = "The board now holds:"
 

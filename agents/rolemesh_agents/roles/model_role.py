@@ -12,7 +12,6 @@ from rolemesh_agents.conversation.prompts import read_prompt
 from rolemesh_agents.functions.loading import code_digest
 from rolemesh_agents.guards.evidence import check_evidence
 from rolemesh_agents.models.catalog import ModelCatalog
-from rolemesh_agents.models.delimit import as_text
 from rolemesh_agents.roles.attempt import AttemptCalls
 from rolemesh_agents.roles.briefing import background, review_message
 from rolemesh_agents.roles.context import Context
@@ -21,6 +20,7 @@ from rolemesh_agents.roles.model_backed import ModelBackedRole, declared_type
 from rolemesh_protocol.conversion.declared_type import DeclaredType
 from rolemesh_protocol.errors import CallFailed, ExpressionError, InvalidMesh, TooLarge
 from rolemesh_protocol.expressions import Template
+from rolemesh_protocol.jsonvalue import as_text
 from rolemesh_protocol.mesh.model import Mesh, Role
 from rolemesh_protocol.mesh.model.memory import REMEMBER
 from rolemesh_protocol.messages.result import Result

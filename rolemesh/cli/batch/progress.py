@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, Self
 
-from rolemesh.cli.output import FAILED, as_json, count, format_failure, print_data, print_note, run_json_fields, shorten
+from rolemesh.cli.output import FAILED, as_json, format_failure, print_data, print_note, run_json_fields, shorten
 from rolemesh.client.views import RunInfo
 from rolemesh_protocol.duration import format_duration
 from rolemesh_protocol.errors import RolemeshError
 from rolemesh_protocol.messages.result import NO_USAGE, Failure
 from rolemesh_protocol.runs.records import RunStatus
+from rolemesh_protocol.wording import count
 
 _QUIET_PROGRESS_SECONDS = 10
 

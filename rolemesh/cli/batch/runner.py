@@ -14,12 +14,13 @@ from rolemesh.cli.batch.progress import BatchProgress
 from rolemesh.cli.batch.text import print_text
 from rolemesh.cli.batch.window import InFlightWindow, RemoteWindow
 from rolemesh.cli.connection import MeshConnection, is_over_http
-from rolemesh.cli.output import FAILED, INTERRUPTED, PipeClosed, count, print_data, print_note
+from rolemesh.cli.output import FAILED, INTERRUPTED, PipeClosed, print_data, print_note
 from rolemesh.client.run import AsyncRun
 from rolemesh.client.views import MeshStatus
 from rolemesh.rows import Row
 from rolemesh_protocol.duration import parse_duration
 from rolemesh_protocol.errors import InvalidInput, Overloaded, RolemeshError
+from rolemesh_protocol.wording import count
 
 _ROWS_PER_CALL = 200
 

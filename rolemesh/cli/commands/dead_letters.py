@@ -8,8 +8,9 @@ import typer
 from rolemesh.cli.confirmation import Yes, confirmed
 from rolemesh.cli.decorators import connected
 from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile, RowLimit, json_option
-from rolemesh.cli.output import BAD_USAGE, as_json, count, local_time, print_data, print_note, shorten, table
+from rolemesh.cli.output import BAD_USAGE, as_json, local_time, print_data, print_note, shorten, table
 from rolemesh_protocol.errors import Conflict, InvalidInput
+from rolemesh_protocol.wording import count
 
 if TYPE_CHECKING:
     from rolemesh.cli.connection import MeshConnection

@@ -7,8 +7,9 @@ import typer
 
 from rolemesh.cli.decorators import connected
 from rolemesh.cli.options import Json, OfTenant, RunIds
-from rolemesh.cli.output import as_json, count, print_data, print_note
+from rolemesh.cli.output import as_json, print_data, print_note
 from rolemesh_protocol.errors import InvalidInput
+from rolemesh_protocol.wording import count
 
 if TYPE_CHECKING:
     from rolemesh.cli.connection import MeshConnection

@@ -14,8 +14,9 @@ import typer
 
 from rolemesh.cli.commands.submit import Tenant, Timeout, Workflow
 from rolemesh.cli.options import DEFAULT_MESH, Encoding, Json, MeshFile, Sheet, json_option
-from rolemesh.cli.output import FAILED, as_json, count, print_data, print_note, shorten, write_file
+from rolemesh.cli.output import FAILED, as_json, print_data, print_note, shorten, write_file
 from rolemesh_protocol.errors import InvalidInput
+from rolemesh_protocol.wording import count
 
 if TYPE_CHECKING:
     from rolemesh.evaluation.report import CaseResult, EvaluationReport

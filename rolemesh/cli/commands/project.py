@@ -8,9 +8,10 @@ from typing import Annotated
 import typer
 
 from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile
-from rolemesh.cli.output import as_json, count, print_data, print_note
+from rolemesh.cli.output import as_json, print_data, print_note
 from rolemesh.cli.templates import FIRST_RUN, ProjectTemplate, template_files
 from rolemesh_protocol.errors import InvalidInput, InvalidMesh, Misconfigured
+from rolemesh_protocol.wording import count
 
 
 def init(

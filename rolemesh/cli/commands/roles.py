@@ -6,7 +6,8 @@ import typer
 
 from rolemesh.cli.decorators import connected
 from rolemesh.cli.options import DEFAULT_MESH, Json, MeshFile
-from rolemesh.cli.output import as_json, count, format_usage, print_data, print_note, table
+from rolemesh.cli.output import as_json, format_usage, print_data, print_note, table
+from rolemesh_protocol.wording import count
 
 if TYPE_CHECKING:
     from rolemesh.cli.connection import MeshConnection

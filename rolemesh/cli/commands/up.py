@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rolemesh.cli.options import DEFAULT_MESH, LOOPBACK, Host, Json, MeshFile
-from rolemesh.cli.output import as_json, count, print_data, print_note
+from rolemesh.cli.output import as_json, print_data, print_note
 from rolemesh_protocol.errors import InvalidInput, InvalidMesh, Unavailable
+from rolemesh_protocol.wording import count
 
 if TYPE_CHECKING:
     from rolemesh.local.logs import LogLine

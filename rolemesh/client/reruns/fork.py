@@ -11,7 +11,7 @@ from rolemesh_protocol.runs.paths import ROOT, step_of
 from rolemesh_protocol.runs.records import Inheritance, KeptStep
 from rolemesh_protocol.runs.states import DONE, GraphState, Status
 from rolemesh_protocol.runs.step_views import KEPT_WRITES, step_view
-from rolemesh_protocol.wording import listing, suggestion
+from rolemesh_protocol.wording import suggest_or_list
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def prepare_fork(export: Export, step: str, step_input: bytes | None) -> Prepare
         raise InvalidInput(f"run {head.id} never began, so it has no steps to reuse. Submit it again")
     steps = workflow_steps(export, head.id)
     if step not in steps:
-        advice = suggestion(step, steps) or f"It has: {listing(steps)}"
+        advice = suggest_or_list(step, steps)
         raise NotFound(f"run {head.id} has no step {step!r}. {advice}")
     if step_input is not None and not is_single_task(steps[step]):
         raise InvalidInput(f"only a plain role step takes another input. Change the run's input to change {step}'s")

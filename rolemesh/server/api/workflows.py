@@ -9,7 +9,7 @@ from rolemesh.server.api.common import Segment, api_router
 from rolemesh.server.responses import ExactJSONResponse
 from rolemesh_protocol.errors import Code, NotFound
 from rolemesh_protocol.mesh.model import Mesh
-from rolemesh_protocol.wording import listing, suggestion
+from rolemesh_protocol.wording import suggest_or_list
 
 router = api_router()
 
@@ -22,6 +22,6 @@ async def get_workflow(request: Request, name: Segment) -> Response:
         return ExactJSONResponse(WorkflowSummary())
     mesh = read_mesh()
     if name not in mesh.workflows:
-        advice = suggestion(name, mesh.workflows) or f"It has: {listing(mesh.workflows) or 'none'}"
+        advice = suggest_or_list(name, mesh.workflows)
         raise NotFound(f"the mesh has no workflow {name!r:.80}. {advice}", code=Code.UNKNOWN_WORKFLOW)
     return ExactJSONResponse(WorkflowSummary.of(mesh, name))

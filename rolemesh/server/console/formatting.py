@@ -88,10 +88,6 @@ def money(usd: float | None) -> str:
     return "$" + f"{usd:.{decimals}f}".rstrip("0").ljust(len("0.00"), "0")
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def url(page: str, /, **query: Any) -> str:
     """Build a link. Ids go in the query, because there a browser does not interpret `/` and `..`."""
     given = {name: value for name, value in query.items() if value}

@@ -18,6 +18,7 @@ from rolemesh.server.responses import status_of
 from rolemesh_protocol.duration import format_duration
 from rolemesh_protocol.errors import InvalidInput, RolemeshError
 from rolemesh_protocol.runs.records import RunStatus
+from rolemesh_protocol.wording import count
 
 Page = Annotated[int, Query(ge=1, le=10**6)]
 Text = Annotated[str, Form()]
@@ -45,7 +46,7 @@ _TEMPLATES.filters |= {
     "exact_json": formatting.exact_json,
     "preview": formatting.preview,
     "as_datetime": formatting.as_datetime,
-    "counted": formatting.counted,
+    "counted": count,
     "money": formatting.money,
     "number": "{:,}".format,
     "text_or_json": formatting.text_or_json,

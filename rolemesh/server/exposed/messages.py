@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import InvalidInput
 from rolemesh_protocol.expressions import Template
 from rolemesh_protocol.files.value import File
+from rolemesh_protocol.jsonvalue import as_text
 from rolemesh_protocol.mesh.model import ChatMapping
 
 
@@ -36,8 +36,3 @@ def reply_of(chat: ChatMapping, output: Any) -> str:
     """Return the reply's text. Null gives no text, and any other value that is not text is written as JSON."""
     reply = Template(chat.reply).render({"output": output})
     return "" if reply is None else as_text(reply)
-
-
-def as_text(value: Any) -> str:
-    """Return text as it is, and any other value as JSON."""
-    return value if isinstance(value, str) else jsonvalue.dumps(value).decode()

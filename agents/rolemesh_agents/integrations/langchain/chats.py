@@ -11,8 +11,8 @@ from langchain_core.messages import AIMessage, BaseMessage, ChatMessage, SystemM
 from rolemesh_agents.integrations.openai_api.completions import read_request
 from rolemesh_agents.integrations.openai_api.fields import Fields, refuse
 from rolemesh_agents.models.chat import Chat, Reply, ToolCall
-from rolemesh_agents.models.delimit import as_text
 from rolemesh_agents.models.extract import parsed_if_json
+from rolemesh_protocol.jsonvalue import as_text
 
 _ROLES = {"human": "user", "HumanMessageChunk": "user"}
 _LEFT_OUT = ("reasoning", "tool_call", "tool_call_chunk", "invalid_tool_call")

@@ -15,8 +15,8 @@ from langgraph.errors import ParentCommand
 from langgraph.types import Command, Overwrite, Send
 from pydantic import PydanticUserError, TypeAdapter
 
-from rolemesh_agents.models.delimit import as_text
 from rolemesh_agents.tools.gateway import InvalidResult
+from rolemesh_protocol.jsonvalue import as_text
 
 _CLASS = "langchain_class"
 """An object that is not JSON becomes a dict with the name of its class under this key, beside `value`."""

@@ -20,8 +20,8 @@ from rolemesh_agents.models.chat import (
     ToolSchema,
     UserMessage,
 )
-from rolemesh_agents.models.delimit import as_text
 from rolemesh_agents.models.settings import call_settings
+from rolemesh_protocol.jsonvalue import as_text
 from rolemesh_protocol.mesh.model import ModelSettings
 
 log = structlog.get_logger()

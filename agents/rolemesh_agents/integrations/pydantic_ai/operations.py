@@ -19,10 +19,10 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from rolemesh_agents.integrations.pydantic_ai.current_run import CURRENT_RUN, agent_code
 from rolemesh_agents.integrations.tools import Changeable, Run, ToolError
-from rolemesh_agents.models.delimit import as_text
 from rolemesh_agents.tools.gateway import FrameworkError, InvalidResult
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import InvalidInput
+from rolemesh_protocol.jsonvalue import as_text
 from rolemesh_protocol.messages.envelope import describe_errors
 
 _ANY: TypeAdapter[Any] = TypeAdapter(Any)

@@ -30,7 +30,7 @@ class HumanSpec:
         text = self.question.render(scope)
         return Question(
             kind="step",
-            question=text if isinstance(text, str) else jsonvalue.dumps(text).decode(),
+            question=jsonvalue.as_text(text),
             arguments=self.input.render(scope),
             output_schema=self.output_schema,
             expires_in=self.expires,

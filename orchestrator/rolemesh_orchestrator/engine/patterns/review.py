@@ -24,7 +24,7 @@ _SET_ASIDE = "(The reviewer wrote a replacement, which was set aside. Mend this 
 def _text(value: Any) -> str:
     if isinstance(value, dict | list):
         return " ".join(map(_text, value.values() if isinstance(value, dict) else value))
-    return value if isinstance(value, str) else jsonvalue.dumps(value).decode()
+    return jsonvalue.as_text(value)
 
 
 def _pairs(text: str) -> Counter[tuple[str, str]]:

@@ -172,7 +172,7 @@ class RunText:
         if state is None or state.status is not Status.SUCCEEDED:
             return ""
         (output,) = await through_outage(partial(self._store.values, [(self._run_id, state.output)]))
-        return output if isinstance(output, str) else jsonvalue.dumps(output).decode()
+        return jsonvalue.as_text(output)
 
     def _discard(self, path: str) -> None:
         """The first answer is always reset, so that the path is known even if the store has lost its text."""

@@ -21,13 +21,13 @@ from rolemesh.client.reruns.confirmation import with_confirmation
 from rolemesh.client.reruns.redrive import concurrent_groups, group_by_run, letter_thread
 from rolemesh.client.reruns.writes import WouldRepeatWrites
 from rolemesh.server.auth import client_of
-from rolemesh.server.console.formatting import counted
 from rolemesh.server.console.operations.causes import group_by_cause
 from rolemesh.server.console.operations.dead_letters import read_letters
 from rolemesh.server.console.rendering import PageRoute, Text, redirect, render_page
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Conflict, InvalidInput, NotFound, RolemeshError
 from rolemesh_protocol.runs.records import DeadLetter
+from rolemesh_protocol.wording import count
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -151,7 +151,7 @@ async def act(request: Request, action: Action, reviewed: Text) -> Response:
 async def _discard(client: AsyncClient, runs: list[Reviewed]) -> Response:
     letter_ids = [each for own in await _for_each(runs, partial(_unchanged, client)) for each in own]
     await client.discard(*letter_ids)
-    notice = f"Discarded {counted(len(letter_ids), 'dead letter')}."
+    notice = f"Discarded {count(len(letter_ids), 'dead letter')}."
     if gone := sum(len(seen.times) for seen in runs) - len(letter_ids):
         notice += f" Skipped {gone:,}: {_GONE}."
     return redirect("/dead-letters", notice=notice)
@@ -170,7 +170,7 @@ async def _redrive(client: AsyncClient, runs: list[Reviewed]) -> Response:
             refusals.append(str(refusal))
 
     await _for_each(runs, redrive, lambda seen: seen.thread)
-    notice = f"Redrove {counted(len(started), 'run')}."
+    notice = f"Redrove {count(len(started), 'run')}."
     if refusals:
         notice += f" Skipped {len(refusals):,}: {'; '.join(dict.fromkeys(refusals))}."
     if not started:

@@ -15,10 +15,11 @@ from rolemesh.server.console.forms.schema_form.form import SchemaForm
 from rolemesh.server.console.rendering import PageRoute, Text, redirect, refused, render_page
 from rolemesh.server.console.runs import values
 from rolemesh.server.console.runs.run_list import find_runs
-from rolemesh.server.exposed.messages import as_text, input_of, reply_of
+from rolemesh.server.exposed.messages import input_of, reply_of
 from rolemesh_protocol import ids, jsonvalue
 from rolemesh_protocol.errors import Conflict, InvalidInput, NotFound, RolemeshError
 from rolemesh_protocol.expressions import Template
+from rolemesh_protocol.jsonvalue import as_text
 from rolemesh_protocol.key_paths import value_at, walk
 from rolemesh_protocol.mesh.model import ChatMapping, Mesh
 from rolemesh_protocol.messages.waits import Approval

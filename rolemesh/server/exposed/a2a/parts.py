@@ -9,12 +9,13 @@ from a2a.types import Part
 from a2a.utils.errors import ContentTypeNotSupportedError, InvalidParamsError
 
 from rolemesh.client.asynchronous import AsyncClient
-from rolemesh.server.exposed.messages import as_text, input_of, takes_files
+from rolemesh.server.exposed.messages import input_of, takes_files
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.a2a_parts import is_json_text, with_own_files
 from rolemesh_protocol.bounds import MIB
 from rolemesh_protocol.errors import InvalidInput, NotFound
 from rolemesh_protocol.files.value import File, files_in
+from rolemesh_protocol.jsonvalue import as_text
 from rolemesh_protocol.mesh.model import ChatMapping
 from rolemesh_protocol.messages.answers import answer_in
 

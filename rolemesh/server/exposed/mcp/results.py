@@ -7,11 +7,11 @@ from mcp import types
 
 from rolemesh.client.asynchronous import AsyncClient
 from rolemesh.client.views import RunInfo
-from rolemesh.server.exposed.messages import as_text
 from rolemesh.server.exposed.replies import failure_of
 from rolemesh_protocol.bounds import MAX_MCP_FILE_BYTES
 from rolemesh_protocol.errors import InvalidInput, NotFound, RolemeshError
 from rolemesh_protocol.files.value import File, files_in
+from rolemesh_protocol.jsonvalue import as_text
 from rolemesh_protocol.messages.waits import Approval
 from rolemesh_protocol.runs.records import RunStatus
 
