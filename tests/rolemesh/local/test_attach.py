@@ -156,4 +156,5 @@ def test_attaching_and_supervising_load_no_third_party_package():
         "print(*{name.partition('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert set(loaded.split()) == {"rolemesh", "rolemesh_protocol", "rolemesh_broker"}
+    packages = set(loaded.split()) - {"__mp_main__"}  # multiprocessing gives the main module this second name.
+    assert packages == {"rolemesh", "rolemesh_protocol", "rolemesh_broker"}
