@@ -60,6 +60,7 @@ class LeaderStore:
         self._steady_gap = round(settings.heartbeat_interval * 3000)
         self.epoch = 0
         self._commits = 0
+        self._strikes_to_take_back: list[str] = []
         self._clock_offset = time.time() - time.monotonic()
         self.next_timer: float | None = None
         """The time of the earliest timer, as of the last commit that Redis has confirmed."""
@@ -86,6 +87,9 @@ class LeaderStore:
         """Try to become the leader. Raise Misconfigured if a newer release has changed the store's format."""
         self._failure = None
         check_format(self.connection.read(("GET", self.keys.format))[0])
+        if self._strikes_to_take_back:
+            self.connection.read(("HDEL", self.keys.strikes, *self._strikes_to_take_back))
+            self._strikes_to_take_back = []
         self.epoch = self._elect(0, self._lifetime)
         self._commits = 0
         return bool(self.epoch)
@@ -151,9 +155,15 @@ class LeaderStore:
         verdicts = self.connection.call("leader/check_limits", jsonvalue.dumps(promised), jsonvalue.dumps(candidates))
         return [{bucket.decode(): wait / 1000 for bucket, wait in refusals} for refusals in verdicts]
 
-    def strike(self, job: str, passed: Sequence[str]) -> int:
-        """Record that `job` starts, unless empty, and that `passed` finished. Return `job`'s unfinished starts."""
+    def strike(self, job: str, passed: Sequence[str], *, if_store_is_lost: bool = False) -> int:
+        """Record that `job` starts, unless empty, and that `passed` finished. Return `job`'s unfinished starts.
+
+        If this process loses the store and lives on, it takes the strike back, unless `if_store_is_lost` is set.
+        """
+        started = [job] if job and not if_store_is_lost else []
+        self._strikes_to_take_back = [*started, *passed]
         strikes = self.connection.call("leader/start_job", self._name, self.epoch, job, *passed)
+        self._strikes_to_take_back = [] if strikes is None else started
         if strikes is None:
             raise LeadershipLost
         return int(strikes)

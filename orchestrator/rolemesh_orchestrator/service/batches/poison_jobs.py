@@ -2,7 +2,8 @@
 
 A leader that has taken over writes a note to the store before each of its first jobs, and removes the note after
 the job. A note that stays counts as a strike against the job. A leader that dies for another reason leaves at most
-one strike, on whatever it was doing, and the next leader clears that within moments.
+one strike, on whatever it was doing, and the next leader clears that within moments. A leader that only
+loses its connection takes its strike back.
 """
 
 from collections import Counter
@@ -66,7 +67,7 @@ class PoisonJobDetector:
             self._unmarked = {kind for kind, count in self._counts.items() if count >= _MARKED_JOBS and kind != LOAD}
         while self._large_writes:
             note = self._large_writes.pop()
-            self._store.strike(note, ())
+            self._store.strike(note, (), if_store_is_lost=True)
             commit.clear_strikes(note)
 
 

@@ -50,10 +50,11 @@ class StreamReader:
         if head.thread and head.status is RunStatus.QUEUED:
             with self._store.followers.follow(self._run_id) as follower:
                 # The run's second event settles whether it does its own work, or answers another run's question.
-                while not await through_outage(partial(self._store.history, self._run_id, 1)):
+                # A run that the leader has given up on may end with only one event.
+                history = partial(through_outage, partial(self._store.history, self._run_id, 1))
+                while not (await history() or (await read()).status.ended):
                     yield []
                     await follower.wait(quiet_seconds)
-                    await read()
             head = await read()
         batches = self._of_followed(head.follows, quiet_seconds) if head.follows else self.own_batches(quiet_seconds)
         async with aclosing(batches):

@@ -1,6 +1,7 @@
 """One run cannot hold up the others, or stop every leader. The tests step the leader's loop on a real store."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import count
 from types import SimpleNamespace
@@ -222,6 +223,35 @@ def test_a_job_that_two_leaders_in_a_row_die_on_fails_its_run_and_no_other(mesh,
     assert "2 orchestrators in a row" in run.info().error.message
     assert {other.status() for other in others} == {"succeeded"}
     assert not mesh.redis.exists(mesh.keys.strikes)
+
+
+def test_a_leader_that_loses_the_store_at_a_job_and_then_dies_at_it_fails_no_run(mesh, monkeypatch):
+    def lose_the_store(*_):
+        raise Unavailable("the store is away")
+
+    mesh.take_over()
+    run = mesh.client.submit("probe")
+    with monkeypatch.context() as patch, pytest.raises(Unavailable):
+        patch.setattr(Execution, "submitted", lose_the_store)
+        mesh.step_until(lambda: run.status().ended)
+    assert mesh.redis.exists(mesh.keys.strikes)
+    mesh.leader.store.begin_term()  # An orchestrator tries this as soon as the store is back.
+    mesh.take_over()
+    kill_leaders(monkeypatch, "submitted", run.id, times=1)
+    assert mesh.deaths_until(lambda: run.status().ended) == 1
+    assert run.status() == "succeeded"
+
+
+def test_the_stream_of_a_run_in_a_thread_ends_when_the_leader_gives_up_on_its_submission(mesh, monkeypatch):
+    mesh.take_over()
+    kill_leaders(monkeypatch, "submitted", "fatal")
+    run = mesh.client.submit("probe", id="fatal", thread="chat")
+    reader = ThreadPoolExecutor(1)
+    streamed = reader.submit(lambda: [event.type for event in run.stream()])
+    reader.shutdown(wait=False)
+    until(lambda: any(count for _, count in mesh.redis.pubsub_numsub(mesh.keys.changed)))
+    mesh.deaths_until(lambda: run.status().ended)
+    assert streamed.result(20) == ["run_failed"]
 
 
 def test_a_leader_that_took_no_notes_leaves_it_to_the_next_two(mesh, monkeypatch):
