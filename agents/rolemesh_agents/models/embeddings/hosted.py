@@ -8,6 +8,7 @@ from rolemesh_agents.models.providers.exchange import Exchange
 from rolemesh_agents.models.providers.failures import Unfinished
 from rolemesh_agents.models.providers.http_client import HttpClient
 from rolemesh_agents.models.providers.keys import api_key
+from rolemesh_agents.models.providers.surrogates import encode
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.mesh.model import Model
 from rolemesh_protocol.messages.result import Usage
@@ -26,7 +27,7 @@ class HostedEmbeddings:
 
         async def work(exchange: Exchange) -> Reply:
             body = {"model": self._spec.model, "input": texts, **self._spec.extra_body}
-            await self._http.post_json(exchange, self._url, body)
+            await self._http.post_json(exchange, self._url, encode(body))
             return await asyncio.to_thread(_reply, exchange)
 
         return await self._http.call(chat, work)

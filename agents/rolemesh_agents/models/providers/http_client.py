@@ -10,10 +10,8 @@ import json
 import re
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import replace
-from typing import Any
 
 import httpx2
-from pydantic_core import PydanticSerializationError, to_json
 
 from rolemesh_agents.models.chat import Chat, FailureKind, ProviderError, Reply, UserMessage
 from rolemesh_agents.models.providers import failures
@@ -98,12 +96,8 @@ class HttpClient(httpx2.AsyncClient):
         # Raised out here so that an SDK's error, which may quote the key, is not its context.
         raise failure
 
-    async def post_json(self, exchange: Exchange, url: httpx2.URL, body: Any) -> None:
+    async def post_json(self, exchange: Exchange, url: httpx2.URL, content: bytes) -> None:
         """Send a request of our own, inside `call`. It skips the URL, header and cookie handling that SDKs need."""
-        try:
-            content = to_json(body)
-        except PydanticSerializationError:  # The body has a lone surrogate.
-            content = jsonvalue.dumps(encodable(body))
         response = await self._sender.send(exchange, "POST", url, content)
         response.raise_for_status()
 

@@ -2,6 +2,18 @@
 
 from typing import Any
 
+from pydantic_core import PydanticSerializationError, to_json
+
+from rolemesh_protocol import jsonvalue
+
+
+def encode(value: Any) -> bytes:
+    """Encode a request's body, or a part of one."""
+    try:
+        return to_json(value)
+    except PydanticSerializationError:  # The value has a lone surrogate.
+        return jsonvalue.dumps(encodable(value))
+
 
 def encodable(value: Any) -> Any:
     """JSON with each lone surrogate replaced by U+FFFD. SDKs and servers both reject them."""

@@ -53,9 +53,10 @@ class Transport(httpx2.AsyncBaseTransport):
         request, address, proxy = self._route(method, str(url))
         self._session = self._session or _new_session()
 
-        async def body() -> AsyncIterator[bytes]:
+        async def body() -> AsyncIterator[memoryview]:
             # A closed connection still sends its buffer. Without its last byte, a cancelled request cannot be billed.
-            for part in (content[:-1], content[-1:]) if len(content) > _SMALL_BODY_BYTES else (content,):
+            whole = memoryview(content)
+            for part in (whole[:-1], whole[-1:]) if len(whole) > _SMALL_BODY_BYTES else (whole,):
                 yield part
             exchange.sent = True
 

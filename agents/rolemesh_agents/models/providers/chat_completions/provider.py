@@ -53,7 +53,7 @@ class CompletionsProvider:
 
         async def work(exchange: Exchange) -> Reply:
             body.update(self._body(chat, dialect, with_schema, stream=on_text is not None))
-            await self._http.post_json(exchange, self._url, body)
+            await self._http.post_json(exchange, self._url, request.encode_body(body, chat, dialect, self._http.origin))
             if exchange.is_stream:
                 return self._reply(chat, exchange, await read_stream(exchange, on_text))
             reply = self._reply(chat, exchange, exchange.body)
@@ -76,7 +76,6 @@ class CompletionsProvider:
     def _body(self, chat: Chat, dialect: Dialect, with_schema: bool, *, stream: bool) -> dict[str, Any]:
         body: dict[str, Any] = {
             "model": self._spec.model,
-            "messages": list(request.messages(chat, dialect, self._http.origin)),
             **request.tool_fields(chat, dialect),
             "stream": stream,
             dialect.length_field: self._output_limit(chat),

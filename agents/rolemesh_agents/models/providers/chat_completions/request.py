@@ -7,29 +7,45 @@ from rolemesh_agents.models.chat import Attachment, Chat, Reply, ToolResults, To
 from rolemesh_agents.models.providers.chat_completions.dialect import Dialect
 from rolemesh_agents.models.providers.chat_completions.strict import for_openai
 from rolemesh_agents.models.providers.history import sendable_call
+from rolemesh_agents.models.providers.surrogates import encode
 from rolemesh_protocol.mesh.model.resources import ModelSettings
 
 Json = dict[str, Any]
 
 
-def messages(chat: Chat, dialect: Dialect, origin: str) -> Iterator[Json]:
+def encode_body(fields: Json, chat: Chat, dialect: Dialect, origin: str) -> bytes:
+    """Encode a body that has these fields and the chat's messages."""
+    messages = b",".join(_messages(chat, dialect, origin))
+    return b"".join((encode(fields).removesuffix(b"}"), b',"messages":[', messages, b"]}"))
+
+
+def _messages(chat: Chat, dialect: Dialect, origin: str) -> Iterator[bytes]:
     """Only a reply from `origin` goes back in its native form: signatures mean nothing to another model."""
     if chat.system:
-        yield {"role": "system", "content": chat.system}
+        yield encode({"role": "system", "content": chat.system})
     taken_ids: set[str] = set()
-    calls: list[Json] = []
+    call_ids: tuple[str, ...] = ()
     for turn in chat.turns:
         if isinstance(turn, UserMessage):
-            yield {"role": "user", "content": _user_content(turn)}
+            yield encode({"role": "user", "content": _user_content(turn)})
         elif isinstance(turn, ToolResults):
-            for call, text in zip(calls, turn.texts, strict=True):
-                yield {"role": "tool", "tool_call_id": call["id"], "content": text}
+            yield from _tool_messages(turn, call_ids)
         else:
             message = _assistant_message(turn, origin, taken_ids)
-            calls = message.get("tool_calls", [])
-            if calls and dialect.needs_reasoning_content:
+            call_ids = tuple(call["id"] for call in message.get("tool_calls", ()))
+            if call_ids and dialect.needs_reasoning_content:
                 message.setdefault("reasoning_content", "")
-            yield message
+            yield encode(message)
+
+
+def _tool_messages(results: ToolResults, call_ids: tuple[str, ...]) -> list[bytes]:
+    """Results are most of a long conversation, and each turn sends them again. So they are encoded only once."""
+    cached_for, messages = results.cache.get(__name__, (None, []))
+    if cached_for != call_ids:
+        pairs = zip(call_ids, results.texts, strict=True)
+        messages = [encode({"role": "tool", "tool_call_id": call_id, "content": text}) for call_id, text in pairs]
+        results.cache[__name__] = call_ids, messages
+    return list(messages)
 
 
 def _user_content(message: UserMessage) -> str | list[Json]:
