@@ -89,8 +89,7 @@ class HttpClient(httpx2.AsyncClient):
             failure = self._failure(error, exchange, chat)
         finally:
             EXCHANGE.reset(token)
-            if exchange.response is not None:
-                await exchange.response.aclose()
+            await self._sender.release(exchange)
         failure.headers = exchange.headers
         failure.usage = failure.usage or exchange.usage
         # Raised out here so that an SDK's error, which may quote the key, is not its context.

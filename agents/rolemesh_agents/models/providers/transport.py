@@ -6,6 +6,7 @@ which the providers' SDKs need.
 
 import asyncio
 import re
+import time
 from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -26,6 +27,8 @@ FRAMING_HEADERS = ("content-length", "content-encoding", "transfer-encoding")
 _NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 _IDLE_SECONDS = 4
 """Many servers close an idle connection after 5 s, and a request that met that close would count as billed."""
+_CLOSE_SECONDS = 0.01
+"""llama.cpp closes a connection after each stream, unannounced. The next request gives that close this long to come."""
 _HEADER_BYTES = 100 * KIB
 _BUFFERED_CHUNKS = 100
 _SMALL_BODY_BYTES = 32 * KIB
@@ -39,6 +42,7 @@ class Transport(httpx2.AsyncBaseTransport):
         self._headers = headers
         self._sdk_headers = sdk_headers
         self._session: aiohttp.ClientSession | None = None
+        self._stream_ended_at = -_CLOSE_SECONDS
         self._route = lru_cache(maxsize=16)(_route)
 
     @cached_property
@@ -52,6 +56,8 @@ class Transport(httpx2.AsyncBaseTransport):
         exchange.begun = True
         request, address, proxy = self._route(method, str(url))
         self._session = self._session or _new_session()
+        if (pause := self._stream_ended_at + _CLOSE_SECONDS - time.monotonic()) > 0:
+            await asyncio.sleep(pause)
 
         async def body() -> AsyncIterator[memoryview]:
             # A closed connection still sends its buffer. Without its last byte, a cancelled request cannot be billed.
@@ -79,6 +85,13 @@ class Transport(httpx2.AsyncBaseTransport):
         if not exchange.is_stream:
             exchange.content = b"".join([chunk async for chunk in exchange.chunks()])
         return exchange.response
+
+    async def release(self, exchange: Exchange) -> None:
+        """Free the exchange's connection."""
+        if exchange.is_stream:
+            self._stream_ended_at = time.monotonic()
+        if exchange.response is not None:
+            await exchange.response.aclose()
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         """Send an SDK's request."""
