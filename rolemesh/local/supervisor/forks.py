@@ -2,8 +2,8 @@
 
 import os
 import signal
+import site
 import sys
-import sysconfig
 import time
 from contextlib import suppress
 from multiprocessing import Pipe
@@ -14,8 +14,6 @@ from rolemesh.local.channel import AttachRequest
 from rolemesh.local.folder import open_private
 from rolemesh.local.programs import ROLEMESH
 from rolemesh_broker.process.process_group import GroupGuard, ProcessGroup, wait_until_gone
-
-_PACKAGES = Path(sysconfig.get_path("purelib"))
 
 
 class Preload(NamedTuple):
@@ -53,7 +51,8 @@ class _Inherited(NamedTuple):
 
     @classmethod
     def of(cls, request: AttachRequest) -> Self:
-        return cls(request.env, request.cwd, Path(request.cwd).stat().st_ino, _PACKAGES.stat().st_mtime_ns)
+        changes = (folder.stat().st_mtime_ns for folder in map(Path, site.getsitepackages()) if folder.is_dir())
+        return cls(request.env, request.cwd, Path(request.cwd).stat().st_ino, max(changes, default=0))
 
 
 class _ForkServer:

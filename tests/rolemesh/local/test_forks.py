@@ -125,7 +125,7 @@ def test_a_new_fork_server_starts_once_a_package_has_been_installed(start, monke
     packages = tmp_path / "site-packages"
     packages.mkdir()
     os.utime(packages, (0, 0))
-    monkeypatch.setattr(forks, "_PACKAGES", packages)
+    monkeypatch.setattr("site.getsitepackages", lambda: [str(packages)])
     first, second = start(), start()
     (packages / "editable.pth").touch()
     servers = [psutil.Process(each.pid).ppid() for each in (first, second, start())]
