@@ -8,7 +8,7 @@ from rolemesh.local.channel import AttachRequest, Program
 from rolemesh.local.env_files import real_environment
 from rolemesh.local.folder import folder_beside
 
-ROLEMESH = [sys.executable, "-P", "-m", "rolemesh"]
+ROLEMESH_COMMAND = [sys.executable, "-P", "-m", "rolemesh"]
 _DRAIN_SECONDS = 3
 _EXIT_SECONDS = 2
 _EXTERNAL_STORE_VARIABLES = (
@@ -27,7 +27,7 @@ def mesh_programs(mesh_file: Path, *, orchestrator: bool, workers: Mapping[str, 
     prefix = "" if mesh_file.name == "mesh.yaml" else f"{mesh_file.name}:"
 
     def argv(*words: str) -> list[str]:
-        return [*ROLEMESH, *words, "--mesh", str(mesh_file)]
+        return [*ROLEMESH_COMMAND, *words, "--mesh", str(mesh_file)]
 
     programs = {f"{prefix}orchestrator": Program("orchestrator", argv("orchestrator"))} if orchestrator else {}
     for role, count in workers.items():

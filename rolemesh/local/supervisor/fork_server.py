@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from setproctitle import getproctitle, setproctitle
 
 from rolemesh.local.folder import open_private
-from rolemesh.local.programs import ROLEMESH
+from rolemesh.local.programs import ROLEMESH_COMMAND
 from rolemesh.local.supervisor.forks import Fork, Poll, Preload
 from rolemesh.local.supervisor.preload import preload
 
@@ -50,7 +50,7 @@ def _run(request: Fork) -> None:
             os.dup2(log.fileno(), descriptor)
     os.environ.update(request.env)
     sys.orig_argv = request.argv
-    sys.argv[1:] = request.argv[len(ROLEMESH) :]
+    sys.argv[1:] = request.argv[len(ROLEMESH_COMMAND) :]
     setproctitle(" ".join(request.argv))
     gc.enable()
     runpy.run_module("rolemesh", run_name="__main__", alter_sys=True)

@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 
 from rolemesh.local.channel import AttachRequest
 from rolemesh.local.folder import open_private
-from rolemesh.local.programs import ROLEMESH
+from rolemesh.local.programs import ROLEMESH_COMMAND
 from rolemesh_broker.process.process_group import GroupGuard, ProcessGroup, wait_until_gone
 
 
@@ -135,7 +135,7 @@ class ForkedGroup:
 
 
 class Launcher:
-    """Starts programs. Commands that have the same environment and working directory share a fork server."""
+    """The launcher starts programs. Commands with the same environment and working directory share a fork server."""
 
     def __init__(self) -> None:
         self._servers: list[_ForkServer] = []
@@ -146,7 +146,7 @@ class Launcher:
         stdout, stderr = logs / f"{name}.out", logs / f"{name}.log"
         # On macOS, system libraries crash in a fork. A command of another virtual environment needs its own Python.
         with open_private(stdout) as out, open_private(stderr) as log:
-            if sys.platform == "linux" and argv[: len(ROLEMESH)] == ROLEMESH:
+            if sys.platform == "linux" and argv[: len(ROLEMESH_COMMAND)] == ROLEMESH_COMMAND:
                 return ForkedGroup(self._server_for(request), argv, env, stdout, stderr)
             return ProcessGroup(argv, cwd=Path(request.cwd), env=env, stdout=out.fileno(), stderr=log.fileno())
 

@@ -13,7 +13,7 @@ from rolemesh_agents.models.catalog import ModelEndpoint
 from rolemesh_agents.models.chat import Chat, Provider, UserMessage
 from rolemesh_agents.models.embeddings.vectors import packed
 from rolemesh_agents.models.gateway import ModelGateway
-from rolemesh_agents.models.providers.surrogates import encodable
+from rolemesh_agents.models.providers.encoding import encodable
 from rolemesh_agents.models.text import clip
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import CallFailed, Code, InvalidInput, Misconfigured

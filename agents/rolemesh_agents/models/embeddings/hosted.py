@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Mapping
 
 from rolemesh_agents.models.chat import Chat, Reply, TextListener, UserMessage
+from rolemesh_agents.models.providers.encoding import encode
 from rolemesh_agents.models.providers.exchange import Exchange
 from rolemesh_agents.models.providers.failures import Unfinished
 from rolemesh_agents.models.providers.http_client import HttpClient
 from rolemesh_agents.models.providers.keys import api_key
-from rolemesh_agents.models.providers.surrogates import encode
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.mesh.model import Model
 from rolemesh_protocol.messages.result import Usage

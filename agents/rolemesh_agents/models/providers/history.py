@@ -4,7 +4,7 @@ from itertools import count
 from typing import Any
 
 from rolemesh_agents.models.chat import ToolCall
-from rolemesh_agents.models.providers.surrogates import encodable
+from rolemesh_agents.models.providers.encoding import encodable
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import InvalidInput
 

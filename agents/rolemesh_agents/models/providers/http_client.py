@@ -15,8 +15,8 @@ import httpx2
 
 from rolemesh_agents.models.chat import Chat, FailureKind, ProviderError, Reply, UserMessage
 from rolemesh_agents.models.providers import failures
+from rolemesh_agents.models.providers.encoding import encodable
 from rolemesh_agents.models.providers.exchange import EXCHANGE, Exchange
-from rolemesh_agents.models.providers.surrogates import encodable
 from rolemesh_agents.models.providers.transport import FRAMING_HEADERS, Transport
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import Misconfigured

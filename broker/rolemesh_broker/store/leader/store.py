@@ -155,12 +155,12 @@ class LeaderStore:
         verdicts = self.connection.call("leader/check_limits", jsonvalue.dumps(promised), jsonvalue.dumps(candidates))
         return [{bucket.decode(): wait / 1000 for bucket, wait in refusals} for refusals in verdicts]
 
-    def strike(self, job: str, passed: Sequence[str], *, if_store_is_lost: bool = False) -> int:
+    def strike(self, job: str, passed: Sequence[str], *, survives_outage: bool = False) -> int:
         """Record that `job` starts, unless empty, and that `passed` finished. Return `job`'s unfinished starts.
 
-        If this process loses the store and lives on, it takes the strike back, unless `if_store_is_lost` is set.
+        If this process loses the store and lives on, it takes the strike back, unless `survives_outage` is set.
         """
-        started = [job] if job and not if_store_is_lost else []
+        started = [job] if job and not survives_outage else []
         self._strikes_to_take_back = [*started, *passed]
         strikes = self.connection.call("leader/start_job", self._name, self.epoch, job, *passed)
         self._strikes_to_take_back = [] if strikes is None else started

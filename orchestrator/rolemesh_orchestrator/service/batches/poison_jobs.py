@@ -67,7 +67,7 @@ class PoisonJobDetector:
             self._unmarked = {kind for kind, count in self._counts.items() if count >= _MARKED_JOBS and kind != LOAD}
         while self._large_writes:
             note = self._large_writes.pop()
-            self._store.strike(note, (), if_store_is_lost=True)
+            self._store.strike(note, (), survives_outage=True)
             commit.clear_strikes(note)
 
 

@@ -53,7 +53,7 @@ log = structlog.get_logger()
 
 _EXPIRED_RUNS_IN_A_STEP = 500
 _LONGEST_WAIT = 0.1
-"""An idle leader notices this soon that it has been told to stop."""
+"""Within this many seconds, an idle leader notices that it has been told to stop."""
 
 
 class Term:

@@ -6,8 +6,8 @@ from typing import Any
 from rolemesh_agents.models.chat import Attachment, Chat, Reply, ToolResults, ToolSchema, UserMessage
 from rolemesh_agents.models.providers.chat_completions.dialect import Dialect
 from rolemesh_agents.models.providers.chat_completions.strict import for_openai
+from rolemesh_agents.models.providers.encoding import encode
 from rolemesh_agents.models.providers.history import sendable_call
-from rolemesh_agents.models.providers.surrogates import encode
 from rolemesh_protocol.mesh.model.resources import ModelSettings
 
 Json = dict[str, Any]

@@ -14,8 +14,8 @@ from pydantic_ai.models import Model as SdkModel
 
 from rolemesh_agents.models.chat import Chat, ChatMessage, Reply, ToolCall, ToolResults, UserMessage
 from rolemesh_agents.models.providers import failures
+from rolemesh_agents.models.providers.encoding import encodable
 from rolemesh_agents.models.providers.history import as_written, sendable_call
-from rolemesh_agents.models.providers.surrogates import encodable
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import InvalidInput
 

@@ -22,9 +22,9 @@ from rolemesh_agents.models.providers.direct.messages import Transcript, is_comm
 from rolemesh_agents.models.providers.direct.schemas import is_closed
 from rolemesh_agents.models.providers.direct.settings import dropped_settings, merged, sdk_settings
 from rolemesh_agents.models.providers.direct.transport import SDK_CALL, SdkCall
+from rolemesh_agents.models.providers.encoding import encodable
 from rolemesh_agents.models.providers.exchange import Exchange
 from rolemesh_agents.models.providers.schema_mode import SchemaMode
-from rolemesh_agents.models.providers.surrogates import encodable
 from rolemesh_agents.models.providers.usage import priced
 from rolemesh_protocol import jsonvalue
 from rolemesh_protocol.errors import InvalidMesh

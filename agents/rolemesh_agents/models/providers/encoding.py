@@ -1,4 +1,4 @@
-"""This module makes text fit to be sent to a provider."""
+"""This module encodes what is sent to a provider, and replaces the lone surrogates that providers refuse."""
 
 from typing import Any
 
