@@ -11,6 +11,7 @@ from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes, c
 from a2a.server.tasks import InMemoryTaskStore, TaskUpdater
 from a2a.types import AgentCard, AgentInterface, Message, Part, Role, Task, TaskState, TaskStatus
 from starlette.applications import Starlette
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
@@ -19,9 +20,13 @@ from rolemesh.server.listener import listen, url_of
 
 class Agent(AgentExecutor):
     def __init__(self):
+        self.messages = []
+        self.earlier_tasks = set()
+        """A worker may still read or cancel these tasks of earlier tests. Such a request gets no record or fault."""
         self.reset()
 
     def reset(self):
+        self.earlier_tasks |= {message.task_id for message in self.messages if message.task_id}
         self.messages, self.cancelled, self.headers = [], [], []
         self.faults = []
         """Each of the next POST requests gets one of these statuses. A request with 502 is carried out first."""
@@ -61,13 +66,24 @@ class Agent(AgentExecutor):
         return await task.complete()
 
     async def cancel(self, context, event_queue):
-        self.cancelled.append(context.task_id)
+        if context.task_id not in self.earlier_tasks:
+            self.cancelled.append(context.task_id)
         await TaskUpdater(event_queue, context.task_id, context.context_id).cancel()
 
 
 async def wait_for(event):
     while not event.is_set():  # noqa: ASYNC110 - the test's thread sets it
         await asyncio.sleep(0.01)
+
+
+def with_body(body, receive):
+    """Return an ASGI `receive` that gives a body which has already been read."""
+    unread = [{"type": "http.request", "body": body}]
+
+    async def receive_again():
+        return unread.pop() if unread else await receive()
+
+    return receive_again
 
 
 @contextmanager
@@ -94,6 +110,10 @@ def remote_agent():
     )
 
     async def app(scope, receive, send):
+        body = await Request(scope, receive).body()
+        receive = with_body(body, receive)
+        if any(task in scope["path"] or task.encode() in body for task in agent.earlier_tasks):
+            return await inner(scope, receive, send)
         agent.headers.append({name.decode(): value.decode() for name, value in scope["headers"]} | scope)
         if scope["method"] == "POST" and agent.canned:
             return await JSONResponse({"jsonrpc": "2.0", "id": 1, "result": agent.canned})(scope, receive, send)

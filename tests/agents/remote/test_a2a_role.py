@@ -128,8 +128,7 @@ def test_the_key_and_the_trace_are_sent_and_the_key_is_not_stored(mesh, agent):
     run.result(60)
     posts = [request for request in agent.headers if request["method"] == "POST"]
     assert {post["authorization"] for post in posts} == {f"Bearer {KEY}"}
-    # The worker may also be looking at a task that an earlier test's run left behind.
-    assert "1" * 32 in {post["traceparent"][3:35] for post in posts}
+    assert {post["traceparent"][3:35] for post in posts} == {"1" * 32}
     assert KEY not in mesh.run("job", f"the key is {KEY}")
 
 
