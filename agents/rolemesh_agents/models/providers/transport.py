@@ -39,7 +39,7 @@ class Transport(httpx2.AsyncBaseTransport):
         self._headers = headers
         self._sdk_headers = sdk_headers
         self._session: aiohttp.ClientSession | None = None
-        self._stream_ended_at = -_CLOSE_SECONDS
+        self._closed_by = 0.0
         self._route = lru_cache(maxsize=16)(_route)
 
     @cached_property
@@ -53,7 +53,7 @@ class Transport(httpx2.AsyncBaseTransport):
         exchange.begun = True
         request, address, proxy = self._route(method, str(url))
         self._session = self._session or _new_session()
-        if (pause := self._stream_ended_at + _CLOSE_SECONDS - time.monotonic()) > 0:
+        if (pause := self._closed_by - time.monotonic()) > 0:
             await asyncio.sleep(pause)
 
         async def body() -> AsyncIterator[memoryview]:
@@ -85,10 +85,11 @@ class Transport(httpx2.AsyncBaseTransport):
 
     async def release(self, exchange: Exchange) -> None:
         """Free the exchange's connection."""
-        if exchange.is_stream:
-            self._stream_ended_at = time.monotonic()
-        if exchange.response is not None:
-            await exchange.response.aclose()
+        if exchange.response is None:
+            return
+        if exchange.is_stream and exchange.response.headers.get("server") == "llama.cpp":
+            self._closed_by = time.monotonic() + _CLOSE_SECONDS
+        await exchange.response.aclose()
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         """Send an SDK's request."""
