@@ -26,7 +26,7 @@ class Agent(AgentExecutor):
         self.reset()
 
     def reset(self):
-        self.earlier_tasks |= {message.task_id for message in self.messages if message.task_id}
+        self.earlier_tasks = self.earlier_tasks | {message.task_id for message in self.messages if message.task_id}
         self.messages, self.cancelled, self.headers = [], [], []
         self.faults = []
         """Each of the next POST requests gets one of these statuses. A request with 502 is carried out first."""
@@ -110,11 +110,12 @@ def remote_agent():
     )
 
     async def app(scope, receive, send):
+        record = agent.headers  # The test's thread may reset the agent during this request.
         body = await Request(scope, receive).body()
         receive = with_body(body, receive)
         if any(task in scope["path"] or task.encode() in body for task in agent.earlier_tasks):
             return await inner(scope, receive, send)
-        agent.headers.append({name.decode(): value.decode() for name, value in scope["headers"]} | scope)
+        record.append({name.decode(): value.decode() for name, value in scope["headers"]} | scope)
         if scope["method"] == "POST" and agent.canned:
             return await JSONResponse({"jsonrpc": "2.0", "id": 1, "result": agent.canned})(scope, receive, send)
         if not (scope["method"] == "POST" and agent.faults):
