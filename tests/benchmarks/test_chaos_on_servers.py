@@ -49,7 +49,10 @@ def test_the_mesh_heals_after_failovers_that_lose_writes(tmp_path):
     # A user may find that a submission was lost. A lost cancellation may have stopped a task, which then fails, and a
     # second one may arrive before there is anything to undo.
     cancelled = tuple(f"{name}:" for name, job in plan_runs(1, 0, 200) if job.cancel_at)
+    # After a lost resume, the run is failed until its user resumes it again. Its final outcome must still be right.
+    resumed = (name for name, job in plan_runs(1, 0, 200) if job.budget_tokens or job.cap_usd)
+    lost_resumes = {f"{name}: its user's wait ended with the status failed" for name in resumed}
     outcomes = ["no outcome is wrong", "the dead letters are the planned ones"]
-    wrong = [line for guarantee in outcomes for line in report.breaches.get(guarantee, ())]
+    wrong = [line for guarantee in outcomes for line in report.breaches.get(guarantee, ()) if line not in lost_resumes]
     assert [line for line in wrong if not line.startswith(cancelled) and "its user met NotFound" not in line] == []
     assert report.faults.total() == 2
