@@ -134,7 +134,7 @@ def test_a_fork_keeps_a_journal_that_it_took_over_when_its_original_is_deleted(m
         mesh.redis.sadd(connection.keys.leases + "worker", "offer")
         entry = JournalEntry(number=2, key="k", kind="checkpoint", name="later", attempt=2, at=0).encode()
         owner = ("worker", "offer", journal.removeprefix(b"once:journal:"), "fork")
-        assert connection.call("worker/write_journal", *owner, "", "", 0, 2, entry)
+        assert connection.call("worker/write_journal", *owner, "", "", 0, 0, 2, entry)
         run.delete()
         (words,) = connection.call("read_hashes", journal)
     assert [entry.result for entry in JournalEntry.decode_all(as_hash(words))] == [DOCUMENT, None]

@@ -108,7 +108,7 @@ class Simulation:
         self._events.clear()
         for name in self.connection.redis.hkeys(self.connection.keys.calls + "offer"):
             owner = ("worker", "offer", "task", "run")
-            asyncio.run(self.connection.call("worker/write_journal", *owner, name, '{"forfeit": true}', 0))
+            asyncio.run(self.connection.call("worker/write_journal", *owner, name, '{"forfeit": true}', 0, 0))
             self._free_slots += 1
 
     async def _run(self, end):

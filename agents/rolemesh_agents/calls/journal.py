@@ -18,7 +18,7 @@ from rolemesh_protocol.cache_keys import RunAttribute
 from rolemesh_protocol.errors import CallFailed, Code
 from rolemesh_protocol.messages.envelope import Envelope
 from rolemesh_protocol.messages.waits import Settlement
-from rolemesh_protocol.runs.calls import AttemptStore, JournalEntry, Receipt
+from rolemesh_protocol.runs.calls import AttemptStore, EntriesLost, JournalEntry, Receipt
 
 ENCLOSING_TOOL: ContextVar[str | None] = ContextVar("enclosing_tool", default=None)
 """The key of the tool call that the current code runs in. An agent's tool may make calls, such as to another agent."""
@@ -203,7 +203,13 @@ class Journal:
         """Store the changed entries and settle the receipt, in one step. Raises LeaseLost."""
         async with self._saving:
             if (encoded := self.take_unsaved()) or receipt:
-                await self._store.write(encoded, receipt)
+                try:
+                    await self._store.write(encoded, receipt)
+                except EntriesLost:
+                    with self._lock:
+                        self._unsaved |= self._entries
+                    self._bytes = 0
+                    await self._store.write(self.take_unsaved())
 
     @property
     def is_saving(self) -> bool:

@@ -219,6 +219,10 @@ class LeaseLost(Exception):
     """The attempt's lease is gone, so it may do nothing more."""
 
 
+class EntriesLost(Exception):
+    """The store has lost journal entries in a failover, so the attempt has to write all of its entries again."""
+
+
 class AttemptStore(Protocol):
     """One attempt reaches the store through this interface.
 
@@ -238,7 +242,7 @@ class AttemptStore(Protocol):
         """Read the task's own journal, or that of the delegate with this idempotency key."""
 
     async def write(self, entries: Sequence[tuple[int, bytes]], receipt: Receipt | None = None) -> None:
-        """Store journal entries and settle the receipt. The receipt is settled even if this raises LeaseLost."""
+        """Store journal entries and settle the receipt. It is settled even after LeaseLost or EntriesLost."""
 
     async def write_unanswered(self, entry: JournalEntry) -> None:
         """Store a model call that has no reply, for people to read. Raises LeaseLost."""

@@ -145,6 +145,25 @@ def test_a_conversation_goes_on_from_a_turn_that_a_failover_has_lost(mesh):
     assert mesh.notes(run) == ["first", "second", "third"]
 
 
+def test_a_running_attempt_writes_the_entries_that_a_failover_has_lost_again(mesh):
+    turns = [call("act", {"what": "first"}), call("gated", {"what": "second"})]
+    lost = []
+
+    def answer(request):
+        if request.turn == 1:
+            (journal,) = mesh.redis.smembers(mesh.keys.journals + "failed-over")
+            lost.append(mesh.redis.hdel(mesh.keys.journal + journal.decode(), 1, 2))
+        return calls(turns[request.turn]) if request.turn < 2 else "Done."
+
+    requests = mesh.script(answer)
+    run = mesh.client.submit("agent", "Go.", id="failed-over")
+    [approval] = questions(mesh.client, run)
+    mesh.client.approve(approval.id)
+    assert run.result(60) == {"only": "Done."}
+    assert (lost, [request.turn for request in requests]) == ([2], [0, 1, 2])
+    assert mesh.notes(run) == ["first", "second"]
+
+
 def test_after_kill_9_inside_a_tool_only_an_idempotent_one_runs_again(mesh):
     mesh.script(lambda request: calling(call(request.messages[1]["content"]))(request))
     safe, unsafe = mesh.client.submit_many("agent", ["stall_safely", "stall"])

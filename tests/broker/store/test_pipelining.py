@@ -25,7 +25,7 @@ def run(store, request):
         connection = PipeliningConnection(store.url, request.node.name)
 
         def write(journal, offer="held", entry=b"{}"):
-            call = connection.call("worker/write_journal", "worker", offer, journal, "run", "", "", 0, 1, entry)
+            call = connection.call("worker/write_journal", "worker", offer, journal, "run", "", "", 0, 0, 1, entry)
             return asyncio.create_task(call)
 
         try:

@@ -19,6 +19,7 @@ from rolemesh_protocol.messages.waits import Settlement
 from rolemesh_protocol.packing import Packer, is_packed, unpack
 from rolemesh_protocol.runs.calls import (
     UNKNOWN_TURN,
+    EntriesLost,
     JournalEntry,
     LeaseLost,
     Place,
@@ -82,6 +83,8 @@ class RedisAttemptStore:
         self.offer = request.msg_id
         """The offer whose lease the writes need. A warm handler goes on under a later one."""
         self._journal = request.idempotency_key or request.task_id
+        self._last_stored = 0
+        """The highest entry that this attempt has read from its journal or written to it."""
 
     async def _call(self, script: str, *args: Any) -> Any:
         return await _retry_until_available(lambda: self._connection.call(script, *args))
@@ -106,18 +109,26 @@ class RedisAttemptStore:
 
     async def journal(self, key: str | None = None) -> list[JournalEntry]:
         (words,) = await self._call("read_hashes", self._connection.keys.journal + (key or self._journal))
-        return JournalEntry.decode_all(as_hash(words))
+        entries = JournalEntry.decode_all(as_hash(words))
+        if entries and not key:
+            self._last_stored = entries[-1].number
+        return entries
 
     async def write(self, entries: Sequence[tuple[int, bytes]], receipt: Receipt | None = None) -> None:
         settled = (receipt.id, _encode_receipt(receipt)) if receipt else ("", b"")
         journal, root_run, *words = self.write_words(entries)
-        if not await self._call("worker/write_journal", self._worker, self.offer, journal, root_run, *settled, *words):
+        named = (self._worker, self.offer, journal, root_run, *settled, self._last_stored)
+        if not (reply := await self._call("worker/write_journal", *named, *words)):
             raise LeaseLost
+        if reply == b"lost":
+            self._last_stored = 0
+            raise EntriesLost
+        self._last_stored = max([self._last_stored, *(number for number, _ in entries)])
 
     async def write_unanswered(self, entry: JournalEntry) -> None:
         journal, root_run, *words = self.write_words([(entry.number, entry.encode())])
         place = (unanswered_key(journal), root_run)
-        if not await self._call("worker/write_journal", self._worker, self.offer, *place, "", b"", *words):
+        if not await self._call("worker/write_journal", self._worker, self.offer, *place, "", b"", 0, *words):
             raise LeaseLost
 
     def write_words(self, entries: Sequence[tuple[int, bytes]]) -> list[Any]:
