@@ -183,7 +183,12 @@ def cancellable() -> Iterator[None]:
     """Raise a cancellation that was lost in the block. redis-py uses `asyncio.wait_for`, which can lose one in 3.11."""
     task = asyncio.current_task()
     before = task.cancelling() if task else 0
-    yield
+    try:
+        yield
+    except Exception as error:  # A caller that retries after this error would never stop.
+        if task and task.cancelling() > before:
+            raise asyncio.CancelledError from error
+        raise
     if task and task.cancelling() > before:
         raise asyncio.CancelledError
 
