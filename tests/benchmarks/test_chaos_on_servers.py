@@ -52,7 +52,11 @@ def test_the_mesh_heals_after_failovers_that_lose_writes(tmp_path):
     # After a lost resume, the run is failed until its user resumes it again. Its final outcome must still be right.
     resumed = (name for name, job in plan_runs(1, 0, 200) if job.budget_tokens or job.cap_usd)
     lost_resumes = {f"{name}: its user's wait ended with the status failed" for name in resumed}
+    # A thread does not recall what its earlier run had written to memory, if that write was lost.
+    in_threads = ((name, job) for name, job in plan_runs(1, 0, 200) if job.thread)
+    recalls = tuple(f"{name}: succeeded with" for name, job in in_threads if job.input["do"] == "recall")
     outcomes = ["no outcome is wrong", "the dead letters are the planned ones"]
     wrong = [line for guarantee in outcomes for line in report.breaches.get(guarantee, ()) if line not in lost_resumes]
-    assert [line for line in wrong if not line.startswith(cancelled) and "its user met NotFound" not in line] == []
+    excused = (*cancelled, *recalls)
+    assert [line for line in wrong if not line.startswith(excused) and "its user met NotFound" not in line] == []
     assert report.faults.total() == 2
